@@ -1,0 +1,116 @@
+//! Starts nothing once the drain has begun.
+//!
+//! Put it innermost, behind every layer that can make a message wait. [`handler`](crate::handler())
+//! makes the same check, so the guard matters for other services, and for interrupting.
+//!
+//! ```
+//! # use tower_rabbitmq_layers::*;
+//! let guard = DrainGuardLayer::new().interrupt(true);
+//! ```
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use pin_project::pin_project;
+use tokio_util::sync::WaitForCancellationFutureOwned;
+use tower::{BoxError, Service};
+
+use crate::{
+    Message, Outcome,
+    accessors::{layer_and_accessors, opaque_debug},
+    shutdown::Stage,
+};
+
+/// Hands back, unrun, every message that has not started when the drain begins.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DrainGuardLayer {
+    interrupt: bool,
+}
+
+impl DrainGuardLayer {
+    /// A guard that leaves running handlers alone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether running handlers are dropped, and their messages handed back, when the drain
+    /// begins. For long work that is safe to start over.
+    #[must_use]
+    pub fn interrupt(mut self, interrupt: bool) -> Self {
+        self.interrupt = interrupt;
+        self
+    }
+}
+
+/// The service of [`DrainGuardLayer`].
+#[derive(Clone, Debug)]
+pub struct DrainGuard<S> {
+    inner: S,
+    layer: DrainGuardLayer,
+}
+
+layer_and_accessors!(DrainGuardLayer, DrainGuard);
+
+impl<S> Service<Message> for DrainGuard<S>
+where
+    S: Service<Message>,
+    S::Response: Into<Outcome>,
+    S::Error: Into<BoxError>,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture {
+            interrupt: self
+                .layer
+                .interrupt
+                .then(|| message.source().shutdown().reached(Stage::Draining)),
+            inner: (!message.is_withdrawn()).then(|| self.inner.call(message.clone())),
+            unstarted: Some(message),
+        }
+    }
+}
+
+/// The future of [`DrainGuard`].
+#[pin_project]
+pub struct ResponseFuture<F> {
+    #[pin]
+    inner: Option<F>,
+    #[pin]
+    interrupt: Option<WaitForCancellationFutureOwned>,
+    unstarted: Option<Message>,
+}
+
+opaque_debug!(ResponseFuture<F>);
+
+impl<F, T, E> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+    T: Into<Outcome>,
+    E: Into<BoxError>,
+{
+    type Output = Result<Outcome, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let withdrawn = this.unstarted.take().is_some_and(|message| message.is_withdrawn());
+        let Some(inner) = this.inner.as_pin_mut().filter(|_| !withdrawn) else {
+            return Poll::Ready(Ok(Outcome::requeue()));
+        };
+        if let Poll::Ready(result) = inner.poll(cx) {
+            return Poll::Ready(result.map(Into::into).map_err(Into::into));
+        }
+        match this.interrupt.as_pin_mut() {
+            Some(draining) => draining.poll(cx).map(|()| Ok(Outcome::requeue())),
+            None => Poll::Pending,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Async functions as services.
+
+mod future;
+
+use std::{
+    marker::PhantomData,
+    task::{Context, Poll},
+};
+
+use tower::{BoxError, Service};
+
+pub use self::future::ResponseFuture;
+use crate::{Message, Outcome, accessors::opaque_debug, extract::FromMessage};
+
+/// Makes a service of an async function whose arguments are [extractors](crate::extract).
+///
+/// The function returns `()`, an [`Outcome`], or a `Result` of either. It is not called once the
+/// drain has begun, and a panic in it fails that one message.
+///
+/// ```
+/// # use tower_rabbitmq_layers::*;
+/// # use std::sync::{Arc, Mutex};
+/// async fn record(State(seen): State<Arc<Mutex<Vec<u32>>>>, Json(id): Json<u32>) -> Result<(), BoxError> {
+///     seen.lock().unwrap().push(id);
+///     Ok(())
+/// }
+///
+/// let service = handler(record).with_state(Arc::new(Mutex::new(Vec::new())));
+/// ```
+pub fn handler<F, Args, S>(function: F) -> HandlerService<F, Args, S, ()>
+where
+    F: Handler<Args>,
+    Args: FromMessage<S>,
+{
+    HandlerService { function, state: (), _types: PhantomData }
+}
+
+/// An async function of up to eight arguments that [`handler`](handler()) accepts.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a message handler",
+    note = "a handler is an `async fn` of up to eight extractors, such as `Json<T>`, `State<S>` or `Envelope`",
+    note = "it returns `()`, `Outcome`, or a `Result` of either whose error converts into `BoxError`",
+    note = "its future must be `Send`: hold no `Rc` or `MutexGuard` across an `.await`"
+)]
+pub trait Handler<Args>: Clone + Send + 'static {
+    /// The future that the function returns.
+    type Future: Future<Output: HandlerOutput> + Send + 'static;
+
+    /// Calls the function.
+    fn call(self, args: Args) -> Self::Future;
+}
+
+macro_rules! handler_of {
+    ($($arg:ident)*) => {
+        impl<F, Fut, $($arg),*> Handler<($($arg,)*)> for F
+        where
+            F: FnOnce($($arg),*) -> Fut + Clone + Send + 'static,
+            Fut: Future<Output: HandlerOutput> + Send + 'static,
+        {
+            type Future = Fut;
+
+            #[allow(non_snake_case)]
+            fn call(self, ($($arg,)*): ($($arg,)*)) -> Fut {
+                self($($arg),*)
+            }
+        }
+
+        impl<S, $($arg: FromMessage<S>),*> FromMessage<S> for ($($arg,)*) {
+            fn from_message(_message: &Message, _state: &S) -> Result<Self, BoxError> {
+                Ok(($($arg::from_message(_message, _state)?,)*))
+            }
+        }
+    };
+}
+
+handler_of!();
+handler_of!(A1);
+handler_of!(A1 A2);
+handler_of!(A1 A2 A3);
+handler_of!(A1 A2 A3 A4);
+handler_of!(A1 A2 A3 A4 A5);
+handler_of!(A1 A2 A3 A4 A5 A6);
+handler_of!(A1 A2 A3 A4 A5 A6 A7);
+handler_of!(A1 A2 A3 A4 A5 A6 A7 A8);
+
+/// What a handler may return.
+#[diagnostic::on_unimplemented(
+    message = "a handler cannot return `{Self}`",
+    note = "return `()`, `Outcome`, or a `Result` of either whose error converts into `BoxError`"
+)]
+pub trait HandlerOutput {
+    /// The value as a service's result.
+    ///
+    /// # Errors
+    /// The handler's own.
+    fn into_result(self) -> Result<Outcome, BoxError>;
+}
+
+impl HandlerOutput for () {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        Ok(Outcome::ack())
+    }
+}
+
+impl HandlerOutput for Outcome {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        Ok(self)
+    }
+}
+
+impl<T: HandlerOutput, E: Into<BoxError>> HandlerOutput for Result<T, E> {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        self.map_err(Into::into)?.into_result()
+    }
+}
+
+/// The service of [`handler`](handler()). It is a service once it has the state that it needs.
+pub struct HandlerService<F, Args, NeedsState, HasState> {
+    function: F,
+    state: HasState,
+    _types: PhantomData<fn(Args, NeedsState)>,
+}
+
+impl<F, Args, S> HandlerService<F, Args, S, ()> {
+    /// Provides the value for the [`State`](crate::State) extractor.
+    pub fn with_state(self, state: S) -> HandlerService<F, Args, S, S> {
+        HandlerService { function: self.function, state, _types: PhantomData }
+    }
+}
+
+impl<F: Clone, Args, N, S: Clone> Clone for HandlerService<F, Args, N, S> {
+    fn clone(&self) -> Self {
+        Self { function: self.function.clone(), state: self.state.clone(), _types: PhantomData }
+    }
+}
+
+opaque_debug!(HandlerService<F, Args, N, S>);
+
+impl<F, Args, S> Service<Message> for HandlerService<F, Args, S, S>
+where
+    F: Handler<Args>,
+    Args: FromMessage<S>,
+    S: Clone,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<F, Args, S>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture::new(self.function.clone(), message, self.state.clone())
+    }
+}

@@ -1,0 +1,66 @@
+//! The request, the response and the layers of `tower-rabbitmq`, without an AMQP client.
+//!
+//! Depend on this crate to publish a layer of your own. Applications use `tower-rabbitmq`, which
+//! re-exports all of it.
+//!
+//! A stack is any `Service<`[`Message`]`>` whose response converts into an [`Outcome`] and whose
+//! error converts into a [`BoxError`]. Layers decide; the consumer settles.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_rabbitmq_layers::*;
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+//! let stack = ServiceBuilder::new()
+//!     .layer(RetryRungLayer::new(RetryPolicy::fixed(3, Duration::from_secs(60))))
+//!     .service(handler(|| async { Err::<(), _>("the database is away") }));
+//!
+//! let outcome = stack.oneshot(Message::builder().build()).await?;
+//! assert_eq!(outcome.destination(), Some(&Destination::Rung(Duration::from_secs(60))));
+//! # Ok(()) }
+//! ```
+
+pub mod dead_letter;
+pub mod drain_guard;
+pub mod extract;
+pub mod from_fn;
+pub mod handler;
+pub mod park;
+pub mod retry;
+
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
+mod accessors;
+mod background;
+mod clock;
+mod codec;
+mod decide;
+mod message;
+mod outcome;
+mod router;
+mod shutdown;
+mod stack;
+
+#[doc(no_inline)]
+pub use {bytes::Bytes, tower::BoxError};
+
+#[cfg(feature = "protobuf")]
+pub use self::codec::Protobuf;
+pub use self::{
+    codec::{Encode, Json},
+    dead_letter::DeadLetterLayer,
+    drain_guard::DrainGuardLayer,
+    extract::{Extension, FromMessage, State},
+    from_fn::{Next, from_fn},
+    handler::handler,
+    message::{
+        Degradation, Envelope, HeaderValue, Headers, Message, MessageBuilder, Properties, Source,
+    },
+    outcome::{Destination, MarkedError, Outcome, Verdict, fatal, retry_after, unreadable},
+    park::ParkLayer,
+    retry::{RetryPolicy, RetryRungLayer},
+    shutdown::{Shutdown, ShutdownBuilder, ShutdownGuard},
+    stack::Stack,
+};

@@ -1,0 +1,30 @@
+//! Header names. Those under `x-acemq-` and `acemq-` are shared with AceMQ's libraries.
+
+pub const ID: &str = "x-acemq-id";
+pub const TYPE: &str = "x-acemq-type";
+pub const VERSION: &str = "x-acemq-version";
+pub const CORRELATION: &str = "x-acemq-correlation";
+pub const CAUSATION: &str = "x-acemq-causation";
+pub const ATTEMPT: &str = "x-acemq-attempt";
+pub const FIRST_SEEN: &str = "x-acemq-first-seen";
+pub const ORIGIN: &str = "x-acemq-origin";
+pub const ERROR: &str = "x-acemq-error";
+
+pub const REPLAY_COUNT: &str = "acemq-replay-count";
+pub const REPLAYED_AT: &str = "acemq-replayed-at";
+pub const REPLAYED_FROM: &str = "acemq-replayed-from";
+
+pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
+pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
+pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";
+pub const USER_ID: &str = "tower-rabbitmq-user-id";
+pub const EXPIRATION: &str = "tower-rabbitmq-expiration";
+pub const CC: &str = "tower-rabbitmq-cc";
+pub const RAW_PROPERTIES: &str = "tower-rabbitmq-raw-properties";
+
+pub const DELIVERY_COUNT: &str = "x-delivery-count";
+
+/// Whether `name` belongs to the library and not to the application.
+pub fn is_reserved(name: &str) -> bool {
+    name.starts_with("x-acemq-") || name.starts_with("tower-rabbitmq-")
+}

@@ -1,0 +1,206 @@
+//! The token that every consumer, publisher and probe shares.
+
+mod builder;
+mod signal;
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use tokio::{runtime::Handle, time::Instant};
+use tokio_util::{
+    sync::{CancellationToken, WaitForCancellationFutureOwned},
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
+
+pub use self::builder::ShutdownBuilder;
+use crate::background::background;
+
+/// After the bound, how long a cancelled handler has to give its verdict.
+const GRACE: Duration = Duration::from_millis(500);
+/// After the grace, how long the last forwards have to be confirmed.
+const LAST_FORWARDS: Duration = Duration::from_secs(2);
+/// After that, how long a channel has to close.
+pub const CHANNEL_CLOSE: Duration = Duration::from_secs(2);
+
+/// The moments of a shutdown, in order.
+#[derive(Clone, Copy, Debug)]
+pub enum Stage {
+    /// Readiness turns false.
+    Triggered,
+    /// Nothing new starts.
+    Draining,
+    /// The bound: handlers are asked to stop.
+    Cancelled,
+    /// Handlers are aborted.
+    GraceOver,
+    /// Forwards are given up.
+    Closing,
+    /// Channels have had their time to close.
+    Closed,
+}
+
+/// A shutdown that a whole process shares. Clones are the same token.
+///
+/// | Phase | Begins | Means |
+/// |---|---|---|
+/// | running | | |
+/// | draining | at the trigger, after the lead time | nothing new starts; running handlers are left alone |
+/// | cancelled | at the bound, 20 s after the trigger | handlers have 0.5 s to answer, and are then aborted |
+#[derive(Clone)]
+pub struct Shutdown(Arc<Inner>);
+
+struct Inner {
+    stages: [CancellationToken; 6],
+    triggered_at: OnceLock<Instant>,
+    bound: Option<Duration>,
+    lead_time: Duration,
+    holds: TaskTracker,
+    clock: Option<Handle>,
+    parent: Option<Shutdown>,
+}
+
+impl Shutdown {
+    /// A token that only [`trigger`](Self::trigger) starts, with the default bound.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// A token that SIGTERM or Ctrl-C starts. A second signal ends the process.
+    ///
+    /// # Errors
+    /// If the signal handlers cannot be installed.
+    pub fn on_signal() -> std::io::Result<Self> {
+        Self::builder().on_signal()
+    }
+
+    /// Starts a token with another bound, or a lead time.
+    pub fn builder() -> ShutdownBuilder {
+        ShutdownBuilder::default()
+    }
+
+    /// Begins the shutdown and fixes its deadline. Later calls do nothing.
+    pub fn trigger(&self) {
+        if self.0.triggered_at.set(Instant::now()).is_err() {
+            return;
+        }
+        let inherited = self.0.parent.as_ref().and_then(|parent| parent.0.triggered_at.get());
+        let start = inherited.copied().unwrap_or_else(Instant::now);
+
+        let lead_time = self.0.lead_time.min(self.0.bound.unwrap_or(Duration::MAX));
+        let mut timetable = vec![(Stage::Triggered, Duration::ZERO), (Stage::Draining, lead_time)];
+        if let Some(bound) = self.0.bound {
+            timetable.push((Stage::Cancelled, bound));
+            timetable.push((Stage::GraceOver, bound.saturating_add(GRACE)));
+            timetable.push((Stage::Closing, bound.saturating_add(GRACE + LAST_FORWARDS)));
+            timetable
+                .push((Stage::Closed, bound.saturating_add(GRACE + LAST_FORWARDS + CHANNEL_CLOSE)));
+        }
+        self.follow(start, timetable);
+    }
+
+    fn follow(&self, start: Instant, timetable: Vec<(Stage, Duration)>) {
+        let clock = self.0.clock.clone().or_else(|| Handle::try_current().ok());
+        let clock = clock.or_else(|| background().ok().cloned());
+        let mut timed = Vec::new();
+        for (stage, after) in timetable {
+            if after.is_zero() {
+                self.stage(stage).cancel();
+            } else if let Some(at) = start.checked_add(after) {
+                timed.push((at, self.stage(stage).clone()));
+            }
+        }
+        match clock {
+            Some(clock) => drop(clock.spawn(async move {
+                for (at, stage) in timed {
+                    tokio::time::sleep_until(at).await;
+                    stage.cancel();
+                }
+            })),
+            // With nothing to keep time, ending at once is safe and hanging is not.
+            None => timed.iter().for_each(|(_, stage)| stage.cancel()),
+        }
+    }
+
+    /// Whether the shutdown has begun. Readiness is false from here on.
+    pub fn is_triggered(&self) -> bool {
+        self.stage(Stage::Triggered).is_cancelled()
+    }
+
+    /// Whether the drain has begun.
+    pub fn is_draining(&self) -> bool {
+        self.stage(Stage::Draining).is_cancelled()
+    }
+
+    /// Whether the bound has passed.
+    pub fn is_cancelled(&self) -> bool {
+        self.stage(Stage::Cancelled).is_cancelled()
+    }
+
+    /// Resolves when the drain begins. It borrows nothing, so it suits axum's
+    /// `with_graceful_shutdown`. Dropping it has no effect.
+    pub fn draining(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        self.reached(Stage::Draining)
+    }
+
+    /// Resolves when the bound has passed. Dropping it has no effect.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        self.reached(Stage::Cancelled)
+    }
+
+    /// Keeps the broker open for a task of your own, until the guard is dropped or the bound and
+    /// its grace have passed.
+    pub fn hold(&self) -> ShutdownGuard {
+        ShutdownGuard { _token: self.0.holds.token() }
+    }
+
+    pub(crate) fn reached(&self, stage: Stage) -> WaitForCancellationFutureOwned {
+        self.stage(stage).clone().cancelled_owned()
+    }
+
+    pub(crate) async fn released(&self) {
+        self.0.holds.wait().await;
+    }
+
+    /// A token that follows this one, and can also be triggered alone or have a shorter bound.
+    pub(crate) fn child(&self, bound: Option<Duration>) -> Self {
+        Self(Arc::new(Inner {
+            stages: self.0.stages.each_ref().map(CancellationToken::child_token),
+            triggered_at: OnceLock::new(),
+            bound: bound.or(self.0.bound),
+            lead_time: Duration::ZERO,
+            holds: self.0.holds.clone(),
+            clock: self.0.clock.clone(),
+            parent: Some(self.clone()),
+        }))
+    }
+
+    fn stage(&self, stage: Stage) -> &CancellationToken {
+        &self.0.stages[stage as usize]
+    }
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Shutdown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shutdown")
+            .field("bound", &self.0.bound)
+            .field("draining", &self.is_draining())
+            .field("cancelled", &self.is_cancelled())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Holds the drain open until it is dropped. See [`Shutdown::hold`].
+#[derive(Debug)]
+#[must_use = "the drain is held open only while this lives"]
+pub struct ShutdownGuard {
+    _token: TaskTrackerToken,
+}
