@@ -1,0 +1,155 @@
+//! A connection that is made again whenever it is lost.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{ConnectionRole, Event, declared::Declared, events::Announcer};
+use crate::{
+    Error, ErrorKind,
+    backoff::Backoff,
+    error::Result,
+    transport::{Connection, Transport},
+    watched::Watched,
+};
+
+/// A connection that lasted this long starts the backoff over.
+const STABLE: Duration = Duration::from_secs(10);
+
+enum State {
+    Up(Arc<dyn Connection>),
+    Reconnecting(Error),
+    Ended(Error),
+}
+
+pub(crate) struct Link {
+    state: Arc<Watched<State>>,
+    keeper: AbortOnDropHandle<()>,
+}
+
+pub(super) struct Dialer {
+    pub(super) transport: Arc<dyn Transport>,
+    pub(super) role: ConnectionRole,
+    pub(super) restores: Option<Arc<Declared>>,
+    pub(super) events: Announcer,
+}
+
+impl Link {
+    /// The connection as it is now, or why there is none.
+    pub(crate) fn current(&self) -> Result<Arc<dyn Connection>> {
+        self.state.read(|state| match state {
+            State::Up(connection) => connection
+                .status()
+                .read(|it| it.lost.clone())
+                .map_or_else(|| Ok(connection.clone()), Err),
+            State::Reconnecting(cause) | State::Ended(cause) => Err(cause.clone()),
+        })
+    }
+
+    /// Waits through an outage. Fails only if there will never be a connection again.
+    pub(crate) async fn connected(&self) -> Result<Arc<dyn Connection>> {
+        let settled = |state: &State| match state {
+            State::Up(connection) => {
+                connection.status().read(|it| it.lost.is_none()).then(|| Ok(connection.clone()))
+            }
+            State::Reconnecting(_) => None,
+            State::Ended(cause) => Some(Err(cause.clone())),
+        };
+        self.state.wait_for(settled).await
+    }
+
+    pub(super) async fn close(&self) {
+        self.keeper.abort();
+        let closed = State::Ended(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
+        if let State::Up(connection) = self.state.update(|state| std::mem::replace(state, closed)) {
+            connection.close().await;
+        }
+    }
+}
+
+impl Dialer {
+    pub(super) async fn connect(self, patience: Duration) -> Result<Link> {
+        let (start, mut backoff) = (Instant::now(), Backoff::new());
+        let connection = loop {
+            match self.dial().await {
+                Ok(connection) => break connection,
+                Err(cause)
+                    if cause.kind() != ErrorKind::Connection || start.elapsed() >= patience =>
+                {
+                    return Err(cause);
+                }
+                Err(cause) => tracing::warn!(%cause, "waiting for the broker"),
+            }
+            sleep(backoff.next().min(patience.saturating_sub(start.elapsed()))).await;
+        };
+        let state = Arc::new(Watched::new(State::Up(connection.clone())));
+        let keeper = AbortOnDropHandle::new(tokio::spawn(self.keep(connection, state.clone())));
+        Ok(Link { state, keeper })
+    }
+
+    async fn dial(&self) -> Result<Arc<dyn Connection>> {
+        let connection = self.transport.connect(self.role).await?;
+        if let Some(declared) = &self.restores {
+            declared.restore(&*connection).await?;
+        }
+        Ok(connection)
+    }
+
+    async fn keep(self, mut connection: Arc<dyn Connection>, state: Arc<Watched<State>>) {
+        let (role, mut backoff) = (self.role, Backoff::new());
+        // An abort takes effect only at the next await, and must not undo a close meanwhile.
+        let set = |next: State| {
+            state
+                .update(|state| {
+                    (!matches!(state, State::Ended(_))).then(|| std::mem::replace(state, next))
+                })
+                .is_some()
+        };
+        loop {
+            let since = Instant::now();
+            let cause = self.watch(connection).await;
+            if !set(State::Reconnecting(cause.clone())) {
+                return;
+            }
+            self.events.announce(Event::Disconnected { role, cause });
+            if since.elapsed() >= STABLE {
+                backoff = Backoff::new();
+            }
+            connection = loop {
+                sleep(backoff.next()).await;
+                match self.dial().await {
+                    Ok(connection) => break connection,
+                    Err(cause) if cause.is_permanent() => {
+                        set(State::Ended(cause.clone()));
+                        return self.events.announce(Event::Refused { role, cause });
+                    }
+                    Err(cause) => {
+                        tracing::warn!(%role, %cause, "still reconnecting");
+                        set(State::Reconnecting(cause));
+                    }
+                }
+            };
+            set(State::Up(connection.clone()));
+            self.events.announce(Event::Reconnected { role });
+        }
+    }
+
+    /// Announces blocks until the connection is lost, and returns why it was.
+    async fn watch(&self, connection: Arc<dyn Connection>) -> Error {
+        let mut blocked = None;
+        loop {
+            let status = connection
+                .status()
+                .wait_for(|it| (it.lost.is_some() || it.blocked != blocked).then(|| it.clone()))
+                .await;
+            if let Some(cause) = status.lost {
+                return cause;
+            }
+            blocked = status.blocked;
+            self.events.announce(
+                blocked.clone().map_or(Event::Unblocked, |reason| Event::Blocked { reason }),
+            );
+        }
+    }
+}

@@ -1,0 +1,249 @@
+mod builder;
+pub(crate) mod declared;
+mod events;
+mod link;
+pub(crate) mod roster;
+
+use std::{borrow::Borrow, fmt, sync::Arc};
+
+pub(crate) use self::link::Link;
+pub use self::{
+    builder::BrokerBuilder,
+    events::{Blocked, ConnectionRole, Event, Events},
+};
+use self::{declared::Declared, events::Announcer, link::Dialer, roster::Roster};
+use crate::{
+    Error, ErrorKind, MemoryBroker, Publisher, QueueStatus, Shutdown, Topology,
+    backoff::Backoff,
+    error::Result,
+    private::{Stage, reached, released},
+    publisher::Outbound,
+    transport::{Connection, Transport, limits::check_name},
+};
+
+/// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
+/// topology and the subscriptions. Clones share it.
+#[derive(Clone)]
+pub struct Broker(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) name: String,
+    pub(crate) shutdown: Shutdown,
+    pub(crate) consuming: Link,
+    pub(crate) outbound: Outbound,
+    pub(crate) declared: Arc<Declared>,
+    pub(crate) roster: Roster,
+    pub(crate) events: Announcer,
+    memory: Option<MemoryBroker>,
+}
+
+impl Broker {
+    /// Connects to `amqp://`, `amqps://` or `memory://`, or to the first that answers of several
+    /// URLs with commas between. Dropping the future gives up.
+    ///
+    /// # Errors
+    /// As [`BrokerBuilder::connect`].
+    pub async fn connect(url: &str, shutdown: &Shutdown) -> Result<Self> {
+        Self::builder(url).connect(shutdown).await
+    }
+
+    /// Starts a broker with a name, TLS, or other timeouts.
+    pub fn builder(url: &str) -> BrokerBuilder {
+        BrokerBuilder::new(url)
+    }
+
+    async fn open(
+        options: &BrokerBuilder,
+        transport: Arc<dyn Transport>,
+        memory: Option<MemoryBroker>,
+        shutdown: &Shutdown,
+    ) -> Result<Self> {
+        let (events, declared) = (Announcer::new(), Arc::<Declared>::default());
+        let link = |role, restores| {
+            let dialer =
+                Dialer { transport: transport.clone(), role, restores, events: events.clone() };
+            until(shutdown, Stage::Triggered, dialer.connect(options.startup_wait))
+        };
+        let consuming = link(ConnectionRole::Consuming, Some(declared.clone())).await?;
+        let publishing = link(ConnectionRole::Publishing, None).await?;
+        Ok(Self(Arc::new(Shared {
+            name: options.name.clone(),
+            shutdown: shutdown.clone(),
+            consuming,
+            outbound: Outbound::new(publishing, options),
+            declared,
+            roster: Roster::default(),
+            events,
+            memory,
+        })))
+    }
+
+    /// Declares `topology`, now and after every reconnect. It waits through an outage. Dropping the
+    /// future may leave part of it declared; declaring again is harmless.
+    ///
+    /// # Errors
+    /// If a name is not valid, the broker refuses a step, or the shutdown's bound passes first.
+    pub async fn declare(&self, topology: impl Borrow<Topology>) -> Result<()> {
+        let steps = topology.borrow().checked_steps()?;
+        for step in steps {
+            self.call(|connection| async move { declared::declare(&*connection, step).await })
+                .await?;
+        }
+        self.0.declared.remember(steps);
+        Ok(())
+    }
+
+    /// Checks that every queue of `topology` exists, and changes nothing. AMQP cannot compare
+    /// arguments or list bindings without declaring. Dropping the future has no effect.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotFound`], naming each queue that is missing.
+    pub async fn verify(&self, topology: impl Borrow<Topology>) -> Result<()> {
+        let topology = topology.borrow();
+        topology.checked_steps()?;
+        let mut missing = Vec::new();
+        for queue in topology.queues() {
+            if self.queue_status(&queue.name).await?.is_none() {
+                missing.push(&queue.name);
+            }
+        }
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::NotFound, format_args!("these queues do not exist: {missing:?}")))
+    }
+
+    /// The depth and consumers of `queue`, or `None` if it does not exist. It waits through an
+    /// outage. Dropping the future has no effect.
+    ///
+    /// # Errors
+    /// If the name is not valid, the broker refuses, or the shutdown's bound passes first.
+    pub async fn queue_status(&self, queue: &str) -> Result<Option<QueueStatus>> {
+        check_queue_name(queue)?;
+        match self.call(|connection| async move { connection.queue_status(queue).await }).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// A publisher. All of a broker's publishers share one limit on outstanding confirms.
+    pub fn publisher(&self) -> Publisher {
+        Publisher::new(self.clone())
+    }
+
+    /// Resolves once every [`Consumer`](crate::Consumer) made so far has subscribed. Dropping the
+    /// future has no effect.
+    ///
+    /// # Errors
+    /// If one of them has failed, or the shutdown begins first.
+    pub async fn subscribed(&self) -> Result<()> {
+        until(&self.0.shutdown, Stage::Triggered, self.0.roster.all_started()).await
+    }
+
+    /// What happens to the connections and subscriptions from now on.
+    pub fn events(&self) -> Events {
+        self.0.events.listen()
+    }
+
+    /// Whether publishing is blocked, as last heard. It makes no round trip.
+    pub fn blocked(&self) -> Blocked {
+        match self.0.outbound.link.current() {
+            Ok(connection) => {
+                connection.status().read(|it| it.blocked.clone()).map_or(Blocked::No, Blocked::Yes)
+            }
+            Err(_) => Blocked::Unknown,
+        }
+    }
+
+    /// The token that this broker was connected with.
+    pub fn shutdown(&self) -> &Shutdown {
+        &self.0.shutdown
+    }
+
+    /// The broker behind a `memory://` URL.
+    pub fn memory(&self) -> Option<&MemoryBroker> {
+        self.0.memory.as_ref()
+    }
+
+    /// Triggers the shutdown, waits for consumers, [guards](Shutdown::hold) and outstanding confirms
+    /// within its bound, and closes both connections whatever happened.
+    ///
+    /// If the future is dropped, the connections go with the last clone of the broker.
+    ///
+    /// # Errors
+    /// [`ErrorKind::DrainCutShort`] if some publishes were still unconfirmed.
+    pub async fn close(&self) -> Result<()> {
+        let Shared { shutdown, consuming, outbound, .. } = &*self.0;
+        shutdown.trigger();
+        let finished = async {
+            released(shutdown).await;
+            outbound.all_confirmed().await;
+            Ok(())
+        };
+        let _ = until(shutdown, Stage::GraceOver, finished).await;
+        // Consumers end by themselves soon after, and still need the connections until they do.
+        let consumers = async {
+            self.0.roster.none_running().await;
+            Ok(())
+        };
+        let _ = until(shutdown, Stage::Closed, consumers).await;
+
+        let unconfirmed = outbound.unconfirmed();
+        tokio::join!(consuming.close(), outbound.link.close());
+        match unconfirmed {
+            0 => Ok(()),
+            _ => Err(Error::new(
+                ErrorKind::DrainCutShort,
+                format_args!("closed with {unconfirmed} publishes unconfirmed"),
+            )),
+        }
+    }
+
+    /// Makes a call that is safe to repeat, on the consuming connection, through any outage.
+    pub(crate) async fn call<T, F>(&self, call: impl Fn(Arc<dyn Connection>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut backoff = Backoff::new();
+        let calling = async {
+            loop {
+                let connection = self.0.consuming.connected().await?;
+                match call(connection).await {
+                    Err(cause) if cause.kind() == ErrorKind::Connection => {
+                        tracing::warn!(%cause, "trying again")
+                    }
+                    answer => return answer,
+                }
+                tokio::time::sleep(backoff.next()).await;
+            }
+        };
+        until(&self.0.shutdown, Stage::GraceOver, calling).await
+    }
+}
+
+pub(crate) fn check_queue_name(queue: &str) -> Result<()> {
+    // AMQP reads the empty name as "the queue last declared on this channel".
+    if queue.is_empty() {
+        Err(Error::invalid("a queue's name is empty"))
+    } else {
+        check_name(queue).map_err(Error::invalid)
+    }
+}
+
+async fn until<T>(
+    shutdown: &Shutdown,
+    stage: Stage,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        result = work => result,
+        () = reached(shutdown, stage) => Err(Error::new(ErrorKind::Shutdown, "gave up waiting for the broker: shutting down")),
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker").field("name", &self.0.name).finish_non_exhaustive()
+    }
+}

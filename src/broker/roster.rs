@@ -1,0 +1,102 @@
+//! The broker's consumers and what each is doing, for health.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::time::Instant;
+
+use crate::{Error, Source, watched::Watched};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Activity {
+    Starting,
+    Subscribed,
+    Paused,
+    Resubscribing(Error),
+    Failed(Error),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub(crate) queue: String,
+    /// Present while the consumer runs.
+    pub(crate) source: Option<Source>,
+    pub(crate) activity: Activity,
+    pub(crate) last_unreadable: Option<(Instant, String)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Roster(Arc<Watched<BTreeMap<u64, Entry>>>);
+
+impl Roster {
+    pub(crate) fn enrol(&self, queue: &str) -> Enrolment {
+        let id = self.0.update(|entries| {
+            let id = entries.last_key_value().map_or(0, |(id, _)| id + 1);
+            entries.retain(|_, entry| {
+                !(entry.queue == queue && matches!(entry.activity, Activity::Failed(_)))
+            });
+            entries.insert(
+                id,
+                Entry {
+                    queue: queue.to_owned(),
+                    source: None,
+                    activity: Activity::Starting,
+                    last_unreadable: None,
+                },
+            );
+            id
+        });
+        Enrolment { roster: self.clone(), id }
+    }
+
+    pub(crate) fn entries(&self) -> Vec<Entry> {
+        self.0.read(|entries| entries.values().cloned().collect())
+    }
+
+    pub(super) async fn none_running(&self) {
+        let is_running = |entry: &Entry| entry.source.is_some();
+        self.0.wait_for(|entries| (!entries.values().any(is_running)).then_some(())).await;
+    }
+
+    pub(super) async fn all_started(&self) -> Result<(), Error> {
+        let verdict = |entries: &BTreeMap<u64, Entry>| {
+            let mut starting = false;
+            for entry in entries.values() {
+                match &entry.activity {
+                    Activity::Failed(cause) => return Some(Err(cause.clone())),
+                    activity => starting |= matches!(activity, Activity::Starting),
+                }
+            }
+            (!starting).then_some(Ok(()))
+        };
+        self.0.wait_for(verdict).await
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Enrolment {
+    roster: Roster,
+    id: u64,
+}
+
+impl Enrolment {
+    pub(crate) fn update<R: Default>(&self, update: impl FnOnce(&mut Entry) -> R) -> R {
+        self.roster.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
+    }
+
+    /// Returns the activity before.
+    pub(crate) fn set(&self, activity: Activity) -> Option<Activity> {
+        self.update(|entry| Some(std::mem::replace(&mut entry.activity, activity)))
+    }
+}
+
+/// A consumer that failed stays on the roster until another takes its queue.
+impl Drop for Enrolment {
+    fn drop(&mut self) {
+        self.update(|entry| entry.source = None);
+        self.roster.0.update(|entries| {
+            entries.retain(|id, entry| {
+                *id != self.id || matches!(entry.activity, Activity::Failed(_))
+            });
+        });
+    }
+}

@@ -1,0 +1,128 @@
+//! The properties of a forwarded copy: the delivery's own, made safe to publish again.
+
+use super::action::Forward;
+use crate::{
+    Destination, HeaderValue, Headers, Message, Properties,
+    private::names,
+    telemetry::Fate,
+    transport::limits::{check_name, entry_size, properties_size},
+    wire::{PERSISTENT, epoch_millis},
+};
+
+const LONGEST_REASON: usize = 4096;
+/// Room for the delivery count that a queue adds.
+const QUEUE_HEADROOM: usize = 64;
+/// Room for the `x-death` headers that a rung adds.
+const RUNG_HEADROOM: usize = 4096;
+
+/// The copy with all that we record, or `None` if the message's own headers leave no room for that.
+pub(super) fn annotated(
+    message: &Message,
+    forward: &Forward,
+    frame_size: usize,
+) -> Option<Properties> {
+    let mut copy = republishable(message.properties());
+    // A parked message keeps the headers it came with: they may be why it could not be read.
+    if forward.fate != Fate::Parked {
+        pin_envelope(&mut copy, message);
+    }
+    pin_first_route(&mut copy.headers, message);
+    copy.headers.remove(names::ERROR);
+    if forward.is_retry() {
+        let next =
+            i32::try_from(message.envelope().attempt().saturating_add(1)).unwrap_or(i32::MAX);
+        copy.headers.insert(names::ATTEMPT, next);
+    }
+    if forward.sets_aside() {
+        copy.headers.insert(names::FAILED_ON, message.source().queue());
+        copy.headers.insert(names::ERROR, "");
+    }
+    apply_edits(&mut copy.headers, forward);
+
+    let headroom = if matches!(forward.destination, Destination::Rung(_)) {
+        RUNG_HEADROOM
+    } else {
+        QUEUE_HEADROOM
+    };
+    let room = frame_size.checked_sub(headroom + properties_size(&copy).ok()?)?;
+    if forward.sets_aside() {
+        copy.headers.insert(names::ERROR, shortened(&forward.outcome.reason(), room));
+    }
+    Some(copy)
+}
+
+/// The copy with nothing added. It is no larger than what was first published, so it fits.
+pub(super) fn bare(message: &Message, frame_size: usize) -> Properties {
+    let mut copy = republishable(message.properties());
+    if properties_size(&copy).is_ok_and(|size| size > frame_size) {
+        copy.headers
+            .retain(|name, _| ![names::USER_ID, names::EXPIRATION, names::CC].contains(&name));
+        copy.delivery_mode = message.properties().delivery_mode;
+    }
+    copy
+}
+
+/// Moves into headers what would make the broker refuse, expire or multiply a copy, and drops the
+/// broker's own counts, which it would not continue.
+pub(crate) fn republishable(original: &Properties) -> Properties {
+    let mut copy = original.clone();
+    copy.delivery_mode = Some(PERSISTENT);
+    let moved = [
+        (names::USER_ID, copy.user_id.take().map(HeaderValue::from)),
+        (names::EXPIRATION, copy.expiration.take().map(HeaderValue::from)),
+        (names::CC, copy.headers.remove("CC")),
+    ];
+    for (name, value) in moved.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+        copy.headers.insert(name, value);
+    }
+    copy.headers.retain(|name, _| {
+        !(["BCC", "x-death", "x-acquired-count", names::DELIVERY_COUNT].contains(&name)
+            || name.starts_with("x-first-death-")
+            || name.starts_with("x-last-death-"))
+    });
+    copy
+}
+
+pub(super) fn shortened(reason: &str, room: usize) -> String {
+    let most = room.min(LONGEST_REASON);
+    if reason.len() <= most {
+        return reason.to_owned();
+    }
+    let Some(most) = most.checked_sub('…'.len_utf8()) else { return String::new() };
+    let end = (0..=most).rfind(|&end| reason.is_char_boundary(end)).unwrap_or(0);
+    format!("{}…", &reason[..end])
+}
+
+/// Writes down the defaults that would come out differently at the next hop.
+fn pin_envelope(copy: &mut Properties, message: &Message) {
+    let envelope = message.envelope();
+    for (name, text) in [(names::ID, envelope.id()), (names::TYPE, envelope.message_type())] {
+        if copy.headers.get(name).and_then(HeaderValue::as_str) != Some(text) {
+            copy.headers.insert(name, text);
+        }
+    }
+    copy.headers.insert(names::FIRST_SEEN, epoch_millis(envelope.first_seen()));
+    if copy.headers.get(names::ATTEMPT).is_none() {
+        copy.headers.insert(names::ATTEMPT, 1);
+    }
+    if copy.message_id.is_none() && check_name(envelope.id()).is_ok() {
+        copy.message_id = Some(envelope.id().to_owned());
+    }
+}
+
+fn pin_first_route(headers: &mut Headers, message: &Message) {
+    if headers.get(names::FIRST_ROUTING_KEY).is_none() {
+        headers.insert(names::FIRST_EXCHANGE, message.envelope().exchange());
+        headers.insert(names::FIRST_ROUTING_KEY, message.envelope().routing_key());
+    }
+}
+
+fn apply_edits(headers: &mut Headers, forward: &Forward) {
+    for (name, value) in forward.outcome.header_edits() {
+        match value.map(|value| entry_size(name, value).map(|_| value)) {
+            Some(Ok(value)) => drop(headers.insert(name, value.clone())),
+            Some(Err(why)) => tracing::warn!(why, "left out a header that a layer set"),
+            None => drop(headers.remove(name)),
+        }
+    }
+}

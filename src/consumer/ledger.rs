@@ -1,0 +1,126 @@
+//! Which deliveries of one channel are open, and the fewest frames that settle the finished ones.
+//!
+//! Invariants:
+//! - Every tag that the channel has delivered is in `open`, is in `finished`, or has been sent.
+//! - A tag is sent once, and only from `finished`.
+//! - A `multiple` frame settles every unsent tag up to its own. So it is used only below the lowest
+//!   open tag, in rising order, for a run of one settlement, and it names the run's last tag.
+
+use std::collections::BTreeMap;
+
+use crate::transport::{SettleFrame, Settlement};
+
+pub(crate) struct Ledger<T> {
+    open: BTreeMap<u64, T>,
+    finished: Vec<(u64, Settlement)>,
+}
+
+impl<T> Ledger<T> {
+    pub(crate) fn new() -> Self {
+        Self { open: BTreeMap::new(), finished: Vec::new() }
+    }
+
+    pub(crate) fn open(&mut self, tag: u64, entry: T) {
+        self.open.insert(tag, entry);
+    }
+
+    pub(crate) fn get(&self, tag: u64) -> Option<&T> {
+        self.open.get(&tag)
+    }
+
+    pub(crate) fn get_mut(&mut self, tag: u64) -> Option<&mut T> {
+        self.open.get_mut(&tag)
+    }
+
+    /// Returns `None`, and does nothing, if the tag is not open.
+    pub(crate) fn finish(&mut self, tag: u64, settlement: Settlement) -> Option<T> {
+        let entry = self.open.remove(&tag)?;
+        self.finished.push((tag, settlement));
+        Some(entry)
+    }
+
+    pub(crate) fn open_count(&self) -> usize {
+        self.open.len()
+    }
+
+    pub(crate) fn finished_count(&self) -> usize {
+        self.finished.len()
+    }
+
+    /// Sends all that has finished. What is behind an open delivery goes singly, not later.
+    pub(crate) fn flush(&mut self, mut send: impl FnMut(SettleFrame)) {
+        self.finished.sort_unstable_by_key(|&(tag, _)| tag);
+        let lowest_open = self.open.first_key_value().map_or(u64::MAX, |(&tag, _)| tag);
+        let (below, behind) =
+            self.finished.split_at(self.finished.partition_point(|&(tag, _)| tag < lowest_open));
+
+        for run in below.chunk_by(|one, next| one.1 == next.1) {
+            let (tag, settlement) = run[run.len() - 1];
+            send(SettleFrame { tag, multiple: run.len() > 1, settlement });
+        }
+        for &(tag, settlement) in behind {
+            send(SettleFrame { tag, multiple: false, settlement });
+        }
+        self.finished.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn frames(ledger: &mut Ledger<()>) -> Vec<(u64, bool)> {
+        let mut frames = Vec::new();
+        ledger.flush(|frame| frames.push((frame.tag, frame.multiple)));
+        frames
+    }
+
+    #[test]
+    fn a_run_takes_one_frame_and_a_slow_delivery_holds_nothing_back() {
+        let mut ledger = Ledger::new();
+        (1..=6).for_each(|tag| ledger.open(tag, ()));
+        for tag in [3, 1, 2, 5] {
+            ledger.finish(tag, Settlement::Ack);
+        }
+        assert_eq!(frames(&mut ledger), [(3, true), (5, false)]);
+        for tag in [6, 4] {
+            ledger.finish(tag, Settlement::Ack);
+        }
+        assert_eq!(frames(&mut ledger), [(6, true)]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_broker_settles_each_tag_once_and_as_asked(steps in prop::collection::vec((0..4u8, 1..40u64, any::<bool>()), 0..300)) {
+            let (mut ledger, mut delivered) = (Ledger::new(), 0);
+            let (mut asked, mut settled) = (BTreeMap::new(), BTreeMap::new());
+            for (step, tag, ack) in steps.into_iter().chain([(0, 0, true)]) {
+                let settlement = if ack { Settlement::Ack } else { Settlement::Requeue };
+                match step {
+                    0 => {
+                        ledger.flush(|frame| {
+                            assert!(frame.tag <= delivered && !settled.contains_key(&frame.tag), "unknown tag in {frame:?}");
+                            for tag in if frame.multiple { 1 } else { frame.tag }..=frame.tag {
+                                settled.entry(tag).or_insert(frame.settlement);
+                            }
+                        });
+                        prop_assert_eq!(&settled, &asked);
+                    }
+                    1 => {
+                        delivered += 1;
+                        ledger.open(delivered, ());
+                    }
+                    _ => {
+                        let is_open = tag <= delivered && !asked.contains_key(&tag);
+                        prop_assert_eq!(ledger.finish(tag, settlement).is_some(), is_open);
+                        asked.extend(is_open.then_some((tag, settlement)));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,18 @@
+use std::time::Duration;
+
+use jiff::{Span, SpanRelativeTo};
+
+/// Reads seconds (`20`, `0.5`), units (`20s`, `1m 30s`, `2 days`) or ISO 8601 (`PT20S`).
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let duration = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => text
+            .parse::<Span>()
+            .or_else(|_| text.to_lowercase().parse())
+            .and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()))
+            .ok()
+            .and_then(|signed| signed.try_into().ok()),
+    };
+    duration.ok_or_else(|| format!("{text:?} is not a duration such as 20, 20s, 1m 30s or PT20S"))
+}

@@ -1,0 +1,111 @@
+use std::{error::Error as StdError, fmt, sync::Arc};
+
+use tower::BoxError;
+
+use crate::{Report, private::describe};
+
+/// Why connecting, declaring or consuming failed. Its text names the cause, in the broker's own
+/// words where there are any, and never holds a password.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    text: Arc<str>,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
+    report: Option<Report>,
+}
+
+/// The kinds of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A URL, name, setting or input line is not valid.
+    InvalidInput,
+    /// The broker could not be reached, or the connection or channel was lost.
+    Connection,
+    /// The TLS handshake failed.
+    Tls,
+    /// The broker refused the login, the virtual host or the operation.
+    AccessRefused,
+    /// A queue or exchange does not exist.
+    NotFound,
+    /// A queue or exchange exists with other arguments, or is another connection's own.
+    Conflict,
+    /// The shutdown began, or the broker was closed, first.
+    Shutdown,
+    /// A service's `poll_ready`, or a task, failed. The error is the `source()`.
+    Service,
+    /// The bound passed with work unfinished. The messages are back on their queues.
+    DrainCutShort,
+    /// Reading a queue could use up its delivery limit, and that was not allowed.
+    DeliveryLimit,
+    /// The broker did not confirm a replayed or imported message, or a file could not be used.
+    Transfer,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
+        Self { kind, text: text.to_string().into(), source: None, report: None }
+    }
+
+    pub(crate) fn invalid(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::InvalidInput, text)
+    }
+
+    pub(crate) fn connection(text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Connection, text)
+    }
+
+    pub(crate) fn caused_by(
+        kind: ErrorKind,
+        what: impl fmt::Display,
+        source: impl Into<BoxError>,
+    ) -> Self {
+        let source = source.into();
+        let error = Self::new(kind, format_args!("{what}: {}", describe(&*source)));
+        Self { source: Some(source.into()), ..error }
+    }
+
+    pub(crate) fn context(self, what: impl fmt::Display) -> Self {
+        Self { text: format!("{what}: {}", self.text).into(), ..self }
+    }
+
+    pub(crate) fn with_report(self, report: Report) -> Self {
+        Self { report: Some(report), ..self }
+    }
+
+    /// Whether trying again is pointless until a person changes something.
+    pub(crate) fn is_permanent(&self) -> bool {
+        !matches!(self.kind, ErrorKind::Connection | ErrorKind::Tls | ErrorKind::NotFound)
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// How the drain went, if this error ended a consumer.
+    pub fn report(&self) -> Option<&Report> {
+        self.report.as_ref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Readable, since this is what a `main` that returns the error prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({:?})", self.text, self.kind)
+    }
+}
+
+impl StdError for Error {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,63 @@
+//! The library's own two checks.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::{HealthReport, HealthStatus};
+use crate::{Broker, broker::roster::Activity};
+
+const PROBE_BOUND: Duration = Duration::from_secs(3);
+/// How long a message whose properties could not be read shows in health.
+const UNREADABLE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
+/// Alerts match this text.
+const BLOCKED: &str = "the broker has blocked this connection; publishing is paused";
+
+/// Blocked is up: restarting the service would not clear the broker's alarm.
+pub(super) async fn broker(broker: &Broker) -> HealthReport {
+    let down = |why: String| HealthReport::new(HealthStatus::Down, why).with_fact("blocked", ());
+    let report = match broker.0.consuming.current().and(broker.0.outbound.link.current()) {
+        Err(cause) => down(format!("not connected: {cause}")),
+        Ok(connection) => {
+            let start = Instant::now();
+            tokio::select! {
+                biased;
+                reason = connection.status().wait_for(|status| status.blocked.clone()) => {
+                    HealthReport::new(HealthStatus::Up, format!("{BLOCKED}: {reason}"))
+                        .with_fact("blocked", true)
+                        .with_fact("blockedReason", reason)
+                }
+                answer = timeout(PROBE_BOUND, connection.ping()) => match answer {
+                    Ok(Ok(())) => HealthReport::new(HealthStatus::Up, "")
+                        .with_fact("blocked", false)
+                        .with_fact("roundTripMillis", start.elapsed().as_millis() as u64),
+                    Ok(Err(cause)) => down(format!("the probe failed: {cause}")),
+                    Err(_) => down(format!("the broker did not answer within {PROBE_BOUND:?}")),
+                },
+            }
+        }
+    };
+    report.with_fact("consumers", broker.0.roster.entries().len())
+}
+
+/// Never down: an outage that every replica shares must not take them all out of rotation.
+pub(super) fn consumers(broker: &Broker) -> HealthReport {
+    let mut concerns = Vec::new();
+    for entry in broker.0.roster.entries() {
+        let activity = match entry.activity {
+            Activity::Starting | Activity::Subscribed => None,
+            Activity::Paused => Some("paused until its service is ready".to_owned()),
+            Activity::Resubscribing(cause) => Some(format!("subscribing again: {cause}")),
+            Activity::Failed(cause) => Some(format!("stopped: {cause}")),
+        };
+        let unreadable =
+            entry.last_unreadable.filter(|(at, _)| at.elapsed() < UNREADABLE_SHOWS_FOR);
+        let unreadable = unreadable.map(|(_, defect)| format!("parked a message with {defect}"));
+        let from_layers = entry.source.iter().flat_map(|source| source.degradations());
+        let all = activity.into_iter().chain(unreadable).chain(from_layers);
+        concerns.extend(all.map(|concern| format!("{:?}: {concern}", entry.queue)));
+    }
+    concerns.dedup();
+    let status = if concerns.is_empty() { HealthStatus::Up } else { HealthStatus::Degraded };
+    HealthReport::new(status, concerns.join("; "))
+}

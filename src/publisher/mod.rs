@@ -1,0 +1,205 @@
+mod error;
+mod outbound;
+mod outgoing;
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
+use parking_lot::Mutex;
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout_at},
+};
+use tokio_util::sync::PollSemaphore;
+use tower::Service;
+
+pub(crate) use self::outbound::Outbound;
+use self::outbound::{Confirm, not_sent};
+pub use self::{
+    error::{PublishError, PublishErrorKind},
+    outgoing::Outgoing,
+};
+use crate::{
+    Broker,
+    private::names,
+    telemetry::PublishRecord,
+    transport::{Content, Lane},
+};
+
+/// Publishes with confirms. `Ok` means that the message is in at least one queue.
+///
+/// It works until the broker is closed, so a handler can publish throughout the drain. It is also a
+/// `Service<Outgoing>`, ready while the outstanding confirms are under their limit.
+///
+/// ```
+/// # use tower_rabbitmq::*;
+/// # async fn publish(broker: Broker) -> Result<(), PublishError> {
+/// broker.publisher().send(Outgoing::to_queue("orders", Json(7))).await
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct Publisher {
+    broker: Broker,
+    permits: PollSemaphore,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+/// A publish that has been started, or refused.
+struct Started {
+    confirm: Result<(Confirm, OwnedSemaphorePermit), PublishError>,
+    record: PublishRecord,
+}
+
+impl Publisher {
+    pub(crate) fn new(broker: Broker) -> Self {
+        Self {
+            permits: PollSemaphore::new(broker.0.outbound.permits.clone()),
+            broker,
+            permit: None,
+        }
+    }
+
+    /// Publishes `message` and waits for its confirm. During an outage it waits for the connection,
+    /// within the same [timeout](crate::BrokerBuilder::confirm_timeout).
+    ///
+    /// If the future is dropped, the message may still arrive.
+    ///
+    /// # Errors
+    /// The [kind](PublishErrorKind) says whether it is safe to send again.
+    pub async fn send(&self, message: Outgoing) -> Result<(), PublishError> {
+        let _caller = self.outbound().callers.token();
+        self.start(message, None, None).await.finish().await
+    }
+
+    /// Publishes `messages` in order, many at a time, and returns a result for each, by index.
+    ///
+    /// Once one is [not sent](PublishErrorKind::NotSent), or the shutdown's bound has passed, the
+    /// rest are not sent either. If the future is dropped, some of them may still arrive.
+    pub async fn send_all(
+        &self,
+        messages: impl IntoIterator<Item = Outgoing>,
+    ) -> Vec<Result<(), PublishError>> {
+        let _caller = self.outbound().callers.token();
+        let refusal = Mutex::new(None);
+        let start = |message| async {
+            let past_the_bound = || {
+                self.broker
+                    .shutdown()
+                    .is_cancelled()
+                    .then(|| not_sent("the shutdown's bound has passed"))
+            };
+            let earlier = refusal.lock().clone().or_else(past_the_bound);
+            let started = self.start(message, None, earlier).await;
+            if let Err(error) = &started.confirm
+                && error.kind() == PublishErrorKind::NotSent
+            {
+                *refusal.lock() = Some(error.clone());
+            }
+            started
+        };
+        stream::iter(messages).then(start).map(Started::finish).buffered(usize::MAX).collect().await
+    }
+
+    async fn start(
+        &self,
+        message: Outgoing,
+        permit: Option<OwnedSemaphorePermit>,
+        refusal: Option<PublishError>,
+    ) -> Started {
+        let Outgoing { mut content, mistake } = message;
+        let headers = &mut content.properties.headers;
+        if headers.get(names::ID).is_some() && headers.get(names::ORIGIN).is_none() {
+            headers.insert(names::ORIGIN, self.outbound().origin.as_str());
+        }
+        let record = self.outbound().metrics.start(&mut content);
+        let confirm = match mistake.or(refusal) {
+            Some(error) => Err(error),
+            None => self.submit(content, permit).await,
+        };
+        Started { confirm, record }
+    }
+
+    async fn submit(
+        &self,
+        content: Content,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<(Confirm, OwnedSemaphorePermit), PublishError> {
+        let outbound = self.outbound();
+        if content.body.len() > outbound.max_message_size {
+            let why = format!(
+                "the body has {} bytes, and the limit is {}",
+                content.body.len(),
+                outbound.max_message_size
+            );
+            return Err(PublishError::new(PublishErrorKind::TooLarge, why));
+        }
+        let permit = match permit.or_else(|| outbound.permits.clone().try_acquire_owned().ok()) {
+            Some(permit) => permit,
+            None => self.wait_for_permit(outbound.deadline()).await?,
+        };
+        let deadline = outbound.deadline();
+        let connection = outbound.connection(deadline).await?;
+        Ok((outbound.submit(&*connection, Arc::new(content), Lane::User, deadline)?, permit))
+    }
+
+    async fn wait_for_permit(
+        &self,
+        deadline: Instant,
+    ) -> Result<OwnedSemaphorePermit, PublishError> {
+        self.outbound().refuse_if_blocked()?;
+        let permit = timeout_at(deadline, self.outbound().permits.clone().acquire_owned()).await;
+        permit
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| not_sent("too many publishes are waiting for their confirms"))
+    }
+
+    fn outbound(&self) -> &Outbound {
+        &self.broker.0.outbound
+    }
+}
+
+impl Started {
+    async fn finish(self) -> Result<(), PublishError> {
+        let result = match self.confirm {
+            Ok((confirm, _permit)) => confirm.wait().await,
+            Err(refusal) => Err(refusal),
+        };
+        self.record.finish(&result);
+        result
+    }
+}
+
+/// A clone is not ready, whatever the original was.
+impl Clone for Publisher {
+    fn clone(&self) -> Self {
+        Self::new(self.broker.clone())
+    }
+}
+
+impl Service<Outgoing> for Publisher {
+    type Response = ();
+    type Error = PublishError;
+    type Future = BoxFuture<'static, Result<(), PublishError>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), PublishError>> {
+        // When blocked, `call` refuses at once. An error here would end the service for good.
+        if self.permit.is_none() && self.outbound().refuse_if_blocked().is_ok() {
+            self.permit = ready!(self.permits.poll_acquire(cx));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, message: Outgoing) -> Self::Future {
+        let (this, permit, caller) =
+            (self.clone(), self.permit.take(), self.outbound().callers.token());
+        async move {
+            let _caller = caller;
+            this.start(message, permit, None).await.finish().await
+        }
+        .boxed()
+    }
+}

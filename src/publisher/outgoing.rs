@@ -1,0 +1,174 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{PublishError, PublishErrorKind};
+use crate::{
+    Encode, HeaderValue, Message, Properties,
+    consumer::CURRENT,
+    private::{describe, names},
+    telemetry::trace,
+    transport::Content,
+    wire::{PERSISTENT, epoch_millis},
+};
+
+/// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
+/// that consumers can recognise.
+///
+/// One that is made inside a handler carries on the handled message's correlation, causation and
+/// trace. A mistake in building it shows when it is sent, as [`PublishErrorKind::Invalid`].
+///
+/// ```
+/// # use tower_rabbitmq::{Json, Outgoing};
+/// let placed = Outgoing::to_exchange("shop", "order.placed", Json(&[7, 8])).header("tenant", "north");
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Outgoing {
+    pub(super) content: Content,
+    pub(super) mistake: Option<PublishError>,
+}
+
+impl Outgoing {
+    /// A message straight to `queue`.
+    pub fn to_queue(queue: impl Into<String>, body: impl Encode) -> Self {
+        Self::to_exchange("", queue, body)
+    }
+
+    /// A message to `exchange`. Its type is the routing key unless [set](Self::message_type).
+    pub fn to_exchange(
+        exchange: impl Into<String>,
+        routing_key: impl Into<String>,
+        body: impl Encode,
+    ) -> Self {
+        let mut this = Self::raw(exchange, routing_key, Properties::default(), Bytes::new());
+        this.content.properties.content_type = Some(body.content_type().to_owned());
+        match body.encode() {
+            Ok(body) => this.content.body = body,
+            Err(error) => {
+                this =
+                    this.invalid(format_args!("the body cannot be encoded: {}", describe(&*error)))
+            }
+        }
+
+        let Content { routing_key, properties, .. } = &mut this.content;
+        properties.delivery_mode = Some(PERSISTENT);
+        properties
+            .headers
+            .insert(names::TYPE, if routing_key.is_empty() { "message" } else { routing_key });
+        properties.headers.insert(names::VERSION, 1);
+        properties.headers.insert(names::ATTEMPT, 1);
+        properties.headers.insert(names::FIRST_SEEN, epoch_millis(crate::private::now()));
+
+        let mut this = this.id(uuid::Uuid::new_v4());
+        if let Ok(cause) = CURRENT.try_with(Message::clone) {
+            this = this.caused_by(&cause);
+        }
+        trace::inject(&tracing::Span::current(), &mut this.content.properties.headers);
+        this
+    }
+
+    /// A message with exactly these properties: no envelope is added, and it is persistent only if
+    /// they say so.
+    pub fn raw(
+        exchange: impl Into<String>,
+        routing_key: impl Into<String>,
+        properties: Properties,
+        body: impl Into<Bytes>,
+    ) -> Self {
+        let content = Content {
+            exchange: exchange.into(),
+            routing_key: routing_key.into(),
+            properties,
+            body: body.into(),
+        };
+        Self { content, mistake: None }
+    }
+
+    /// Sets the id, which is what deduplication goes by. The default is a new UUID.
+    pub fn id(mut self, id: impl ToString) -> Self {
+        let (id, Properties { headers, message_id, .. }) =
+            (id.to_string(), &mut self.content.properties);
+        if headers.get(names::CORRELATION) == headers.get(names::ID) {
+            headers.insert(names::CORRELATION, id.as_str());
+        }
+        headers.insert(names::ID, id.as_str());
+        *message_id = Some(id);
+        self.unless_empty(names::ID)
+    }
+
+    /// Sets the type that routers go by.
+    pub fn message_type(self, message_type: impl Into<String>) -> Self {
+        self.set(names::TYPE, message_type.into()).unless_empty(names::TYPE)
+    }
+
+    /// Sets the version of the body's schema. The default is 1.
+    pub fn version(self, version: u16) -> Self {
+        self.set(names::VERSION, i32::from(version.max(1)))
+    }
+
+    /// Sets the id of the conversation. The default is the cause's, or else the message's own id.
+    pub fn correlation_id(self, id: impl Into<String>) -> Self {
+        self.set(names::CORRELATION, id.into()).unless_empty(names::CORRELATION)
+    }
+
+    /// Carries on the correlation, causation and trace of `cause`. Needed only outside its
+    /// handler's own task: in a task that the handler spawned, or in a batch.
+    pub fn caused_by(mut self, cause: &Message) -> Self {
+        for name in trace::HEADERS {
+            if let Some(value) = cause.header(name) {
+                self = self.set(name, value.clone());
+            }
+        }
+        self.set(names::CAUSATION, cause.envelope().id())
+            .correlation_id(cause.envelope().correlation_id())
+    }
+
+    /// Sets an application header. Names under `x-acemq-` and `tower-rabbitmq-` are reserved.
+    pub fn header(self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+        let name = name.into();
+        if names::is_reserved(&name) {
+            return self.invalid(format_args!("the header name {name:?} is reserved"));
+        }
+        self.set(name, value)
+    }
+
+    /// Sets the priority, for a queue that has priorities.
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.content.properties.priority = Some(priority);
+        self
+    }
+
+    /// Lets the message expire if it waits this long for its first delivery.
+    pub fn time_to_live(mut self, time_to_live: Duration) -> Self {
+        self.content.properties.expiration = Some(time_to_live.as_millis().to_string());
+        self
+    }
+
+    /// The exchange, routing key, properties and body, to store and give to [`raw`](Self::raw) later.
+    ///
+    /// # Errors
+    /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
+    pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
+        self.mistake.map_or(Ok(()), Err)?;
+        crate::transport::limits::check(&self.content, usize::MAX)?;
+        let Content { exchange, routing_key, properties, body } = self.content;
+        Ok((exchange, routing_key, properties, body))
+    }
+
+    fn set(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+        self.content.properties.headers.insert(name, value);
+        self
+    }
+
+    fn unless_empty(self, name: &str) -> Self {
+        let is_empty =
+            self.content.properties.headers.get(name).and_then(HeaderValue::as_str) == Some("");
+        if is_empty { self.invalid(format_args!("{name} is empty")) } else { self }
+    }
+
+    fn invalid(mut self, why: impl std::fmt::Display) -> Self {
+        self.mistake.get_or_insert_with(|| PublishError::new(PublishErrorKind::Invalid, why));
+        self
+    }
+}

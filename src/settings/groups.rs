@@ -1,0 +1,162 @@
+//! The groups of settings, with AceMQ's names and defaults.
+
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    path::PathBuf,
+};
+
+use serde::Deserialize;
+
+use super::values::{Seconds, http_status, word};
+use crate::{RetryPolicy, secret::Secret};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ConsumerGroup {
+    pub(super) prefetch: Option<NonZeroU16>,
+    pub(super) concurrency: NonZeroU16,
+    pub(super) declare: bool,
+    pub(super) auto_start: bool,
+    pub(super) shutdown_timeout: Seconds,
+    pub(super) retry: RetryGroup,
+}
+
+impl Default for ConsumerGroup {
+    fn default() -> Self {
+        Self {
+            prefetch: None,
+            concurrency: NonZeroU16::MIN,
+            declare: true,
+            auto_start: true,
+            shutdown_timeout: Seconds::new(20),
+            retry: RetryGroup::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct RetryGroup {
+    enabled: bool,
+    #[serde(deserialize_with = "word")]
+    kind: RetryKind,
+    max_attempts: Option<NonZeroU32>,
+    initial_delay: Option<Seconds>,
+    max_delay: Option<Seconds>,
+    give_up_after: Option<Seconds>,
+    wait_in_broker_from: Option<Seconds>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum RetryKind {
+    #[default]
+    Exponential,
+    Fixed,
+}
+
+impl RetryGroup {
+    pub(super) fn policy(&self) -> RetryPolicy {
+        if !self.enabled && self.max_attempts.is_some() {
+            static ONCE: std::sync::Once = std::sync::Once::new();
+            ONCE.call_once(|| {
+                tracing::warn!("retries are off until ACEMQ_CONSUMER__RETRY__ENABLED is true")
+            });
+        }
+        let or = |value: Option<Seconds>, default| value.unwrap_or(Seconds::new(default)).0;
+        let attempts = if self.enabled { self.max_attempts.map_or(3, NonZeroU32::get) } else { 1 };
+        let delay = or(self.initial_delay, 1);
+        let policy = match self.kind {
+            RetryKind::Exponential => {
+                RetryPolicy::exponential(attempts, delay).max_delay(or(self.max_delay, 60))
+            }
+            RetryKind::Fixed => {
+                RetryPolicy::fixed(attempts, delay).max_delay(or(self.max_delay, 0))
+            }
+        };
+        policy.max_age(or(self.give_up_after, 0)).rung_threshold(or(self.wait_in_broker_from, 30))
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "tls"), allow(dead_code))]
+pub(super) struct TlsGroup {
+    certificate_authority: Option<PathBuf>,
+    client_certificate: Option<PathBuf>,
+    client_key: Option<PathBuf>,
+    client_key_password: Option<Secret>,
+    server_name: Option<String>,
+    #[serde(deserialize_with = "word")]
+    verification: Verification,
+    /// Read so that one set of variables serves a mixed fleet. No certificate is treated specially here.
+    #[serde(rename = "allow_development_certificates")]
+    _allow_development_certificates: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Verification {
+    #[default]
+    Certificate,
+    NothingAtAll,
+}
+
+impl TlsGroup {
+    pub(super) fn is_set(&self) -> bool {
+        self.certificate_authority.is_some()
+            || self.client_certificate.is_some()
+            || self.server_name.is_some()
+            || self.verification != Verification::Certificate
+    }
+
+    #[cfg(feature = "tls")]
+    pub(super) fn tls(&self) -> crate::Tls {
+        let mut tls = crate::Tls::new();
+        if let Some(path) = &self.certificate_authority {
+            tls = tls.certificate_authority(path);
+        }
+        if let Some(chain) = &self.client_certificate {
+            // One PEM file may hold both.
+            tls = tls.client_certificate(chain, self.client_key.as_ref().unwrap_or(chain));
+        }
+        if let Some(password) = &self.client_key_password {
+            tls = tls.client_key_password(password.expose());
+        }
+        if let Some(name) = &self.server_name {
+            tls = tls.server_name(name);
+        }
+        if self.verification == Verification::NothingAtAll {
+            tls.danger_skip_verification()
+        } else {
+            tls
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[cfg_attr(not(feature = "http"), allow(dead_code))]
+pub(super) struct HealthGroup {
+    pub(super) path: String,
+    pub(super) timeout: Seconds,
+    #[serde(deserialize_with = "http_status")]
+    pub(super) unhealthy_status_code: u16,
+}
+
+impl Default for HealthGroup {
+    fn default() -> Self {
+        Self {
+            path: "/health/acemq".to_owned(),
+            timeout: Seconds::new(5),
+            unhealthy_status_code: 503,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Format {
+    #[default]
+    Json,
+}

@@ -1,0 +1,201 @@
+mod groups;
+mod topology;
+mod values;
+
+use std::num::{NonZeroU16, NonZeroUsize};
+
+use serde::Deserialize;
+
+use self::{
+    groups::{ConsumerGroup, Format, HealthGroup, TlsGroup},
+    topology::TopologyGroup,
+    values::{Seconds, only_true, word},
+};
+use crate::{
+    Broker, BrokerBuilder, Consumer, Error, Health, RetryPolicy, Shutdown, ShutdownBuilder,
+    Topology, error::Result, secret::Secret,
+};
+
+const PREFIX: &str = "ACEMQ_";
+
+/// AceMQ's settings, from `ACEMQ_` variables or through serde, where the same names are in lower
+/// case and `__` is nesting. The [operations guide](crate::guide::operations) lists them.
+///
+/// ```
+/// # use tower_rabbitmq::Settings;
+/// let settings = Settings::from_vars([("ACEMQ_CONSUMER__CONCURRENCY", "8")])?;
+/// assert_eq!(settings.concurrency(), 8);
+/// # Ok::<_, tower_rabbitmq::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    url: Option<Secret>,
+    username: Option<String>,
+    password: Option<Secret>,
+    virtual_host: Option<String>,
+    client_name: Option<String>,
+    #[serde(rename = "format", deserialize_with = "word")]
+    _format: Format,
+    prefetch: Option<NonZeroU16>,
+    #[serde(rename = "publisher_confirms", deserialize_with = "only_true")]
+    _publisher_confirms: (),
+    max_outstanding_publishes: Option<NonZeroUsize>,
+    confirm_timeout: Option<Seconds>,
+    connection_timeout: Option<Seconds>,
+    consumer: ConsumerGroup,
+    tls: TlsGroup,
+    topology: TopologyGroup,
+    health: HealthGroup,
+}
+
+impl Settings {
+    /// Reads the environment, on top of a `.env` file in the working directory if there is one.
+    ///
+    /// # Errors
+    /// For a bad value or an unknown `ACEMQ_` name, naming the variable; or a bad `.env` file.
+    pub fn from_env() -> Result<Self> {
+        let file = match std::fs::read_to_string(".env") {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
+            read => {
+                read.map_err(|error| Error::invalid(format_args!("cannot read .env: {error}")))?
+            }
+        };
+        let mut vars = Vec::new();
+        for (index, entry) in
+            dotenvy::from_read_iter(file.trim_start_matches('\u{feff}').as_bytes()).enumerate()
+        {
+            // dotenvy's own error quotes the line, which may hold a password.
+            let unreadable = |_| {
+                Error::invalid(format_args!(
+                    "entry {} of .env is not NAME=value; quote a value that has spaces",
+                    index + 1
+                ))
+            };
+            vars.push(entry.map_err(unreadable)?);
+        }
+        let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
+        Self::from_vars(
+            vars.into_iter()
+                .chain(std::env::vars_os().map(|(name, value)| (text(name), text(value)))),
+        )
+    }
+
+    /// Reads the given variables. Those without the prefix, and empty ones, are passed over; of two
+    /// with one name, the later wins.
+    ///
+    /// # Errors
+    /// For a bad value or an unknown `ACEMQ_` name, naming the variable.
+    pub fn from_vars(
+        vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Result<Self> {
+        let mut ours = config::Map::new();
+        for (name, value) in vars {
+            let (name, value) = (name.as_ref().to_uppercase(), value.as_ref());
+            // Space may be part of a password; the line end of a mounted secret is not.
+            let value = if name.ends_with("PASSWORD") {
+                value.trim_end_matches(['\r', '\n'])
+            } else {
+                value.trim()
+            };
+            if name.starts_with(PREFIX) && !value.is_empty() {
+                ours.insert(name, value.to_owned());
+            }
+        }
+        let names: std::collections::BTreeSet<_> = ours.keys().cloned().collect();
+
+        let source = config::Environment::with_prefix("ACEMQ")
+            .prefix_separator("_")
+            .separator("__")
+            .source(Some(ours));
+        let config =
+            config::Config::builder().add_source(source).build().map_err(Error::invalid)?;
+        serde_path_to_error::deserialize(config).map_err(|error| {
+            let path =
+                format!("{PREFIX}{}", error.path().to_string().replace('.', "__").to_uppercase());
+            // A misspelt group is reported at the group, and the variable has the rest of the name.
+            let variable = names
+                .iter()
+                .find(|name| **name == path || name.starts_with(&format!("{path}__")))
+                .unwrap_or(&path);
+            Error::invalid(format_args!("{}: {}", variable.escape_debug(), error.inner()))
+        })
+    }
+
+    /// A shutdown whose bound is `CONSUMER__SHUTDOWN_TIMEOUT`.
+    pub fn shutdown(&self) -> ShutdownBuilder {
+        Shutdown::builder()
+            .bound(Some(self.consumer.shutdown_timeout.0).filter(|bound| !bound.is_zero()))
+    }
+
+    /// A broker with the URL, login, name, limits and TLS of these settings.
+    pub fn broker(&self) -> BrokerBuilder {
+        let mut broker =
+            Broker::builder(self.url.as_ref().map_or("amqp://localhost:5672/", Secret::expose));
+        broker.username.clone_from(&self.username);
+        broker.password.clone_from(&self.password);
+        broker.virtual_host.clone_from(&self.virtual_host);
+        if let Some(name) = &self.client_name {
+            broker = broker.name(name);
+        }
+        if let Some(most) = self.max_outstanding_publishes {
+            broker = broker.max_outstanding_publishes(most.get());
+        }
+        if let Some(Seconds(timeout)) = self.confirm_timeout.filter(|it| !it.0.is_zero()) {
+            broker = broker.confirm_timeout(timeout);
+        }
+        if let Some(Seconds(timeout)) = self.connection_timeout.filter(|it| !it.0.is_zero()) {
+            broker = broker.connect_timeout(timeout).startup_wait(timeout);
+        }
+        if self.tls.is_set() {
+            #[cfg(feature = "tls")]
+            return broker.tls(self.tls.tls());
+            #[cfg(not(feature = "tls"))]
+            tracing::warn!("the ACEMQ_TLS__ settings need tower-rabbitmq's `tls` feature");
+        }
+        broker
+    }
+
+    /// A consumer of `queue` with the prefetch, declaring and rungs of these settings.
+    pub fn consumer(&self, broker: &Broker, queue: impl Into<String>) -> Consumer {
+        let consumer =
+            Consumer::new(broker, queue).declare(self.consumer.declare).rungs(&self.retry_policy());
+        match self.consumer.prefetch.or(self.prefetch) {
+            Some(prefetch) => consumer.prefetch(prefetch.get()),
+            None => consumer,
+        }
+    }
+
+    /// The `CONSUMER__RETRY__` group. Unless it is enabled, that is one attempt.
+    pub fn retry_policy(&self) -> RetryPolicy {
+        self.consumer.retry.policy()
+    }
+
+    /// `CONSUMER__CONCURRENCY`, for the stack's `concurrency_limit`.
+    pub fn concurrency(&self) -> usize {
+        self.consumer.concurrency.get().into()
+    }
+
+    /// `CONSUMER__AUTO_START`, for an application that can run without its consumers.
+    pub fn auto_start(&self) -> bool {
+        self.consumer.auto_start
+    }
+
+    /// The `TOPOLOGY__` group.
+    pub fn topology(&self) -> Topology {
+        self.topology.topology(&self.retry_policy())
+    }
+
+    /// Health with the `HEALTH__` group.
+    pub fn health(&self, broker: &Broker) -> Health {
+        let health = Health::new(broker).timeout(self.health.timeout.0);
+        #[cfg(feature = "http")]
+        let health = health.path(&self.health.path).down_status(
+            self.health
+                .unhealthy_status_code
+                .try_into()
+                .unwrap_or(http::StatusCode::SERVICE_UNAVAILABLE),
+        );
+        health
+    }
+}

@@ -1,0 +1,125 @@
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
+
+use metrics::{Counter, Histogram, counter, histogram};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tracing::{Span, field::Empty};
+
+use super::trace;
+use crate::{HeaderValue, PublishError, PublishErrorKind, private::names, transport::Content};
+
+/// Routing keys often hold ids. Routes past this many share the label `other`.
+const MOST_ROUTES: usize = 100;
+const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
+
+#[derive(Default)]
+pub(crate) struct PublishMetrics(Mutex<Routes>);
+
+#[derive(Default)]
+struct Routes {
+    by_exchange: HashMap<String, HashMap<String, Arc<Route>>>,
+    count: usize,
+    other: Option<Arc<Route>>,
+}
+
+struct Route {
+    exchange: String,
+    routing_key: String,
+    by_outcome: [OnceLock<(Counter, Histogram)>; OUTCOMES.len()],
+}
+
+pub(crate) struct PublishRecord {
+    route: Arc<Route>,
+    span: Span,
+    start: Instant,
+}
+
+impl PublishMetrics {
+    /// Opens the publish span, and puts its context into the message.
+    pub(crate) fn start(&self, content: &mut Content) -> PublishRecord {
+        let Content { exchange, routing_key, properties, .. } = content;
+        let text = |name| properties.headers.get(name).and_then(HeaderValue::as_str);
+        let destination = if exchange.is_empty() { &**routing_key } else { &**exchange };
+        let span = tracing::info_span!(
+            "publish",
+            otel.name = format!("{destination} publish"),
+            otel.kind = "producer",
+            otel.status_code = Empty,
+            messaging.system = "rabbitmq",
+            messaging.operation = "publish",
+            messaging.destination.name = destination,
+            messaging.rabbitmq.destination.routing_key = routing_key,
+            messaging.message.id = text(names::ID),
+            messaging.message.conversation_id = text(names::CORRELATION),
+            messaging.acemq.message_type = text(names::TYPE),
+            messaging.acemq.outcome = Empty,
+        );
+        trace::continue_from(&span, &properties.headers);
+        trace::inject(&span, &mut properties.headers);
+        PublishRecord {
+            route: self.0.lock().find(exchange, routing_key),
+            span,
+            start: Instant::now(),
+        }
+    }
+}
+
+impl Routes {
+    fn find(&mut self, exchange: &str, routing_key: &str) -> Arc<Route> {
+        let new = |exchange: &str, routing_key: &str| {
+            Arc::new(Route {
+                exchange: exchange.to_owned(),
+                routing_key: routing_key.to_owned(),
+                by_outcome: Default::default(),
+            })
+        };
+        if let Some(route) =
+            self.by_exchange.get(exchange).and_then(|by_key| by_key.get(routing_key))
+        {
+            return route.clone();
+        }
+        if self.count == MOST_ROUTES {
+            return self.other.get_or_insert_with(|| new("other", "other")).clone();
+        }
+        self.count += 1;
+        let route = new(exchange, routing_key);
+        self.by_exchange
+            .entry(exchange.to_owned())
+            .or_default()
+            .insert(routing_key.to_owned(), route.clone());
+        route
+    }
+}
+
+impl PublishRecord {
+    pub(crate) fn finish(self, result: &Result<(), PublishError>) {
+        let outcome = match result.as_ref().map_err(PublishError::kind) {
+            Ok(()) => "confirmed",
+            Err(PublishErrorKind::Unroutable) => "unroutable",
+            Err(PublishErrorKind::Nacked | PublishErrorKind::Unknown) => "failed",
+            Err(_) => "refused",
+        };
+        let Route { exchange, routing_key, by_outcome } = &*self.route;
+        let index = OUTCOMES.iter().position(|known| *known == outcome).unwrap_or_default();
+        let (total, duration) = by_outcome[index].get_or_init(|| {
+            let labels = [
+                ("exchange", exchange.clone()),
+                ("routing.key", routing_key.clone()),
+                ("outcome", outcome.into()),
+            ];
+            (
+                counter!("acemq.publish.total", &labels),
+                histogram!("acemq.publish.duration", &labels),
+            )
+        });
+        total.increment(1);
+        duration.record(self.start.elapsed());
+        self.span.record("messaging.acemq.outcome", outcome);
+        if result.is_err() {
+            self.span.record("otel.status_code", "ERROR");
+        }
+    }
+}

@@ -1,0 +1,83 @@
+use std::fmt;
+
+use super::{Exchange, Queue};
+use crate::{
+    Error, Headers,
+    error::Result,
+    transport::limits::{check_name, table_size},
+};
+
+/// One step of a topology.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Declaration {
+    Exchange(Exchange),
+    Queue(Queue),
+    Binding(Binding),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Binding {
+    pub(crate) queue: String,
+    pub(crate) exchange: String,
+    pub(crate) key: String,
+}
+
+impl Declaration {
+    pub(crate) fn binding(
+        queue: impl Into<String>,
+        exchange: impl Into<String>,
+        key: impl Into<String>,
+    ) -> Self {
+        Self::Binding(Binding { queue: queue.into(), exchange: exchange.into(), key: key.into() })
+    }
+
+    /// Refuses what AMQP cannot carry, before anything is sent.
+    pub(crate) fn check(&self) -> Result<()> {
+        let named = |name: &str| {
+            if name.is_empty() { Err("a name is empty".to_owned()) } else { check_name(name) }
+        };
+        match self {
+            Self::Exchange(it) => {
+                named(&it.name).and(named(&it.kind)).and(table_size(&it.arguments).map(drop))
+            }
+            Self::Queue(it) => named(&it.name).and(table_size(&it.arguments).map(drop)),
+            Self::Binding(it) => named(&it.queue).and(named(&it.exchange)).and(check_name(&it.key)),
+        }
+        .map_err(|why| Error::invalid(format_args!("cannot declare {self}: {why}")))
+    }
+}
+
+impl fmt::Display for Declaration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exchange(it) => {
+                write!(f, "{} exchange {:?}", it.kind.escape_debug(), it.name)?;
+                write_arguments(f, &it.arguments)
+            }
+            Self::Queue(it) => {
+                write!(
+                    f,
+                    "{} queue {:?}",
+                    if it.is_quorum() { "quorum" } else { "classic" },
+                    it.name
+                )?;
+                write_arguments(f, &it.arguments)
+            }
+            Self::Binding(it) => {
+                write!(f, "binding {:?} -> {:?} for key {:?}", it.exchange, it.queue, it.key)
+            }
+        }
+    }
+}
+
+fn write_arguments(f: &mut fmt::Formatter<'_>, arguments: &Headers) -> fmt::Result {
+    for (name, value) in arguments.iter().filter(|(name, _)| *name != super::QUEUE_TYPE) {
+        write!(f, " {}=", name.escape_debug())?;
+        match (value.as_str(), value.as_i64()) {
+            (Some(text), _) => write!(f, "{text:?}"),
+            (_, Some(number)) => write!(f, "{number}"),
+            _ => write!(f, "{value:?}"),
+        }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+mod declaration;
+mod exchange;
+mod queue;
+mod side_queues;
+
+use std::fmt;
+
+pub(crate) use self::{
+    declaration::{Binding, Declaration},
+    queue::QUEUE_TYPE,
+    side_queues::SideQueues,
+};
+pub use self::{
+    exchange::Exchange,
+    queue::{Queue, QueueStatus},
+};
+use crate::{Error, RetryPolicy, error::Result};
+
+/// Exchanges, queues and bindings, for [`Broker::declare`](crate::Broker::declare) or
+/// [`Broker::verify`](crate::Broker::verify). Its `Display` is the plan, a step a line.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_rabbitmq::{Exchange, RetryPolicy, Topology};
+/// let topology = Topology::new()
+///     .exchange(Exchange::topic("shop"))
+///     .work_queue("orders", &RetryPolicy::fixed(3, Duration::from_secs(60)))
+///     .bind("orders", "shop", "order.*");
+/// assert!(topology.to_string().contains(r#"classic queue "orders.retry.1m""#));
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Topology {
+    steps: Vec<Declaration>,
+    error: Option<Error>,
+}
+
+impl Topology {
+    /// An empty topology.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an exchange.
+    pub fn exchange(self, exchange: Exchange) -> Self {
+        self.with([Declaration::Exchange(exchange)])
+    }
+
+    /// Adds a queue and nothing else.
+    pub fn queue(self, queue: impl Into<Queue>) -> Self {
+        self.with([Declaration::Queue(queue.into())])
+    }
+
+    /// Binds `queue` to `exchange` for `routing_key`.
+    pub fn bind(
+        self,
+        queue: impl Into<String>,
+        exchange: impl Into<String>,
+        routing_key: impl Into<String>,
+    ) -> Self {
+        self.with([Declaration::binding(queue, exchange, routing_key)])
+    }
+
+    /// Adds a queue with its dead-letter exchange, `{queue}.dlq`, `{queue}.parked` and the rungs of
+    /// `policy` (64 at most). The side queues are classic, as AceMQ's are.
+    pub fn work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
+        self.with_side_queues(queue.into(), policy, false)
+    }
+
+    /// As [`work_queue`](Self::work_queue), with side queues that are quorum queues and survive the
+    /// loss of a node. AceMQ's libraries can share them only with their own declaring turned off.
+    pub fn replicated_work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
+        self.with_side_queues(queue.into(), policy, true)
+    }
+
+    fn with_side_queues(self, queue: Queue, policy: &RetryPolicy, replicated: bool) -> Self {
+        let side = SideQueues { source: queue.name.clone(), replicated };
+        self.queue(side.wire(queue)).with(side.declare_set_aside()).with_rungs(&side, policy)
+    }
+
+    pub(crate) fn with_rungs(self, side: &SideQueues, policy: &RetryPolicy) -> Self {
+        match side.declare_rungs(policy) {
+            Ok(rungs) if rungs.is_empty() => self,
+            Ok(rungs) => self.with(side.declare_way_home()).with(rungs),
+            Err(error) => Self { error: Some(error), ..self },
+        }
+    }
+
+    pub(crate) fn with(mut self, steps: impl IntoIterator<Item = Declaration>) -> Self {
+        for step in steps {
+            if !self.steps.contains(&step) {
+                self.steps.push(step);
+            }
+        }
+        // Bindings go last, so the order of the calls does not matter.
+        self.steps.sort_by_key(|step| matches!(step, Declaration::Binding(_)));
+        self
+    }
+
+    pub(crate) fn checked_steps(&self) -> Result<&[Declaration]> {
+        self.error.clone().map_or(Ok(()), Err)?;
+        self.steps.iter().try_for_each(Declaration::check)?;
+        Ok(&self.steps)
+    }
+
+    pub(crate) fn queues(&self) -> impl Iterator<Item = &Queue> {
+        self.steps.iter().filter_map(|step| match step {
+            Declaration::Queue(queue) => Some(queue),
+            _ => None,
+        })
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.steps.iter().try_for_each(|step| writeln!(f, "{step}"))?;
+        self.error.iter().try_for_each(|error| writeln!(f, "error: {error}"))
+    }
+}

@@ -1,0 +1,87 @@
+use crate::{HeaderValue, Headers};
+
+pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
+
+/// A queue to declare. It is durable.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Queue {
+    pub(crate) name: String,
+    pub(crate) durable: bool,
+    pub(crate) exclusive: bool,
+    pub(crate) auto_delete: bool,
+    pub(crate) arguments: Headers,
+}
+
+impl Queue {
+    /// A replicated queue. A plain name, where a `Queue` is asked for, means this.
+    pub fn quorum(name: impl Into<String>) -> Self {
+        Self::classic(name).argument(QUEUE_TYPE, "quorum")
+    }
+
+    /// A queue on one node.
+    pub fn classic(name: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            durable: true,
+            exclusive: false,
+            auto_delete: false,
+            arguments: Headers::new(),
+        }
+    }
+
+    /// Sets an argument, such as `x-max-length`.
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+        self.arguments.insert(name, value);
+        self
+    }
+
+    /// Delivers to one consumer at a time, which keeps order across replicas.
+    pub fn single_active_consumer(self) -> Self {
+        self.argument("x-single-active-consumer", true)
+    }
+
+    /// Makes it a classic queue that belongs to this broker's connection, and goes with it.
+    pub fn exclusive(mut self) -> Self {
+        self.arguments.remove(QUEUE_TYPE);
+        Self { exclusive: true, ..self }
+    }
+
+    /// Makes it a classic queue that is deleted when its last consumer leaves.
+    pub fn auto_delete(mut self) -> Self {
+        self.arguments.remove(QUEUE_TYPE);
+        Self { auto_delete: true, ..self }
+    }
+
+    pub(crate) fn is_quorum(&self) -> bool {
+        self.arguments.get(QUEUE_TYPE).and_then(HeaderValue::as_str) == Some("quorum")
+    }
+}
+
+impl From<&str> for Queue {
+    fn from(name: &str) -> Self {
+        Self::quorum(name)
+    }
+}
+
+impl From<&String> for Queue {
+    fn from(name: &String) -> Self {
+        Self::quorum(name)
+    }
+}
+
+impl From<String> for Queue {
+    fn from(name: String) -> Self {
+        Self::quorum(name)
+    }
+}
+
+/// What the broker says of a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueStatus {
+    /// The messages that wait. Those that a consumer holds are not counted.
+    pub messages: u32,
+    /// The subscriptions.
+    pub consumers: u32,
+}

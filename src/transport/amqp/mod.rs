@@ -1,0 +1,133 @@
+//! RabbitMQ, through lapin. Nothing outside this folder names lapin.
+
+mod address;
+mod channel;
+mod connection;
+mod decode;
+mod encode;
+mod pump;
+mod screen;
+mod socket;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use lapin::{
+    protocol::{AMQPErrorKind, AMQPHardError, AMQPSoftError},
+    uri::AMQPUri,
+};
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::connection::AmqpConnection;
+#[cfg(feature = "tls")]
+pub use self::tls::Tls;
+use super::{Connection, Transport};
+use crate::{
+    BrokerBuilder, ConnectionRole, Error, ErrorKind,
+    error::Result,
+    private::{CHANNEL_CLOSE, background},
+};
+
+pub(crate) struct Amqp {
+    addresses: Vec<AMQPUri>,
+    /// The address that answered last, which is tried first.
+    preferred: AtomicUsize,
+    options: Arc<BrokerBuilder>,
+    runtime: &'static Handle,
+}
+
+impl Amqp {
+    pub(crate) fn new(options: &BrokerBuilder) -> Result<Self> {
+        Ok(Self {
+            addresses: address::parse_all(options)?,
+            preferred: AtomicUsize::new(0),
+            options: Arc::new(options.clone()),
+            runtime: background().map_err(Error::connection)?,
+        })
+    }
+
+    async fn connect_to(&self, address: &AMQPUri, role: ConnectionRole) -> Result<AmqpConnection> {
+        let timeout = self.options.connect_timeout;
+        let opening =
+            AmqpConnection::open(address.clone(), role, self.options.clone(), self.runtime);
+        let attempt =
+            self.runtime.spawn(async move { tokio::time::timeout(timeout, opening).await });
+        match AbortOnDropHandle::new(attempt).await {
+            Ok(Ok(opened)) => opened,
+            Ok(Err(_)) => Err(Error::connection(format_args!("no answer within {timeout:?}"))),
+            Err(panic) => Err(Error::connection(panic)),
+        }
+        .map_err(|error| {
+            error.context(format_args!("cannot connect to {}", address::describe(address)))
+        })
+    }
+}
+
+impl Transport for Amqp {
+    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
+        async move {
+            let in_turn =
+                self.addresses.iter().enumerate().cycle().skip(self.preferred.load(Relaxed));
+            let mut failure: Option<Error> = None;
+            for (index, address) in in_turn.take(self.addresses.len()) {
+                match self.connect_to(address, role).await {
+                    Ok(connection) => {
+                        self.preferred.store(index, Relaxed);
+                        return Ok(Arc::new(connection) as _);
+                    }
+                    Err(error) if error.is_permanent() => return Err(error),
+                    Err(error) => {
+                        failure = Some(failure.map_or(error.clone(), |earlier| {
+                            error.context(format_args!("{earlier}; then"))
+                        }))
+                    }
+                }
+            }
+            Err(failure.unwrap_or_else(|| Error::invalid("no broker URL was given")))
+        }
+        .boxed()
+    }
+}
+
+fn from_lapin(error: lapin::Error) -> Error {
+    let refusal = match error.kind() {
+        lapin::ErrorKind::ProtocolError(refusal) => refusal,
+        lapin::ErrorKind::IOError(io) => return socket::from_io(io),
+        _ => return Error::connection(error),
+    };
+    let words = refusal.get_message().as_str();
+    let kind = match refusal.kind() {
+        AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED) => ErrorKind::AccessRefused,
+        AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND) => ErrorKind::NotFound,
+        AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED | AMQPSoftError::RESOURCELOCKED) => {
+            ErrorKind::Conflict
+        }
+        // The same code refuses a virtual host, for good, and one connection too many, for now.
+        AMQPErrorKind::Hard(AMQPHardError::NOTALLOWED) if !words.contains("limit") => {
+            ErrorKind::AccessRefused
+        }
+        AMQPErrorKind::Hard(AMQPHardError::COMMANDINVALID | AMQPHardError::NOTIMPLEMENTED) => {
+            ErrorKind::InvalidInput
+        }
+        _ => ErrorKind::Connection,
+    };
+    Error::new(kind, words.replace(char::is_control, " "))
+}
+
+/// Runs `closing` on the background thread, even if the caller stops waiting. It is bounded because
+/// a blocked or silent connection never answers.
+fn close_within_bound(
+    runtime: &Handle,
+    closing: impl Future<Output: Send> + Send + 'static,
+) -> BoxFuture<'static, ()> {
+    runtime
+        .spawn(async { drop(tokio::time::timeout(CHANNEL_CLOSE, closing).await) })
+        .map(drop)
+        .boxed()
+}

@@ -1,0 +1,124 @@
+use std::{future::ready, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::Instant;
+
+use super::{
+    MemoryBroker,
+    state::{State, Unconfirmed},
+};
+use crate::{
+    ConnectionRole, Error, PublishError, QueueStatus,
+    error::Result,
+    topology::Declaration,
+    transport::{Channel, Connection, PublishRequest, Status, Transport},
+    watched::Watched,
+};
+
+/// RabbitMQ's default.
+const FRAME_SIZE: usize = 131_072;
+
+impl Transport for MemoryBroker {
+    fn connect(&self, _: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
+        let connection = self.change(|state| {
+            if state.faults.unreachable {
+                return Err(Error::connection(format_args!(
+                    "cannot reach {}: connection refused",
+                    self.url()
+                )));
+            }
+            let (id, status) = (state.next_id(), Arc::<Watched<Status>>::default());
+            state.connections.insert(id, status.clone());
+            Ok(Arc::new(MemoryConnection { broker: self.clone(), id, status }) as _)
+        });
+        ready(connection).boxed()
+    }
+}
+
+struct MemoryConnection {
+    broker: MemoryBroker,
+    id: u64,
+    status: Arc<Watched<Status>>,
+}
+
+impl MemoryConnection {
+    fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut State) -> Result<T>,
+    ) -> BoxFuture<'static, Result<T>> {
+        ready(self.broker.change(|state| self.lost().map_or_else(|| call(state), Err))).boxed()
+    }
+
+    fn lost(&self) -> Option<Error> {
+        self.status.read(|status| status.lost.clone())
+    }
+
+    fn release(&self) {
+        self.broker.change(|state| {
+            state.close_connection(self.id, &Error::connection("the connection is closed"))
+        });
+    }
+}
+
+impl Connection for MemoryConnection {
+    fn status(&self) -> &Watched<Status> {
+        &self.status
+    }
+
+    fn frame_size(&self) -> usize {
+        FRAME_SIZE
+    }
+
+    fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
+        self.call(|state| state.declare(step))
+    }
+
+    fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>> {
+        self.call(|state| {
+            let queue = state.queue(queue)?;
+            Ok(QueueStatus {
+                messages: queue.ready.len() as u32,
+                consumers: queue.consumers.len() as u32,
+            })
+        })
+    }
+
+    fn ping(&self) -> BoxFuture<'_, Result<()>> {
+        async {
+            tokio::time::sleep(self.broker.0.state.read(|state| state.faults.confirm_delay)).await;
+            let answer = |status: &Status| {
+                status.lost.clone().map(Err).or(status.blocked.is_none().then_some(Ok(())))
+            };
+            self.status.wait_for(answer).await
+        }
+        .boxed()
+    }
+
+    fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>> {
+        self.call(|state| Ok(Box::new(state.open_channel(&self.broker, self.id, queue)) as _))
+    }
+
+    fn publish(&self, request: PublishRequest) {
+        self.broker.change(|state| {
+            if let Some(cause) = self.lost() {
+                return request.answer(Err(PublishError::from_error(&cause)));
+            }
+            // As on RabbitMQ, a connection learns of an alarm only by publishing.
+            if let Some(reason) = &state.faults.blocked {
+                self.status.update(|status| status.blocked = Some(reason.clone()));
+            }
+            let due = Instant::now() + state.faults.confirm_delay;
+            state.unconfirmed.push_back(Unconfirmed { connection: self.id, due, request });
+        });
+    }
+
+    fn close(&self) -> BoxFuture<'_, ()> {
+        async { self.release() }.boxed()
+    }
+}
+
+impl Drop for MemoryConnection {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

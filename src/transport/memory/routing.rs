@@ -1,0 +1,207 @@
+//! Declaring, and getting a message from an exchange into queues.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tokio::time::Instant;
+
+use super::{
+    PublishFault,
+    queue::{MemoryQueue, Stored},
+    state::State,
+};
+use crate::{
+    Error, ErrorKind, HeaderValue, Headers, PublishError, Queue,
+    error::Result,
+    private::{now as wall_clock, topic_matches},
+    topology::{Binding, Declaration, QUEUE_TYPE},
+    transport::Content,
+};
+
+impl State {
+    pub(super) fn declare(&mut self, step: &Declaration) -> Result<()> {
+        match step {
+            Declaration::Exchange(exchange) => {
+                if !["direct", "fanout", "topic"].contains(&exchange.kind.as_str()) {
+                    return Err(Error::invalid(
+                        "the memory broker has only direct, fanout and topic exchanges",
+                    ));
+                }
+                let existing =
+                    self.exchanges.entry(exchange.name.clone()).or_insert_with(|| exchange.clone());
+                if existing == exchange {
+                    Ok(())
+                } else {
+                    Err(inequivalent(Declaration::Exchange(existing.clone())))
+                }
+            }
+            Declaration::Queue(queue) => {
+                let first_sequence = self.next_id();
+                let existing =
+                    self.queues.entry(queue.name.clone()).or_insert_with(|| MemoryQueue {
+                        declared: queue.clone(),
+                        first_sequence,
+                        ready: Default::default(),
+                        consumers: Default::default(),
+                    });
+                if normalized(&existing.declared) == normalized(queue) {
+                    Ok(())
+                } else {
+                    Err(inequivalent(Declaration::Queue(existing.declared.clone())))
+                }
+            }
+            Declaration::Binding(binding) => {
+                self.queue(&binding.queue)?;
+                if !self.exchanges.contains_key(&binding.exchange) {
+                    return Err(not_found("exchange", &binding.exchange));
+                }
+                if !self.bindings.contains(binding) {
+                    self.bindings.push(binding.clone());
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn queue(&mut self, name: &str) -> Result<&mut MemoryQueue> {
+        self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
+    }
+
+    pub(super) fn publish(
+        &mut self,
+        content: &Arc<Content>,
+        now: Instant,
+    ) -> Result<(), PublishError> {
+        let mut targets = self.route(&content.exchange, content)?;
+        targets.retain(|queue| self.faults.by_queue.get(queue) != Some(&PublishFault::Return));
+        if targets.is_empty() {
+            return Err(PublishError::returned(content));
+        }
+        let mut result = Ok(());
+        for queue in targets {
+            if self.faults.by_queue.get(&queue) == Some(&PublishFault::Nack)
+                || !self.enqueue(&queue, content, now)
+            {
+                result = Err(PublishError::nacked());
+            }
+        }
+        result
+    }
+
+    /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
+    pub(super) fn dead_letter(&mut self, queue: &str, stored: Stored, reason: &str, now: Instant) {
+        let Some(from) = self.queues.get(queue) else { return };
+        let Some(exchange) = from.text("x-dead-letter-exchange") else { return };
+        let mut content = Arc::unwrap_or_clone(stored.content);
+        record_death(&mut content, queue, reason);
+        content.exchange = exchange.to_owned();
+        content.properties.expiration = None;
+        if let Some(key) = from.text("x-dead-letter-routing-key") {
+            content.routing_key = key.to_owned();
+            content.properties.headers.remove("CC");
+        }
+        let content = Arc::new(content);
+        for target in self.route(&content.exchange, &content).unwrap_or_default() {
+            // A cycle that no consumer takes part in would never end; RabbitMQ drops it too.
+            if target != queue {
+                self.enqueue(&target, &content, now);
+            }
+        }
+    }
+
+    fn route(&self, exchange: &str, content: &Content) -> Result<BTreeSet<String>, PublishError> {
+        let copies = ["CC", "BCC"].into_iter().filter_map(|name| {
+            match content.properties.headers.get(name) {
+                Some(HeaderValue::Array(keys)) => Some(keys.iter().filter_map(HeaderValue::as_str)),
+                _ => None,
+            }
+        });
+        let keys: Vec<_> = copies.flatten().chain([content.routing_key.as_str()]).collect();
+        if exchange.is_empty() {
+            return Ok(keys
+                .into_iter()
+                .filter(|key| self.queues.contains_key(*key))
+                .map(str::to_owned)
+                .collect());
+        }
+        let declared = self
+            .exchanges
+            .get(exchange)
+            .ok_or_else(|| PublishError::from_error(&not_found("exchange", exchange)))?;
+        let matches = |binding: &&Binding| match declared.kind.as_str() {
+            "fanout" => true,
+            "topic" => keys.iter().any(|key| topic_matches(&binding.key, key)),
+            _ => keys.contains(&binding.key.as_str()),
+        };
+        let bindings = self.bindings.iter().filter(|binding| binding.exchange == exchange);
+        let targets: BTreeSet<_> =
+            bindings.filter(matches).map(|binding| binding.queue.clone()).collect();
+        match declared.arguments.get("alternate-exchange").and_then(HeaderValue::as_str) {
+            Some(alternate) if targets.is_empty() && !self.has_alternate(alternate) => {
+                self.route(alternate, content)
+            }
+            _ => Ok(targets),
+        }
+    }
+
+    /// Only the last link of a chain of alternates is followed, which rules out loops.
+    fn has_alternate(&self, exchange: &str) -> bool {
+        self.exchanges
+            .get(exchange)
+            .is_some_and(|it| it.arguments.get("alternate-exchange").is_some())
+    }
+
+    /// Whether the queue took the message.
+    fn enqueue(&mut self, name: &str, content: &Arc<Content>, now: Instant) -> bool {
+        let sequence = self.next_id();
+        let Some(queue) = self.queues.get_mut(name) else { return false };
+        let was_full = queue.is_full();
+        if was_full && queue.rejects_when_full() {
+            return false;
+        }
+        queue.push(sequence, content.clone(), now);
+        if was_full && let Some(oldest) = queue.ready.pop_front() {
+            self.dead_letter(name, oldest, "maxlen", now);
+        }
+        true
+    }
+}
+
+fn record_death(content: &mut Content, queue: &str, reason: &str) {
+    let seconds = wall_clock().duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let death = Headers::from_iter([
+        ("count", HeaderValue::I64(1)),
+        ("exchange", content.exchange.as_str().into()),
+        ("queue", queue.into()),
+        ("reason", reason.into()),
+        ("routing-keys", vec![content.routing_key.as_str().into()].into()),
+        ("time", HeaderValue::Timestamp(seconds)),
+    ]);
+    let mut deaths = vec![death.into()];
+    if let Some(HeaderValue::Array(earlier)) = content.properties.headers.remove("x-death") {
+        deaths.extend(earlier);
+    }
+    content.properties.headers.insert("x-death", deaths);
+}
+
+/// To the broker, `classic` and no type are the same, and so are integers of any width.
+fn normalized(queue: &Queue) -> Queue {
+    let arguments = queue
+        .arguments
+        .iter()
+        .filter(|(name, value)| (*name, value.as_str()) != (QUEUE_TYPE, Some("classic")));
+    let arguments = arguments.map(|(name, value)| {
+        (name, value.as_i64().map_or_else(|| value.clone(), HeaderValue::I64))
+    });
+    Queue { arguments: arguments.collect(), ..queue.clone() }
+}
+
+fn inequivalent(existing: Declaration) -> Error {
+    Error::new(
+        ErrorKind::Conflict,
+        format_args!("PRECONDITION_FAILED - inequivalent to the existing {existing}"),
+    )
+}
+
+fn not_found(what: &str, name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format_args!("NOT_FOUND - no {what} '{}'", name.escape_debug()))
+}

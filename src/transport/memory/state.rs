@@ -1,0 +1,139 @@
+//! The whole broker as plain data, and the passing of time.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use tokio::time::Instant;
+
+use super::{channel::ChannelState, faults::Faults, queue::MemoryQueue};
+use crate::{
+    Error, Exchange,
+    topology::Binding,
+    transport::{Delivery, Event, PublishRequest, Status},
+    watched::Watched,
+};
+
+/// Ordered maps throughout, so that the same calls give the same run.
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) exchanges: BTreeMap<String, Exchange>,
+    pub(super) queues: BTreeMap<String, MemoryQueue>,
+    pub(super) bindings: Vec<Binding>,
+    pub(super) connections: BTreeMap<u64, Arc<Watched<Status>>>,
+    pub(super) channels: BTreeMap<u64, ChannelState>,
+    pub(super) unconfirmed: VecDeque<Unconfirmed>,
+    pub(super) expected_consumers: Vec<String>,
+    pub(super) faults: Faults,
+    pub(super) unknown_tags: usize,
+    last_id: u64,
+}
+
+pub(super) struct Unconfirmed {
+    pub(super) connection: u64,
+    pub(super) due: Instant,
+    pub(super) request: PublishRequest,
+}
+
+impl State {
+    pub(super) fn new() -> Self {
+        let built_in =
+            ["direct", "fanout", "topic"].map(|kind| Exchange::new(format!("amq.{kind}"), kind));
+        Self { exchanges: built_in.map(|it| (it.name.clone(), it)).into(), ..Self::default() }
+    }
+
+    pub(super) fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub(super) fn advance(&mut self, now: Instant) {
+        while self.next_confirm().is_some_and(|due| due <= now)
+            && let Some(Unconfirmed { request, .. }) = self.unconfirmed.pop_front()
+        {
+            let result = self.publish(&request.content, now);
+            request.answer(result);
+        }
+        while let Some((name, queue)) =
+            self.queues.iter_mut().find(|(_, it)| it.next_expiry().is_some_and(|at| at <= now))
+            && let Some(expired) = queue.ready.pop_front()
+        {
+            let name = name.clone();
+            self.dead_letter(&name, expired, "expired", now);
+        }
+        for queue in self.queues.values_mut() {
+            deliver(queue, &mut self.channels);
+        }
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        self.queues.values().filter_map(MemoryQueue::next_expiry).chain(self.next_confirm()).min()
+    }
+
+    fn next_confirm(&self) -> Option<Instant> {
+        self.unconfirmed.front().filter(|_| self.faults.blocked.is_none()).map(|first| first.due)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        let is_empty =
+            |name| self.queues.get(name).is_none_or(|queue: &MemoryQueue| queue.ready.is_empty());
+        self.unconfirmed.is_empty()
+            && self.channels.values().all(|channel| channel.unacked.is_empty())
+            && self.expected_consumers.iter().all(is_empty)
+    }
+
+    pub(super) fn has_waiting_retries(&self) -> bool {
+        self.queues.values().any(|queue| queue.is_rung() && !queue.ready.is_empty())
+    }
+
+    pub(super) fn expire_rungs(&mut self) -> usize {
+        let now = Instant::now();
+        let waiting = self
+            .queues
+            .values_mut()
+            .filter(|queue| queue.is_rung())
+            .flat_map(|queue| &mut queue.ready);
+        waiting.fold(0, |count, stored| {
+            stored.expires_at = Some(now);
+            count + 1
+        })
+    }
+
+    pub(super) fn close_connection(&mut self, id: u64, cause: &Error) {
+        let Some(status) = self.connections.remove(&id) else { return };
+        status.update(|status| status.lost = Some(cause.clone()));
+
+        let channels = self.channels.iter().filter(|(_, channel)| channel.connection == id);
+        for channel in channels.map(|(&channel, _)| channel).collect::<Vec<_>>() {
+            self.close_channel(channel, cause.clone());
+        }
+        let (lost, others): (VecDeque<_>, _) =
+            self.unconfirmed.drain(..).partition(|it| it.connection == id);
+        self.unconfirmed = others;
+        // "Unknown" means either: the older half reached its queues, the rest did not.
+        for Unconfirmed { request, .. } in lost.iter().take(lost.len() / 2) {
+            let _ = self.publish(&request.content, Instant::now());
+        }
+    }
+}
+
+fn deliver(queue: &mut MemoryQueue, channels: &mut BTreeMap<u64, ChannelState>) {
+    let eligible = if queue.has_single_active_consumer() { 1 } else { usize::MAX };
+    while !queue.ready.is_empty()
+        && let Some(turn) = queue
+            .consumers
+            .iter()
+            .take(eligible)
+            .position(|id| channels.get(id).is_some_and(ChannelState::has_room))
+        && let Some(channel) = channels.get_mut(&queue.consumers[turn])
+        && let Some(stored) = queue.ready.pop_front()
+    {
+        let (content, redelivered) = (queue.content_of(&stored), stored.returns > 0);
+        let tag = channel.hold(stored);
+        channel.send(Event::Delivery(Delivery { tag, redelivered, content, defect: None }));
+        if eligible > 1 {
+            queue.consumers.rotate_left(turn + 1);
+        }
+    }
+}

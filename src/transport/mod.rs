@@ -1,0 +1,155 @@
+//! The seam between policy and the wire. Reconnecting, retrying and draining stay above it, so the
+//! memory broker exercises the same consumer as RabbitMQ does.
+
+#[cfg(feature = "amqp")]
+pub(crate) mod amqp;
+pub(crate) mod limits;
+pub(crate) mod memory;
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::{
+    ConnectionRole, Error, Message, MessageBuilder, Properties, PublishError, QueueStatus,
+    error::Result, topology::Declaration, watched::Watched,
+};
+
+pub(crate) trait Transport: Send + Sync {
+    /// Tries each address once.
+    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>>;
+}
+
+/// One connection, which never recovers. Dropping it releases it.
+pub(crate) trait Connection: Send + Sync {
+    fn status(&self) -> &Watched<Status>;
+
+    /// The most bytes that a message's properties may take.
+    fn frame_size(&self) -> usize;
+
+    fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>>;
+
+    fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>>;
+
+    /// One round trip that changes nothing.
+    fn ping(&self) -> BoxFuture<'_, Result<()>>;
+
+    fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>>;
+
+    /// Sends a mandatory message that has passed [`limits::check`]. Those to one exchange go in order.
+    fn publish(&self, request: PublishRequest);
+
+    /// Closes, within a bound of its own.
+    fn close(&self) -> BoxFuture<'_, ()>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Status {
+    pub(crate) blocked: Option<String>,
+    pub(crate) lost: Option<Error>,
+}
+
+/// A channel that consumes one queue. Its tags count up from 1 without gaps, and mean nothing on
+/// another channel. Dropping it hands back all that it holds.
+pub(crate) trait Channel: Send {
+    /// Subscribes. Only when new, or after [`Event::Cancelled`].
+    fn consume(&mut self, prefetch: u16);
+
+    /// Unsubscribes. [`Event::Cancelled`] follows the last delivery.
+    fn cancel(&mut self);
+
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event>;
+
+    fn is_open(&self) -> bool;
+
+    /// Queues a frame behind the earlier ones. A failure shows as [`Event::Lost`].
+    fn settle(&mut self, frame: SettleFrame);
+
+    /// Ready once every frame has been written, or never will be.
+    fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+
+    /// Closes once the queue has taken the last frames, within a bound of its own.
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()>;
+}
+
+#[allow(clippy::large_enum_variant, reason = "nearly every event is a delivery")]
+pub(crate) enum Event {
+    Subscribed,
+    Delivery(Delivery),
+    Cancelled,
+    /// The subscription ended unasked. The channel may still take frames.
+    Lost(Error),
+}
+
+pub(crate) struct Delivery {
+    pub(crate) tag: u64,
+    pub(crate) redelivered: bool,
+    pub(crate) content: Content,
+    /// What could not be read. The raw bytes of that part are in a header.
+    pub(crate) defect: Option<String>,
+}
+
+/// A message and its route.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Content {
+    pub(crate) exchange: String,
+    pub(crate) routing_key: String,
+    pub(crate) properties: Properties,
+    pub(crate) body: Bytes,
+}
+
+impl Content {
+    pub(crate) fn to_queue(queue: impl Into<String>, properties: Properties, body: Bytes) -> Self {
+        Self { exchange: String::new(), routing_key: queue.into(), properties, body }
+    }
+
+    pub(crate) fn into_message(self) -> MessageBuilder {
+        Message::builder()
+            .route(self.exchange, self.routing_key)
+            .properties(self.properties)
+            .body(self.body)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Settlement {
+    Ack,
+    Requeue,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SettleFrame {
+    pub(crate) tag: u64,
+    /// Also every open tag below `tag`.
+    pub(crate) multiple: bool,
+    pub(crate) settlement: Settlement,
+}
+
+/// The consumer's forwards are kept apart, so that no publish of the user's can fail or delay them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    User,
+    Forward,
+}
+
+pub(crate) struct PublishRequest {
+    pub(crate) content: Arc<Content>,
+    #[cfg_attr(not(feature = "amqp"), expect(dead_code))]
+    pub(crate) lane: Lane,
+    /// Dropping this unanswered means "outcome unknown".
+    pub(crate) reply: oneshot::Sender<Result<(), PublishError>>,
+    /// Keeps the broker from closing, even if the caller has gone.
+    pub(crate) _outstanding: TaskTrackerToken,
+}
+
+impl PublishRequest {
+    pub(crate) fn answer(self, result: Result<(), PublishError>) {
+        let _ = self.reply.send(result);
+    }
+}
