@@ -1,0 +1,104 @@
+use tower_rabbitmq::*;
+
+use crate::support::{node::free_port, *};
+
+on_rabbitmq!(
+    a_refused_login_is_named_without_the_password,
+    urls_work_as_people_write_them,
+    a_dead_url_in_a_list_is_passed_over,
+    the_connections_carry_the_name,
+);
+
+async fn failure(url: &str) -> Error {
+    let builder = Broker::builder(url).startup_wait(ms(0));
+    assert!(!format!("{builder:?}").contains("hunter2"));
+    let error = builder.connect(&Shutdown::new()).await.unwrap_err();
+    assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+    error
+}
+
+#[tokio::test]
+async fn a_bad_url_is_explained_without_the_password() {
+    for (url, explanation) in [
+        ("", "must start with amqp://"),
+        ("me:hunter2@127.0.0.1", "must start with amqp://"),
+        ("http://me:hunter2@127.0.0.1", "must start with amqp://"),
+        ("amqp://me:hunter2@127.0.0.1:port", "invalid port"),
+        ("amqp://me:12/hunter2@127.0.0.1", "%2F"),
+        ("amqp://me:hunter2#1@127.0.0.1", "%23"),
+        ("amqp://me:hunter2@127.0.0.1,127.0.0.2", "its own amqp://"),
+        ("amqp://127.0.0.1:1, amqp://me:hunter2@127.0.0.1:99999", "number 2"),
+    ] {
+        let error = failure(url).await;
+        assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(explanation), "{url}: {error}");
+    }
+}
+
+#[tokio::test]
+async fn an_unreachable_broker_is_named_without_the_password() {
+    let port = free_port();
+    let error = failure(&format!("amqp://me:hunter2@127.0.0.1:{port}")).await;
+    assert_eq!(error.kind(), ErrorKind::Connection);
+    assert!(error.to_string().starts_with(&format!("cannot connect to amqp://127.0.0.1:{port}: Connection refused")), "{error}");
+}
+
+#[tokio::test]
+async fn a_server_that_never_answers_is_given_up_at_the_timeout_or_the_shutdown() {
+    let mute = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let builder = Broker::builder(&format!("amqp://{}", mute.local_addr().unwrap()));
+    let shutdown = Shutdown::new();
+
+    let error = builder.clone().connect_timeout(ms(50)).startup_wait(ms(0)).connect(&shutdown).await.unwrap_err();
+    assert!(error.to_string().ends_with("no answer within 50ms"), "{error}");
+
+    let forever = std::time::Duration::MAX;
+    let connecting = builder.connect_timeout(forever).startup_wait(forever).connect(&shutdown);
+    let (result, ()) = tokio::join!(biased; connecting, async { shutdown.trigger() });
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Shutdown);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_connect_waits_for_a_broker_that_is_starting() {
+    let (memory, shutdown) = (MemoryBroker::new(), Shutdown::new());
+    memory.set_reachable(false);
+    assert_eq!(Broker::connect(memory.url(), &shutdown).await.unwrap_err().kind(), ErrorKind::Connection);
+    let starting = async {
+        tokio::time::sleep(secs(2)).await;
+        memory.set_reachable(true);
+    };
+    tokio::join!(Broker::connect(memory.url(), &shutdown), starting).0.unwrap();
+    assert_eq!(memory.connections(), 0, "a dropped broker leaves no connection");
+}
+
+async fn a_refused_login_is_named_without_the_password(world: &World) {
+    let error = failure(&world.url.replace(PASSWORD, "hunter2")).await;
+    assert!(error.kind() == ErrorKind::AccessRefused && error.to_string().contains("ACCESS_REFUSED"), "{error}");
+    let error = failure(&format!("{}-other", world.url)).await;
+    assert!(error.kind() == ErrorKind::AccessRefused && error.to_string().contains("not found"), "{error}");
+}
+
+async fn urls_work_as_people_write_them(world: &World) {
+    let (plain, shutdown) = (server("TEST_AMQP_URL"), Shutdown::new());
+    for url in [format!("{plain}/"), format!(" {plain}/%2f\r\n"), plain.replace("amqp", "AMQP"), format!("{plain}, {plain},")] {
+        Broker::connect(&url, &shutdown).await.unwrap();
+    }
+    let apart = Broker::builder(&format!("amqp://{}", world.address())).username(&world.name).password(PASSWORD);
+    apart.virtual_host(&world.name).connect(&shutdown).await.unwrap();
+}
+
+async fn a_dead_url_in_a_list_is_passed_over(world: &World) {
+    let urls = format!("{},{}", world.url_at(&format!("127.0.0.1:{}", free_port())), world.url);
+    Broker::builder(&urls).startup_wait(ms(0)).connect(&Shutdown::new()).await.unwrap();
+}
+
+async fn the_connections_carry_the_name(world: &World) {
+    let broker = Broker::builder(&world.url).name("billing").connect(&Shutdown::new()).await.unwrap();
+    let listed = async || world.manage(reqwest::Method::GET, "vhosts/$/connections", ().into()).await.to_string();
+    eventually("both are listed", async || {
+        let list = listed().await;
+        list.contains("billing (consuming)") && list.contains("billing (publishing)")
+    })
+    .await;
+    broker.close().await.unwrap();
+    eventually("both are gone", async || listed().await == "[]").await;
+}

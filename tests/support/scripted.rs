@@ -1,0 +1,112 @@
+//! A handler that the test answers by hand, and a consumer that runs in the background.
+
+use std::ops::Deref;
+
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+};
+use tower::util::BoxCloneSyncService;
+use tower_rabbitmq::*;
+
+pub type Scripted = BoxCloneSyncService<Message, Outcome, BoxError>;
+
+pub fn scripted() -> (Scripted, Calls) {
+    let (sender, calls) = mpsc::unbounded_channel();
+    let service = handler(move |message: Message| async move {
+        let (reply, answer) = oneshot::channel::<Result<Outcome, BoxError>>();
+        let _ = sender.send(Call { message, reply });
+        match answer.await {
+            Ok(answer) => answer,
+            Err(_unanswered) => std::future::pending().await,
+        }
+    });
+    (BoxCloneSyncService::new(service), Calls(calls))
+}
+
+pub struct Calls(mpsc::UnboundedReceiver<Call>);
+
+impl Calls {
+    pub async fn next(&mut self) -> Call {
+        self.0.recv().await.expect("the service is gone")
+    }
+
+    pub async fn take(&mut self, count: usize) -> Vec<Call> {
+        let mut calls = Vec::new();
+        while calls.len() < count {
+            calls.push(self.next().await);
+        }
+        calls
+    }
+
+    #[track_caller]
+    pub fn assert_none(&mut self) {
+        if let Ok(call) = self.0.try_recv() {
+            panic!("the handler ran for {:?}", call.message);
+        }
+    }
+}
+
+/// A running handler. Dropped unanswered, it never returns.
+pub struct Call {
+    pub message: Message,
+    reply: oneshot::Sender<Result<Outcome, BoxError>>,
+}
+
+impl Call {
+    pub fn answer(self, outcome: Outcome) -> Message {
+        let _ = self.reply.send(Ok(outcome));
+        self.message
+    }
+
+    pub fn ack(self) -> Message {
+        self.answer(Outcome::ack())
+    }
+
+    pub fn fail(self, error: impl Into<BoxError>) -> Message {
+        let _ = self.reply.send(Err(error.into()));
+        self.message
+    }
+
+    /// Resolves when the handler's future is dropped.
+    pub async fn aborted(&mut self) {
+        self.reply.closed().await;
+    }
+
+    pub fn attempt(&self) -> u32 {
+        self.envelope().attempt()
+    }
+}
+
+impl Deref for Call {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}
+
+pub struct Running {
+    broker: Broker,
+    pub task: JoinHandle<Result<Report, Error>>,
+}
+
+pub fn start(broker: &Broker, consumer: Consumer, stack: impl Stack) -> Running {
+    Running { broker: broker.clone(), task: tokio::spawn(consumer.run(stack)) }
+}
+
+/// Starts a default consumer of `q`.
+pub fn consume(broker: &Broker, stack: impl Stack) -> Running {
+    start(broker, Consumer::new(broker, "q"), stack)
+}
+
+impl Running {
+    pub async fn end(self) -> Result<Report, Error> {
+        self.broker.close().await.unwrap();
+        self.task.await.unwrap()
+    }
+
+    pub async fn stop(self) -> Report {
+        self.end().await.unwrap()
+    }
+}
