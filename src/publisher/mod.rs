@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use parking_lot::Mutex;
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{Instant, timeout_at},
+    time::timeout_at,
 };
 use tokio_util::sync::PollSemaphore;
 use tower::Service;
@@ -71,28 +71,28 @@ impl Publisher {
     /// The [kind](PublishErrorKind) says whether it is safe to send again.
     pub async fn send(&self, message: Outgoing) -> Result<(), PublishError> {
         let _caller = self.outbound().callers.token();
-        self.start(message, None, None).await.finish().await
+        self.start(message, Ok(None)).await.finish().await
     }
 
     /// Publishes `messages` in order, many at a time, and returns a result for each, by index.
     ///
     /// Once one is [not sent](PublishErrorKind::NotSent), or the shutdown's bound has passed, the
     /// rest are not sent either. If the future is dropped, some of them may still arrive.
-    pub async fn send_all(
-        &self,
-        messages: impl IntoIterator<Item = Outgoing>,
-    ) -> Vec<Result<(), PublishError>> {
+    pub fn send_all(&self, messages: impl IntoIterator<Item = Outgoing>) -> BoxFuture<'_, Vec<Result<(), PublishError>>> {
+        // A future that held the iterator could not be spawned if that had a borrowing closure.
+        self.send_in_order(messages.into_iter().collect()).boxed()
+    }
+
+    async fn send_in_order(&self, messages: Vec<Outgoing>) -> Vec<Result<(), PublishError>> {
         let _caller = self.outbound().callers.token();
         let refusal = Mutex::new(None);
         let start = |message| async {
-            let past_the_bound = || {
-                self.broker
-                    .shutdown()
-                    .is_cancelled()
-                    .then(|| not_sent("the shutdown's bound has passed"))
+            let earlier = refusal.lock().clone();
+            let turn = match earlier {
+                Some(error) => Err(error),
+                None => self.turn_before_the_bound().await,
             };
-            let earlier = refusal.lock().clone().or_else(past_the_bound);
-            let started = self.start(message, None, earlier).await;
+            let started = self.start(message, turn.map(Some)).await;
             if let Err(error) = &started.confirm
                 && error.kind() == PublishErrorKind::NotSent
             {
@@ -100,24 +100,26 @@ impl Publisher {
             }
             started
         };
-        stream::iter(messages).then(start).map(Started::finish).buffered(usize::MAX).collect().await
+        stream::iter(messages).then(start).boxed().map(Started::finish).buffered(usize::MAX).boxed().collect().await
     }
 
-    async fn start(
-        &self,
-        message: Outgoing,
-        permit: Option<OwnedSemaphorePermit>,
-        refusal: Option<PublishError>,
-    ) -> Started {
+    async fn turn_before_the_bound(&self) -> Result<OwnedSemaphorePermit, PublishError> {
+        let past_the_bound = || not_sent("the shutdown's bound has passed");
+        let permit = self.permit().await;
+        if self.broker.shutdown().is_cancelled() { Err(past_the_bound()) } else { permit }
+    }
+
+    /// `turn` is a permit that the caller already has, or its reason to refuse the message.
+    async fn start(&self, message: Outgoing, turn: Result<Option<OwnedSemaphorePermit>, PublishError>) -> Started {
         let Outgoing { mut content, mistake } = message;
         let headers = &mut content.properties.headers;
         if headers.get(names::ID).is_some() && headers.get(names::ORIGIN).is_none() {
             headers.insert(names::ORIGIN, self.outbound().origin.as_str());
         }
         let record = self.outbound().metrics.start(&mut content);
-        let confirm = match mistake.or(refusal) {
-            Some(error) => Err(error),
-            None => self.submit(content, permit).await,
+        let confirm = match mistake.map_or(turn, Err) {
+            Ok(permit) => self.submit(content, permit).await,
+            Err(error) => Err(error),
         };
         Started { confirm, record }
     }
@@ -136,21 +138,22 @@ impl Publisher {
             );
             return Err(PublishError::new(PublishErrorKind::TooLarge, why));
         }
-        let permit = match permit.or_else(|| outbound.permits.clone().try_acquire_owned().ok()) {
+        let permit = match permit {
             Some(permit) => permit,
-            None => self.wait_for_permit(outbound.deadline()).await?,
+            None => self.permit().await?,
         };
         let deadline = outbound.deadline();
         let connection = outbound.connection(deadline).await?;
         Ok((outbound.submit(&*connection, Arc::new(content), Lane::User, deadline)?, permit))
     }
 
-    async fn wait_for_permit(
-        &self,
-        deadline: Instant,
-    ) -> Result<OwnedSemaphorePermit, PublishError> {
-        self.outbound().refuse_if_blocked()?;
-        let permit = timeout_at(deadline, self.outbound().permits.clone().acquire_owned()).await;
+    async fn permit(&self) -> Result<OwnedSemaphorePermit, PublishError> {
+        let outbound = self.outbound();
+        if let Ok(permit) = outbound.permits.clone().try_acquire_owned() {
+            return Ok(permit);
+        }
+        outbound.refuse_if_blocked()?;
+        let permit = timeout_at(outbound.deadline(), outbound.permits.clone().acquire_owned()).await;
         permit
             .ok()
             .and_then(Result::ok)
@@ -198,7 +201,7 @@ impl Service<Outgoing> for Publisher {
             (self.clone(), self.permit.take(), self.outbound().callers.token());
         async move {
             let _caller = caller;
-            this.start(message, permit, None).await.finish().await
+            this.start(message, Ok(permit)).await.finish().await
         }
         .boxed()
     }

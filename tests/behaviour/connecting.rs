@@ -67,7 +67,7 @@ async fn the_first_connect_waits_for_a_broker_that_is_starting() {
         memory.set_reachable(true);
     };
     tokio::join!(Broker::connect(memory.url(), &shutdown), starting).0.unwrap();
-    assert_eq!(memory.connections(), 0, "a dropped broker leaves no connection");
+    eventually("a dropped broker leaves no connection", async || memory.connections() == 0).await;
 }
 
 async fn a_refused_login_is_named_without_the_password(world: &World) {

@@ -50,7 +50,7 @@ async fn the_worst_check_wins_and_none_can_hang_or_panic() {
     let health = Health::new(&broker).check("cache", || async { HealthReport::new(HealthStatus::Degraded, "cold") });
     assert!(health.report().await.status() == HealthStatus::Degraded && health.is_ready().await);
 
-    let health = health.check("db", std::future::pending::<HealthReport>).check("bug", || async { Ok::<(), String>(None.unwrap()) });
+    let health = health.check("db", std::future::pending::<HealthReport>).check("bug", || async { Ok::<(), String>(()).inspect(|()| panic!("bug")) });
     let (start, report) = (Instant::now(), health.report().await);
     assert_eq!((report.status(), start.elapsed()), (HealthStatus::Down, secs(5)));
     assert_eq!(report.part("db").unwrap().detail(), "db did not answer within 5s");

@@ -50,7 +50,7 @@ async fn a_message_that_lapin_cannot_parse_is_parked_among_good_ones(world: &Wor
     let topology = Topology::new().queue("q").queue("other").bind("q", "amq.fanout", "");
     let (broker, (service, mut calls)) = (world.with(topology).await, scripted());
     let kept = entry("kept", b'S', long("yes"));
-    let cases: [(&[u8], u16, Vec<u8>, Vec<u8>, &str); 5] = [
+    let cases: [(&[u8], _, _, Vec<u8>, _); 5] = [
         (b"", CORRELATION_ID, short(b"\xde\xad\xbe\xef"), b"\xde\xad\xbe\xef".into(), "correlation_id"),
         (b"", MESSAGE_ID, short(b"nul\0id"), b"nul\0id".into(), "message_id"),
         (b"key\xff", 0, vec![], b"key\xff".into(), "routing_key"),

@@ -1,6 +1,7 @@
 //! What the test binaries share.
 #![allow(dead_code, unreachable_pub, unused_imports, unused_macros)]
 
+pub mod ledger;
 pub mod node;
 pub mod process;
 pub mod proxy;
@@ -55,8 +56,10 @@ pub fn text(message: &Message) -> &str {
 /// For state that nothing announces, such as a real queue's depth.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let polling = async {
+        let mut pause = ms(10);
         while !holds().await {
-            tokio::time::sleep(ms(20)).await;
+            tokio::time::sleep(pause).await;
+            pause = pause.mul_f32(1.2).min(secs(2));
         }
     };
     tokio::time::timeout(secs(240), polling).await.unwrap_or_else(|_| panic!("never happened: {what}"));

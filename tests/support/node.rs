@@ -40,12 +40,11 @@ impl Node {
         let dir = home.join(format!("node{}", ports[0]));
         std::fs::create_dir_all(&dir).unwrap();
         let node = Self { name: format!("node{}@localhost", ports[0]), dir, ports, process: None };
-        node.configure(configuration);
+        std::fs::write(node.dir.join("extra.conf"), configuration).unwrap();
+        // A quorum rung whose target was away offers the message again after this long: 3 minutes by default.
+        let advanced = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 5000}]}].";
+        std::fs::write(node.dir.join("advanced.config"), advanced).unwrap();
         node
-    }
-
-    pub fn configure(&self, configuration: &str) {
-        std::fs::write(self.dir.join("extra.conf"), configuration).unwrap();
     }
 
     pub async fn start(&mut self) {

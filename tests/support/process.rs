@@ -50,6 +50,10 @@ impl Lines {
         self.0.borrow().clone()
     }
 
+    pub fn count(&self) -> usize {
+        self.0.borrow().len()
+    }
+
     pub fn text(&self) -> String {
         self.0.borrow().join("\n")
     }

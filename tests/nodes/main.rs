@@ -1,0 +1,14 @@
+//! Faults of whole nodes, and TLS. Each test starts RabbitMQ nodes of its own.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod cluster;
+mod single;
+mod tls;
+
+/// Nodes are heavy, so these tests take turns.
+async fn turn() -> (tokio::sync::MutexGuard<'static, ()>, tempfile::TempDir) {
+    static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+    (TURN.lock().await, tempfile::tempdir().unwrap())
+}

@@ -1,0 +1,8 @@
+//! The examples as processes, under signals and faults.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod drill;
+mod examples;
+mod restarts;
