@@ -15,7 +15,11 @@ use tower::ServiceBuilder;
 use tower_rabbitmq::*;
 use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
-on_both!(metrics_count_what_the_consumer_did, one_trace_runs_from_the_publish_through_every_retry, a_timeout_outside_the_retry_layer_is_warned_of_once);
+on_both!(
+    metrics_count_what_the_consumer_did,
+    one_trace_runs_from_the_publish_through_every_retry,
+    a_timeout_outside_the_retry_layer_is_warned_of_once
+);
 
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<u8>>>);
@@ -32,7 +36,10 @@ impl io::Write for Log {
 
 static RECORDED: LazyLock<(InMemorySpanExporter, Log)> = LazyLock::new(|| {
     let (spans, log) = (InMemorySpanExporter::default(), Log::default());
-    let tracer = SdkTracerProvider::builder().with_simple_exporter(spans.clone()).build().tracer("org.acemq.amqp");
+    let tracer = SdkTracerProvider::builder()
+        .with_simple_exporter(spans.clone())
+        .build()
+        .tracer("org.acemq.amqp");
     let writer = log.clone();
     tracing_subscriber::registry()
         .with(LevelFilter::INFO)
@@ -43,12 +50,19 @@ static RECORDED: LazyLock<(InMemorySpanExporter, Log)> = LazyLock::new(|| {
 });
 
 async fn metrics_count_what_the_consumer_did(world: &World) {
-    let (queue, policy) = (world.unique("q"), RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100)));
-    let (broker, (service, mut calls)) = (world.connect(Shutdown::builder().bound(secs(1)).build()).await, scripted());
+    let (queue, policy) =
+        (world.unique("q"), RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100)));
+    let (broker, (service, mut calls)) =
+        (world.connect(Shutdown::builder().bound(secs(1)).build()).await, scripted());
     broker.declare(Topology::new().work_queue(&queue, &policy)).await.unwrap();
     let consumer = start(&broker, Consumer::new(&broker, &queue), full_stack(policy, 1, service));
     let no = || Outcome::retry("no");
-    for answers in [vec![no(), no(), no()], vec![Outcome::reject("no")], vec![Outcome::park("no")], vec![Outcome::defer(), Outcome::ack()]] {
+    for answers in [
+        vec![no(), no(), no()],
+        vec![Outcome::reject("no")],
+        vec![Outcome::park("no")],
+        vec![Outcome::defer(), Outcome::ack()],
+    ] {
         world.send_numbers(&queue, 1).await;
         for answer in answers {
             calls.next().await.answer(answer);
@@ -81,54 +95,97 @@ async fn metrics_count_what_the_consumer_did(world: &World) {
         ("publish_total", "confirmed", 6),
         ("publish_duration_count", "confirmed", 6),
     ] {
-        assert_eq!(metric(&format!("acemq_{name}"), &[&queue, label]), f64::from(expected), "{name} {label}");
+        assert_eq!(
+            metric(&format!("acemq_{name}"), &[&queue, label]),
+            f64::from(expected),
+            "{name} {label}"
+        );
     }
 
     let exchange = world.unique("missing");
     let keys = (0..500).map(|key| Outgoing::to_exchange(&exchange, key.to_string(), "body"));
     world.connect(Shutdown::new()).await.publisher().send_all(keys).await;
-    assert_eq!(metric("acemq_publish_total", &[&exchange, "unroutable"]), 100.0, "the rest share one label");
+    assert_eq!(
+        metric("acemq_publish_total", &[&exchange, "unroutable"]),
+        100.0,
+        "the rest share one label"
+    );
 }
 
 async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
     let (spans, log) = &*RECORDED;
-    let (queue, policy) = (world.unique("q"), RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100)));
+    let (queue, policy) =
+        (world.unique("q"), RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100)));
     let broker = world.with(Topology::new().work_queue(&queue, &policy).queue("next")).await;
     world.send([Outgoing::to_queue(&queue, "body").id("forged\nline")]).await;
     let fails = handler(|State(publisher): State<Publisher>| async move {
         publisher.send(Outgoing::to_queue("next", "body")).await?;
         Err::<(), BoxError>("\u{1b}[31mred\nline".into())
     });
-    let consumer = start(&broker, Consumer::new(&broker, &queue), full_stack(policy, 1, fails.with_state(broker.publisher())));
+    let consumer = start(
+        &broker,
+        Consumer::new(&broker, &queue),
+        full_stack(policy, 1, fails.with_state(broker.publisher())),
+    );
     world.wait_for_depth(&format!("{queue}.dlq"), 1).await;
     consumer.stop().await;
 
     let mut spans = spans.get_finished_spans().unwrap();
-    let publish = spans.iter().find(|span| span.name == format!("{queue} publish")).unwrap().clone();
+    let publish =
+        spans.iter().find(|span| span.name == format!("{queue} publish")).unwrap().clone();
     spans.retain(|span| span.span_context.trace_id() == publish.span_context.trace_id());
-    let attempts: Vec<_> = spans.iter().filter(|span| span.name == format!("{queue} process")).collect();
+    let attempts: Vec<_> =
+        spans.iter().filter(|span| span.name == format!("{queue} process")).collect();
     assert_eq!((&publish.span_kind, attempts.len(), spans.len()), (&SpanKind::Producer, 3, 7));
 
     for (index, attempt) in attempts.iter().enumerate() {
-        let attribute = |key| attempt.attributes.iter().find(|it| it.key.as_str() == key).unwrap().value.to_string();
+        let attribute = |key| {
+            attempt.attributes.iter().find(|it| it.key.as_str() == key).unwrap().value.to_string()
+        };
         let outcome = if index < 2 { "retried" } else { "dead_lettered" };
-        assert_eq!((attempt.parent_span_id, &attempt.span_kind), (publish.span_context.span_id(), &SpanKind::Consumer));
-        assert_eq!((attribute("messaging.acemq.attempt"), attribute("messaging.acemq.outcome")), ((index + 1).to_string(), outcome.into()));
-        assert_eq!((&*attempt.events[0].name, attempt.status != Status::Unset), (&*format!("message.{outcome}"), index == 2));
-        assert!(spans.iter().any(|span| span.name == "next publish" && span.parent_span_id == attempt.span_context.span_id()));
+        assert_eq!(
+            (attempt.parent_span_id, &attempt.span_kind),
+            (publish.span_context.span_id(), &SpanKind::Consumer)
+        );
+        assert_eq!(
+            (attribute("messaging.acemq.attempt"), attribute("messaging.acemq.outcome")),
+            ((index + 1).to_string(), outcome.into())
+        );
+        assert_eq!(
+            (&*attempt.events[0].name, attempt.status != Status::Unset),
+            (&*format!("message.{outcome}"), index == 2)
+        );
+        assert!(spans.iter().any(|span| span.name == "next publish"
+            && span.parent_span_id == attempt.span_context.span_id()));
     }
     let log = String::from_utf8(log.0.lock().clone()).unwrap();
-    assert!(log.contains(r"red\nline") && !log.contains("\nline") && !log.contains('\u{1b}') && !log.contains(PASSWORD));
+    assert!(
+        log.contains(r"red\nline")
+            && !log.contains("\nline")
+            && !log.contains('\u{1b}')
+            && !log.contains(PASSWORD)
+    );
 }
 
 async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
     let (queue, (_, log)) = (world.unique("q"), &*RECORDED);
     let broker = world.with(Topology::new().queue(&queue)).await;
     world.send_numbers(&queue, 3).await;
-    let stack = ServiceBuilder::new().timeout(ms(300)).layer(RetryRungLayer::new(RetryPolicy::fixed(3, ms(1))));
-    let consumer = start(&broker, Consumer::new(&broker, &queue), stack.service(handler(std::future::pending::<()>)));
+    let stack = ServiceBuilder::new()
+        .timeout(ms(300))
+        .layer(RetryRungLayer::new(RetryPolicy::fixed(3, ms(1))));
+    let consumer = start(
+        &broker,
+        Consumer::new(&broker, &queue),
+        stack.service(handler(std::future::pending::<()>)),
+    );
     world.wait_for_depth(&format!("{queue}.dlq"), 3).await;
     consumer.stop().await;
     let log = String::from_utf8(log.0.lock().clone()).unwrap();
-    assert_eq!(log.lines().filter(|line| line.contains(&queue) && line.contains("below the retry layer")).count(), 1);
+    assert_eq!(
+        log.lines()
+            .filter(|line| line.contains(&queue) && line.contains("below the retry layer"))
+            .count(),
+        1
+    );
 }

@@ -14,6 +14,12 @@ macro_rules! layer_and_accessors {
             }
         }
 
+        crate::accessors::accessors!($service $(<$($param),+>)?);
+    };
+}
+
+macro_rules! accessors {
+    ($service:ident $(<$($param:ident),+>)?) => {
         impl<S $($(, $param)+)?> $service<S $($(, $param)+)?> {
             /// The inner service.
             pub fn get_ref(&self) -> &S {
@@ -44,4 +50,4 @@ macro_rules! opaque_debug {
     };
 }
 
-pub(crate) use {layer_and_accessors, opaque_debug};
+pub(crate) use {accessors, layer_and_accessors, opaque_debug};

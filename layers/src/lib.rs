@@ -21,11 +21,15 @@
 //! # Ok(()) }
 //! ```
 
+pub mod batch;
+pub mod breaker;
 pub mod dead_letter;
+pub mod dedup;
 pub mod drain_guard;
 pub mod extract;
 pub mod from_fn;
 pub mod handler;
+pub mod keyed;
 pub mod park;
 pub mod retry;
 
@@ -37,6 +41,7 @@ mod background;
 mod clock;
 mod codec;
 mod decide;
+mod dispatch;
 mod message;
 mod outcome;
 mod router;
@@ -48,19 +53,27 @@ pub use {bytes::Bytes, tower::BoxError};
 
 #[cfg(feature = "protobuf")]
 pub use self::codec::Protobuf;
+#[cfg(feature = "governor")]
+pub use self::keyed::RateLimitByKeyLayer;
 pub use self::{
+    batch::batch,
+    breaker::CircuitBreakerLayer,
     codec::{Encode, Json},
     dead_letter::DeadLetterLayer,
+    dedup::DedupLayer,
     drain_guard::DrainGuardLayer,
     extract::{Extension, FromMessage, State},
     from_fn::{Next, from_fn},
     handler::handler,
+    keyed::{ConcurrencyLimitByKeyLayer, OrderByKeyLayer},
     message::{
         Degradation, Envelope, HeaderValue, Headers, Message, MessageBuilder, Properties, Source,
     },
+    outcome::classify::catch_panic,
     outcome::{Destination, MarkedError, Outcome, Verdict, fatal, retry_after, unreadable},
     park::ParkLayer,
     retry::{RetryPolicy, RetryRungLayer},
+    router::Router,
     shutdown::{Shutdown, ShutdownBuilder, ShutdownGuard},
     stack::Stack,
 };

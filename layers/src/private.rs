@@ -8,8 +8,8 @@ use crate::{Message, Outcome, Shutdown, Source};
 pub use crate::{
     background::background,
     clock::now,
-    message::{binary, names},
-    outcome::classify::{catch_panic, describe, panic_error},
+    message::{binary, names, source::Latch},
+    outcome::classify::{describe, panic_error},
     router::topic::topic_matches,
     shutdown::{CHANNEL_CLOSE, Stage},
 };
@@ -36,4 +36,8 @@ pub fn reached(shutdown: &Shutdown, stage: Stage) -> WaitForCancellationFutureOw
 
 pub async fn released(shutdown: &Shutdown) {
     shutdown.released().await;
+}
+
+pub fn source(queue: String, prefetch: u16, shutdown: &Shutdown, marks_starts: Latch) -> Source {
+    Source::of_stack(queue, prefetch, shutdown, marks_starts)
 }

@@ -15,7 +15,7 @@ use super::{
     session::{Intake, Session, Ticket},
     timer::Timer,
 };
-use crate::{Verdict, broker::roster::Activity, private::catch_panic};
+use crate::{Verdict, broker::roster::Activity, catch_panic};
 
 /// How long a suspect waits for other handlers, and they for it. Either may never return.
 const PATIENCE: Duration = Duration::from_secs(30);

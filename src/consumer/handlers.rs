@@ -14,8 +14,8 @@ use tracing::{Instrument, Span};
 
 use super::{Context, Stack, session::Ticket};
 use crate::{
-    Message, Outcome, Verdict,
-    private::{catch_panic, has_retry_layer, panic_error},
+    Message, Outcome, Verdict, catch_panic,
+    private::{has_retry_layer, panic_error},
 };
 
 tokio::task_local! {

@@ -30,7 +30,7 @@ use crate::{
     Broker, Event, RetryPolicy, Source, Stack,
     broker::roster::{Activity, Enrolment},
     error::Result,
-    private::child,
+    private::{Latch, child, source},
     telemetry::ConsumeMetrics,
     topology::SideQueues,
     transport::memory::ExpectedConsumer,
@@ -59,6 +59,8 @@ struct Options {
     wait_out_backoff: bool,
     pause_after: Duration,
     drains_others: bool,
+    /// What one member of a group learns of the stack holds for all.
+    marks_starts: Latch,
 }
 
 /// What the parts of a running consumer share.
@@ -91,6 +93,7 @@ impl Consumer {
             wait_out_backoff: false,
             pause_after: Duration::from_secs(5),
             drains_others: true,
+            marks_starts: Latch::default(),
         };
         let (roster, _expected) =
             (broker.0.roster.enrol(&queue), broker.memory().map(|it| it.expect_consumer(&queue)));
@@ -156,7 +159,8 @@ impl Consumer {
         let Self { broker, queue, options, roster, _expected } = self;
         let shutdown = child(broker.shutdown(), options.drain_bound);
         let _hold = shutdown.hold();
-        let source = Source::new(&queue, options.prefetch, &shutdown);
+        let source =
+            source(queue.clone(), options.prefetch, &shutdown, options.marks_starts.clone());
         roster.update(|entry| entry.source = Some(source.clone()));
         let context = Arc::new(Context {
             side: broker.0.declared.side_queues(&queue),

@@ -9,10 +9,7 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use parking_lot::Mutex;
-use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::timeout_at,
-};
+use tokio::{sync::OwnedSemaphorePermit, time::timeout_at};
 use tokio_util::sync::PollSemaphore;
 use tower::Service;
 
@@ -78,7 +75,10 @@ impl Publisher {
     ///
     /// Once one is [not sent](PublishErrorKind::NotSent), or the shutdown's bound has passed, the
     /// rest are not sent either. If the future is dropped, some of them may still arrive.
-    pub fn send_all(&self, messages: impl IntoIterator<Item = Outgoing>) -> BoxFuture<'_, Vec<Result<(), PublishError>>> {
+    pub fn send_all(
+        &self,
+        messages: impl IntoIterator<Item = Outgoing>,
+    ) -> BoxFuture<'_, Vec<Result<(), PublishError>>> {
         // A future that held the iterator could not be spawned if that had a borrowing closure.
         self.send_in_order(messages.into_iter().collect()).boxed()
     }
@@ -100,7 +100,14 @@ impl Publisher {
             }
             started
         };
-        stream::iter(messages).then(start).boxed().map(Started::finish).buffered(usize::MAX).boxed().collect().await
+        stream::iter(messages)
+            .then(start)
+            .boxed()
+            .map(Started::finish)
+            .buffered(usize::MAX)
+            .boxed()
+            .collect()
+            .await
     }
 
     async fn turn_before_the_bound(&self) -> Result<OwnedSemaphorePermit, PublishError> {
@@ -110,7 +117,11 @@ impl Publisher {
     }
 
     /// `turn` is a permit that the caller already has, or its reason to refuse the message.
-    async fn start(&self, message: Outgoing, turn: Result<Option<OwnedSemaphorePermit>, PublishError>) -> Started {
+    async fn start(
+        &self,
+        message: Outgoing,
+        turn: Result<Option<OwnedSemaphorePermit>, PublishError>,
+    ) -> Started {
         let Outgoing { mut content, mistake } = message;
         let headers = &mut content.properties.headers;
         if headers.get(names::ID).is_some() && headers.get(names::ORIGIN).is_none() {
@@ -153,7 +164,8 @@ impl Publisher {
             return Ok(permit);
         }
         outbound.refuse_if_blocked()?;
-        let permit = timeout_at(outbound.deadline(), outbound.permits.clone().acquire_owned()).await;
+        let permit =
+            timeout_at(outbound.deadline(), outbound.permits.clone().acquire_owned()).await;
         permit
             .ok()
             .and_then(Result::ok)

@@ -30,7 +30,10 @@ async fn a_bad_url_is_explained_without_the_password() {
         ("amqp://127.0.0.1:1, amqp://me:hunter2@127.0.0.1:99999", "number 2"),
     ] {
         let error = failure(url).await;
-        assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(explanation), "{url}: {error}");
+        assert!(
+            error.kind() == ErrorKind::InvalidInput && error.to_string().contains(explanation),
+            "{url}: {error}"
+        );
     }
 }
 
@@ -39,7 +42,12 @@ async fn an_unreachable_broker_is_named_without_the_password() {
     let port = free_port();
     let error = failure(&format!("amqp://me:hunter2@127.0.0.1:{port}")).await;
     assert_eq!(error.kind(), ErrorKind::Connection);
-    assert!(error.to_string().starts_with(&format!("cannot connect to amqp://127.0.0.1:{port}: Connection refused")), "{error}");
+    assert!(
+        error
+            .to_string()
+            .starts_with(&format!("cannot connect to amqp://127.0.0.1:{port}: Connection refused")),
+        "{error}"
+    );
 }
 
 #[tokio::test]
@@ -48,7 +56,13 @@ async fn a_server_that_never_answers_is_given_up_at_the_timeout_or_the_shutdown(
     let builder = Broker::builder(&format!("amqp://{}", mute.local_addr().unwrap()));
     let shutdown = Shutdown::new();
 
-    let error = builder.clone().connect_timeout(ms(50)).startup_wait(ms(0)).connect(&shutdown).await.unwrap_err();
+    let error = builder
+        .clone()
+        .connect_timeout(ms(50))
+        .startup_wait(ms(0))
+        .connect(&shutdown)
+        .await
+        .unwrap_err();
     assert!(error.to_string().ends_with("no answer within 50ms"), "{error}");
 
     let forever = std::time::Duration::MAX;
@@ -61,7 +75,10 @@ async fn a_server_that_never_answers_is_given_up_at_the_timeout_or_the_shutdown(
 async fn the_first_connect_waits_for_a_broker_that_is_starting() {
     let (memory, shutdown) = (MemoryBroker::new(), Shutdown::new());
     memory.set_reachable(false);
-    assert_eq!(Broker::connect(memory.url(), &shutdown).await.unwrap_err().kind(), ErrorKind::Connection);
+    assert_eq!(
+        Broker::connect(memory.url(), &shutdown).await.unwrap_err().kind(),
+        ErrorKind::Connection
+    );
     let starting = async {
         tokio::time::sleep(secs(2)).await;
         memory.set_reachable(true);
@@ -72,17 +89,30 @@ async fn the_first_connect_waits_for_a_broker_that_is_starting() {
 
 async fn a_refused_login_is_named_without_the_password(world: &World) {
     let error = failure(&world.url.replace(PASSWORD, "hunter2")).await;
-    assert!(error.kind() == ErrorKind::AccessRefused && error.to_string().contains("ACCESS_REFUSED"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::AccessRefused && error.to_string().contains("ACCESS_REFUSED"),
+        "{error}"
+    );
     let error = failure(&format!("{}-other", world.url)).await;
-    assert!(error.kind() == ErrorKind::AccessRefused && error.to_string().contains("not found"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::AccessRefused && error.to_string().contains("not found"),
+        "{error}"
+    );
 }
 
 async fn urls_work_as_people_write_them(world: &World) {
     let (plain, shutdown) = (server("TEST_AMQP_URL"), Shutdown::new());
-    for url in [format!("{plain}/"), format!(" {plain}/%2f\r\n"), plain.replace("amqp", "AMQP"), format!("{plain}, {plain},")] {
+    for url in [
+        format!("{plain}/"),
+        format!(" {plain}/%2f\r\n"),
+        plain.replace("amqp", "AMQP"),
+        format!("{plain}, {plain},"),
+    ] {
         Broker::connect(&url, &shutdown).await.unwrap();
     }
-    let apart = Broker::builder(&format!("amqp://{}", world.address())).username(&world.name).password(PASSWORD);
+    let apart = Broker::builder(&format!("amqp://{}", world.address()))
+        .username(&world.name)
+        .password(PASSWORD);
     apart.virtual_host(&world.name).connect(&shutdown).await.unwrap();
 }
 
@@ -92,8 +122,11 @@ async fn a_dead_url_in_a_list_is_passed_over(world: &World) {
 }
 
 async fn the_connections_carry_the_name(world: &World) {
-    let broker = Broker::builder(&world.url).name("billing").connect(&Shutdown::new()).await.unwrap();
-    let listed = async || world.manage(reqwest::Method::GET, "vhosts/$/connections", ().into()).await.to_string();
+    let broker =
+        Broker::builder(&world.url).name("billing").connect(&Shutdown::new()).await.unwrap();
+    let listed = async || {
+        world.manage(reqwest::Method::GET, "vhosts/$/connections", ().into()).await.to_string()
+    };
     eventually("both are listed", async || {
         let list = listed().await;
         list.contains("billing (consuming)") && list.contains("billing (publishing)")

@@ -17,7 +17,8 @@ on_both!(
 
 async fn a_refused_or_returned_forward_is_never_acked(world: &World) {
     let queue = world.unique("q");
-    let broker = world.with(Topology::new().queue(&queue).queue("good").queue(capped("full", 0))).await;
+    let broker =
+        world.with(Topology::new().queue(&queue).queue("good").queue(capped("full", 0))).await;
     // Bodies alike and no ids, so that nothing but the route tells a return from its neighbours.
     let numbered = |number: i32| {
         let mut properties = Properties::default();
@@ -33,7 +34,10 @@ async fn a_refused_or_returned_forward_is_never_acked(world: &World) {
     let consumer = start(&broker, Consumer::new(&broker, &queue).prefetch(900), route);
 
     let good = world.take("good", 300).await;
-    eventually("all have failed", async || metric("acemq_messages_set_aside_failed", &[&queue]) >= 600.0).await;
+    eventually("all have failed", async || {
+        metric("acemq_messages_set_aside_failed", &[&queue]) >= 600.0
+    })
+    .await;
     consumer.stop().await;
 
     let kept: BTreeSet<_> = world.take(&queue, 600).await.iter().map(number).collect();
@@ -45,7 +49,12 @@ async fn a_message_outlives_a_dead_letter_queue_that_keeps_refusing(world: &Worl
     let (queue, (service, mut calls)) = (world.unique("q"), scripted());
     let dead_letter = format!("{queue}.dlq");
     let broker = world.with(Topology::new().queue(&queue).queue(capped(&dead_letter, 1))).await;
-    world.send([Outgoing::to_queue(&dead_letter, "in the way"), Outgoing::to_queue(&queue, "precious")]).await;
+    world
+        .send([
+            Outgoing::to_queue(&dead_letter, "in the way"),
+            Outgoing::to_queue(&queue, "precious"),
+        ])
+        .await;
     let consumer = start(&broker, Consumer::new(&broker, &queue).declare(false), service);
     for returns in 0..2 {
         assert_eq!(calls.next().await.answer(Outcome::reject("no")).delivery_count(), returns);
@@ -53,9 +62,17 @@ async fn a_message_outlives_a_dead_letter_queue_that_keeps_refusing(world: &Worl
 
     // Past the queue's limit of 20, were each failure a requeue.
     let failures = if world.is_paused() { 25 } else { size(5, 25) };
-    eventually("it keeps trying", async || metric("acemq_messages_set_aside_failed", &[&dead_letter]) >= failures as f64).await;
+    eventually("it keeps trying", async || {
+        metric("acemq_messages_set_aside_failed", &[&dead_letter]) >= failures as f64
+    })
+    .await;
     let room = handler(|shutdown: Shutdown| async move { shutdown.trigger() });
-    Consumer::new(world.observer().await, &dead_letter).declare(false).prefetch(1).run(room).await.unwrap();
+    Consumer::new(world.observer().await, &dead_letter)
+        .declare(false)
+        .prefetch(1)
+        .run(room)
+        .await
+        .unwrap();
 
     assert_eq!(text(&world.take_one(&dead_letter).await), "precious");
     consumer.stop().await;
@@ -83,7 +100,11 @@ async fn a_huge_error_text_is_cut(world: &World) {
     let consumer = consume(&broker, handler(|| async { Err::<(), _>("é".repeat(100_000)) }));
     let dead = world.take_one("q.dlq").await;
     let reason = dead.envelope().error().unwrap();
-    assert!(reason.starts_with("exhausted 1 attempt: éé") && reason.ends_with("é…") && reason.len() <= 4096);
+    assert!(
+        reason.starts_with("exhausted 1 attempt: éé")
+            && reason.ends_with("é…")
+            && reason.len() <= 4096
+    );
     consumer.stop().await;
 }
 
@@ -103,7 +124,10 @@ async fn headers_that_nearly_fill_a_frame_end_well(world: &World) {
             assert_eq!(calls.next().await.fail("y".repeat(3000)).envelope().attempt(), attempt);
         }
         let dead = world.take_one("q.dlq").await;
-        assert_eq!((text(&dead), dead.header("big").unwrap().as_str().unwrap().len()), ("body", padding));
+        assert_eq!(
+            (text(&dead), dead.header("big").unwrap().as_str().unwrap().len()),
+            ("body", padding)
+        );
     }
     consumer.stop().await;
     assert_eq!(world.resting_depth("q").await, 0);
@@ -111,13 +135,19 @@ async fn headers_that_nearly_fill_a_frame_end_well(world: &World) {
 
 async fn what_would_expire_or_multiply_a_copy_moves_into_headers(world: &World) {
     let policy = RetryPolicy::fixed(2, ms(1));
-    let (broker, (service, mut calls)) = (world.with(Topology::new().queue("q").queue("copy")).await, scripted());
+    let (broker, (service, mut calls)) =
+        (world.with(Topology::new().queue("q").queue("copy")).await, scripted());
     let mut properties = Properties::default();
     properties.user_id = Some("guest".into());
     properties.expiration = Some("600000".into());
     properties.headers.insert("CC", vec!["copy".into()]);
     // Published under another login than the consumer's.
-    let guest = Broker::builder(&world.url).username("guest").password("guest").connect(&Shutdown::new()).await.unwrap();
+    let guest = Broker::builder(&world.url)
+        .username("guest")
+        .password("guest")
+        .connect(&Shutdown::new())
+        .await
+        .unwrap();
     guest.publisher().send(Outgoing::raw("", "q", properties, "body")).await.unwrap();
 
     let consumer = consume(&broker, full_stack(policy, 1, service));
@@ -136,13 +166,20 @@ async fn what_would_expire_or_multiply_a_copy_moves_into_headers(world: &World) 
 
 async fn a_retry_does_not_reach_the_exchanges_other_queues(world: &World) {
     let policy = RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100));
-    let topology = Topology::new().exchange(Exchange::topic("shop")).work_queue("q", &policy).queue("audit");
-    let (broker, (service, mut calls)) = (world.with(topology.bind("q", "shop", "order.*").bind("audit", "shop", "#")).await, scripted());
+    let topology =
+        Topology::new().exchange(Exchange::topic("shop")).work_queue("q", &policy).queue("audit");
+    let (broker, (service, mut calls)) = (
+        world.with(topology.bind("q", "shop", "order.*").bind("audit", "shop", "#")).await,
+        scripted(),
+    );
     world.send([Outgoing::to_exchange("shop", "order.placed", "body")]).await;
     let consumer = consume(&broker, full_stack(policy, 1, service));
     for _ in 0..3 {
         let seen = calls.next().await.fail("no");
-        assert_eq!((seen.envelope().exchange(), seen.envelope().routing_key()), ("shop", "order.placed"));
+        assert_eq!(
+            (seen.envelope().exchange(), seen.envelope().routing_key()),
+            ("shop", "order.placed")
+        );
     }
     world.take_one("q.dlq").await;
     consumer.stop().await;
@@ -160,6 +197,11 @@ async fn thirty_restarts_use_up_no_delivery_limit(world: &World) {
         assert_eq!(consumer.stop().await.requeued(), 10);
         world.wait_for_depth("q", 10).await;
     }
-    let bodies: BTreeSet<_> = world.take("q", 10).await.iter().map(|it| (text(it).to_owned(), it.envelope().attempt())).collect();
+    let bodies: BTreeSet<_> = world
+        .take("q", 10)
+        .await
+        .iter()
+        .map(|it| (text(it).to_owned(), it.envelope().attempt()))
+        .collect();
     assert_eq!(bodies, (0..10).map(|number| (number.to_string(), 1)).collect());
 }

@@ -8,13 +8,15 @@ use crate::support::*;
 on_both!(readiness_follows_the_consumers_and_the_shutdown, the_routes_have_acemqs_bodies);
 
 async fn get(health: &Health, path: &str) -> (u16, String) {
-    let response = health.clone().oneshot(http::Request::get(path).body(()).unwrap()).await.unwrap();
+    let response =
+        health.clone().oneshot(http::Request::get(path).body(()).unwrap()).await.unwrap();
     (response.status().as_u16(), response.into_body())
 }
 
 async fn readiness_follows_the_consumers_and_the_shutdown(world: &World) {
     world.with_queue(&once()).await;
-    let (broker, (service, mut calls)) = (world.connect(Shutdown::builder().lead_time(secs(3)).build()).await, scripted());
+    let (broker, (service, mut calls)) =
+        (world.connect(Shutdown::builder().lead_time(secs(3)).build()).await, scripted());
     let (health, consumer) = (Health::new(&broker), Consumer::new(&broker, "q"));
     assert_eq!((get(&health, "/livez").await.0, get(&health, "/readyz").await.0), (200, 503));
 
@@ -35,8 +37,14 @@ async fn the_routes_have_acemqs_bodies(world: &World) {
     let health = Health::new(&broker).version("1.2.3").metrics(|| "up 1\n".to_owned());
     let body: Value = serde_json::from_str(&get(&health, "/acemq-health").await.1).unwrap();
     let facts = &body["parts"]["broker"]["parts"];
-    assert_eq!((&body["status"], &facts["blocked"], &facts["consumers"]), (&json!("up"), &json!(false), &json!(0)));
-    assert!(facts["roundTripMillis"].is_u64() && body["checked"].as_str().unwrap().len() == "2026-02-03T04:05:06.789Z".len());
+    assert_eq!(
+        (&body["status"], &facts["blocked"], &facts["consumers"]),
+        (&json!("up"), &json!(false), &json!(0))
+    );
+    assert!(
+        facts["roundTripMillis"].is_u64()
+            && body["checked"].as_str().unwrap().len() == "2026-02-03T04:05:06.789Z".len()
+    );
 
     let info: Value = serde_json::from_str(&get(&health, "/acemq-info?x").await.1).unwrap();
     assert_eq!((&info["library"], &info["version"]), (&json!("tower-rabbitmq"), &json!("1.2.3")));
@@ -47,14 +55,19 @@ async fn the_routes_have_acemqs_bodies(world: &World) {
 #[tokio::test(start_paused = true)]
 async fn the_worst_check_wins_and_none_can_hang_or_panic() {
     let broker = World::memory().connect(Shutdown::new()).await;
-    let health = Health::new(&broker).check("cache", || async { HealthReport::new(HealthStatus::Degraded, "cold") });
+    let health = Health::new(&broker)
+        .check("cache", || async { HealthReport::new(HealthStatus::Degraded, "cold") });
     assert!(health.report().await.status() == HealthStatus::Degraded && health.is_ready().await);
 
-    let health = health.check("db", std::future::pending::<HealthReport>).check("bug", || async { Ok::<(), String>(()).inspect(|()| panic!("bug")) });
+    let health = health
+        .check("db", std::future::pending::<HealthReport>)
+        .check("bug", || async { Ok::<(), String>(()).inspect(|()| panic!("bug")) });
     let (start, report) = (Instant::now(), health.report().await);
     assert_eq!((report.status(), start.elapsed()), (HealthStatus::Down, secs(5)));
     assert_eq!(report.part("db").unwrap().detail(), "db did not answer within 5s");
-    assert!(report.part("bug").unwrap().detail().starts_with("panicked") && !health.is_ready().await);
+    assert!(
+        report.part("bug").unwrap().detail().starts_with("panicked") && !health.is_ready().await
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -79,5 +92,8 @@ async fn a_block_that_arrives_during_a_probe_is_up_at_once() {
     };
     let (report, ()) = tokio::join!(health.report(), alarm);
     assert_eq!((report.status(), start.elapsed()), (HealthStatus::Up, secs(1)));
-    assert_eq!(report.detail(), "the broker has blocked this connection; publishing is paused: low on memory");
+    assert_eq!(
+        report.detail(),
+        "the broker has blocked this connection; publishing is paused: low on memory"
+    );
 }

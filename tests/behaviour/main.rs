@@ -4,13 +4,18 @@
 mod support;
 
 mod bad_input;
+mod batches;
+mod breaker;
+mod by_key;
 mod connecting;
+mod dedup;
 mod forwards;
 mod health;
 mod memory_broker;
 mod publishing;
 mod recovery;
 mod retries;
+mod router;
 mod settings;
 mod shutdown;
 mod topology;

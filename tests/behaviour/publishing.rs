@@ -23,16 +23,36 @@ async fn a_fresh_message_has_the_envelope(world: &World) {
     broker.publisher().send(Outgoing::to_queue("q", Json([1, 2])).id("order-7")).await.unwrap();
 
     let message = world.take_one("q").await;
-    let Properties { mut headers, message_id, content_type, delivery_mode, .. } = message.properties().clone();
-    assert_eq!((text(&message), message_id.as_deref(), content_type.as_deref(), delivery_mode), ("[1,2]", Some("order-7"), Some("application/json"), Some(2)));
-    assert!(matches!(headers.remove("x-acemq-first-seen"), Some(HeaderValue::I64(1_700_000_000_000..))));
+    let Properties { mut headers, message_id, content_type, delivery_mode, .. } =
+        message.properties().clone();
+    assert_eq!(
+        (text(&message), message_id.as_deref(), content_type.as_deref(), delivery_mode),
+        ("[1,2]", Some("order-7"), Some("application/json"), Some(2))
+    );
+    assert!(matches!(
+        headers.remove("x-acemq-first-seen"),
+        Some(HeaderValue::I64(1_700_000_000_000..))
+    ));
     assert!(headers.remove("x-acemq-origin").unwrap().as_str().unwrap().starts_with("shop@"));
-    let rest = [("attempt", 1.into()), ("correlation", "order-7".into()), ("id", "order-7".into()), ("type", "q".into()), ("version", HeaderValue::I32(1))];
-    assert_eq!(headers, rest.into_iter().map(|(name, value)| (format!("x-acemq-{name}"), value)).collect());
+    let rest = [
+        ("attempt", 1.into()),
+        ("correlation", "order-7".into()),
+        ("id", "order-7".into()),
+        ("type", "q".into()),
+        ("version", HeaderValue::I32(1)),
+    ];
+    assert_eq!(
+        headers,
+        rest.into_iter().map(|(name, value)| (format!("x-acemq-{name}"), value)).collect()
+    );
 }
 
 async fn each_of_a_thousand_mixed_publishes_gets_its_own_result(world: &World) {
-    let topology = Topology::new().queue("q").queue(Queue::classic("c")).queue(capped("full", 0)).exchange(Exchange::topic("unbound"));
+    let topology = Topology::new()
+        .queue("q")
+        .queue(Queue::classic("c"))
+        .queue(capped("full", 0))
+        .exchange(Exchange::topic("unbound"));
     let publisher = world.with(topology).await.publisher();
     let huge = Bytes::from(vec![0; (16 << 20) + 1]);
     let case = |index: usize| match index % 10 {
@@ -45,7 +65,11 @@ async fn each_of_a_thousand_mixed_publishes_gets_its_own_result(world: &World) {
         6 => (Outgoing::to_queue("c", "same"), None),
         7 => {
             let good = Outgoing::to_queue("q", "same");
-            let bad = [good.clone().header("x-acemq-id", 1), good.clone().header("nan", f64::NAN), good.id("i".repeat(256))];
+            let bad = [
+                good.clone().header("x-acemq-id", 1),
+                good.clone().header("nan", f64::NAN),
+                good.id("i".repeat(256)),
+            ];
             (bad[index % 3].clone(), Some(Invalid))
         }
         _ => (Outgoing::to_queue("q", "same"), None),
@@ -54,7 +78,10 @@ async fn each_of_a_thousand_mixed_publishes_gets_its_own_result(world: &World) {
 
     let one_by_one = join_all(messages.iter().map(|message| publisher.send(message.clone()))).await;
     assert_eq!(one_by_one.into_iter().map(kind).collect::<Vec<_>>(), expected);
-    assert_eq!(publisher.send_all(messages).await.into_iter().map(kind).collect::<Vec<_>>(), expected);
+    assert_eq!(
+        publisher.send_all(messages).await.into_iter().map(kind).collect::<Vec<_>>(),
+        expected
+    );
     assert_eq!((world.depth("q").await, world.depth("c").await), (400, 200));
 }
 
@@ -64,7 +91,8 @@ async fn five_hundred_publishes_in_flight_at_shutdown_are_confirmed(world: &Worl
     let publisher = broker.publisher();
     for number in 0..500 {
         // Started, and then nobody waits for it.
-        tokio::task::coop::unconstrained(publisher.send(Outgoing::to_queue("q", Json(number)))).now_or_never();
+        tokio::task::coop::unconstrained(publisher.send(Outgoing::to_queue("q", Json(number))))
+            .now_or_never();
     }
     broker.close().await.unwrap();
     assert_eq!(world.depth("q").await, 500);
@@ -73,29 +101,48 @@ async fn five_hundred_publishes_in_flight_at_shutdown_are_confirmed(world: &Worl
 async fn a_handler_publishes_during_the_drain_and_carries_on_the_conversation(world: &World) {
     let broker = world.with(Topology::new().queue("q").queue("next")).await;
     let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-    world.send([Outgoing::to_queue("q", "first").id("cause").correlation_id("talk").header("traceparent", trace)]).await;
+    world
+        .send([Outgoing::to_queue("q", "first")
+            .id("cause")
+            .correlation_id("talk")
+            .header("traceparent", trace)])
+        .await;
     let relay = handler(|State(broker): State<Broker>| async move {
         broker.shutdown().trigger();
         tokio::task::yield_now().await;
         broker.publisher().send(Outgoing::to_queue("next", "second").id("effect")).await
     });
-    Supervisor::new(&broker).consumer(Consumer::new(&broker, "q"), relay.with_state(broker.clone())).run().await.unwrap();
+    Supervisor::new(&broker)
+        .consumer(Consumer::new(&broker, "q"), relay.with_state(broker.clone()))
+        .run()
+        .await
+        .unwrap();
 
     let next = world.take_one("next").await;
-    assert_eq!((next.envelope().correlation_id(), next.envelope().causation_id()), ("talk", Some("cause")));
+    assert_eq!(
+        (next.envelope().correlation_id(), next.envelope().causation_id()),
+        ("talk", Some("cause"))
+    );
     assert_eq!(next.header("traceparent"), Some(&trace.into()));
 }
 
 async fn layers_compose_on_the_way_out(world: &World) {
     let publisher = world.with(Topology::new().queue("q")).await.publisher();
-    let stack = ServiceBuilder::new().timeout(secs(60)).map_request(|it: Outgoing| it.header("tenant", "north")).service(publisher);
+    let stack = ServiceBuilder::new()
+        .timeout(secs(60))
+        .map_request(|it: Outgoing| it.header("tenant", "north"))
+        .service(publisher);
     stack.oneshot(Outgoing::to_queue("q", "body")).await.unwrap();
     assert_eq!(world.take_one("q").await.header("tenant"), Some(&"north".into()));
 }
 
 async fn slow_broker(confirm_delay: std::time::Duration) -> (MemoryBroker, Broker) {
     let memory = MemoryBroker::new();
-    let broker = Broker::builder(memory.url()).max_outstanding_publishes(10).connect(&Shutdown::new()).await.unwrap();
+    let broker = Broker::builder(memory.url())
+        .max_outstanding_publishes(10)
+        .connect(&Shutdown::new())
+        .await
+        .unwrap();
     broker.declare(Topology::new().queue("q")).await.unwrap();
     memory.delay_confirms(confirm_delay);
     (memory, broker)
@@ -141,8 +188,17 @@ async fn a_blocked_broker_gives_one_bounded_wait_and_then_quick_refusals() {
     assert_eq!(broker.blocked(), Blocked::No);
 
     assert_eq!(kind(publisher.send(Outgoing::to_queue("q", "first")).await), Some(Unknown));
-    assert!(publisher.send_all(numbers(100)).await.into_iter().all(|result| kind(result) == Some(NotSent)));
-    assert_eq!((start.elapsed(), broker.blocked()), (secs(30), Blocked::Yes("low on memory".into())));
+    assert!(
+        publisher
+            .send_all(numbers(100))
+            .await
+            .into_iter()
+            .all(|result| kind(result) == Some(NotSent))
+    );
+    assert_eq!(
+        (start.elapsed(), broker.blocked()),
+        (secs(30), Blocked::Yes("low on memory".into()))
+    );
 
     memory.unblock();
     next_event(&mut events, |event| matches!(event, Event::Unblocked)).await;
@@ -173,8 +229,18 @@ async fn protobuf_goes_both_ways() {
     }
     let world = World::memory();
     let broker = world.with_queue(&once()).await;
-    world.send([Outgoing::to_queue("q", Protobuf(Order { quantity: 7 })), Outgoing::to_queue("q", vec![0xff])]).await;
-    consume(&broker, handler(|Protobuf(order): Protobuf<Order>| async move { Outcome::reject(order.quantity.to_string()) }));
+    world
+        .send([
+            Outgoing::to_queue("q", Protobuf(Order { quantity: 7 })),
+            Outgoing::to_queue("q", vec![0xff]),
+        ])
+        .await;
+    consume(
+        &broker,
+        handler(|Protobuf(order): Protobuf<Order>| async move {
+            Outcome::reject(order.quantity.to_string())
+        }),
+    );
 
     let dead = world.take_one("q.dlq").await;
     assert_eq!(dead.envelope().error(), Some("the handler rejected it: 7"));

@@ -15,7 +15,8 @@ on_rabbitmq!(@real_only a_revoked_login_ends_the_consumer, the_topology_is_resto
 async fn a_cut_connection_comes_back_with_its_prefetch_and_confirms(world: &World) {
     let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     world.send_numbers("q", 5).await;
-    let (consumer, mut events) = (start(&broker, Consumer::new(&broker, "q").prefetch(2), service), broker.events());
+    let (consumer, mut events) =
+        (start(&broker, Consumer::new(&broker, "q").prefetch(2), service), broker.events());
     let stale = calls.take(2).await;
 
     world.cut_connections().await;
@@ -41,8 +42,10 @@ async fn a_cut_connection_comes_back_with_its_prefetch_and_confirms(world: &Worl
 }
 
 async fn resumes_after_deletion(world: &World, broker: Broker, make_again: impl AsyncFnOnce()) {
-    let (policy, (service, mut calls)) = (RetryPolicy::fixed(2, ms(100)).rung_threshold(ms(100)), scripted());
-    let (consumer, mut events) = (consume(&broker, full_stack(policy, 1, service)), broker.events());
+    let (policy, (service, mut calls)) =
+        (RetryPolicy::fixed(2, ms(100)).rung_threshold(ms(100)), scripted());
+    let (consumer, mut events) =
+        (consume(&broker, full_stack(policy, 1, service)), broker.events());
     broker.subscribed().await.unwrap();
 
     world.delete_queue("q").await;
@@ -66,7 +69,10 @@ async fn a_consumer_waits_for_an_operator_to_make_its_queue_again(world: &World)
     let broker = world.connect(Shutdown::new()).await;
     let health = Health::new(&broker);
     resumes_after_deletion(world, broker, async || {
-        eventually("health says why", async || health.report().await.detail().contains("no queue 'q'")).await;
+        eventually("health says why", async || {
+            health.report().await.detail().contains("no queue 'q'")
+        })
+        .await;
         declare().await;
     })
     .await;
@@ -97,18 +103,37 @@ async fn a_revoked_login_ends_the_consumer(world: &World) {
     let broker = world.with_queue(&once()).await;
     let consumer = consume(&broker, handler(|| async {}));
     broker.subscribed().await.unwrap();
-    world.manage(reqwest::Method::PUT, "users/$", serde_json::json!({"password": "changed", "tags": ""})).await;
+    world
+        .manage(
+            reqwest::Method::PUT,
+            "users/$",
+            serde_json::json!({"password": "changed", "tags": ""}),
+        )
+        .await;
     world.cut_connections().await;
 
     let error = consumer.task.await.unwrap().unwrap_err();
-    assert!(error.kind() == ErrorKind::AccessRefused && error.to_string().contains("ACCESS_REFUSED"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::AccessRefused && error.to_string().contains("ACCESS_REFUSED"),
+        "{error}"
+    );
     assert!(broker.shutdown().is_triggered());
 }
 
 async fn the_topology_is_restored_on_another_url(world: &World) {
     let proxy = Proxy::to(world.address()).await;
-    let broker = Broker::connect(&format!("{},{}", world.url_at(&proxy.address), world.url), &Shutdown::new()).await.unwrap();
-    broker.declare(Topology::new().exchange(Exchange::topic("shop")).queue("q").bind("q", "shop", "#")).await.unwrap();
+    let broker = Broker::connect(
+        &format!("{},{}", world.url_at(&proxy.address), world.url),
+        &Shutdown::new(),
+    )
+    .await
+    .unwrap();
+    broker
+        .declare(
+            Topology::new().exchange(Exchange::topic("shop")).queue("q").bind("q", "shop", "#"),
+        )
+        .await
+        .unwrap();
     let mut events = broker.events();
 
     world.delete_queue("q").await;

@@ -20,7 +20,12 @@ async fn a_failing_message_runs_max_attempts_times_and_is_dead_lettered_whole(wo
     let policy = RetryPolicy::exponential(5, ms(100)).rung_threshold(ms(400));
     let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
     let outgoing = Outgoing::to_queue("q", Bytes::new());
-    let (_, _, mut sent, _) = outgoing.message_type("order.placed").header("tenant", "north").priority(3).into_parts().unwrap();
+    let (_, _, mut sent, _) = outgoing
+        .message_type("order.placed")
+        .header("tenant", "north")
+        .priority(3)
+        .into_parts()
+        .unwrap();
     sent.content_encoding = Some("identity".into());
     sent.correlation_id = Some("c".into());
     sent.reply_to = Some("replies".into());
@@ -35,7 +40,11 @@ async fn a_failing_message_runs_max_attempts_times_and_is_dead_lettered_whole(wo
         let call = calls.next().await;
         assert_eq!((call.attempt(), call.envelope().routing_key()), (attempt, "q"));
         assert_eq!(call.headers().filter(|(name, _)| name.starts_with("x-acemq")).count(), 0);
-        assert_eq!(call.header("x-death").is_some(), attempt > 3, "only the long waits are on rungs");
+        assert_eq!(
+            call.header("x-death").is_some(),
+            attempt > 3,
+            "only the long waits are on rungs"
+        );
         call.fail(format!("failure {attempt}"));
     }
     let dead = world.take_one("q.dlq").await;
@@ -44,8 +53,13 @@ async fn a_failing_message_runs_max_attempts_times_and_is_dead_lettered_whole(wo
 
     assert_eq!(dead.body(), &b"\xff\x00 binary"[..]);
     let mut stored = dead.properties().clone();
-    assert_eq!(stored.headers.remove("x-acemq-error"), Some("exhausted 5 attempts: failure 5".into()));
-    assert!(stored.headers.remove("x-acemq-origin").unwrap().as_str().unwrap().starts_with("acemq@"));
+    assert_eq!(
+        stored.headers.remove("x-acemq-error"),
+        Some("exhausted 5 attempts: failure 5".into())
+    );
+    assert!(
+        stored.headers.remove("x-acemq-origin").unwrap().as_str().unwrap().starts_with("acemq@")
+    );
     stored.headers.retain(|name, _| !name.starts_with("tower-rabbitmq-"));
     sent.headers.insert("x-acemq-attempt", 5);
     assert_eq!(stored, sent);
@@ -64,7 +78,10 @@ async fn a_five_minute_ladder_runs_under_paused_time() {
     memory.settled().await;
     assert_eq!(start.elapsed(), secs(10 + 20 + 40 + 80 + 160));
     assert_eq!(memory.messages("q.dlq")[0].envelope().attempt(), 6);
-    assert_eq!(memory.queues(), ["q", "q.dlq", "q.parked", "q.retry.160s", "q.retry.40s", "q.retry.80s"]);
+    assert_eq!(
+        memory.queues(),
+        ["q", "q.dlq", "q.parked", "q.retry.160s", "q.retry.40s", "q.retry.80s"]
+    );
 }
 
 #[tokio::test]
@@ -96,8 +113,14 @@ async fn a_bare_handler_is_safe(world: &World) {
 
     let dead = world.take("q.dlq", 2).await;
     assert_eq!(dead[0].envelope().error(), Some("exhausted 1 attempt: cannot save: disk full"));
-    assert_eq!(dead[1].envelope().error(), Some("the handler reported an unprocessable message: cannot bill: no such customer"));
-    assert_eq!(world.take_one("q.parked").await.envelope().error(), Some("the handler parked it: what is this"));
+    assert_eq!(
+        dead[1].envelope().error(),
+        Some("the handler reported an unprocessable message: cannot bill: no such customer")
+    );
+    assert_eq!(
+        world.take_one("q.parked").await.envelope().error(),
+        Some("the handler parked it: what is this")
+    );
     consumer.stop().await;
 }
 
@@ -105,7 +128,8 @@ async fn the_age_limit_gives_up(world: &World) {
     let policy = RetryPolicy::fixed(1000, ms(200)).max_age(ms(500));
     let broker = world.with_queue(&policy).await;
     world.send_numbers("q", 1).await;
-    let consumer = consume(&broker, full_stack(policy, 1, handler(|| async { Err::<(), _>("no") })));
+    let consumer =
+        consume(&broker, full_stack(policy, 1, handler(|| async { Err::<(), _>("no") })));
     let dead = world.take_one("q.dlq").await;
     assert_eq!(dead.envelope().error(), Some("exceeded the maximum message age of 500ms: no"));
     assert!(!world.is_paused() || dead.envelope().attempt() == 4);
@@ -138,7 +162,10 @@ async fn a_deferred_message_keeps_its_attempt(world: &World) {
 async fn a_rung_is_declared_on_first_use(world: &World) {
     let (broker, (service, mut calls)) = (world.with(Topology::new().queue("q")).await, scripted());
     world.send_numbers("q", 1).await;
-    let consumer = consume(&broker, full_stack(RetryPolicy::fixed(2, ms(300)).rung_threshold(ms(100)), 1, service));
+    let consumer = consume(
+        &broker,
+        full_stack(RetryPolicy::fixed(2, ms(300)).rung_threshold(ms(100)), 1, service),
+    );
     calls.next().await.fail("no");
     let again = calls.next().await.ack();
     assert_eq!((again.envelope().attempt(), again.header("x-death").is_some()), (2, true));
@@ -166,7 +193,13 @@ async fn a_missing_rung_that_may_not_be_declared_is_waited_out_and_counted(world
 }
 
 async fn layers_cannot_leak_a_changed_body_and_can_redirect(world: &World) {
-    let broker = world.with(Topology::new().queue("q").queue("graveyard").exchange(Exchange::topic("dead")).bind("graveyard", "dead", "q")).await;
+    let broker = world
+        .with(Topology::new().queue("q").queue("graveyard").exchange(Exchange::topic("dead")).bind(
+            "graveyard",
+            "dead",
+            "q",
+        ))
+        .await;
     world.send([Outgoing::to_queue("q", "ciphertext")]).await;
     let decrypt = from_fn(|mut message: Message, next: Next| {
         message.set_body("card 4242");
@@ -181,10 +214,15 @@ async fn layers_cannot_leak_a_changed_body_and_can_redirect(world: &World) {
         .layer(RetryRungLayer::new(RetryPolicy::fixed(2, ms(1))))
         .layer(dead_letter)
         .layer(decrypt)
-        .service(handler(|body: String, Extension(key): Extension<u8>| async move { Err::<(), _>(format!("{body}, key {key}")) }));
+        .service(handler(|body: String, Extension(key): Extension<u8>| async move {
+            Err::<(), _>(format!("{body}, key {key}"))
+        }));
     let consumer = consume(&broker, stack);
 
     let dead = world.take_one("graveyard").await;
-    assert_eq!((text(&dead), dead.envelope().error()), ("ciphertext", Some("exhausted 2 attempts: card ****, key 7")));
+    assert_eq!(
+        (text(&dead), dead.envelope().error()),
+        ("ciphertext", Some("exhausted 2 attempts: card ****, key 7"))
+    );
     consumer.stop().await;
 }

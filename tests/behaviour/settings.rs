@@ -9,7 +9,10 @@ fn read(vars: &[(&str, &str)]) -> Result<Settings, Error> {
 #[test]
 fn the_defaults_are_acemqs() {
     let settings = Settings::from_vars([("PATH", "/bin"), ("ACEMQ_PREFETCH", "")]).unwrap();
-    assert_eq!((settings.concurrency(), settings.auto_start(), settings.retry_policy().delay_after(1)), (1, true, None));
+    assert_eq!(
+        (settings.concurrency(), settings.auto_start(), settings.retry_policy().delay_after(1)),
+        (1, true, None)
+    );
     let enabled = read(&[("CONSUMER__RETRY__ENABLED", "true")]).unwrap();
     assert_eq!(enabled.retry_policy(), RetryPolicy::exponential(3, secs(1)).max_delay(secs(60)));
 }
@@ -17,9 +20,23 @@ fn the_defaults_are_acemqs() {
 #[test]
 fn values_read_as_people_write_them() {
     for delay in ["20", "20s", "PT20S", "pt20s", "20.0", " 20 seconds\r", "20S", "20000ms"] {
-        for (enabled, kind) in [("true", "fixed"), ("True", "FIXED"), ("1", "Fixed"), ("yes", " fixed "), ("ON", "fixed")] {
-            let vars = [("CONSUMER__RETRY__ENABLED", enabled), ("CONSUMER__RETRY__KIND", kind), ("consumer__retry__initial_delay", delay)];
-            assert_eq!(read(&vars).unwrap().retry_policy(), RetryPolicy::fixed(3, secs(20)), "{vars:?}");
+        for (enabled, kind) in [
+            ("true", "fixed"),
+            ("True", "FIXED"),
+            ("1", "Fixed"),
+            ("yes", " fixed "),
+            ("ON", "fixed"),
+        ] {
+            let vars = [
+                ("CONSUMER__RETRY__ENABLED", enabled),
+                ("CONSUMER__RETRY__KIND", kind),
+                ("consumer__retry__initial_delay", delay),
+            ];
+            assert_eq!(
+                read(&vars).unwrap().retry_policy(),
+                RetryPolicy::fixed(3, secs(20)),
+                "{vars:?}"
+            );
         }
     }
 }
@@ -44,14 +61,22 @@ fn a_bad_value_or_name_is_reported_with_its_variable() {
         ("PASWORD", "hunter2", "password"),
     ] {
         let error = read(&[(name, value)]).unwrap_err().to_string();
-        assert!(error.starts_with(&format!("ACEMQ_{name}: ")) && error.contains(explanation), "{name}: {error}");
+        assert!(
+            error.starts_with(&format!("ACEMQ_{name}: ")) && error.contains(explanation),
+            "{name}: {error}"
+        );
         assert!(!error.contains("hunter2"));
     }
 }
 
 #[test]
 fn debug_shows_no_password() {
-    let settings = read(&[("URL", "amqp://me:hunter2@host"), ("PASSWORD", "hunter2"), ("TLS__CLIENT_KEY_PASSWORD", "hunter2"), ("TLS__SERVER_NAME", "host")]);
+    let settings = read(&[
+        ("URL", "amqp://me:hunter2@host"),
+        ("PASSWORD", "hunter2"),
+        ("TLS__CLIENT_KEY_PASSWORD", "hunter2"),
+        ("TLS__SERVER_NAME", "host"),
+    ]);
     let settings = settings.unwrap();
     assert!(!format!("{settings:?} {:?}", settings.broker()).contains("hunter2"));
 }
@@ -59,7 +84,10 @@ fn debug_shows_no_password() {
 #[test]
 fn variables_and_serde_give_the_same_topology() {
     let from_vars = read(&[
-        ("TOPOLOGY__QUEUES", r#"[{"name": "q", "dead_letter": true, "args": {"x-max-length": 5}}, {"name": "tmp", "auto_delete": true}]"#),
+        (
+            "TOPOLOGY__QUEUES",
+            r#"[{"name": "q", "dead_letter": true, "args": {"x-max-length": 5}}, {"name": "tmp", "auto_delete": true}]"#,
+        ),
         ("TOPOLOGY__EXCHANGES", r#"[{"name": "shop"}]"#),
         ("TOPOLOGY__BINDINGS", r#"[{"queue": "q", "exchange": "shop", "routing_key": "order.*"}]"#),
         ("CONSUMER__RETRY__ENABLED", "1"),
@@ -77,7 +105,14 @@ fn variables_and_serde_give_the_same_topology() {
 
     let plan = from_vars.unwrap().topology().to_string();
     assert_eq!(plan, from_serde.topology().to_string());
-    for step in [r#"topic exchange "shop""#, r#"classic queue "tmp""#, r#""q.dlq" x-max-length=5"#, "q.retry.30s", "q.retry.1m", "order.*"] {
+    for step in [
+        r#"topic exchange "shop""#,
+        r#"classic queue "tmp""#,
+        r#""q.dlq" x-max-length=5"#,
+        "q.retry.30s",
+        "q.retry.1m",
+        "order.*",
+    ] {
         assert!(plan.contains(step), "{step} is not in\n{plan}");
     }
 }

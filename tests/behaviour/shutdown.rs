@@ -55,7 +55,11 @@ async fn a_hundred_handlers_that_finish_together_are_not_redelivered(world: &Wor
         let finish = async {
             running.reverse();
             for (index, call) in running.into_iter().enumerate() {
-                call.answer(if requeued > 0 && index % 2 == 0 { Outcome::requeue() } else { Outcome::ack() });
+                call.answer(if requeued > 0 && index % 2 == 0 {
+                    Outcome::requeue()
+                } else {
+                    Outcome::ack()
+                });
             }
             consumer.stop().await
         };
@@ -70,7 +74,8 @@ async fn a_hundred_handlers_that_finish_together_are_not_redelivered(world: &Wor
 async fn what_never_started_goes_back_at_the_same_attempt(world: &World) {
     let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     world.send_numbers("q", 10).await;
-    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(10), full_stack(once(), 1, service));
+    let consumer =
+        start(&broker, Consumer::new(&broker, "q").prefetch(10), full_stack(once(), 1, service));
     let first = calls.next().await;
     world.wait_for_depth("q", 0).await;
 
@@ -81,13 +86,22 @@ async fn what_never_started_goes_back_at_the_same_attempt(world: &World) {
 
     calls.assert_none();
     assert_eq!((report.requeued(), report.stranded()), (9, 0));
-    let back: Vec<_> = world.take("q", 9).await.iter().map(|it| (text(it).to_owned(), it.envelope().attempt())).collect();
+    let back: Vec<_> = world
+        .take("q", 9)
+        .await
+        .iter()
+        .map(|it| (text(it).to_owned(), it.envelope().attempt()))
+        .collect();
     assert_eq!(back, (1..10).map(|number| (number.to_string(), 1)).collect::<Vec<_>>());
     assert_eq!(world.depth("q.dlq").await, 0);
 }
 
 /// The attempt of a message that fails once and meets the shutdown in its wait.
-async fn attempt_after_shutdown_in(world: &World, policy: RetryPolicy, wait_out: bool) -> (u32, std::time::Duration) {
+async fn attempt_after_shutdown_in(
+    world: &World,
+    policy: RetryPolicy,
+    wait_out: bool,
+) -> (u32, std::time::Duration) {
     let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
     world.send_numbers("q", 1).await;
     let (decided, mut decision) = tokio::sync::mpsc::unbounded_channel();
@@ -95,7 +109,10 @@ async fn attempt_after_shutdown_in(world: &World, policy: RetryPolicy, wait_out:
         decided.send(()).unwrap();
         outcome
     };
-    let stack = ServiceBuilder::new().map_response(announce).layer(RetryRungLayer::new(policy)).service(service);
+    let stack = ServiceBuilder::new()
+        .map_response(announce)
+        .layer(RetryRungLayer::new(policy))
+        .service(service);
     let consumer = start(&broker, Consumer::new(&broker, "q").wait_out_backoff(wait_out), stack);
     calls.next().await.fail("later");
     decision.recv().await;
@@ -108,13 +125,15 @@ async fn attempt_after_shutdown_in(world: &World, policy: RetryPolicy, wait_out:
 }
 
 async fn a_short_backoff_is_handed_back_at_once(world: &World) {
-    let (attempt, took) = attempt_after_shutdown_in(world, RetryPolicy::fixed(3, secs(15)), false).await;
+    let (attempt, took) =
+        attempt_after_shutdown_in(world, RetryPolicy::fixed(3, secs(15)), false).await;
     assert_eq!(attempt, 1);
     assert!(!world.is_paused() || took.is_zero());
 }
 
 async fn a_short_backoff_can_be_waited_out(world: &World) {
-    let (attempt, took) = attempt_after_shutdown_in(world, RetryPolicy::fixed(3, secs(2)), true).await;
+    let (attempt, took) =
+        attempt_after_shutdown_in(world, RetryPolicy::fixed(3, secs(2)), true).await;
     assert_eq!(attempt, 2);
     assert!(!world.is_paused() || took == secs(2));
 }
@@ -123,7 +142,8 @@ async fn a_long_wait_is_on_a_rung_and_holds_nothing(world: &World) {
     let policy = RetryPolicy::fixed(3, secs(3600));
     let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
     world.send_numbers("q", 2).await;
-    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1), full_stack(policy, 1, service));
+    let consumer =
+        start(&broker, Consumer::new(&broker, "q").prefetch(1), full_stack(policy, 1, service));
     calls.next().await.fail("much later");
     assert_eq!(text(&calls.next().await.ack()), "1");
 
@@ -134,7 +154,8 @@ async fn a_long_wait_is_on_a_rung_and_holds_nothing(world: &World) {
 
 async fn ten_stuck_consumers_take_one_bound(world: &World) {
     let broker = world.connect(Shutdown::builder().bound(secs(1)).build()).await;
-    let (queues, (service, mut calls)) = ((0..10).map(|index| format!("q{index}")).collect::<Vec<_>>(), scripted());
+    let (queues, (service, mut calls)) =
+        ((0..10).map(|index| format!("q{index}")).collect::<Vec<_>>(), scripted());
     let mut supervisor = Supervisor::new(&broker);
     for queue in &queues {
         broker.declare(Topology::new().queue(Queue::classic(queue))).await.unwrap();
@@ -152,9 +173,18 @@ async fn ten_stuck_consumers_take_one_bound(world: &World) {
     assert_eq!((error.kind(), error.report().unwrap().stranded()), (ErrorKind::DrainCutShort, 20));
     assert!(error.to_string().contains(r#""q7" cut short, 0 requeued, 2 stranded"#), "{error}");
     stuck[0].aborted().await;
-    assert!(world.take("q7", 2).await.iter().all(|message| message.redelivered() && message.envelope().attempt() == 1));
+    assert!(
+        world
+            .take("q7", 2)
+            .await
+            .iter()
+            .all(|message| message.redelivered() && message.envelope().attempt() == 1)
+    );
     assert_eq!(broker.blocked(), Blocked::Unknown);
-    assert!(world.memory.iter().all(|memory| memory.connections() == 2), "only the observer's are left");
+    assert!(
+        world.memory.iter().all(|memory| memory.connections() == 2),
+        "only the observer's are left"
+    );
 }
 
 async fn one_consumer_can_have_a_shorter_bound(world: &World) {
@@ -168,7 +198,8 @@ async fn one_consumer_can_have_a_shorter_bound(world: &World) {
 
 async fn a_reject_within_the_grace_is_filed_and_a_plain_error_is_not(world: &World) {
     world.with_queue(&once()).await;
-    let (broker, (service, mut calls)) = (world.connect(Shutdown::builder().bound(ms(100)).build()).await, scripted());
+    let (broker, (service, mut calls)) =
+        (world.connect(Shutdown::builder().bound(ms(100)).build()).await, scripted());
     world.send_numbers("q", 2).await;
     let consumer = consume(&broker, full_stack(once(), 2, service));
     let (first, second) = (calls.next().await, calls.next().await);
@@ -179,7 +210,10 @@ async fn a_reject_within_the_grace_is_filed_and_a_plain_error_is_not(world: &Wor
     second.fail("interrupted");
 
     assert_eq!(consumer.stop().await.requeued(), 1);
-    assert_eq!(world.take_one("q.dlq").await.envelope().error(), Some("the handler rejected it: half done"));
+    assert_eq!(
+        world.take_one("q.dlq").await.envelope().error(),
+        Some("the handler rejected it: half done")
+    );
     assert_eq!(world.take_one("q").await.envelope().attempt(), 1);
 }
 
@@ -191,7 +225,10 @@ impl tower::Service<Message> for Broken {
     type Error = BoxError;
     type Future = std::future::Ready<Result<(), BoxError>>;
 
-    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<Result<(), BoxError>> {
+    fn poll_ready(
+        &mut self,
+        _: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Result<(), BoxError>> {
         Err("the pool is closed")?
     }
 
@@ -201,10 +238,12 @@ impl tower::Service<Message> for Broken {
 }
 
 async fn a_consumer_that_fails_drains_the_others(world: &World) {
-    let (broker, (service, mut calls)) = (world.with(Topology::new().queue("q").queue("broken")).await, scripted());
+    let (broker, (service, mut calls)) =
+        (world.with(Topology::new().queue("q").queue("broken")).await, scripted());
     world.send_numbers("q", 1).await;
     let supervisor = Supervisor::new(&broker).consumer(Consumer::new(&broker, "q"), service);
-    let supervisor = tokio::spawn(supervisor.consumer(Consumer::new(&broker, "broken"), Broken).run());
+    let supervisor =
+        tokio::spawn(supervisor.consumer(Consumer::new(&broker, "broken"), Broken).run());
     let running = calls.next().await;
 
     world.send_numbers("broken", 1).await;
@@ -220,7 +259,8 @@ async fn a_consumer_that_fails_drains_the_others(world: &World) {
 async fn a_consumer_can_fail_alone(world: &World) {
     let broker = world.with_queue(&once()).await;
     world.send_numbers("q", 1).await;
-    let error = Consumer::new(&broker, "q").shutdown_on_failure(false).run(Broken).await.unwrap_err();
+    let error =
+        Consumer::new(&broker, "q").shutdown_on_failure(false).run(Broken).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Service);
     assert!(!broker.shutdown().is_triggered());
     assert!(Health::new(&broker).report().await.detail().contains("stopped: the service"));
@@ -251,7 +291,10 @@ async fn a_failed_task_drains_a_group_and_its_error_is_returned(world: &World) {
 async fn the_guard_can_interrupt(world: &World) {
     let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     world.send_numbers("q", 1).await;
-    let consumer = consume(&broker, ServiceBuilder::new().layer(DrainGuardLayer::new().interrupt(true)).service(service));
+    let consumer = consume(
+        &broker,
+        ServiceBuilder::new().layer(DrainGuardLayer::new().interrupt(true)).service(service),
+    );
     let mut long = calls.next().await;
     assert_eq!(consumer.stop().await.requeued(), 1);
     long.aborted().await;

@@ -11,7 +11,14 @@ on_both!(
 
 #[test]
 fn rungs_are_named_as_acemq_names_them() {
-    for (delay, suffix) in [(30_000, "30s"), (60_000, "1m"), (90_000, "90s"), (5_400_000, "90m"), (86_400_000, "24h"), (33_750, "33750ms")] {
+    for (delay, suffix) in [
+        (30_000, "30s"),
+        (60_000, "1m"),
+        (90_000, "90s"),
+        (5_400_000, "90m"),
+        (86_400_000, "24h"),
+        (33_750, "33750ms"),
+    ] {
         let plan = Topology::new().work_queue("q", &RetryPolicy::fixed(4, ms(delay))).to_string();
         assert!(plan.contains(&format!(r#"classic queue "q.retry.{suffix}""#)), "{plan}");
     }
@@ -20,9 +27,17 @@ fn rungs_are_named_as_acemq_names_them() {
 async fn a_clash_is_returned_in_the_brokers_words(world: &World) {
     let broker = world.with(Topology::new().queue("q").queue(capped("q.dlq", 5))).await;
     let error = broker.declare(Topology::new().queue(Queue::classic("q"))).await.unwrap_err();
-    assert!(error.to_string().starts_with(r#"cannot declare classic queue "q": PRECONDITION_FAILED - inequivalent"#), "{error}");
+    assert!(
+        error
+            .to_string()
+            .starts_with(r#"cannot declare classic queue "q": PRECONDITION_FAILED - inequivalent"#),
+        "{error}"
+    );
     let error = Consumer::new(&broker, "q").run(handler(|| async {})).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::Conflict && error.to_string().contains("x-max-length"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Conflict && error.to_string().contains("x-max-length"),
+        "{error}"
+    );
 }
 
 async fn verify_names_what_is_missing_and_makes_nothing(world: &World) {
@@ -36,8 +51,14 @@ async fn verify_names_what_is_missing_and_makes_nothing(world: &World) {
 
 async fn long_names_are_refused_before_anything_is_declared(world: &World) {
     let (broker, name) = (world.connect(Shutdown::new()).await, "q".repeat(247));
-    let error = broker.declare(Topology::new().work_queue(&name, &RetryPolicy::fixed(2, secs(160)))).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("258 bytes"), "{error}");
+    let error = broker
+        .declare(Topology::new().work_queue(&name, &RetryPolicy::fixed(2, secs(160))))
+        .await
+        .unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::InvalidInput && error.to_string().contains("258 bytes"),
+        "{error}"
+    );
     assert_eq!(world.status(&name).await, None);
 
     let endless = RetryPolicy::exponential(u32::MAX, secs(30)).multiplier(1.000_001);

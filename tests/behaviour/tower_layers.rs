@@ -48,7 +48,10 @@ async fn a_timeout_costs_an_attempt(world: &World) {
     world.send_numbers("q", 1).await;
     let hangs = ServiceBuilder::new().timeout(ms(50)).service(handler(std::future::pending::<()>));
     let consumer = consume(&broker, full_stack(RetryPolicy::fixed(2, ms(1)), 1, hangs));
-    assert_eq!(world.take_one("q.dlq").await.envelope().error(), Some("exhausted 2 attempts: request timed out"));
+    assert_eq!(
+        world.take_one("q.dlq").await.envelope().error(),
+        Some("exhausted 2 attempts: request timed out")
+    );
     consumer.stop().await;
 }
 
@@ -57,7 +60,8 @@ async fn queueing_in_a_buffer_costs_no_attempt(world: &World) {
     let broker = world.with(Topology::new().queue(&queue)).await;
     world.send_numbers(&queue, 2).await;
     // The second waits in the buffer, for the rate limit, for longer than the timeout.
-    let stack = ServiceBuilder::new().timeout(secs(1)).buffer(10).rate_limit(1, ms(1500)).service(service);
+    let stack =
+        ServiceBuilder::new().timeout(secs(1)).buffer(10).rate_limit(1, ms(1500)).service(service);
     let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
     for _ in 0..2 {
         assert_eq!(calls.next().await.ack().envelope().attempt(), 1);
@@ -69,7 +73,14 @@ async fn queueing_in_a_buffer_costs_no_attempt(world: &World) {
 async fn nothing_in_a_buffer_starts_after_the_drain(world: &World) {
     let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     world.send_numbers("q", 20).await;
-    let consumer = consume(&broker, ServiceBuilder::new().layer(DrainGuardLayer::new()).buffer(20).concurrency_limit(1).service(service));
+    let consumer = consume(
+        &broker,
+        ServiceBuilder::new()
+            .layer(DrainGuardLayer::new())
+            .buffer(20)
+            .concurrency_limit(1)
+            .service(service),
+    );
     let first = calls.next().await;
     world.wait_for_depth("q", 0).await;
     broker.shutdown().trigger();
@@ -84,7 +95,10 @@ async fn shed_load_costs_no_attempt(world: &World) {
     world.send_numbers(&queue, 8).await;
     let stack = ServiceBuilder::new().load_shed().concurrency_limit(2).service(service);
     let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
-    eventually("six are shed", async || metric("acemq_consume_total", &[&queue, "in_progress"]) >= 6.0).await;
+    eventually("six are shed", async || {
+        metric("acemq_consume_total", &[&queue, "in_progress"]) >= 6.0
+    })
+    .await;
     for _ in 0..8 {
         assert_eq!(calls.next().await.ack().envelope().attempt(), 1);
     }
@@ -93,8 +107,11 @@ async fn shed_load_costs_no_attempt(world: &World) {
 }
 
 async fn an_idle_consumer_keeps_no_permit_of_a_shared_limit(world: &World) {
-    let (broker, (service, mut calls)) = (world.with(Topology::new().queue("q").queue("idle")).await, scripted());
-    let shared = ServiceBuilder::new().layer(ParkLayer::new().max_body_size(5)).layer(GlobalConcurrencyLimitLayer::new(1));
+    let (broker, (service, mut calls)) =
+        (world.with(Topology::new().queue("q").queue("idle")).await, scripted());
+    let shared = ServiceBuilder::new()
+        .layer(ParkLayer::new().max_body_size(5))
+        .layer(GlobalConcurrencyLimitLayer::new(1));
     let idle = start(&broker, Consumer::new(&broker, "idle"), shared.service(service.clone()));
     // Its last delivery took the permit, and was parked without using it.
     world.send([Outgoing::to_queue("idle", "far too long")]).await;

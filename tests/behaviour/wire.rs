@@ -4,7 +4,10 @@ use tower_rabbitmq::*;
 
 use crate::support::{raw::*, *};
 
-on_rabbitmq!(headers_of_every_type_come_out_of_a_retry_as_they_went_in, a_message_that_lapin_cannot_parse_is_parked_among_good_ones);
+on_rabbitmq!(
+    headers_of_every_type_come_out_of_a_retry_as_they_went_in,
+    a_message_that_lapin_cannot_parse_is_parked_among_good_ones
+);
 
 fn nested(depth: usize) -> Vec<u8> {
     (0..depth).fold(entry("leaf", b'V', []), |inner, _| entry("deep", b'F', long(inner)))
@@ -35,7 +38,8 @@ async fn headers_of_every_type_come_out_of_a_retry_as_they_went_in(world: &World
     let mut client = RawClient::connect(world).await;
     client.publish("", b"q", HEADERS, &long(entries.concat()), b"body").await;
 
-    let consumer = consume(&broker, full_stack(policy, 1, handler(|| async { Err::<(), _>("no") })));
+    let consumer =
+        consume(&broker, full_stack(policy, 1, handler(|| async { Err::<(), _>("no") })));
     world.wait_for_depth("q.dlq", 1).await;
     consumer.stop().await;
 
@@ -51,10 +55,22 @@ async fn a_message_that_lapin_cannot_parse_is_parked_among_good_ones(world: &Wor
     let (broker, (service, mut calls)) = (world.with(topology).await, scripted());
     let kept = entry("kept", b'S', long("yes"));
     let cases: [(&[u8], _, _, Vec<u8>, _); 5] = [
-        (b"", CORRELATION_ID, short(b"\xde\xad\xbe\xef"), b"\xde\xad\xbe\xef".into(), "correlation_id"),
+        (
+            b"",
+            CORRELATION_ID,
+            short(b"\xde\xad\xbe\xef"),
+            b"\xde\xad\xbe\xef".into(),
+            "correlation_id",
+        ),
         (b"", MESSAGE_ID, short(b"nul\0id"), b"nul\0id".into(), "message_id"),
         (b"key\xff", 0, vec![], b"key\xff".into(), "routing_key"),
-        (b"", HEADERS, long([entry(b"\xff", b't', [1]), kept.clone()].concat()), entry(b"\xff", b't', [1]), "headers"),
+        (
+            b"",
+            HEADERS,
+            long([entry(b"\xff", b't', [1]), kept.clone()].concat()),
+            entry(b"\xff", b't', [1]),
+            "headers",
+        ),
         (b"", HEADERS, long([nested(70), kept.clone()].concat()), nested(70), "headers"),
     ];
     let mut client = RawClient::connect(world).await;
@@ -64,13 +80,22 @@ async fn a_message_that_lapin_cannot_parse_is_parked_among_good_ones(world: &Wor
     }
 
     let mut events = broker.events();
-    let (consumer, other) = (consume(&broker, service.clone()), start(&broker, Consumer::new(&broker, "other"), service));
+    let (consumer, other) = (
+        consume(&broker, service.clone()),
+        start(&broker, Consumer::new(&broker, "other"), service),
+    );
     world.wait_for_depth("q.parked", cases.len()).await;
     world.send_numbers("other", 1).await;
     assert!(calls.take(11).await.into_iter().all(|call| !call.ack().redelivered()));
     let health = Health::new(&broker).report().await;
-    assert!(health.detail().contains("parked a message with unreadable headers: nested too deep"), "{health:?}");
-    assert!(futures_util::FutureExt::now_or_never(events.recv()).is_none(), "no connection was lost");
+    assert!(
+        health.detail().contains("parked a message with unreadable headers: nested too deep"),
+        "{health:?}"
+    );
+    assert!(
+        futures_util::FutureExt::now_or_never(events.recv()).is_none(),
+        "no connection was lost"
+    );
     tokio::join!(consumer.stop(), other.stop());
 
     let mut parked = Vec::new();
@@ -78,8 +103,17 @@ async fn a_message_that_lapin_cannot_parse_is_parked_among_good_ones(world: &Wor
         parked.push(client.get("q.parked").await);
     }
     for (_, flags, _, raw, part) in cases {
-        let (properties, body) = parked.iter().find(|(properties, _)| contains(properties, &entry(part, b'x', long(&raw)))).unwrap();
-        assert!(body == b"unreadable" && contains(properties, format!("could not be decoded: unreadable {part}").as_bytes()));
+        let (properties, body) = parked
+            .iter()
+            .find(|(properties, _)| contains(properties, &entry(part, b'x', long(&raw))))
+            .unwrap();
+        assert!(
+            body == b"unreadable"
+                && contains(
+                    properties,
+                    format!("could not be decoded: unreadable {part}").as_bytes()
+                )
+        );
         assert_eq!(contains(properties, &kept), flags == HEADERS);
     }
 }

@@ -7,7 +7,9 @@ use crate::{
 };
 
 async fn leader_of(queue: &str, world: &World, nodes: &[Node]) -> usize {
-    let listing = nodes[0].ctl(&["list_queues", "-p", &world.name, "name", "leader", "--formatter", "json"]).await;
+    let listing = nodes[0]
+        .ctl(&["list_queues", "-p", &world.name, "name", "leader", "--formatter", "json"])
+        .await;
     let queues: Vec<Value> = serde_json::from_str(&listing).unwrap();
     let leader = &queues.iter().find(|row| row["name"] == queue).unwrap()["leader"];
     nodes.iter().position(|node| *leader == *node.name).unwrap()
@@ -37,7 +39,10 @@ async fn killing_the_leader_and_restarting_each_node_loses_nothing() {
         let leader = leader_of("q", &world, &nodes).await;
         nodes[leader].kill();
         ledger.progress().await;
-        assert!(broker.queue_status("q.parked").await.unwrap().unwrap().messages >= 1, "parked on the other nodes too");
+        assert!(
+            broker.queue_status("q.parked").await.unwrap().unwrap().messages >= 1,
+            "parked on the other nodes too"
+        );
         nodes[leader].start().await;
     }
     for node in &mut nodes {

@@ -26,7 +26,9 @@ async fn a_restart_and_a_memory_alarm_lose_nothing() {
                 node.set_memory_alarm(true).await;
                 let canary = world.connect(Shutdown::new()).await;
                 let (publisher, mut events) = (canary.publisher(), canary.events());
-                tokio::spawn(async move { publisher.send(Outgoing::to_queue("nowhere", round.to_string())).await });
+                tokio::spawn(async move {
+                    publisher.send(Outgoing::to_queue("nowhere", round.to_string())).await
+                });
                 next_event(&mut events, |event| matches!(event, Event::Blocked { .. })).await;
                 node.set_memory_alarm(false).await;
             }
@@ -54,8 +56,11 @@ async fn an_alarm_blocks_only_publishing(node: &Node, world: &World) {
     world.with_queue(&once()).await;
     world.send_numbers("q", 300).await;
     let shutdown = Shutdown::builder().bound(secs(1)).build();
-    let broker = Broker::builder(&world.url).confirm_timeout(secs(2)).connect(&shutdown).await.unwrap();
-    let publish = async || broker.publisher().send(Outgoing::to_queue("q.parked", "body")).await.unwrap_err().kind();
+    let broker =
+        Broker::builder(&world.url).confirm_timeout(secs(2)).connect(&shutdown).await.unwrap();
+    let publish = async || {
+        broker.publisher().send(Outgoing::to_queue("q.parked", "body")).await.unwrap_err().kind()
+    };
     let health = Health::new(&broker);
     node.set_memory_alarm(true).await;
 
@@ -69,7 +74,10 @@ async fn an_alarm_blocks_only_publishing(node: &Node, world: &World) {
         }
     };
     let (first, report) = tokio::join!(publish(), probing);
-    assert_eq!(report.detail(), "the broker has blocked this connection; publishing is paused: low on memory");
+    assert_eq!(
+        report.detail(),
+        "the broker has blocked this connection; publishing is paused: low on memory"
+    );
     assert_eq!((first, publish().await), (PublishErrorKind::Unknown, PublishErrorKind::NotSent));
     assert_eq!(broker.blocked(), Blocked::Yes("low on memory".into()));
 
@@ -86,13 +94,16 @@ async fn an_alarm_blocks_only_publishing(node: &Node, world: &World) {
 }
 
 async fn a_handler_outlasts_the_consumer_timeout(world: &World) {
-    let broker = world.with(Topology::new().queue(Queue::quorum("q").argument("x-consumer-timeout", 1000))).await;
+    let broker = world
+        .with(Topology::new().queue(Queue::quorum("q").argument("x-consumer-timeout", 1000)))
+        .await;
     world.send_numbers("q", 1).await;
     let ((service, mut calls), mut events) = (scripted(), broker.events());
     let consumer = consume(&broker, service);
 
     let slow = calls.next().await;
-    let lost = next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. })).await;
+    let lost =
+        next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. })).await;
     assert!(format!("{lost:?}").contains("timed out"), "{lost:?}");
     let again = calls.next().await;
     assert_eq!((again.attempt(), again.redelivered()), (1, true));

@@ -28,18 +28,38 @@ async fn mutual_tls_works_and_a_wrong_authority_name_or_client_is_refused() {
     write("other-ca", &authority("another").pem());
     for (role, name) in [("server", "broker.test"), ("client", "worker")] {
         let key = KeyPair::generate().unwrap();
-        write(role, &CertificateParams::new([name.to_owned()]).unwrap().signed_by(&key, &issuer).unwrap().pem());
+        write(
+            role,
+            &CertificateParams::new([name.to_owned()])
+                .unwrap()
+                .signed_by(&key, &issuer)
+                .unwrap()
+                .pem(),
+        );
         write(&format!("{role}.key"), &key.serialize_pem());
-        let cheap = pkcs8::pkcs5::pbes2::Parameters::generate_pbkdf2_sha256_aes256cbc(1000, b"saltsalt", [7; 16]).unwrap();
-        let locked = PrivateKeyInfoRef::try_from(key.serialized_der()).unwrap().encrypt_with_params(cheap, "sesame").unwrap();
-        write(&format!("{role}.locked"), &locked.to_pem("ENCRYPTED PRIVATE KEY", LineEnding::LF).unwrap());
+        let cheap = pkcs8::pkcs5::pbes2::Parameters::generate_pbkdf2_sha256_aes256cbc(
+            1000,
+            b"saltsalt",
+            [7; 16],
+        )
+        .unwrap();
+        let locked = PrivateKeyInfoRef::try_from(key.serialized_der())
+            .unwrap()
+            .encrypt_with_params(cheap, "sesame")
+            .unwrap();
+        write(
+            &format!("{role}.locked"),
+            &locked.to_pem("ENCRYPTED PRIVATE KEY", LineEnding::LF).unwrap(),
+        );
     }
 
     let port = free_port();
     let configuration = format!(
         "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = {}\nssl_options.certfile = {}\nssl_options.keyfile = {}\n\
          ssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n",
-        file("ca"), file("server"), file("server.key"),
+        file("ca"),
+        file("server"),
+        file("server.key"),
     );
     let mut node = Node::new(home.path(), &configuration);
     node.start().await;
@@ -55,7 +75,8 @@ async fn mutual_tls_works_and_a_wrong_authority_name_or_client_is_refused() {
         ("TLS__CLIENT_KEY_PASSWORD", "sesame"),
         ("TLS__SERVER_NAME", "broker.test"),
     ];
-    let settings = Settings::from_vars(vars.map(|(name, value)| (format!("ACEMQ_{name}"), value))).unwrap();
+    let settings =
+        Settings::from_vars(vars.map(|(name, value)| (format!("ACEMQ_{name}"), value))).unwrap();
     let broker = settings.broker().connect(&Shutdown::new()).await.unwrap();
     broker.declare(Topology::new().queue("q")).await.unwrap();
     broker.publisher().send(Outgoing::to_queue("q", vec![7; 1 << 20])).await.unwrap();
@@ -64,7 +85,9 @@ async fn mutual_tls_works_and_a_wrong_authority_name_or_client_is_refused() {
     assert_eq!(calls.next().await.ack().body().len(), 1 << 20);
     consumer.stop().await;
 
-    let connect = async |tls| Broker::builder(&url).startup_wait(ms(0)).tls(tls).connect(&Shutdown::new()).await;
+    let connect = async |tls| {
+        Broker::builder(&url).startup_wait(ms(0)).tls(tls).connect(&Shutdown::new()).await
+    };
     let anonymous = Tls::new().certificate_authority(file("ca")).server_name("broker.test");
     let good = anonymous.clone().client_certificate(file("client"), file("client.key"));
     connect(good.clone()).await.unwrap();
@@ -74,7 +97,11 @@ async fn mutual_tls_works_and_a_wrong_authority_name_or_client_is_refused() {
         (good.clone().certificate_authority(file("other-ca")), ErrorKind::Tls, "UnknownIssuer"),
         (good.clone().server_name("other.test"), ErrorKind::Tls, "not valid for name"),
         (good.clone().certificate_authority(file("absent")), ErrorKind::InvalidInput, "absent"),
-        (good.clone().client_certificate(file("client"), locked).client_key_password("wrong"), ErrorKind::InvalidInput, "password"),
+        (
+            good.clone().client_certificate(file("client"), locked).client_key_password("wrong"),
+            ErrorKind::InvalidInput,
+            "password",
+        ),
     ] {
         let error = connect(tls).await.unwrap_err();
         assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");

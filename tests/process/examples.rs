@@ -10,7 +10,15 @@ on_rabbitmq!(the_tour_runs_twice_on_one_broker, the_service_handles_every_reques
 async fn tour(args: &[&str]) {
     let mut tour = Process::spawn(example("orders").args(args));
     assert!(tour.exit().await.success(), "{}", tour.err.text());
-    for part in ["acked", "a short wait", "on a rung", ".dlq: ", ".parked: ", "finished", "example.orders holds 2"] {
+    for part in [
+        "acked",
+        "a short wait",
+        "on a rung",
+        ".dlq: ",
+        ".parked: ",
+        "finished",
+        "example.orders holds 2",
+    ] {
         assert!(tour.out.text().contains(part), "no {part:?} in\n{}", tour.out.text());
     }
 }
@@ -26,7 +34,8 @@ async fn the_tour_runs_twice_on_one_broker(world: &World) {
 }
 
 async fn the_service_handles_every_request_that_it_accepted(world: &World) {
-    let launch = || Process::spawn(example("service").env("ACEMQ_URL", &world.url).arg("127.0.0.1:0"));
+    let launch =
+        || Process::spawn(example("service").env("ACEMQ_URL", &world.url).arg("127.0.0.1:0"));
     let mut service = launch();
     let base = service.wait_for(1, "listening on ").await.replace("listening on ", "http://");
     let get = async |path| http().get(format!("{base}/{path}")).send().await.unwrap();
@@ -35,7 +44,11 @@ async fn the_service_handles_every_request_that_it_accepted(world: &World) {
     let client = async |first: u64| {
         let (client, mut accepted) = (http(), Vec::new());
         for id in first..first + 100_000 {
-            let Ok(response) = client.post(format!("{base}/orders")).json(&json!({"id": id})).send().await else { break };
+            let Ok(response) =
+                client.post(format!("{base}/orders")).json(&json!({"id": id})).send().await
+            else {
+                break;
+            };
             assert_eq!(response.status(), 202);
             accepted.push(id);
         }
@@ -45,22 +58,37 @@ async fn the_service_handles_every_request_that_it_accepted(world: &World) {
         service.wait_for(300, "invoiced").await;
         assert_eq!(get("readyz").await.status(), 200);
         assert_eq!(get("acemq-health").await.json::<Value>().await.unwrap()["status"], "up");
-        assert!(get("acemq-metrics").await.text().await.unwrap().contains(r#"acemq_consume_total{queue="orders",outcome="acked"}"#));
+        assert!(
+            get("acemq-metrics")
+                .await
+                .text()
+                .await
+                .unwrap()
+                .contains(r#"acemq_consume_total{queue="orders",outcome="acked"}"#)
+        );
         service.signal(Signal::SIGTERM);
     };
-    let (accepted, ()) = tokio::join!(join_all((0..8).map(|index| client(index * 100_000))), deploy);
+    let (accepted, ()) =
+        tokio::join!(join_all((0..8).map(|index| client(index * 100_000))), deploy);
     assert!(service.exit().await.success(), "{}", service.err.text());
 
     // What the drain handed back is the next replica's.
-    let (accepted, mut next): (BTreeSet<_>, _) = (accepted.concat().into_iter().collect(), launch());
+    let (accepted, mut next): (BTreeSet<_>, _) =
+        (accepted.concat().into_iter().collect(), launch());
     next.wait_for(1, "listening").await;
     let invoiced = |lines: [&Lines; 2]| {
-        let ids = lines.into_iter().flat_map(Lines::all).filter_map(|line| line.strip_prefix("invoiced ")?.parse().ok());
+        let ids = lines
+            .into_iter()
+            .flat_map(Lines::all)
+            .filter_map(|line| line.strip_prefix("invoiced ")?.parse().ok());
         let mut ids: Vec<u64> = ids.collect();
         ids.sort_unstable();
         ids
     };
-    eventually("all are invoiced", async || invoiced([&service.out, &next.out]).len() >= accepted.len()).await;
+    eventually("all are invoiced", async || {
+        invoiced([&service.out, &next.out]).len() >= accepted.len()
+    })
+    .await;
     next.terminate().await;
     assert_eq!(invoiced([&service.out, &next.out]), Vec::from_iter(accepted));
 }

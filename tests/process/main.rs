@@ -6,3 +6,5 @@ mod support;
 mod drill;
 mod examples;
 mod restarts;
+#[cfg(feature = "governor")]
+mod webhooks;

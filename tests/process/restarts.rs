@@ -4,7 +4,12 @@ use crate::support::{
     *,
 };
 
-on_rabbitmq!(rolling_restarts_lose_nothing_and_run_nothing_twice, sigkill_loses_nothing, closed_connections_lose_nothing, a_silent_link_loses_nothing);
+on_rabbitmq!(
+    rolling_restarts_lose_nothing_and_run_nothing_twice,
+    sigkill_loses_nothing,
+    closed_connections_lose_nothing,
+    a_silent_link_loses_nothing
+);
 
 async fn open(world: &World, url: &str) -> Ledger {
     world.with_queue(&Ledger::policy()).await;

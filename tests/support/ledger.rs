@@ -29,7 +29,8 @@ pub struct Account {
 impl Ledger {
     /// Publishes to `q` until the account is drawn. With `retries`, every tenth message fails once.
     pub async fn open(url: &str, retries: bool) -> Self {
-        let broker = Broker::builder(url).confirm_timeout(secs(5)).connect(&Shutdown::new()).await.unwrap();
+        let broker =
+            Broker::builder(url).confirm_timeout(secs(5)).connect(&Shutdown::new()).await.unwrap();
         let stop = CancellationToken::new();
         let stopped = stop.clone();
         let load = tokio::spawn(async move {
@@ -37,9 +38,13 @@ impl Ledger {
             pace.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             for first in (0..).step_by(20).take_while(|_| !stopped.is_cancelled()) {
                 pace.tick().await;
-                let ok_from = |number: usize| if retries && number.is_multiple_of(10) { 2 } else { 1 };
+                let ok_from =
+                    |number: usize| if retries && number.is_multiple_of(10) { 2 } else { 1 };
                 let body = |number| json!({"id": format!("{number}"), "sleep_ms": number % 20, "then": "retry", "ok_from": ok_from(number)});
-                let results = broker.publisher().send_all((first..first + 20).map(|number| order("q", body(number)))).await;
+                let results = broker
+                    .publisher()
+                    .send_all((first..first + 20).map(|number| order("q", body(number))))
+                    .await;
                 let sent = (first..).zip(results).filter(|(_, result)| result.is_ok());
                 confirmed.extend(sent.map(|(number, _)| format!("{number}/{}", ok_from(number))));
             }
@@ -75,7 +80,11 @@ impl Ledger {
     }
 
     /// Stops the load, and waits until every confirmed message has had its successful run.
-    pub async fn close(self, replicas: impl IntoIterator<Item = Process>, scenario: &str) -> Account {
+    pub async fn close(
+        self,
+        replicas: impl IntoIterator<Item = Process>,
+        scenario: &str,
+    ) -> Account {
         self.stop.cancel();
         let confirmed = self.load.await.unwrap();
         eventually("every confirmed message is handled", async || {
@@ -98,7 +107,8 @@ fn finished_runs(outputs: &[Lines]) -> HashMap<String, usize> {
     let mut runs = HashMap::new();
     for output in outputs {
         let mut attempts = HashMap::new();
-        for event in output.all().iter().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+        for event in output.all().iter().filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        {
             let id = event["id"].as_str().unwrap_or_default().to_owned();
             match event["event"].as_str().unwrap() {
                 "start" => drop(attempts.insert(id, event["attempt"].clone())),

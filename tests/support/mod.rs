@@ -35,11 +35,16 @@ pub fn size(short: usize, long: usize) -> usize {
 }
 
 pub fn server(variable: &str) -> String {
-    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set: run this test through scripts/test"))
+    std::env::var(variable)
+        .unwrap_or_else(|_| panic!("{variable} is not set: run this test through scripts/test"))
 }
 
 /// The README's stack.
-pub fn full_stack(policy: RetryPolicy, concurrency: usize, inner: impl Stack + Clone) -> impl Stack + Clone {
+pub fn full_stack(
+    policy: RetryPolicy,
+    concurrency: usize,
+    inner: impl Stack + Clone,
+) -> impl Stack + Clone {
     ServiceBuilder::new()
         .layer(DeadLetterLayer::new())
         .layer(ParkLayer::new())
@@ -55,6 +60,8 @@ pub fn text(message: &Message) -> &str {
 
 /// For state that nothing announces, such as a real queue's depth.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let is_paused = tokio::runtime::Handle::current().runtime_flavor()
+        == tokio::runtime::RuntimeFlavor::CurrentThread;
     let polling = async {
         let mut pause = ms(10);
         while !holds().await {
@@ -62,7 +69,9 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
             pause = pause.mul_f32(1.2).min(secs(2));
         }
     };
-    tokio::time::timeout(secs(240), polling).await.unwrap_or_else(|_| panic!("never happened: {what}"));
+    tokio::time::timeout(secs(if is_paused { 3600 } else { 200 }), polling)
+        .await
+        .unwrap_or_else(|_| panic!("never happened: {what}"));
 }
 
 pub async fn next_event(events: &mut Events, wanted: impl Fn(&Event) -> bool) -> Event {
@@ -74,7 +83,8 @@ pub async fn next_event(events: &mut Events, wanted: impl Fn(&Event) -> bool) ->
     }
 }
 
-static PROMETHEUS: LazyLock<PrometheusHandle> = LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
+static PROMETHEUS: LazyLock<PrometheusHandle> =
+    LazyLock::new(|| PrometheusBuilder::new().install_recorder().unwrap());
 
 pub fn prometheus() -> &'static PrometheusHandle {
     &PROMETHEUS
@@ -85,7 +95,8 @@ pub fn prometheus() -> &'static PrometheusHandle {
 pub fn metric(name: &str, label_values: &[&str]) -> f64 {
     let page = prometheus().render();
     let series = page.lines().filter(|line| line.starts_with(&format!("{name}{{")));
-    let series = series.filter(|line| label_values.iter().all(|value| line.contains(&format!("\"{value}\""))));
+    let series = series
+        .filter(|line| label_values.iter().all(|value| line.contains(&format!("\"{value}\""))));
     series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 

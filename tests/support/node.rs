@@ -49,10 +49,16 @@ impl Node {
 
     pub async fn start(&mut self) {
         let ports = self.ports.map(|port| port.to_string());
-        let process = self.process.insert(Command::new(SCRIPT).arg("run").arg(&self.dir).args(ports).spawn().unwrap());
+        let process = self
+            .process
+            .insert(Command::new(SCRIPT).arg("run").arg(&self.dir).args(ports).spawn().unwrap());
         for port in &self.ports[..2] {
             eventually("the node listens", async || {
-                assert!(process.try_wait().unwrap().is_none(), "{}", std::fs::read_to_string(self.dir.join("out")).unwrap());
+                assert!(
+                    process.try_wait().unwrap().is_none(),
+                    "{}",
+                    std::fs::read_to_string(self.dir.join("out")).unwrap()
+                );
                 TcpStream::connect(("127.0.0.1", *port)).await.is_ok()
             })
             .await;
@@ -68,7 +74,13 @@ impl Node {
     }
 
     pub async fn ctl(&self, args: &[&str]) -> String {
-        let output = tokio::process::Command::new(SCRIPT).arg("ctl").arg(&self.dir).args(args).output().await.unwrap();
+        let output = tokio::process::Command::new(SCRIPT)
+            .arg("ctl")
+            .arg(&self.dir)
+            .args(args)
+            .output()
+            .await
+            .unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
@@ -88,7 +100,9 @@ impl Node {
 
     fn end(&mut self, signal: Signal) {
         let Some(mut script) = self.process.take() else { return };
-        let pid = std::fs::read_to_string(self.dir.join("pid")).ok().and_then(|pid| pid.trim().parse().ok());
+        let pid = std::fs::read_to_string(self.dir.join("pid"))
+            .ok()
+            .and_then(|pid| pid.trim().parse().ok());
         match pid {
             Some(pid) => drop(kill(Pid::from_raw(pid), signal)),
             None => drop(kill(Pid::from_raw(script.id() as i32), Signal::SIGTERM)),

@@ -15,8 +15,12 @@ use tokio::{
 use tower_rabbitmq::{Json, Outgoing};
 
 pub fn example(name: &str) -> Command {
-    let path: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
-    assert!(path.exists(), "{path:?} is missing: build it with `cargo build --all-features --examples`");
+    let path: PathBuf =
+        std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(
+        path.exists(),
+        "{path:?} is missing: build it with `cargo build --all-features --examples`"
+    );
     Command::new(path)
 }
 
@@ -85,13 +89,23 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
-        let (out, err) = (Lines::read(child.stdout.take().unwrap()), Lines::read(child.stderr.take().unwrap()));
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let (out, err) =
+            (Lines::read(child.stdout.take().unwrap()), Lines::read(child.stderr.take().unwrap()));
         Self { child, out, err }
     }
 
     pub async fn wait_for(&self, count: usize, part: &str) -> String {
-        self.out.nth(count, part).await.unwrap_or_else(|| panic!("ended before {count} of {part}:\n{}", self.err.text()))
+        self.out
+            .nth(count, part)
+            .await
+            .unwrap_or_else(|| panic!("ended before {count} of {part}:\n{}", self.err.text()))
     }
 
     pub async fn ready(self) -> Self {
@@ -100,7 +114,8 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.child.id().unwrap() as i32), signal).unwrap();
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(self.child.id().unwrap() as i32), signal)
+            .unwrap();
     }
 
     pub async fn exit(&mut self) -> ExitStatus {

@@ -22,12 +22,15 @@ pub struct Proxy {
 
 impl Proxy {
     pub async fn to(target: &str) -> Self {
-        let (listener, target) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), target.to_owned());
-        let (address, (link, state)) = (listener.local_addr().unwrap().to_string(), watch::channel(Link::Up));
+        let (listener, target) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), target.to_owned());
+        let (address, (link, state)) =
+            (listener.local_addr().unwrap().to_string(), watch::channel(Link::Up));
         let task = tokio::spawn(async move {
             loop {
                 let (mut client, _) = listener.accept().await.unwrap();
-                let (mut state, mut server) = (state.clone(), TcpStream::connect(&target).await.unwrap());
+                let (mut state, mut server) =
+                    (state.clone(), TcpStream::connect(&target).await.unwrap());
                 tokio::spawn(async move {
                     let _ = (client.set_nodelay(true), server.set_nodelay(true));
                     let is_silent = tokio::select! {

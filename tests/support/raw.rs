@@ -35,7 +35,9 @@ impl RawClient {
         this.0.write_all(b"AMQP\0\0\x09\x01").await.unwrap();
         this.read().await;
         let login = long(format!("\0{}\0{PASSWORD}", world.name));
-        let tune = this.call(0, [10, 11], &[long(""), short("PLAIN"), login, short("en_US")].concat()).await;
+        let tune = this
+            .call(0, [10, 11], &[long(""), short("PLAIN"), login, short("en_US")].concat())
+            .await;
         this.method(0, [10, 31], &[&tune[4..10], &[0, 0]].concat()).await;
         this.call(0, [10, 40], &[short(&world.name), vec![0, 0]].concat()).await;
         this.call(1, [20, 10], &[0]).await;
@@ -43,9 +45,18 @@ impl RawClient {
         this
     }
 
-    pub async fn publish(&mut self, exchange: &str, key: &[u8], flags: u16, properties: &[u8], body: &[u8]) {
-        self.method(1, [60, 40], &[vec![0, 0], short(exchange), short(key), vec![1]].concat()).await;
-        let head = [&[0, 60, 0, 0][..], &(body.len() as u64).to_be_bytes(), &flags.to_be_bytes()].concat();
+    pub async fn publish(
+        &mut self,
+        exchange: &str,
+        key: &[u8],
+        flags: u16,
+        properties: &[u8],
+        body: &[u8],
+    ) {
+        self.method(1, [60, 40], &[vec![0, 0], short(exchange), short(key), vec![1]].concat())
+            .await;
+        let head =
+            [&[0, 60, 0, 0][..], &(body.len() as u64).to_be_bytes(), &flags.to_be_bytes()].concat();
         self.write(2, 1, &[&head, properties].concat()).await;
         self.write(3, 1, body).await;
         assert_eq!(self.read().await[..4], [0, 60, 0, 80], "not confirmed");
@@ -68,7 +79,10 @@ impl RawClient {
     }
 
     async fn write(&mut self, kind: u8, channel: u16, payload: &[u8]) {
-        self.0.write_all(&[&[kind][..], &channel.to_be_bytes(), &long(payload), &[0xCE]].concat()).await.unwrap();
+        self.0
+            .write_all(&[&[kind][..], &channel.to_be_bytes(), &long(payload), &[0xCE]].concat())
+            .await
+            .unwrap();
     }
 
     async fn read(&mut self) -> Vec<u8> {

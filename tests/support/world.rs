@@ -20,10 +20,20 @@ pub struct World {
 }
 
 impl World {
-    fn new(url: impl FnOnce(&str) -> String, memory: Option<MemoryBroker>, management: &str) -> Self {
+    fn new(
+        url: impl FnOnce(&str) -> String,
+        memory: Option<MemoryBroker>,
+        management: &str,
+    ) -> Self {
         prometheus();
         let name = uuid::Uuid::new_v4().simple().to_string();
-        Self { url: url(&name), name, memory, management: management.to_owned(), observer: OnceCell::new() }
+        Self {
+            url: url(&name),
+            name,
+            memory,
+            management: management.to_owned(),
+            observer: OnceCell::new(),
+        }
     }
 
     pub fn memory() -> Self {
@@ -37,7 +47,11 @@ impl World {
     }
 
     pub async fn on_node(address: &str, management: &str) -> Self {
-        let world = Self::new(|name| format!("amqp://{name}:{PASSWORD}@{address}/{name}"), None, management);
+        let world = Self::new(
+            |name| format!("amqp://{name}:{PASSWORD}@{address}/{name}"),
+            None,
+            management,
+        );
         world.manage(Method::PUT, "vhosts/$", json!({})).await;
         world.manage(Method::PUT, "users/$", json!({"password": PASSWORD, "tags": ""})).await;
         world.permit_configuring(".*").await;
@@ -46,7 +60,11 @@ impl World {
 
     pub async fn run(self, test: impl AsyncFnOnce(&World)) {
         // Under paused time a deadlock gets here at once.
-        let limit = if self.memory.is_some() { secs(7 * 24 * 3600) } else { secs(super::size(300, 1800) as u64) };
+        let limit = if self.memory.is_some() {
+            secs(7 * 24 * 3600)
+        } else {
+            secs(super::size(300, 1800) as u64)
+        };
         tokio::time::timeout(limit, test(&self)).await.expect("the test hangs");
         match &self.memory {
             Some(memory) => assert_eq!(memory.protocol_errors(), 0),
@@ -58,12 +76,23 @@ impl World {
     pub async fn manage(&self, method: Method, path: &str, body: Value) -> Value {
         let url = format!("{}/api/{}", self.management, path.replace('$', &self.name));
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        let response = client.request(method, url).basic_auth("guest", Some("guest")).json(&body).send().await.unwrap();
+        let response = client
+            .request(method, url)
+            .basic_auth("guest", Some("guest"))
+            .json(&body)
+            .send()
+            .await
+            .unwrap();
         response.error_for_status().unwrap().json().await.unwrap_or_default()
     }
 
     pub async fn permit_configuring(&self, pattern: &str) {
-        self.manage(Method::PUT, "permissions/$/$", json!({"configure": pattern, "write": ".*", "read": ".*"})).await;
+        self.manage(
+            Method::PUT,
+            "permissions/$/$",
+            json!({"configure": pattern, "write": ".*", "read": ".*"}),
+        )
+        .await;
     }
 
     pub fn unique(&self, stem: &str) -> String {
@@ -104,7 +133,13 @@ impl World {
     }
 
     pub async fn send(&self, messages: impl IntoIterator<Item = Outgoing>) {
-        self.observer().await.publisher().send_all(messages).await.into_iter().for_each(Result::unwrap);
+        self.observer()
+            .await
+            .publisher()
+            .send_all(messages)
+            .await
+            .into_iter()
+            .for_each(Result::unwrap);
     }
 
     /// Sends the bodies `0`, `1` and so on.
@@ -122,12 +157,17 @@ impl World {
 
     /// The depth once the queue has let go of its last consumer, and so has back what that held.
     pub async fn resting_depth(&self, queue: &str) -> usize {
-        eventually("the consumers leave", async || self.status(queue).await.unwrap().consumers == 0).await;
+        eventually("the consumers leave", async || {
+            self.status(queue).await.unwrap().consumers == 0
+        })
+        .await;
         self.depth(queue).await
     }
 
     pub async fn wait_for_depth(&self, queue: &str, depth: usize) {
-        let has_depth = async || self.status(queue).await.is_some_and(|status| status.messages as usize == depth);
+        let has_depth = async || {
+            self.status(queue).await.is_some_and(|status| status.messages as usize == depth)
+        };
         eventually(&format!("{queue} holds {depth}"), has_depth).await;
     }
 
@@ -135,10 +175,14 @@ impl World {
     pub async fn take(&self, queue: &str, count: usize) -> Vec<Message> {
         self.wait_for_depth(queue, count).await;
         let (sender, mut received) = tokio::sync::mpsc::unbounded_channel();
-        let keep = handler(move |message: Message| async move { sender.send(message).map_err(|_| "too many") });
+        let keep =
+            handler(
+                move |message: Message| async move { sender.send(message).map_err(|_| "too many") },
+            );
         let broker = self.connect(Shutdown::new()).await;
         let consumer = Consumer::new(&broker, queue).declare(false);
-        let consumer = tokio::spawn(consumer.run(ServiceBuilder::new().concurrency_limit(1).service(keep)));
+        let consumer =
+            tokio::spawn(consumer.run(ServiceBuilder::new().concurrency_limit(1).service(keep)));
         let mut messages = Vec::new();
         while messages.len() < count {
             messages.push(received.recv().await.unwrap());
@@ -155,7 +199,9 @@ impl World {
     pub async fn delete_queue(&self, queue: &str) {
         match &self.memory {
             Some(memory) => memory.delete_queue(queue),
-            None => drop(self.manage(Method::DELETE, &format!("queues/$/{queue}"), json!({})).await),
+            None => {
+                drop(self.manage(Method::DELETE, &format!("queues/$/{queue}"), json!({})).await)
+            }
         }
     }
 

@@ -8,7 +8,7 @@ mod headers;
 #[doc(hidden)]
 pub mod names;
 mod properties;
-mod source;
+pub(crate) mod source;
 
 use std::{
     fmt,
@@ -83,8 +83,10 @@ impl Message {
         &self.envelope
     }
 
-    /// Sets the attempt that the services further in see, for a layer that retries in place.
-    pub fn set_attempt(&mut self, attempt: u32) {
+    /// Readies the message for another run in place: the services further in see this attempt, and
+    /// it counts as not yet [started](Self::try_start).
+    pub fn rerun_as(&mut self, attempt: u32) {
+        self.delivery().started.store(false, Ordering::Release);
         self.envelope.attempt = attempt.max(1);
     }
 

@@ -25,12 +25,22 @@ struct Inner {
 impl Source {
     /// A source for messages that a test builds.
     pub fn new(queue: impl Into<String>, prefetch: u16, shutdown: &Shutdown) -> Self {
+        Self::of_stack(queue.into(), prefetch, shutdown, Latch::default())
+    }
+
+    /// Consumers that run clones of one stack share `marks_starts`.
+    pub(crate) fn of_stack(
+        queue: String,
+        prefetch: u16,
+        shutdown: &Shutdown,
+        marks_starts: Latch,
+    ) -> Self {
         Self(Arc::new(Inner {
-            queue: queue.into(),
+            queue,
             prefetch,
             shutdown: shutdown.clone(),
             ordered: Latch::default(),
-            marks_starts: Latch::default(),
+            marks_starts,
             has_retry_layer: Latch::default(),
             degradations: Mutex::default(),
         }))
@@ -96,8 +106,9 @@ pub struct Degradation {
     _reason: Arc<str>,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Latch(AtomicBool);
+/// A flag that is only ever set. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Latch(Arc<AtomicBool>);
 
 impl Latch {
     pub(crate) fn get(&self) -> bool {

@@ -66,7 +66,11 @@ pub fn describe(error: &DynError) -> String {
     text.filter(|text| !text.is_empty()).unwrap_or_else(|| super::NO_REASON.to_owned())
 }
 
-/// Runs `f`, and turns a panic into an error with the panic's text.
+/// Runs `f`, and turns a panic into an error with the panic's text, as the library does around
+/// handlers. For a service that runs its user's code outside the message's own future.
+///
+/// # Errors
+/// If `f` panics.
 pub fn catch_panic<T>(f: impl FnOnce() -> T) -> Result<T, BoxError> {
     catch_unwind(AssertUnwindSafe(f)).map_err(panic_error)
 }

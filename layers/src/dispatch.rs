@@ -1,0 +1,46 @@
+//! For layers that are always ready, and ready the inner service in the message's own future.
+
+use tower::{BoxError, ServiceExt};
+
+use crate::{Message, Outcome, Stack};
+
+/// Waits for `service` and calls it, unless the message is withdrawn first.
+pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outcome {
+    let ready: Result<(), BoxError> = tokio::select! {
+        biased;
+        () = message.withdrawn() => return Outcome::requeue(),
+        ready = service.ready() => ready.map(drop).map_err(Into::into),
+    };
+    if let Err(error) = ready {
+        tracing::error!(
+            queue = message.source().queue(),
+            error = error.to_string(),
+            "a service failed, so its message is handed back"
+        );
+        return Outcome::requeue().with_error(error);
+    }
+    let response = service.call(message.clone());
+    drop(service);
+    Outcome::from_result(response.await, message)
+}
+
+/// Implements `Service` for a type with `fn respond(&mut self, Message) -> impl Future<Output = Outcome>`.
+macro_rules! always_ready {
+    ([$($generics:tt)*] $service:ty) => {
+        impl<$($generics)*> tower::Service<crate::Message> for $service {
+            type Response = crate::Outcome;
+            type Error = tower::BoxError;
+            type Future = futures_util::future::BoxFuture<'static, Result<crate::Outcome, tower::BoxError>>;
+
+            fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> std::task::Poll<Result<(), Self::Error>> {
+                std::task::Poll::Ready(Ok(()))
+            }
+
+            fn call(&mut self, message: crate::Message) -> Self::Future {
+                Box::pin(futures_util::FutureExt::map(self.respond(message), Ok))
+            }
+        }
+    };
+}
+
+pub(crate) use always_ready;

@@ -1,0 +1,36 @@
+//! Publishes a message if, and only if, a transaction commits.
+//!
+//! [`record`] stores the message in your transaction, and a [`Relay`] publishes it afterwards, at
+//! least once. Every copy has the same id, so a consumer can deduplicate.
+
+mod metrics;
+mod relay;
+
+use sqlx::PgExecutor;
+use tower_rabbitmq::Outgoing;
+
+pub use self::relay::Relay;
+
+/// Stores `message` for the relay. Pass it the transaction that does the work.
+///
+/// If the future is dropped the row may have been written, and goes the way of the transaction.
+///
+/// # Errors
+/// The database's, or [`sqlx::Error::Encode`] for a message that could never be published.
+pub async fn record(
+    transaction: impl PgExecutor<'_>,
+    message: Outgoing,
+) -> Result<(), sqlx::Error> {
+    let (exchange, routing_key, properties, body) =
+        message.into_parts().map_err(|error| sqlx::Error::Encode(error.into()))?;
+    let properties =
+        serde_json::to_string(&properties).map_err(|error| sqlx::Error::Encode(error.into()))?;
+    sqlx::query("INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body) VALUES ($1, $2, $3, $4)")
+        .bind(exchange)
+        .bind(routing_key)
+        .bind(properties)
+        .bind(&body[..])
+        .execute(transaction)
+        .await
+        .map(drop)
+}

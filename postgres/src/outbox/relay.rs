@@ -1,0 +1,165 @@
+use std::{fmt, time::Duration};
+
+use sqlx::PgPool;
+use tokio::time::{Instant, timeout};
+use tower_rabbitmq::{Broker, Outgoing, PublishErrorKind};
+
+use super::metrics::Metrics;
+use crate::schema::seconds;
+
+const BATCH: usize = 100;
+const PRUNE_EVERY: Duration = Duration::from_secs(60);
+const UNDEFINED_TABLE: &str = "42P01";
+
+/// The locks keep other relays off these rows, and go with the connection if this one dies.
+const TAKE: &str = "
+    SELECT id, exchange, routing_key, properties, body, extract(epoch FROM now() - created_at)::float8
+    FROM tower_rabbitmq_outbox
+    WHERE published_at IS NULL AND attempts < 10 AND next_attempt_at <= now()
+    ORDER BY id LIMIT $1
+    FOR UPDATE SKIP LOCKED";
+
+const PUBLISHED: &str =
+    "UPDATE tower_rabbitmq_outbox SET published_at = clock_timestamp() WHERE id = ANY($1)";
+
+/// The jitter parts a row that closes the channel from the neighbours that failed with it.
+const FAILED: &str = "
+    UPDATE tower_rabbitmq_outbox
+    SET attempts = attempts + 1, last_error = left($2, 1000),
+        next_attempt_at = clock_timestamp() + make_interval(secs => 2 ^ attempts * (1 + random()))
+    WHERE id = $1";
+
+const PRUNE: &str =
+    "DELETE FROM tower_rabbitmq_outbox WHERE published_at < now() - make_interval(secs => $1)";
+
+type Row = (i64, String, String, String, Vec<u8>, f64);
+
+/// Publishes what [`record`](super::record) stored, oldest first, and marks a row only once the
+/// broker has routed and confirmed it. Run one in each replica.
+///
+/// A row that fails waits, from a second to some minutes, while later rows go ahead. After ten
+/// failures it is kept with its `last_error` and no longer offered; set its `attempts` to 0 to
+/// offer it again. An outage of the broker costs no attempts. Order is not kept across replicas.
+#[must_use = "a relay does nothing until it is run"]
+pub struct Relay {
+    pool: PgPool,
+    broker: Broker,
+    interval: Duration,
+    retention: Duration,
+    metrics: Metrics,
+    pruned_at: Option<Instant>,
+}
+
+impl Relay {
+    /// A relay from `pool` to `broker`.
+    pub fn new(pool: PgPool, broker: &Broker) -> Self {
+        let (interval, retention) = (Duration::from_millis(200), Duration::from_secs(24 * 3600));
+        Self {
+            pool,
+            broker: broker.clone(),
+            interval,
+            retention,
+            metrics: Metrics::default(),
+            pruned_at: None,
+        }
+    }
+
+    /// How long it waits when it finds nothing to publish; 200 ms by default.
+    pub fn interval(mut self, interval: Duration) -> Self {
+        self.interval = interval;
+        self
+    }
+
+    /// How long a published row is kept; 24 hours by default.
+    pub fn retention(mut self, retention: Duration) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// Relays until the drain begins, and finishes the batch in hand. It waits through outages of
+    /// either server. If the future is dropped, that batch is published again by the next relay.
+    ///
+    /// # Errors
+    /// If the table does not exist, or the pool has been closed.
+    pub async fn run(mut self) -> Result<(), sqlx::Error> {
+        let shutdown = self.broker.shutdown().clone();
+        let _hold = shutdown.hold();
+        while !shutdown.is_draining() {
+            let pause = match self.relay_batch().await {
+                Ok(BATCH) => continue,
+                Ok(_) => self.interval,
+                Err(error) if is_permanent(&error) => return Err(error),
+                Err(error) => {
+                    tracing::warn!(error = error.to_string(), "the outbox cannot be read");
+                    self.interval.max(Duration::from_secs(1))
+                }
+            };
+            let _ = timeout(pause, shutdown.draining()).await;
+        }
+        Ok(())
+    }
+
+    /// Returns how many rows it dealt with.
+    async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
+        let mut transaction = tokio::select! {
+            biased;
+            transaction = self.pool.begin() => transaction?,
+            () = self.broker.shutdown().draining() => return Ok(0),
+        };
+        let rows: Vec<Row> =
+            sqlx::query_as(TAKE).bind(BATCH as i64).fetch_all(&mut *transaction).await?;
+
+        let (mut offered, mut messages, mut failed) = (Vec::new(), Vec::new(), Vec::new());
+        for (id, exchange, routing_key, properties, body, lag) in rows {
+            match serde_json::from_str(&properties) {
+                Ok(properties) => {
+                    messages.push(Outgoing::raw(&exchange, &routing_key, properties, body));
+                    offered.push((id, (exchange, routing_key), lag));
+                }
+                Err(error) => failed.push((id, format!("the properties cannot be read: {error}"))),
+            }
+        }
+
+        let mut published = Vec::new();
+        for ((id, route, lag), result) in
+            offered.into_iter().zip(self.broker.publisher().send_all(messages).await)
+        {
+            self.metrics.count(route, result.is_ok(), lag);
+            match result {
+                Ok(()) => published.push(id),
+                Err(error) if error.kind() == PublishErrorKind::NotSent => {}
+                Err(error) => failed.push((id, error.to_string())),
+            }
+        }
+
+        if !published.is_empty() {
+            sqlx::query(PUBLISHED).bind(&published).execute(&mut *transaction).await?;
+        }
+        for (id, error) in &failed {
+            tracing::warn!(id, error, "outbox.publish_failed");
+            sqlx::query(FAILED)
+                .bind(id)
+                .bind(error.replace('\0', " "))
+                .execute(&mut *transaction)
+                .await?;
+        }
+        transaction.commit().await?;
+
+        if self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY) {
+            self.pruned_at = Some(Instant::now());
+            sqlx::query(PRUNE).bind(seconds(self.retention)).execute(&self.pool).await?;
+        }
+        Ok(published.len() + failed.len())
+    }
+}
+
+fn is_permanent(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
+    matches!(error, sqlx::Error::PoolClosed) || code.as_deref() == Some(UNDEFINED_TABLE)
+}
+
+impl fmt::Debug for Relay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Relay").field("interval", &self.interval).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,290 @@
+//! The store, the outbox and the two examples, on real servers.
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+use sqlx::{AssertSqlSafe, PgPool};
+use support::{process::*, *};
+use tower::{ServiceBuilder, ServiceExt};
+use tower_rabbitmq::*;
+use tower_rabbitmq_postgres::{PgStore, Transaction, migrate, outbox};
+
+on_rabbitmq!(
+    an_effect_is_committed_on_an_ack_and_on_nothing_else,
+    a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back,
+    old_keys_and_rows_are_pruned,
+    relays_share_the_outbox_and_a_bad_row_blocks_none,
+    an_outage_of_the_broker_costs_a_row_no_attempt,
+    tables_of_the_first_release_open,
+    ten_thousand_orders_with_duplicates_and_sigkill_give_ten_thousand_rows,
+    clicks_are_inserted_in_batches_and_a_bad_one_fails_alone,
+);
+
+async fn empty_database(world: &World) -> (PgPool, String) {
+    let server = server("TEST_POSTGRES_URL");
+    let admin = PgPool::connect(&format!("{server}/postgres")).await.unwrap();
+    sqlx::query(AssertSqlSafe(format!("CREATE DATABASE db{}", world.name)))
+        .execute(&admin)
+        .await
+        .unwrap();
+    let url = format!("{server}/db{}", world.name);
+    (PgPool::connect(&url).await.unwrap(), url)
+}
+
+async fn database(world: &World) -> PgPool {
+    let (pool, _) = empty_database(world).await;
+    tokio::try_join!(migrate(&pool), migrate(&pool)).unwrap();
+    execute(&pool, "CREATE TABLE effects (id bytea)").await;
+    pool
+}
+
+async fn execute(pool: &PgPool, sql: &'static str) {
+    sqlx::raw_sql(sql).execute(pool).await.unwrap();
+}
+
+async fn count(pool: &PgPool, from: &str) -> i64 {
+    sqlx::query_scalar(AssertSqlSafe(format!("SELECT count(*) FROM {from}")))
+        .fetch_one(pool)
+        .await
+        .unwrap_or(-1)
+}
+
+/// A stack that writes an effect, and then does as the test says.
+fn effectful(
+    store: PgStore,
+    inner: Scripted,
+) -> impl Stack<Response = Outcome, Error = BoxError> + Clone {
+    let write = from_fn(async |message: Message, next: Next| {
+        let transaction = Transaction::from_message(&message, &())?;
+        let insert =
+            sqlx::query("INSERT INTO effects VALUES ($1)").bind(message.envelope().id().as_bytes());
+        insert.execute(&mut *transaction.connection().await?).await?;
+        Ok::<_, BoxError>(next.run(message).await)
+    });
+    ServiceBuilder::new().layer(DedupLayer::new(store)).layer(write).service(inner)
+}
+
+fn deliver(
+    stack: &(impl Stack<Response = Outcome, Error = BoxError> + Clone),
+    id: &str,
+) -> tokio::task::JoinHandle<Verdict> {
+    let response = stack.clone().oneshot(Message::builder().id(id).build());
+    tokio::spawn(async { response.await.unwrap().verdict() })
+}
+
+async fn an_effect_is_committed_on_an_ack_and_on_nothing_else(world: &World) {
+    let (pool, (service, mut calls)) = (database(world).await, scripted());
+    let (stack, id) = (
+        effectful(PgStore::new(pool.clone()), service),
+        format!("'); DROP TABLE effects; --\0{}", "long".repeat(5000)),
+    );
+
+    for (answer, effects) in
+        [(Outcome::retry("no"), 0), (Outcome::reject("no"), 0), (Outcome::ack(), 1)]
+    {
+        let (delivery, verdict) = (deliver(&stack, &id), answer.verdict());
+        let call = calls.next().await;
+        assert_eq!(deliver(&stack, &id).await.unwrap(), Verdict::Defer, "claimed elsewhere");
+        call.answer(answer);
+        assert_eq!((delivery.await.unwrap(), count(&pool, "effects").await), (verdict, effects));
+    }
+    assert_eq!(
+        (deliver(&stack, &id).await.unwrap(), count(&pool, "effects").await),
+        (Verdict::Ack, 1)
+    );
+
+    pool.close().await;
+    assert_eq!(deliver(&stack, "another").await.unwrap(), Verdict::Defer, "the store is away");
+    calls.assert_none();
+}
+
+async fn a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back(world: &World) {
+    let (pool, (service, mut calls)) = (database(world).await, scripted());
+    let stack = effectful(PgStore::new(pool.clone()), service);
+    let (slow, slow_call) = (deliver(&stack, "a"), calls.next().await);
+    execute(&pool, "UPDATE tower_rabbitmq_dedup SET expires_at = now()").await;
+
+    let (next, next_call) = (deliver(&stack, "a"), calls.next().await);
+    slow_call.ack();
+    assert_eq!(slow.await.unwrap(), Verdict::Retry);
+    next_call.ack();
+    assert_eq!((next.await.unwrap(), count(&pool, "effects").await), (Verdict::Ack, 1));
+}
+
+async fn old_keys_and_rows_are_pruned(world: &World) {
+    let (pool, (service, mut calls)) = (database(world).await, scripted());
+    execute(&pool, "INSERT INTO tower_rabbitmq_dedup VALUES ('q', 'old', NULL, now()), ('q', 'new', NULL, now() + '1 hour');
+        INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, published_at)
+        VALUES ('', 'old', '{}', '', now() - interval '25 hours'), ('', 'new', '{}', '', now())").await;
+
+    deliver(&effectful(PgStore::new(pool.clone()), service), "a");
+    calls.next().await.ack();
+    tokio::spawn(outbox::Relay::new(pool.clone(), world.observer().await).run());
+    eventually("keys are pruned", async || count(&pool, "tower_rabbitmq_dedup").await == 2).await;
+    eventually("rows are pruned", async || count(&pool, "tower_rabbitmq_outbox").await == 1).await;
+    assert_eq!(count(&pool, "tower_rabbitmq_dedup, tower_rabbitmq_outbox WHERE key_hash = 'new' AND routing_key = 'new'").await, 1);
+}
+
+async fn relays_share_the_outbox_and_a_bad_row_blocks_none(world: &World) {
+    let (pool, broker) = (database(world).await, world.with(Topology::new().queue("q")).await);
+    let mut rolled_back = pool.begin().await.unwrap();
+    outbox::record(&mut *rolled_back, Outgoing::to_queue("q", "never")).await.unwrap();
+    drop(rolled_back);
+    assert!(
+        outbox::record(&pool, Outgoing::to_queue("q", "bad").header("x-acemq-id", 1))
+            .await
+            .is_err()
+    );
+    execute(&pool, "INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body) VALUES ('', 'q', 'garbled', '')").await;
+    for number in 0..650 {
+        let queue = if number < 150 { "it's missing" } else { "q" };
+        outbox::record(
+            &pool,
+            Outgoing::to_queue(queue, Json(number)).id(number).header("nul", "a\0b"),
+        )
+        .await
+        .unwrap();
+    }
+
+    let relays = (0..3).fold(Supervisor::new(&broker), |all, _| {
+        all.task("relay", outbox::Relay::new(pool.clone(), &broker).run())
+    });
+    let relays = tokio::spawn(relays.run());
+    eventually("the good rows are marked", async || {
+        count(&pool, "tower_rabbitmq_outbox WHERE published_at IS NOT NULL").await == 500
+    })
+    .await;
+    broker.shutdown().trigger();
+    relays.await.unwrap().unwrap();
+
+    let published = world.take("q", 500).await;
+    assert!(
+        published
+            .iter()
+            .all(|it| it.envelope().id() == text(it) && it.header("nul") == Some(&"a\0b".into()))
+    );
+    assert_eq!(published.iter().map(text).collect::<BTreeSet<_>>().len(), 500);
+    assert_eq!(
+        count(
+            &pool,
+            "tower_rabbitmq_outbox WHERE published_at IS NULL AND attempts > 0 AND last_error <> ''"
+        )
+        .await,
+        151
+    );
+    assert!(metric("acemq_outbox_total", &["it's missing", "failed"]) >= 150.0);
+}
+
+async fn an_outage_of_the_broker_costs_a_row_no_attempt(world: &World) {
+    let (pool, memory, queue) = (database(world).await, MemoryBroker::new(), world.unique("q"));
+    let broker = Broker::builder(memory.url())
+        .confirm_timeout(ms(5))
+        .connect(&Shutdown::new())
+        .await
+        .unwrap();
+    broker.declare(Topology::new().queue(&queue)).await.unwrap();
+    memory.set_reachable(false);
+    memory.cut_connections();
+    outbox::record(&pool, Outgoing::to_queue(&queue, "body")).await.unwrap();
+
+    tokio::spawn(outbox::Relay::new(pool.clone(), &broker).interval(ms(5)).run());
+    eventually("it fails past the limit", async || {
+        metric("acemq_outbox_total", &[&queue, "failed"]) > 10.0
+    })
+    .await;
+    assert_eq!(count(&pool, "tower_rabbitmq_outbox WHERE attempts = 0").await, 1);
+    memory.set_reachable(true);
+    eventually("it is published", async || !memory.messages(&queue).is_empty()).await;
+}
+
+async fn tables_of_the_first_release_open(world: &World) {
+    let ((pool, _), (service, _)) = (empty_database(world).await, scripted());
+    execute(&pool, include_str!("fixtures/v1.sql")).await;
+    migrate(&pool).await.unwrap();
+
+    let stack = effectful(PgStore::new(pool.clone()), service);
+    assert_eq!(
+        (deliver(&stack, "handled").await.unwrap(), deliver(&stack, "claimed").await.unwrap()),
+        (Verdict::Ack, Verdict::Defer)
+    );
+    tokio::spawn(outbox::Relay::new(pool, &world.with(Topology::new().queue("q")).await).run());
+    let message = world.take_one("q").await;
+    assert_eq!(
+        (text(&message), message.envelope().id(), message.header("tenant")),
+        ("7", "order-7", Some(&"north".into()))
+    );
+}
+
+async fn ten_thousand_orders_with_duplicates_and_sigkill_give_ten_thousand_rows(world: &World) {
+    let (pool, url) = empty_database(world).await;
+    world.with(Topology::new().work_queue("orders", &once())).await;
+    let copies = (0..10_000)
+        .flat_map(|number| std::iter::repeat_n(number, if number % 5 == 0 { 2 } else { 1 }));
+    world
+        .send(
+            copies
+                .map(|number| order("orders", json!({"number": number, "item": "tea"})).id(number)),
+        )
+        .await;
+
+    let launch = || {
+        Process::spawn(
+            example("exactly_once").env("ACEMQ_URL", &world.url).env("DATABASE_URL", &url),
+        )
+    };
+    let mut worker = launch();
+    for rows in (1..=7).map(|kill| kill * 1200) {
+        eventually("it gets on", async || count(&pool, "orders").await >= rows).await;
+        worker.kill().await;
+        worker = launch();
+    }
+    eventually("all is relayed", async || {
+        count(&pool, "tower_rabbitmq_outbox WHERE published_at IS NOT NULL").await >= 10_000
+    })
+    .await;
+    world.wait_for_depth("orders", 0).await;
+    worker.terminate().await;
+
+    assert_eq!(
+        (
+            count(&pool, "orders").await,
+            count(&pool, "(SELECT DISTINCT number FROM orders) AS o").await
+        ),
+        (10_000, 10_000)
+    );
+    let events = world.take("orders.placed", world.depth("orders.placed").await).await;
+    let distinct: BTreeSet<_> =
+        events.iter().map(|event| (text(event), event.envelope().id())).collect();
+    assert_eq!(
+        (distinct.len(), events.iter().map(text).collect::<BTreeSet<_>>().len()),
+        (10_000, 10_000)
+    );
+    assert_eq!(world.depth("orders.dlq").await + world.depth("orders.parked").await, 0);
+}
+
+async fn clicks_are_inserted_in_batches_and_a_bad_one_fails_alone(world: &World) {
+    let (pool, url) = empty_database(world).await;
+    world.with(Topology::new().work_queue("clicks", &once())).await;
+    let click = |number: i64| match number {
+        1000 => json!({"page": "/", "visitor": -1}),
+        2000 => json!({"page": 404}),
+        _ => json!({"page": "/'; --", "visitor": number}),
+    };
+    world.send((0..5002).map(|number| order("clicks", click(number)))).await;
+
+    let mut worker =
+        Process::spawn(example("clicks").env("ACEMQ_URL", &world.url).env("DATABASE_URL", &url));
+    eventually("all are inserted", async || count(&pool, "clicks").await >= 5000).await;
+    assert!(
+        world.take_one("clicks.dlq").await.envelope().error().unwrap().contains("check constraint")
+    );
+    assert_eq!(text(&world.take_one("clicks.parked").await), r#"{"page":404}"#);
+    worker.terminate().await;
+
+    assert_eq!((count(&pool, "clicks").await, world.resting_depth("clicks").await), (5000, 0));
+    let statements = count(&pool, "(SELECT DISTINCT xmin::text FROM clicks) AS t").await;
+    assert!((20..500).contains(&statements), "{statements} statements");
+}
