@@ -52,7 +52,7 @@ pub(super) fn annotated(
 }
 
 /// The copy with nothing added. It is no larger than what was first published, so it fits.
-pub(super) fn bare(message: &Message, frame_size: usize) -> Properties {
+pub(crate) fn bare(message: &Message, frame_size: usize) -> Properties {
     let mut copy = republishable(message.properties());
     if properties_size(&copy).is_ok_and(|size| size > frame_size) {
         copy.headers

@@ -82,9 +82,14 @@ impl Context {
         self.hand_back(message).await
     }
 
-    pub(super) async fn hand_back(&self, message: &Message) -> Ending {
+    async fn hand_back(&self, message: &Message) -> Ending {
+        if hands_back_by_copy(message) { self.hand_back_by_copy(message).await } else { REQUEUED }
+    }
+
+    /// Falls back to a requeue only in the drain.
+    pub(super) async fn hand_back_by_copy(&self, message: &Message) -> Ending {
         let mut backoff = Backoff::new();
-        while hands_back_by_copy(message) {
+        loop {
             let refresh = Forward::refresh();
             match self.send(message, &refresh).await {
                 Ok(()) => return (Settlement::Ack, Fate::Requeued),

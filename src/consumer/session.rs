@@ -184,26 +184,28 @@ impl Session {
                     context.hand_back_unhurried(&message).await
                 });
             }
-            Action::HandBack => self.hand_back(tag),
+            Action::HandBack => self.settle(tag, REQUEUED),
         }
     }
 
     /// Hands back, unrun, every waiting delivery after the first `keep`. Returns whether there was any.
     pub(super) fn hand_back_waiting(&mut self, keep: usize) -> bool {
         let tags = self.waiting.split_off(keep.min(self.waiting.len()));
-        tags.iter().for_each(|&tag| self.hand_back(tag));
-        !tags.is_empty()
-    }
-
-    fn hand_back(&mut self, tag: u64) {
-        if self.ledger.get(tag).is_some_and(|held| hands_back_by_copy(&held.message)) {
-            self.settle_later(
-                tag,
-                |context, message| async move { context.hand_back(&message).await },
-            );
-        } else {
-            self.settle(tag, REQUEUED);
+        // An ordered consumer's requeue closes the channel, which would count against those it keeps.
+        let must_copy =
+            self.context.source.is_ordered() && !self.context.source.shutdown().is_draining();
+        for &tag in &tags {
+            if must_copy
+                || self.ledger.get(tag).is_some_and(|held| hands_back_by_copy(&held.message))
+            {
+                self.settle_later(tag, |context, message| async move {
+                    context.hand_back_by_copy(&message).await
+                });
+            } else {
+                self.settle(tag, REQUEUED);
+            }
         }
+        !tags.is_empty()
     }
 
     fn settle_later<F>(&mut self, tag: u64, work: impl FnOnce(Arc<Context>, Message) -> F)

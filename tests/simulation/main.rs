@@ -68,6 +68,15 @@ fn nothing_is_lost() {
     println!("{seeds} seeds, {runs:?} handler runs");
 }
 
+/// Each of these once broke the promise.
+#[test]
+fn old_failures_stay_fixed() {
+    for seed in [1064, 5248, 14_736] {
+        let (scenario, record) = simulate(seed);
+        assert_eq!(audit::check(&scenario, &record), Ok(()), "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     for seed in 0..200 {

@@ -32,9 +32,12 @@ use crate::{
 #[derive(Clone)]
 pub struct RateLimitByKeyLayer<K> {
     key_of: KeyOf<K>,
-    limiter: Arc<dyn Fn(&K) -> Result<(), Duration> + Send + Sync>,
+    limiter: Limiter<K>,
     patience: Duration,
 }
+
+/// Takes a turn for a key, or says how long until there is one.
+type Limiter<K> = Arc<dyn Fn(&K) -> Result<(), Duration> + Send + Sync>;
 
 /// tokio's clock, so that the rate follows paused time.
 struct TokioClock;
