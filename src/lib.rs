@@ -1,5 +1,7 @@
 //! RabbitMQ message handling as tower middleware.
 
+pub mod replay;
+
 mod backoff;
 mod broker;
 mod consumer;
@@ -22,6 +24,10 @@ use tower_rabbitmq_layers::__private as private;
 #[doc(inline)]
 pub use tower_rabbitmq_layers::*;
 
+/// For the command, so that it reads durations as the settings do. Not covered by semver.
+#[cfg(feature = "settings")]
+#[doc(hidden)]
+pub use self::duration::parse_duration as __parse_duration;
 #[cfg(feature = "settings")]
 pub use self::settings::Settings;
 #[cfg(feature = "tls")]

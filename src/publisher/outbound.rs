@@ -22,7 +22,7 @@ pub(crate) struct Outbound {
     /// Calls of a publisher in progress, including those that wait for a permit.
     pub(super) callers: TaskTracker,
     pub(super) origin: String,
-    pub(super) max_message_size: usize,
+    pub(crate) max_message_size: usize,
     pub(super) metrics: PublishMetrics,
     /// By lane.
     outstanding: [TaskTracker; 2],

@@ -122,6 +122,12 @@ impl Settings {
         })
     }
 
+    /// Replaces the URL, say with one from the command line, and keeps the rest.
+    #[must_use]
+    pub fn with_url(self, url: &str) -> Self {
+        Self { url: Some(Secret::new(url)), ..self }
+    }
+
     /// A shutdown whose bound is `CONSUMER__SHUTDOWN_TIMEOUT`.
     pub fn shutdown(&self) -> ShutdownBuilder {
         Shutdown::builder()

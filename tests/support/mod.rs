@@ -66,7 +66,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         let mut pause = ms(10);
         while !holds().await {
             tokio::time::sleep(pause).await;
-            pause = pause.mul_f32(1.2).min(secs(2));
+            pause = pause.mul_f32(1.2).min(if is_paused { secs(2) } else { ms(200) });
         }
     };
     tokio::time::timeout(secs(if is_paused { 3600 } else { 200 }), polling)

@@ -1,0 +1,71 @@
+//! The command: see why messages failed, and replay them.
+
+mod args;
+mod commands;
+mod groups;
+mod terminal;
+
+use std::{io, time::Duration};
+
+use clap::Parser;
+use tower_rabbitmq::{Error, ErrorKind, Settings, Shutdown};
+
+use self::{args::Cli, commands::Session, terminal::printable};
+
+#[derive(Clone, Copy)]
+enum Exit {
+    Done = 0,
+    Failure = 1,
+    BadInput = 2,
+    NoSuchQueue = 3,
+    NothingMatched = 4,
+    Refused = 5,
+    Interrupted = 130,
+}
+
+struct Failed(Exit, String);
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::InvalidInput => Self(Exit::BadInput, error.to_string()),
+            ErrorKind::NotFound => Self(Exit::NoSuchQueue, error.to_string()),
+            ErrorKind::Shutdown => Self(Exit::Interrupted, error.to_string()),
+            ErrorKind::DeliveryLimit => Self(
+                Exit::Refused,
+                format!("{error}; to read it anyway, pass --risk-delivery-limit"),
+            ),
+            _ => Self(Exit::Failure, error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Failed {
+    fn from(error: io::Error) -> Self {
+        Self(Exit::Failure, error.to_string())
+    }
+}
+
+#[tokio::main]
+async fn main() {
+    let exit = run(Cli::parse()).await.unwrap_or_else(|Failed(exit, why)| {
+        eprintln!("tower-rabbitmq: {}", printable(&why, 2000));
+        exit
+    });
+    // Returning would wait for a question that nobody is going to answer.
+    std::process::exit(exit as i32);
+}
+
+async fn run(Cli { url, json, command }: Cli) -> Result<Exit, Failed> {
+    let settings = url.as_deref().into_iter().fold(Settings::from_env()?, Settings::with_url);
+    let broker = settings
+        .broker()
+        .name("tower-rabbitmq")
+        .startup_wait(Duration::ZERO)
+        .connect(&Shutdown::on_signal()?)
+        .await?;
+    let session = Session { broker, settings, json };
+    let result = session.run(command).await;
+    let closed = session.broker.close().await;
+    result.and_then(|exit| Ok(closed.map(|()| exit)?))
+}

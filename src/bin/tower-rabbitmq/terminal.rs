@@ -1,0 +1,90 @@
+//! Output that is safe on a terminal, whatever a message holds.
+
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+    time::Duration,
+};
+
+use comfy_table::{Table, presets::NOTHING};
+
+/// Control characters, and those that reorder or break lines unseen.
+fn is_unsafe(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// The first `most` characters, with the unsafe ones spelt out.
+pub(crate) fn printable(text: &str, most: usize) -> String {
+    let mut shown = String::new();
+    for (index, character) in text.chars().enumerate() {
+        match character {
+            _ if index == most => return shown + "…",
+            _ if is_unsafe(character) => shown.extend(character.escape_default()),
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// JSON escapes only the first 32 control characters. This escapes the rest, in whole lines of JSON.
+pub(crate) struct SafeJson<W: Write> {
+    output: W,
+    line: Vec<u8>,
+}
+
+impl<W: Write> SafeJson<W> {
+    pub(crate) fn new(output: W) -> Self {
+        Self { output, line: Vec::new() }
+    }
+}
+
+impl<W: Write> Write for SafeJson<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.line.extend_from_slice(bytes);
+        if self.line.ends_with(b"\n") {
+            let mut escaped = String::with_capacity(self.line.len());
+            for character in String::from_utf8_lossy(&self.line).chars() {
+                if character != '\n' && is_unsafe(character) {
+                    let _ = write!(escaped, "\\u{:04x}", u32::from(character));
+                } else {
+                    escaped.push(character);
+                }
+            }
+            self.line.clear();
+            self.output.write_all(escaped.as_bytes())?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}
+
+pub(crate) fn print_json(value: &serde_json::Value) -> io::Result<()> {
+    writeln!(SafeJson::new(io::stdout()), "{value}")
+}
+
+pub(crate) fn print_table<const N: usize>(
+    head: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut table = Table::new();
+    table
+        .load_style(NOTHING)
+        .set_header(head)
+        .add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell, 200))));
+    writeln!(io::stdout(), "{}", table.trim_fmt())
+}
+
+/// In its largest whole unit.
+pub(crate) fn age(age: Option<Duration>) -> String {
+    match age.map(|age| age.as_secs()) {
+        None => "?".to_owned(),
+        Some(seconds @ ..120) => format!("{seconds}s"),
+        Some(seconds @ ..7200) => format!("{}m", seconds / 60),
+        Some(seconds @ ..172_800) => format!("{}h", seconds / 3600),
+        Some(seconds) => format!("{}d", seconds / 86_400),
+    }
+}

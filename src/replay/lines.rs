@@ -1,0 +1,169 @@
+//! Export and import as JSON Lines.
+
+use std::io::{BufRead, Read, Seek, Write};
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Failures, Progress, State,
+    scan::{LARGEST_WINDOW, WINDOW_BYTES},
+};
+use crate::{
+    Error, ErrorKind, Properties,
+    consumer::copy::republishable,
+    error::Result,
+    private::binary,
+    transport::{Content, limits},
+};
+
+const FORMAT: u32 = 1;
+/// The largest body, at six characters for each escaped byte, with room for the headers.
+const LINE_BYTES_PER_BODY_BYTE: usize = 7;
+const SHORTEST_LINE_LIMIT: usize = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Line {
+    format: u32,
+    state: State,
+    #[serde(default)]
+    properties: Properties,
+    #[serde(with = "binary")]
+    body: Bytes,
+}
+
+impl Failures {
+    /// Writes each as a line of JSON, whole, and leaves them where they are. The writes block.
+    ///
+    /// # Errors
+    /// As [`for_each`](Self::for_each).
+    pub async fn export(&self, mut output: impl Write + Send) -> Result<Progress> {
+        let progress = self
+            .for_each(|failure| {
+                let (properties, body) =
+                    (failure.message.properties().clone(), failure.message.body().clone());
+                serde_json::to_writer(
+                    &mut output,
+                    &Line { format: FORMAT, state: failure.state, properties, body },
+                )?;
+                output.write_all(b"\n")
+            })
+            .await?;
+        output
+            .flush()
+            .map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot write", error))?;
+        Ok(progress)
+    }
+
+    /// Publishes the lines of an [export](Self::export) to the dead-letter and parked queues, which
+    /// must exist. It reads `input` twice, and the reads block: once to check it all, once to send.
+    /// Blank lines, CRLF and a byte-order mark are allowed. The filter and the limit do not apply.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidInput`], with the number of the first bad line, before anything is sent.
+    /// [`ErrorKind::Transfer`] if the broker refuses a line; those before it have been sent.
+    pub async fn import(&self, mut input: impl BufRead + Seek + Send) -> Result<Progress> {
+        let frame_size = self.broker.0.outbound.link.connected().await?.frame_size();
+        let (mut progress, mut queues) = (Progress::default(), std::collections::BTreeSet::new());
+        for line in self.read_lines(&mut input, frame_size) {
+            queues.insert(line?.1.routing_key);
+            progress.total += 1;
+        }
+        for queue in &queues {
+            self.require(queue).await?;
+        }
+
+        input.rewind().map_err(|error| {
+            Error::caused_by(ErrorKind::Transfer, "cannot read the input a second time", error)
+        })?;
+        let mut lines = self.read_lines(&mut input, frame_size);
+        while progress.matched < progress.total {
+            let (mut window, mut bytes) = (Vec::new(), 0);
+            while window.len() < LARGEST_WINDOW
+                && bytes < WINDOW_BYTES
+                && let Some(line) = lines.next()
+            {
+                let (number, content) = line?;
+                bytes += content.body.len();
+                window.push(async move {
+                    self.publish(|_| content)
+                        .await
+                        .map_err(|error| error.context(format_args!("line {number}")))
+                });
+            }
+            progress.interrupted = self.broker.shutdown().is_triggered();
+            if window.is_empty() || progress.interrupted {
+                break;
+            }
+            progress.seen += try_join_all(window).await?.len() as u64;
+            progress.matched = progress.seen;
+            self.report(progress);
+        }
+        Ok(progress)
+    }
+
+    fn read_lines(
+        &self,
+        mut input: impl BufRead + Send,
+        frame_size: usize,
+    ) -> impl Iterator<Item = Result<(usize, Content)>> + Send {
+        let max_body = self.broker.0.outbound.max_message_size;
+        let longest = max_body.saturating_mul(LINE_BYTES_PER_BODY_BYTE).max(SHORTEST_LINE_LIMIT);
+        let read = move |number| {
+            let mut text = String::new();
+            let line = match input.by_ref().take(longest as u64).read_line(&mut text) {
+                Ok(0) => return None,
+                Ok(length) if length >= longest => {
+                    Err(format!("it is longer than {longest} bytes"))
+                }
+                Ok(_) => {
+                    self.parse(text.trim_start_matches('\u{feff}').trim(), frame_size, max_body)
+                }
+                Err(error) => Err(error.to_string()),
+            };
+            let line = line.map_err(|why| Error::invalid(format_args!("line {number}: {why}")));
+            Some(line.map(|content| content.map(|content| (number, content))).transpose())
+        };
+        (1..).map_while(read).flatten()
+    }
+
+    fn parse(
+        &self,
+        text: &str,
+        frame_size: usize,
+        max_body: usize,
+    ) -> Result<Option<Content>, String> {
+        if text.is_empty() {
+            return Ok(None);
+        }
+        let line: Line = serde_json::from_str(text)
+            .map_err(|error| error.to_string().replace("at line 1 column", "at column"))?;
+        if line.format != FORMAT {
+            return Err(format!(
+                "it is in format {}, and this release reads format {FORMAT}",
+                line.format
+            ));
+        }
+        if line.body.len() > max_body {
+            return Err(format!(
+                "the body has {} bytes, and the limit is {max_body}",
+                line.body.len()
+            ));
+        }
+        // The broker's record of a death is the only reason that such a message has.
+        let mut properties = republishable(&line.properties);
+        for (name, value) in line
+            .properties
+            .headers
+            .iter()
+            .filter(|(name, _)| name.starts_with("x-") && name.contains("death"))
+        {
+            properties.headers.insert(name, value.clone());
+        }
+        let content = Content::to_queue(self.queue_of(line.state), properties, line.body);
+        limits::check(&content, frame_size).map_err(|error| error.to_string())?;
+        Ok(Some(content))
+    }
+}

@@ -1,0 +1,190 @@
+//! One pass over a queue, a window at a time, holding what it does not remove.
+//!
+//! Each window is a subscription of its own, cancelled before anything is acked, so the broker never
+//! sends more than one window's bodies.
+
+use std::{future::poll_fn, sync::Arc, time::Duration};
+
+use tokio::time::{sleep, timeout};
+
+use super::{Failure, State};
+use crate::{
+    Broker, Error, ErrorKind, Queue, Source,
+    error::Result,
+    topology::{Declaration, QUEUE_TYPE},
+    transport::{Channel, Connection, Event, SettleFrame, Settlement},
+};
+
+pub(super) const WINDOW_BYTES: usize = 4 << 20;
+pub(super) const LARGEST_WINDOW: usize = 500;
+/// The broker searches a channel's unacked messages for every ack, so each holds only so many.
+const HELD_BY_A_CHANNEL: usize = 2000;
+/// After this long with no delivery, it asks whether someone else has emptied the queue.
+const QUIET: Duration = Duration::from_millis(500);
+
+pub(super) struct Seen {
+    tag: u64,
+    pub(super) failure: Failure,
+}
+
+pub(super) struct Scan {
+    pub(super) state: State,
+    source: Source,
+    connection: Arc<dyn Connection>,
+    /// In the order of their messages; the last is in use.
+    channels: Vec<Box<dyn Channel>>,
+    held_by_last: usize,
+    held: u64,
+    remaining: u64,
+    window: usize,
+}
+
+impl Scan {
+    /// `None` if there is no such queue.
+    pub(super) async fn prepare(
+        broker: &Broker,
+        state: State,
+        queue: String,
+        risk_delivery_limit: bool,
+    ) -> Result<Option<Self>> {
+        let Some(status) = broker.queue_status(&queue).await? else { return Ok(None) };
+        let connection = broker.0.consuming.connected().await?;
+        if status.messages > 0 && !risk_delivery_limit {
+            require_classic(&*connection, &queue).await?;
+        }
+        let (source, remaining) =
+            (Source::new(queue, 1, broker.shutdown()), status.messages.into());
+        Ok(Some(Self {
+            state,
+            source,
+            connection,
+            channels: Vec::new(),
+            held_by_last: 0,
+            held: 0,
+            remaining,
+            window: 1,
+        }))
+    }
+
+    pub(super) fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    pub(super) async fn next_window(&mut self, at_most: u64) -> Result<Vec<Seen>> {
+        if self.channels.is_empty() || self.held_by_last >= HELD_BY_A_CHANNEL {
+            self.channels.push(self.connection.channel(self.source.queue()).await?);
+            self.held_by_last = 0;
+        }
+        let size = self.remaining.min(at_most).min(self.window as u64) as usize;
+        let seen = self.receive(size).await?;
+
+        // A short window means that the queue has run out.
+        self.remaining = if seen.len() < size { 0 } else { self.remaining - size as u64 };
+        (self.held, self.held_by_last) =
+            (self.held + seen.len() as u64, self.held_by_last + seen.len());
+        let largest = seen.iter().map(|it| it.failure.message.body().len()).max().unwrap_or(0);
+        self.window = (WINDOW_BYTES / largest.max(1)).clamp(1, LARGEST_WINDOW.min(4 * size));
+        Ok(seen)
+    }
+
+    async fn receive(&mut self, size: usize) -> Result<Vec<Seen>> {
+        let Self { state, source, connection, channels, .. } = self;
+        let mut seen = Vec::new();
+        let Some(channel) = channels.last_mut() else { return Ok(seen) };
+        channel.consume(size as u16);
+        let mut is_cancelling = false;
+        loop {
+            let has_run_out = match timeout(QUIET, poll_fn(|cx| channel.poll_event(cx))).await {
+                Ok(Event::Cancelled) => return Ok(seen),
+                Ok(Event::Lost(cause)) => return Err(cause),
+                Ok(Event::Subscribed) => false,
+                Ok(Event::Delivery(delivery)) => {
+                    let message = delivery
+                        .content
+                        .into_message()
+                        .redelivered(delivery.redelivered)
+                        .source(source.clone())
+                        .build();
+                    seen.push(Seen {
+                        tag: delivery.tag,
+                        failure: Failure { state: *state, message },
+                    });
+                    false
+                }
+                Err(_quiet) => {
+                    source.shutdown().is_triggered()
+                        || connection.queue_status(source.queue()).await?.messages == 0
+                }
+            };
+            if (has_run_out || seen.len() == size) && !std::mem::replace(&mut is_cancelling, true) {
+                channel.cancel();
+            }
+        }
+    }
+
+    /// Acks messages of the last window.
+    pub(super) fn remove<'a>(&mut self, messages: impl Iterator<Item = &'a Seen>) -> Result<()> {
+        self.check_channels()?;
+        let Some(channel) = self.channels.last_mut() else { return Ok(()) };
+        for seen in messages {
+            channel.settle(SettleFrame {
+                tag: seen.tag,
+                multiple: false,
+                settlement: Settlement::Ack,
+            });
+            (self.held, self.held_by_last) = (self.held - 1, self.held_by_last - 1);
+        }
+        Ok(())
+    }
+
+    /// Closing, unlike a nack, keeps the order on every kind of queue.
+    pub(super) async fn give_back(mut self) -> Result<()> {
+        let intact = self.check_channels();
+        let waiting = if self.held > 0 { self.depth().await? } else { 0 };
+        for channel in std::mem::take(&mut self.channels) {
+            channel.close().await;
+        }
+        // The queue takes them back a moment after the close. Another reader may take them again.
+        for _ in 0..100 {
+            if self.held == 0 || self.depth().await? >= waiting + self.held {
+                break;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        intact
+    }
+
+    async fn depth(&mut self) -> Result<u64> {
+        Ok(self.connection.queue_status(self.source.queue()).await?.messages.into())
+    }
+
+    /// What a closed channel held is at the head of the queue again, and would be seen twice.
+    fn check_channels(&self) -> Result<()> {
+        if self.channels.iter().all(|channel| channel.is_open()) {
+            return Ok(());
+        }
+        Err(Error::connection(
+            "the broker closed a channel, perhaps at its consumer timeout; nothing is lost, so run it again",
+        ))
+    }
+}
+
+/// AMQP tells a queue's type only by accepting or refusing a declaration.
+async fn require_classic(connection: &dyn Connection, queue: &str) -> Result<()> {
+    match connection
+        .declare(&Declaration::Queue(Queue::classic(queue).argument(QUEUE_TYPE, "classic")))
+        .await
+    {
+        Err(refusal)
+            if matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused) =>
+        {
+            Err(Error::new(
+                ErrorKind::DeliveryLimit,
+                format_args!(
+                    "{queue:?} may be a quorum queue, where each look counts towards the delivery limit, past which a message is dropped ({refusal})"
+                ),
+            ))
+        }
+        other => other,
+    }
+}
