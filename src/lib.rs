@@ -1,5 +1,44 @@
-//! RabbitMQ message handling as tower middleware.
+//! RabbitMQ message handling as tower middleware, with a shutdown that loses nothing.
+//!
+//! A [`Consumer`] feeds each delivery, as a [`Message`], to a tower service, and carries out the
+//! [`Outcome`]. [`handler`](handler()) makes the service of an async function, and layers such as
+//! [`RetryRungLayer`] wrap it. A [`Broker`] keeps the connections up, and one [`Shutdown`] drains it
+//! all. The [`guide`] is the manual.
+//!
+//! ```no_run
+//! use std::time::Duration;
+//! use tower_rabbitmq::*;
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), BoxError> {
+//!     let broker = Broker::connect("amqp://localhost", &Shutdown::on_signal()?).await?;
+//!     let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
+//!     broker.declare(Topology::new().work_queue("greetings", &policy)).await?;
+//!
+//!     let stack = tower::ServiceBuilder::new()
+//!         .layer(RetryRungLayer::new(policy))
+//!         .concurrency_limit(4)
+//!         .service(handler(|Json(name): Json<String>| async move { println!("hello, {name}") }));
+//!
+//!     Supervisor::new(&broker).consumer(Consumer::new(&broker, "greetings"), stack).run().await?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `amqp` | yes | RabbitMQ itself; without it only `memory://` connects |
+//! | `tls` | yes | `amqps://`, with rustls |
+//! | `http` | yes | [`Health`] as a tower HTTP service |
+//! | `settings` | yes | `Settings`, from `ACEMQ_` variables or serde |
+//! | `opentelemetry` | | W3C trace context on every message |
+//! | `protobuf` | | the `Protobuf` codec |
+//! | `governor` | | `RateLimitByKeyLayer` |
+//! | `cli` | | the `tower-rabbitmq` command |
 
+pub mod guide;
 pub mod replay;
 
 mod backoff;

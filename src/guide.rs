@@ -1,0 +1,41 @@
+//! The manual. Its links between pages work in the repository's `docs` folder.
+
+#[doc = include_str!("../docs/lifecycle.md")]
+pub mod lifecycle {}
+
+#[doc = include_str!("../docs/retries.md")]
+pub mod retries {}
+
+#[doc = include_str!("../docs/layers.md")]
+pub mod layers {}
+
+#[doc = include_str!("../docs/writing-a-layer.md")]
+pub mod writing_a_layer {}
+
+#[doc = include_str!("../docs/publishing.md")]
+pub mod publishing {}
+
+#[doc = include_str!("../docs/testing.md")]
+pub mod testing {}
+
+#[doc = include_str!("../docs/operations.md")]
+pub mod operations {}
+
+#[doc = include_str!("../docs/replay.md")]
+pub mod replay {}
+
+#[doc = include_str!("../docs/guarantees.md")]
+pub mod guarantees {}
+
+#[doc = include_str!("../docs/performance.md")]
+pub mod performance {}
+
+#[doc = include_str!("../docs/architecture.md")]
+pub mod architecture {}
+
+#[doc = include_str!("../docs/coming-from.md")]
+pub mod coming_from {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
