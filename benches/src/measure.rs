@@ -35,7 +35,7 @@ pub async fn measure(job: Job, url: &str) -> Result<Figures, BoxError> {
     let last_words = || {
         String::from_utf8_lossy(&output.stderr)
             .lines()
-            .last()
+            .rfind(|line| !line.starts_with("note:"))
             .map_or(output.status.to_string(), str::to_owned)
     };
     Ok(serde_json::from_slice(

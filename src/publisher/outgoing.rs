@@ -125,9 +125,9 @@ impl Outgoing {
     }
 
     /// Sets an application header. Names under `x-acemq-` and `tower-rabbitmq-` are reserved.
-    pub fn header(self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
-        let name = name.into();
-        if names::is_reserved(&name) {
+    pub fn header(self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
+        let name = name.as_ref();
+        if names::is_reserved(name) {
             return self.invalid(format_args!("the header name {name:?} is reserved"));
         }
         self.set(name, value)
@@ -156,7 +156,7 @@ impl Outgoing {
         Ok((exchange, routing_key, properties, body))
     }
 
-    fn set(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+    fn set(mut self, name: &str, value: impl Into<HeaderValue>) -> Self {
         self.content.properties.headers.insert(name, value);
         self
     }

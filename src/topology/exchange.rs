@@ -39,7 +39,7 @@ impl Exchange {
     }
 
     /// Sets an argument, such as `alternate-exchange`.
-    pub fn argument(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+    pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
         self.arguments.insert(name, value);
         self
     }

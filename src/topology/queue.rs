@@ -31,7 +31,7 @@ impl Queue {
     }
 
     /// Sets an argument, such as `x-max-length`.
-    pub fn argument(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+    pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
         self.arguments.insert(name, value);
         self
     }

@@ -50,7 +50,7 @@ async fn an_outage_pauses_the_consumer_and_dead_letters_nothing(world: &World) {
     let (health, begin) = (Health::new(&broker), tokio::time::Instant::now());
     let consumer = start(&broker, Consumer::new(&broker, "q").pause_after(pause_after), stack);
 
-    eventually("it probes", async || dependency.refused.load(SeqCst) >= 6 + probes).await;
+    eventually("it probes", async || dependency.refused.load(SeqCst) >= 7 + probes).await;
     assert!(!world.is_paused() || begin.elapsed() >= secs(600));
     let shown = r#""q": paused until its service is ready; "q": the circuit breaker is open"#;
     eventually("health shows it", async || health.report().await.detail() == shown).await;

@@ -4,7 +4,7 @@ use amqprs::{
     channel::{BasicAckArguments, BasicConsumeArguments, BasicQosArguments},
     connection::{Connection, OpenConnectionArguments},
 };
-use apalis::prelude::WorkerBuilder;
+use apalis::prelude::{TaskSink, WorkerBuilder};
 use apalis_amqp::{AmqpBackend, Config};
 use lapin::types::AMQPValue;
 use tower_rabbitmq::BoxError;
@@ -36,7 +36,9 @@ pub async fn apalis(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
             .declare_arguments
             .insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     }
-    let backend = AmqpBackend::<Order>::new_from_addr(url)?.with_config(config);
+    let mut backend = AmqpBackend::<Order>::new_from_addr(url)?.with_config(config);
+    // Version 1.0.0 panics in a worker that has not pushed anything. This one lands behind the rest.
+    backend.push(Order::new(meter.job.messages, meter.job.body_size)).await?;
     Ok(WorkerBuilder::new("bench")
         .backend(backend)
         .build(move |order: Order| async move { meter.handle(order) })

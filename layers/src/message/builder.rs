@@ -44,7 +44,7 @@ impl MessageBuilder {
     }
 
     /// Sets a header. Reserved names are allowed here.
-    pub fn header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
+    pub fn header(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
         self.properties.headers.insert(name, value);
         self
     }

@@ -1,14 +1,14 @@
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::binary;
+use super::{binary, names::intern};
 
 /// An AMQP field table: a message's headers, or a queue's arguments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Headers(BTreeMap<String, HeaderValue>);
+pub struct Headers(BTreeMap<Cow<'static, str>, HeaderValue>);
 
 impl Headers {
     /// An empty table.
@@ -24,10 +24,10 @@ impl Headers {
     /// Sets `name`, and returns the value that it had.
     pub fn insert(
         &mut self,
-        name: impl Into<String>,
+        name: impl AsRef<str>,
         value: impl Into<HeaderValue>,
     ) -> Option<HeaderValue> {
-        self.0.insert(name.into(), value.into())
+        self.0.insert(intern(name.as_ref()), value.into())
     }
 
     /// Removes `name`, and returns the value that it had.
@@ -42,7 +42,7 @@ impl Headers {
 
     /// The entries, sorted by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &HeaderValue)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value))
+        self.0.iter().map(|(name, value)| (&**name, value))
     }
 
     /// Whether there are no entries.
@@ -51,9 +51,14 @@ impl Headers {
     }
 }
 
-impl<K: Into<String>, V: Into<HeaderValue>> FromIterator<(K, V)> for Headers {
+impl<K: AsRef<str>, V: Into<HeaderValue>> FromIterator<(K, V)> for Headers {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
-        Self(entries.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        Self(
+            entries
+                .into_iter()
+                .map(|(name, value)| (intern(name.as_ref()), value.into()))
+                .collect(),
+        )
     }
 }
 

@@ -1,5 +1,7 @@
 //! Header names. Those under `x-acemq-` and `acemq-` are shared with AceMQ's libraries.
 
+use std::borrow::Cow;
+
 pub const ID: &str = "x-acemq-id";
 pub const TYPE: &str = "x-acemq-type";
 pub const VERSION: &str = "x-acemq-version";
@@ -27,4 +29,25 @@ pub const DELIVERY_COUNT: &str = "x-delivery-count";
 /// Whether `name` belongs to the library and not to the application.
 pub fn is_reserved(name: &str) -> bool {
     name.starts_with("x-acemq-") || name.starts_with("tower-rabbitmq-")
+}
+
+/// The names that are on nearly every message need no allocation.
+pub(super) fn intern(name: &str) -> Cow<'static, str> {
+    const COMMON: [&str; 11] = [
+        ID,
+        TYPE,
+        VERSION,
+        CORRELATION,
+        ATTEMPT,
+        FIRST_SEEN,
+        ORIGIN,
+        ERROR,
+        FIRST_EXCHANGE,
+        FIRST_ROUTING_KEY,
+        FAILED_ON,
+    ];
+    COMMON
+        .into_iter()
+        .find(|common| *common == name)
+        .map_or_else(|| name.to_owned().into(), Cow::Borrowed)
 }

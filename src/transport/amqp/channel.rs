@@ -9,12 +9,12 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture};
 use lapin::options::{BasicAckOptions, BasicNackOptions};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::mpsc::UnboundedReceiver};
 
-use super::{close_within_bound, encode::name, from_lapin, screen::Inbox};
+use super::{close_within_bound, encode::name, from_lapin};
 use crate::{
     Error,
-    transport::{Channel, Content, Delivery, Event, SettleFrame, Settlement},
+    transport::{Channel, Delivery, Event, SettleFrame, Settlement},
 };
 
 /// A channel keeps 32 commands in flight to a quorum queue, stashes the rest, and forgets the stash
@@ -26,17 +26,16 @@ enum Subscription {
     None,
     Opening(BoxFuture<'static, lapin::Result<lapin::Consumer>>),
     Open(lapin::Consumer),
-    /// The stream yields what it has buffered, and ends when the broker has answered.
     Cancelling(lapin::Consumer, Option<BoxFuture<'static, lapin::Result<()>>>),
 }
 
 pub(super) struct AmqpChannel {
     channel: Arc<lapin::Channel>,
     queue: String,
-    inbox: Inbox,
+    inbox: UnboundedReceiver<Delivery>,
     subscription: Subscription,
     cancel_wanted: bool,
-    last_tag: u64,
+    ended: Option<Event>,
     last_write: Option<BoxFuture<'static, lapin::Result<()>>>,
     recent_frames: VecDeque<Instant>,
     runtime: &'static Handle,
@@ -46,7 +45,7 @@ impl AmqpChannel {
     pub(super) fn new(
         channel: lapin::Channel,
         queue: &str,
-        inbox: Inbox,
+        inbox: UnboundedReceiver<Delivery>,
         runtime: &'static Handle,
     ) -> Self {
         Self {
@@ -55,7 +54,7 @@ impl AmqpChannel {
             inbox,
             subscription: Subscription::None,
             cancel_wanted: false,
-            last_tag: 0,
+            ended: None,
             last_write: None,
             recent_frames: VecDeque::with_capacity(BURST),
             runtime,
@@ -87,36 +86,13 @@ impl AmqpChannel {
                 consumer
             }
         };
-        Poll::Ready(Ok(match ready!(consumer.poll_next_unpin(cx)).transpose()? {
-            Some(delivery) => self.receive(delivery),
-            None if self.cancel_wanted => Event::Cancelled,
-            None => Event::Lost(Error::connection("the broker cancelled the subscription")),
+        // The stream only ever ends or fails: the screen has taken its deliveries.
+        let _ = ready!(consumer.poll_next_unpin(cx)).transpose()?;
+        Poll::Ready(Ok(if self.cancel_wanted {
+            Event::Cancelled
+        } else {
+            Event::Lost(Error::connection("the broker cancelled the subscription"))
         }))
-    }
-
-    fn receive(&mut self, delivery: lapin::message::Delivery) -> Event {
-        self.last_tag += 1;
-        // A gap would pair a body with another's properties, and let a coalesced ack cover it unseen.
-        let decoded =
-            self.inbox.lock().pop_front().filter(|_| delivery.delivery_tag == self.last_tag);
-        let Some(decoded) = decoded else {
-            return Event::Lost(Error::connection(format_args!(
-                "delivery {} is out of sequence",
-                delivery.delivery_tag
-            )));
-        };
-        let content = Content {
-            exchange: delivery.exchange.into(),
-            routing_key: delivery.routing_key.into(),
-            properties: decoded.properties,
-            body: delivery.data.into(),
-        };
-        Event::Delivery(Delivery {
-            tag: self.last_tag,
-            redelivered: delivery.redelivered,
-            content,
-            defect: decoded.defect,
-        })
     }
 
     fn linger(&self) -> Duration {
@@ -147,12 +123,32 @@ impl Channel for AmqpChannel {
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
-        let event = ready!(self.poll_subscription(cx))
-            .unwrap_or_else(|error| Event::Lost(from_lapin(error)));
-        if matches!(event, Event::Cancelled | Event::Lost(_)) {
-            self.subscription = Subscription::None;
+        let is_opening = matches!(self.subscription, Subscription::Opening(_));
+        if self.ended.is_none() && (is_opening || self.cancel_wanted || self.inbox.is_empty()) {
+            match self.poll_subscription(cx) {
+                Poll::Ready(Ok(Event::Subscribed)) => return Poll::Ready(Event::Subscribed),
+                Poll::Ready(end) => {
+                    self.ended = Some(end.unwrap_or_else(|error| Event::Lost(from_lapin(error))));
+                    self.subscription = Subscription::None;
+                }
+                // The screen can be ahead of lapin, and events must keep their order on the wire.
+                Poll::Pending if is_opening => return Poll::Pending,
+                Poll::Pending => {}
+            }
         }
-        Poll::Ready(event)
+        // An end comes after the deliveries that preceded it.
+        if self.inbox.is_empty()
+            && let Some(end) = self.ended.take()
+        {
+            return Poll::Ready(end);
+        }
+        match self.inbox.poll_recv(cx) {
+            Poll::Ready(Some(delivery)) => Poll::Ready(Event::Delivery(delivery)),
+            Poll::Ready(None) => {
+                Poll::Ready(Event::Lost(Error::connection("the channel was closed")))
+            }
+            Poll::Pending => Poll::Pending,
+        }
     }
 
     fn is_open(&self) -> bool {

@@ -15,7 +15,7 @@ use super::{
     close_within_bound,
     encode::{name, table},
     from_lapin, pump,
-    screen::{Inbox, Inboxes, Screen},
+    screen::{Inboxes, Screen},
     socket::{self, Plug},
 };
 use crate::{
@@ -187,10 +187,10 @@ impl Connection for AmqpConnection {
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>> {
         async move {
             let channel = self.lapin.create_channel().await.map_err(from_lapin)?;
-            let inbox = Inbox::default();
+            let (sender, inbox) = mpsc::unbounded_channel();
             let mut inboxes = self.inboxes.lock();
-            inboxes.retain(|_, inbox| Arc::strong_count(inbox) > 1);
-            inboxes.insert(channel.id(), inbox.clone());
+            inboxes.retain(|_, inbox| !inbox.is_closed());
+            inboxes.insert(channel.id(), sender);
             Ok(Box::new(AmqpChannel::new(channel, queue, inbox, self.runtime)) as _)
         }
         .boxed()

@@ -67,7 +67,7 @@ impl Reader {
 
     fn text(&mut self, name: &str) -> Option<String> {
         let raw = self.next(short)?;
-        text(&raw).map_err(|flaw| self.keep(name, raw, &flaw)).ok()
+        text(&raw).map(str::to_owned).map_err(|flaw| self.keep(name, raw, &flaw)).ok()
     }
 
     fn headers(&mut self) -> Option<Headers> {
@@ -76,12 +76,9 @@ impl Reader {
         let (mut unread, mut last_flaw) = (Vec::new(), None);
         while !input.is_empty() {
             let start = whole.len() - input.len();
-            match entry(&mut input, 0) {
-                Ok((name, value)) => drop(headers.insert(name, value)),
-                Err(flaw) => {
-                    unread.extend_from_slice(&whole[start..whole.len() - input.len()]);
-                    last_flaw = Some(flaw);
-                }
+            if let Err(flaw) = read_entry(&mut input, 0, &mut headers) {
+                unread.extend_from_slice(&whole[start..whole.len() - input.len()]);
+                last_flaw = Some(flaw);
             }
         }
         if let Some(flaw) = last_flaw {
@@ -97,12 +94,10 @@ impl Reader {
 }
 
 /// Moves past the whole entry, also when it is flawed.
-fn entry(input: &mut Bytes, depth: usize) -> Result<(String, HeaderValue), Flaw> {
-    let length = input.try_get_u8()?.into();
-    let name = input.get(..length).map_or(Err(TRUNCATED), text);
-    input.advance(length.min(input.len()));
-    let value = value(input, depth);
-    Ok((name?, value?))
+fn read_entry(input: &mut Bytes, depth: usize, table: &mut Headers) -> Result<(), Flaw> {
+    let (name, value) = (short(input), value(input, depth));
+    table.insert(text(&name?)?, value?);
+    Ok(())
 }
 
 fn value(input: &mut Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
@@ -126,8 +121,10 @@ fn value(input: &mut Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
         b'T' => HeaderValue::Timestamp(input.try_get_u64()?),
         b'S' => HeaderValue::String(long(input)?),
         b'x' => HeaderValue::Bytes(long(input)?),
-        b'A' => HeaderValue::Array(nested(input, depth, value)?),
-        b'F' => HeaderValue::Table(nested(input, depth, entry)?),
+        b'A' => HeaderValue::Array(nested(input, depth, |input, depth, all: &mut Vec<_>| {
+            value(input, depth).map(|item| all.push(item))
+        })?),
+        b'F' => HeaderValue::Table(nested(input, depth, read_entry)?),
         _ => {
             // Its length is unknown, so nothing after it can be trusted.
             input.clear();
@@ -136,16 +133,19 @@ fn value(input: &mut Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
     })
 }
 
-fn nested<T, C: FromIterator<T>>(
+fn nested<C: Default>(
     input: &mut Bytes,
     depth: usize,
-    item: fn(&mut Bytes, usize) -> Result<T, Flaw>,
+    read_item: fn(&mut Bytes, usize, &mut C) -> Result<(), Flaw>,
 ) -> Result<C, Flaw> {
-    let mut items = long(input)?;
+    let (mut items, mut all) = (long(input)?, C::default());
     if depth >= DEEPEST_NESTING {
         return Err(Flaw("nested too deep"));
     }
-    std::iter::from_fn(|| (!items.is_empty()).then(|| item(&mut items, depth + 1))).collect()
+    while !items.is_empty() {
+        read_item(&mut items, depth + 1, &mut all)?;
+    }
+    Ok(all)
 }
 
 fn short(input: &mut Bytes) -> Result<Bytes, Flaw> {
@@ -162,8 +162,8 @@ fn take(input: &mut Bytes, length: usize) -> Result<Bytes, Flaw> {
     if length <= input.len() { Ok(input.split_to(length)) } else { Err(TRUNCATED) }
 }
 
-fn text(raw: &[u8]) -> Result<String, Flaw> {
-    std::str::from_utf8(raw).ok().filter(|_| !raw.contains(&0)).map(str::to_owned).ok_or(NOT_TEXT)
+fn text(raw: &[u8]) -> Result<&str, Flaw> {
+    std::str::from_utf8(raw).ok().filter(|_| !raw.contains(&0)).ok_or(NOT_TEXT)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! RabbitMQ, through lapin. Nothing outside this folder names lapin.
 
 mod address;
+mod arriving;
 mod channel;
 mod connection;
 mod decode;

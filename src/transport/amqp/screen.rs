@@ -1,12 +1,13 @@
-//! Keeps the properties of deliveries from lapin.
+//! Takes deliveries off the socket before lapin sees them.
 //!
 //! lapin closes the whole connection over one message that it cannot parse: a property or routing
 //! key that is not UTF-8, deep nesting, or headers that the broker has grown past a frame. Each
 //! reconnect would then use up the delivery limit of that message's neighbours. So the screen reads
-//! every delivery's properties itself, leaves them in the channel's inbox, and shows lapin none.
+//! the frames of a delivery itself, leaves it in its channel's inbox, and passes on all the others.
+//! A delivery is therefore in the inbox before lapin hears of any cancel or close that followed it.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     io,
     pin::Pin,
     sync::Arc,
@@ -15,29 +16,28 @@ use std::{
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::mpsc::UnboundedSender,
+};
 use tokio_util::{io::poll_read_buf, sync::DropGuard};
 
-use super::{
-    decode::{self, Decoded},
-    socket::Io,
-};
+use super::{arriving::Arriving, socket::Io};
+use crate::transport::Delivery;
 
 const METHOD: u8 = 1;
 const CONTENT_HEADER: u8 = 2;
 const BODY: u8 = 3;
 const HEARTBEAT: u8 = 8;
 const FRAME_END: u8 = 0xCE;
+const HEARTBEAT_FRAME: [u8; 8] = [HEARTBEAT, 0, 0, 0, 0, 0, 0, FRAME_END];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 /// Type, channel and size.
 const FRAME_HEAD: usize = 7;
-/// Class, weight and body size, which come before the properties.
-const CONTENT_HEAD: usize = 12;
-const READ_SIZE: usize = 64 << 10;
+const READ_SIZE: usize = 128 << 10;
 
-/// One channel's properties, in the order of its deliveries.
-pub(super) type Inbox = Arc<Mutex<VecDeque<Decoded>>>;
-pub(super) type Inboxes = Arc<Mutex<HashMap<u16, Inbox>>>;
+/// By channel.
+pub(super) type Inboxes = Arc<Mutex<HashMap<u16, UnboundedSender<Delivery>>>>;
 
 pub(super) struct Screen {
     socket: Box<dyn Io>,
@@ -50,75 +50,81 @@ pub(super) struct Screen {
 struct Frames {
     screened: BytesMut,
     inboxes: Inboxes,
-    /// The channels whose next content header is a delivery's, with its routing key if unreadable.
-    delivering: Vec<(u16, Option<Bytes>)>,
+    /// Deliveries that lack frames. Those of different channels may be interleaved.
+    arriving: Vec<(u16, Arriving)>,
+    complete: Vec<(u16, Delivery)>,
 }
 
 impl Screen {
     /// `closed` drops when lapin is done with the socket.
     pub(super) fn new(socket: Box<dyn Io>, inboxes: Inboxes, closed: DropGuard) -> Self {
-        Self {
-            socket,
-            unscreened: BytesMut::new(),
-            frames: Frames { inboxes, ..Frames::default() },
-            _closed: closed,
-        }
+        let frames = Frames { inboxes, ..Frames::default() };
+        Self { socket, unscreened: BytesMut::new(), frames, _closed: closed }
     }
 }
 
 impl Frames {
     /// Takes every whole frame out of `input`.
     fn screen(&mut self, input: &mut BytesMut) -> io::Result<()> {
+        let not_amqp = || io::Error::other("the server does not speak AMQP 0-9-1 on this port");
+        let mut took_any = false;
         while let Some(mut head) = input.get(..FRAME_HEAD) {
             let (kind, channel, size) = (head.get_u8(), head.get_u16(), head.get_u32() as usize);
             if ![METHOD, CONTENT_HEADER, BODY, HEARTBEAT].contains(&kind) {
-                return Err(io::Error::other("the server does not speak AMQP 0-9-1 on this port"));
+                return Err(not_amqp());
             }
-            let Some(frame) = input.get_mut(..size.saturating_add(FRAME_HEAD + 1)) else { break };
-            let (length, payload) = (frame.len(), &mut frame[FRAME_HEAD..FRAME_HEAD + size]);
+            let Some(frame) = input.get(..size.saturating_add(FRAME_HEAD + 1)) else { break };
+            let payload = frame[FRAME_HEAD..].strip_suffix(&[FRAME_END]).ok_or_else(not_amqp)?;
+            if self.take(kind, channel, payload).ok_or_else(not_amqp)? {
+                took_any = true;
+            } else {
+                self.screened.put_slice(frame);
+            }
+            input.advance(FRAME_HEAD + size + 1);
+        }
 
-            if kind == METHOD && payload.starts_with(&BASIC_DELIVER) {
-                self.delivering.push((channel, mask_unreadable_routing_key(payload)));
-            }
-            match self.delivering.iter().position(|(delivering, _)| *delivering == channel) {
-                Some(index) if kind == CONTENT_HEADER && size >= CONTENT_HEAD => {
-                    let (_, raw_key) = self.delivering.swap_remove(index);
-                    self.withhold_properties(channel, payload, raw_key);
-                }
-                _ => self.screened.put_slice(frame),
-            }
-            input.advance(length);
+        // All at once, so that a consumer wakes once for a read.
+        let inboxes = self.inboxes.lock();
+        for (channel, delivery) in self.complete.drain(..) {
+            // With no inbox the channel is closing, which hands the delivery back.
+            let _ = inboxes.get(&channel).map(|inbox| inbox.send(delivery));
+        }
+        // A busy broker sends no heartbeats, and lapin would take the silence for a dead link.
+        if took_any {
+            self.screened.put_slice(&HEARTBEAT_FRAME);
         }
         Ok(())
     }
 
-    fn withhold_properties(&mut self, channel: u16, payload: &[u8], raw_key: Option<Bytes>) {
-        let (head, properties) = payload.split_at(CONTENT_HEAD);
-        let decoded = decode::properties(Bytes::copy_from_slice(properties), raw_key);
-        if let Some(inbox) = self.inboxes.lock().get(&channel) {
-            inbox.lock().push_back(decoded);
+    /// Whether the frame was part of a delivery; `None` if it was, and is malformed.
+    fn take(&mut self, kind: u8, channel: u16, payload: &[u8]) -> Option<bool> {
+        let index = self.arriving.iter().position(|(other, _)| *other == channel);
+        let index = match (kind, index, payload.strip_prefix(&BASIC_DELIVER)) {
+            (METHOD, None, Some(arguments)) => {
+                self.arriving.push((channel, Arriving::new(arguments)?));
+                return Some(true);
+            }
+            (CONTENT_HEADER, Some(index), _) => {
+                self.arriving[index].1.read_header(Bytes::copy_from_slice(payload))?;
+                index
+            }
+            (BODY, Some(index), _) => {
+                self.arriving[index].1.read_body(payload)?;
+                index
+            }
+            // Only a close can cut a delivery short.
+            (METHOD, Some(index), None) => {
+                self.arriving.swap_remove(index);
+                return Some(false);
+            }
+            (_, Some(_), _) => return None,
+            (_, None, _) => return Some(false),
+        };
+        if self.arriving[index].1.is_complete() {
+            self.complete.push((channel, self.arriving.swap_remove(index).1.into_delivery()));
         }
-        let no_properties = [0, 0];
-        self.screened.put_u8(CONTENT_HEADER);
-        self.screened.put_u16(channel);
-        self.screened.put_u32((CONTENT_HEAD + no_properties.len()) as u32);
-        self.screened.put_slice(head);
-        self.screened.put_slice(&no_properties);
-        self.screened.put_u8(FRAME_END);
+        Some(true)
     }
-}
-
-/// If the routing key of a `basic.deliver` is not UTF-8, overwrites what is not ASCII and returns the original.
-fn mask_unreadable_routing_key(method: &mut [u8]) -> Option<Bytes> {
-    let after_text = |at: usize| Some(at + 1 + usize::from(*method.get(at)?));
-    let tag_and_redelivered = 9;
-    let exchange = after_text(BASIC_DELIVER.len())? + tag_and_redelivered;
-    let key = after_text(exchange)?;
-    let key = method.get_mut(key + 1..)?;
-    std::str::from_utf8(key).err()?;
-    let original = Bytes::copy_from_slice(key);
-    key.iter_mut().filter(|byte| !byte.is_ascii()).for_each(|byte| *byte = b'?');
-    Some(original)
 }
 
 impl AsyncRead for Screen {
