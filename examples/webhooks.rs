@@ -1,10 +1,11 @@
 //! Sends webhooks through a gateway, politely: with limits for each host, the wait that a
 //! `Retry-After` asks for, and a breaker for when the gateway itself is down.
 //!
-//! Send `{"url": "http://example.test/hook", "payload": {}}` to the queue `webhooks`.
+//! Send `{"url": "http://example.test/hook", "payload": {}}` to the queue `webhooks`. The
+//! rate limit needs the feature `governor`.
 //!
 //! ```text
-//! cargo run --features governor --example webhooks -- http://127.0.0.1:3128
+//! cargo run --example webhooks -- http://127.0.0.1:3128
 //! ```
 
 use std::time::Duration;

@@ -18,7 +18,8 @@ use tracing_subscriber::{filter::LevelFilter, prelude::*};
 on_both!(
     metrics_count_what_the_consumer_did,
     one_trace_runs_from_the_publish_through_every_retry,
-    a_timeout_outside_the_retry_layer_is_warned_of_once
+    a_timeout_outside_the_retry_layer_is_warned_of_once,
+    a_batch_that_can_never_fill_is_warned_of_once
 );
 
 #[derive(Clone, Default)]
@@ -168,7 +169,7 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
 }
 
 async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
-    let (queue, (_, log)) = (world.unique("q"), &*RECORDED);
+    let (queue, _) = (world.unique("q"), &*RECORDED);
     let broker = world.with(Topology::new().queue(&queue)).await;
     world.send_numbers(&queue, 3).await;
     let stack = ServiceBuilder::new()
@@ -181,11 +182,21 @@ async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
     );
     world.wait_for_depth(&format!("{queue}.dlq"), 3).await;
     consumer.stop().await;
-    let log = String::from_utf8(log.0.lock().clone()).unwrap();
-    assert_eq!(
-        log.lines()
-            .filter(|line| line.contains(&queue) && line.contains("below the retry layer"))
-            .count(),
-        1
-    );
+    assert_eq!(logged(&queue, "below the retry layer"), 1);
+}
+
+async fn a_batch_that_can_never_fill_is_warned_of_once(world: &World) {
+    let (queue, _) = (world.unique("q"), &*RECORDED);
+    let broker = world.with(Topology::new().queue(&queue)).await;
+    world.send_numbers(&queue, 9).await;
+    let rejects = batch(|_: Vec<Bytes>| async { Outcome::reject("no") }).max_size(100);
+    let consumer = start(&broker, Consumer::new(&broker, &queue).prefetch(3), rejects);
+    world.wait_for_depth(&format!("{queue}.dlq"), 9).await;
+    consumer.stop().await;
+    assert_eq!(logged(&queue, "a prefetch of 3 can never fill a batch of 100"), 1);
+}
+
+fn logged(queue: &str, words: &str) -> usize {
+    let log = String::from_utf8(RECORDED.1.0.lock().clone()).unwrap();
+    log.lines().filter(|line| line.contains(queue) && line.contains(words)).count()
 }

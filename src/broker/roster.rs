@@ -83,9 +83,12 @@ impl Enrolment {
         self.roster.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
     }
 
-    /// Returns the activity before.
+    /// Returns the activity before. A failure is final.
     pub(crate) fn set(&self, activity: Activity) -> Option<Activity> {
-        self.update(|entry| Some(std::mem::replace(&mut entry.activity, activity)))
+        self.update(|entry| {
+            let has_failed = matches!(entry.activity, Activity::Failed(_));
+            (!has_failed).then(|| std::mem::replace(&mut entry.activity, activity))
+        })
     }
 }
 

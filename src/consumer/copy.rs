@@ -89,8 +89,7 @@ pub(super) fn shortened(reason: &str, room: usize) -> String {
         return reason.to_owned();
     }
     let Some(most) = most.checked_sub('…'.len_utf8()) else { return String::new() };
-    let end = (0..=most).rfind(|&end| reason.is_char_boundary(end)).unwrap_or(0);
-    format!("{}…", &reason[..end])
+    format!("{}…", &reason[..reason.floor_char_boundary(most)])
 }
 
 /// Writes down the defaults that would come out differently at the next hop.

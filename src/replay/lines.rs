@@ -36,6 +36,7 @@ struct Line {
 
 impl Failures {
     /// Writes each as a line of JSON, whole, and leaves them where they are. The writes block.
+    /// Dropping the future leaves the output unfinished, and the queues as they were.
     ///
     /// # Errors
     /// As [`for_each`](Self::for_each).
@@ -60,6 +61,7 @@ impl Failures {
     /// Publishes the lines of an [export](Self::export) to the dead-letter and parked queues, which
     /// must exist. It reads `input` twice, and the reads block: once to check it all, once to send.
     /// Blank lines, CRLF and a byte-order mark are allowed. The filter and the limit do not apply.
+    /// If the future is dropped, some lines may have been sent.
     ///
     /// # Errors
     /// [`ErrorKind::InvalidInput`], with the number of the first bad line, before anything is sent.

@@ -113,6 +113,7 @@ impl Failures {
     }
 
     /// The name and status of the queue, its dead-letter and parked queues, and the rungs of `policy`.
+    /// Dropping the future has no effect.
     ///
     /// # Errors
     /// As [`Broker::queue_status`].
@@ -130,6 +131,7 @@ impl Failures {
     }
 
     /// Calls `look` for each, and leaves them where they are. An error from it ends the walk.
+    /// Dropping the future puts back what it holds.
     ///
     /// # Errors
     /// That error; [`ErrorKind::NotFound`] if neither queue exists; [`ErrorKind::DeliveryLimit`]; or
@@ -143,6 +145,7 @@ impl Failures {
 
     /// Sends each back to the queue that it failed on, and no other, at attempt 1. Its first-seen
     /// time is kept, so an age limit still applies.
+    /// If the future is dropped, the last few may be in both queues.
     ///
     /// # Errors
     /// [`ErrorKind::Transfer`] if the queue refuses one. That one and the rest stay where they were.
@@ -152,6 +155,7 @@ impl Failures {
     }
 
     /// Deletes each, for good.
+    /// Dropping the future keeps those not yet reached.
     ///
     /// # Errors
     /// As [`for_each`](Self::for_each).

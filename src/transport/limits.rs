@@ -7,6 +7,7 @@ use crate::{HeaderValue, Headers, Properties, PublishError, PublishErrorKind};
 pub(crate) const LONGEST_NAME: usize = 255;
 /// lapin writes 64 levels. At two levels of JSON each, 60 keep an export readable by serde_json.
 pub(crate) const DEEPEST_NESTING: usize = 60;
+const LONGEST_EXPIRATION: u64 = 10 * 365 * 24 * 3600 * 1000;
 /// A frame's head and end, and a content header's class, weight, body size and flags.
 const FRAME_OVERHEAD: usize = 8 + 14;
 
@@ -39,8 +40,10 @@ pub(crate) fn check_name(name: &str) -> Result<(), String> {
 
 /// The size of the frame that carries `properties`, or why none can.
 pub(crate) fn properties_size(it: &Properties) -> Result<usize, String> {
-    if let Some(expiration) = it.expiration.as_ref().filter(|text| text.parse::<u64>().is_err()) {
-        return Err(format!("the expiration {expiration:?} is not a number of milliseconds"));
+    let is_valid =
+        |text: &str| text.parse::<u64>().is_ok_and(|millis| millis <= LONGEST_EXPIRATION);
+    if let Some(expiration) = it.expiration.as_ref().filter(|text| !is_valid(text)) {
+        return Err(format!("the expiration {expiration:?} is not milliseconds, up to ten years"));
     }
     if ["CC", "BCC"]
         .iter()

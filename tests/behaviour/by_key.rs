@@ -105,7 +105,6 @@ async fn a_slow_key_starves_no_other(world: &World) {
     consumer.stop().await;
 }
 
-#[cfg(feature = "governor")]
 #[tokio::test(start_paused = true)]
 async fn a_throttled_key_is_deferred_at_no_cost_and_starves_no_other() {
     let (world, (service, mut calls)) = (World::memory(), scripted());

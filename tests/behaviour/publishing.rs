@@ -219,7 +219,6 @@ async fn an_outage_makes_sent_messages_unknown_and_later_ones_not_sent() {
     assert_eq!((start.elapsed(), broker.blocked()), (secs(30), Blocked::Unknown));
 }
 
-#[cfg(feature = "protobuf")]
 #[tokio::test(start_paused = true)]
 async fn protobuf_goes_both_ways() {
     #[derive(prost::Message)]

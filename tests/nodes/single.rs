@@ -14,7 +14,7 @@ async fn a_restart_and_a_memory_alarm_lose_nothing() {
 
     for scenario in ["a broker restart", "a memory alarm"] {
         let world = node.world().await;
-        // A classic rung loses what expires while the node stops or starts.
+        // A classic rung passes a message on at most once, so it may lose one as the node stops or starts.
         world.with(Topology::new().replicated_work_queue("q", &Ledger::policy())).await;
         let mut ledger = Ledger::open(&world.url, true).await;
         let replicas = [ledger.replica(false).await, ledger.replica(false).await];

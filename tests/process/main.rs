@@ -6,5 +6,4 @@ mod support;
 mod drill;
 mod examples;
 mod restarts;
-#[cfg(feature = "governor")]
 mod webhooks;

@@ -13,9 +13,9 @@ use crate::{
 /// The grace, and the time for the last forwards.
 const ALLOWED_OVERRUN: Duration = Duration::from_millis(2500);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Record {
-    began: Instant,
+    began: Option<Instant>,
     pub(crate) story: Vec<String>,
     pub(crate) starts: Vec<Start>,
     pub(crate) successes: Vec<usize>,
@@ -36,34 +36,9 @@ pub(crate) struct Start {
 }
 
 impl Record {
-    pub(crate) fn new() -> Self {
-        let (
-            story,
-            starts,
-            successes,
-            queued,
-            settled,
-            failures,
-            longest_overrun,
-            protocol_errors,
-            open_connections,
-        ) = Default::default();
-        Self {
-            began: Instant::now(),
-            story,
-            starts,
-            successes,
-            queued,
-            settled,
-            failures,
-            longest_overrun,
-            protocol_errors,
-            open_connections,
-        }
-    }
-
     pub(crate) fn tell(&mut self, event: String) {
-        self.story.push(format!("{:>9} ms  {event}", self.began.elapsed().as_millis()));
+        let began = *self.began.get_or_insert_with(Instant::now);
+        self.story.push(format!("{:>9} ms  {event}", began.elapsed().as_millis()));
     }
 }
 

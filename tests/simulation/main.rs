@@ -59,7 +59,7 @@ fn nothing_is_lost() {
                     });
                     if let Err(broken) = verdict.unwrap_or_else(|_| Err("it panicked".to_owned())) {
                         next.store(seeds, Relaxed);
-                        panic!("{broken}\nreplay it: SIMULATION_SEED={seed} cargo test --all-features --test simulation");
+                        panic!("{broken}\nreplay it: SIMULATION_SEED={seed} cargo test --test simulation");
                     }
                 }
             });

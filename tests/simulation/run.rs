@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub(crate) async fn run(scenario: &Scenario) -> Record {
-    let (memory, record) = (MemoryBroker::new(), Arc::new(Mutex::new(Record::new())));
+    let (memory, record) = (MemoryBroker::new(), Arc::new(Mutex::new(Record::default())));
     let script = Script {
         scenario: Arc::new(scenario.clone()),
         record: record.clone(),

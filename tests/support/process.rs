@@ -19,7 +19,7 @@ pub fn example(name: &str) -> Command {
         std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
     assert!(
         path.exists(),
-        "{path:?} is missing: build it with `cargo build --all-features --examples`"
+        "{path:?} is missing: build it with `cargo build --workspace --examples`"
     );
     Command::new(path)
 }
