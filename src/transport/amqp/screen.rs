@@ -87,7 +87,9 @@ impl Frames {
         let inboxes = self.inboxes.lock();
         for (channel, delivery) in self.complete.drain(..) {
             // With no inbox the channel is closing, which hands the delivery back.
-            let _ = inboxes.get(&channel).map(|inbox| inbox.send(delivery));
+            if let Some(inbox) = inboxes.get(&channel) {
+                let _ = inbox.send(delivery);
+            }
         }
         // A busy broker sends no heartbeats, and lapin would take the silence for a dead link.
         if took_any {
