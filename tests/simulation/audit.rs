@@ -95,6 +95,9 @@ fn check_message(scenario: &Scenario, record: &Record, message: usize) -> Result
         "message {message} has {ends} ends with no fault"
     );
 
+    if scenario.may_time_out_before_any_start() {
+        return Ok(());
+    }
     let ran: Vec<_> = record
         .starts
         .iter()

@@ -1,6 +1,7 @@
 //! Seeded runs on the memory broker under paused time, each held to the promise.
 //!
-//! `SIMULATION_SEEDS` sets how many (2,000), and `SIMULATION_SEED` replays one and prints its story.
+//! It runs the seeds from `SIMULATION_FROM` (0) up to `SIMULATION_SEEDS` (2,000). `SIMULATION_SEED`
+//! replays one and prints its story.
 
 mod audit;
 mod run;
@@ -46,8 +47,11 @@ fn nothing_is_lost() {
         return audit::check(&scenario, &record).unwrap();
     }
 
-    let (seeds, next, runs) =
-        (setting("SIMULATION_SEEDS").unwrap_or(2000), AtomicU64::new(0), AtomicU64::new(0));
+    let (seeds, next, runs) = (
+        setting("SIMULATION_SEEDS").unwrap_or(2000),
+        AtomicU64::new(setting("SIMULATION_FROM").unwrap_or(0)),
+        AtomicU64::new(0),
+    );
     std::thread::scope(|threads| {
         for _ in 0..std::thread::available_parallelism().unwrap().get() {
             threads.spawn(|| {
@@ -65,7 +69,7 @@ fn nothing_is_lost() {
             });
         }
     });
-    println!("{seeds} seeds, {runs:?} handler runs");
+    println!("{runs:?} handler runs, in the seeds up to {seeds}");
 }
 
 /// Each of these once broke the promise.

@@ -139,6 +139,19 @@ impl Scenario {
         }
     }
 
+    /// The stated exception: until a consumer has started a message it cannot tell queueing from a slow
+    /// handler. Its first message fails to start only if the channel is lost at once.
+    pub(crate) fn may_time_out_before_any_start(&self) -> bool {
+        let mut faults = self.lives.iter().flat_map(|life| &life.faults);
+        self.layers.iter().any(|layer| matches!(layer, Layer::Timeout(_)))
+            && faults.any(|fault| {
+                matches!(
+                    fault,
+                    (Duration::ZERO, _, Fault::Cut | Fault::Outage | Fault::CancelConsumer)
+                )
+            })
+    }
+
     pub(crate) fn has_faults(&self) -> bool {
         self.lives.iter().any(|life| !life.faults.is_empty())
     }

@@ -1,4 +1,4 @@
-// return `()`, `Outcome`, or a `Result`
+// it returns `()`, `Outcome`, or a `Result`
 use tower_rabbitmq::*;
 
 async fn place() -> bool {
