@@ -85,7 +85,7 @@ pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
         meter.begin();
         let sends =
             stream::iter(0..job.messages).map(|id| publish_order(&publishing, id, job.body_size));
-        return sends.buffered(1000).try_for_each(async |()| Ok(meter.tick())).await;
+        return sends.buffered(1000).map_ok(|()| meter.tick()).try_collect::<()>().await;
     }
 
     let consuming = channel(url, false).await?;

@@ -56,7 +56,8 @@ pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
             stream::iter(0..job.messages)
                 .map(send)
                 .buffered(1000)
-                .try_for_each(async |()| Ok(meter.tick()))
+                .map_ok(|()| meter.tick())
+                .try_collect::<()>()
                 .await?;
         }
         Work::Drain { consumers } => drain(&broker, consumers, job.prefetch).await?,
