@@ -46,8 +46,9 @@ mod broker;
 mod consumer;
 #[cfg(feature = "settings")]
 mod duration;
-mod error;
 mod health;
+mod link;
+mod outbound;
 mod publisher;
 mod secret;
 #[cfg(feature = "settings")]
@@ -59,7 +60,6 @@ mod transport;
 mod watched;
 mod wire;
 
-use tower_rabbitmq_layers::__private as private;
 #[doc(inline)]
 pub use tower_rabbitmq_layers::*;
 
@@ -72,14 +72,18 @@ pub use self::settings::Settings;
 #[cfg(feature = "tls")]
 pub use self::transport::amqp::Tls;
 pub use self::{
-    broker::{Blocked, Broker, BrokerBuilder, ConnectionRole, Event, Events},
-    consumer::{Consumer, QueueReport, Report},
-    error::{Error, ErrorKind},
+    broker::{Broker, BrokerBuilder},
+    consumer::Consumer,
     health::{Health, HealthReport, HealthStatus},
-    publisher::{Outgoing, PublishError, PublishErrorKind, Publisher},
+    link::{Blocked, Event, Events},
+    publisher::Publisher,
     supervisor::Supervisor,
     topology::{Exchange, Queue, QueueStatus, Topology},
-    transport::memory::{MemoryBroker, PublishFault},
+    transport::{
+        ConnectionRole,
+        memory::{MemoryBroker, PublishFault},
+    },
+    wire::{Error, ErrorKind, QueueReport, Report},
 };
 
 /// Property tests run the same cases every time, unless `PROPTEST_RNG_SEED` says otherwise.

@@ -2,12 +2,15 @@ use std::fmt;
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio_util::task::AbortOnDropHandle;
+use tower_rabbitmq_layers::{
+    BoxError, Stack,
+    driver::{Stage, reached},
+};
 
 use crate::{
-    BoxError, Broker, Consumer, Error, ErrorKind, Report, Stack,
-    consumer::Tally,
-    error::Result,
-    private::{Stage, reached},
+    broker::Broker,
+    consumer::Consumer,
+    wire::{Error, ErrorKind, Report, Reports, Result},
 };
 
 /// Runs consumers and tasks of your own until the shutdown, so that the failure of any drains them
@@ -95,12 +98,12 @@ impl Supervisor {
     /// # Errors
     /// The first failure, or a drain cut short. The error has the [report](Error::report) of all queues.
     pub async fn run(mut self) -> Result<Report> {
-        let mut tally = Tally::default();
+        let mut reports = Reports::default();
         while let Some(result) = self.members.next().await {
-            tally.add(result);
+            reports.add(result);
         }
-        tally.add(self.broker.close().await.map(|()| Report::default()));
-        tally.into_result()
+        reports.add(self.broker.close().await.map(|()| Report::default()));
+        reports.into_result()
     }
 }
 

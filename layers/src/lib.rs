@@ -26,24 +26,22 @@ pub mod breaker;
 pub mod dead_letter;
 pub mod dedup;
 pub mod drain_guard;
+pub mod driver;
 pub mod extract;
+pub mod format;
 pub mod from_fn;
 pub mod handler;
 pub mod keyed;
 pub mod park;
 pub mod retry;
 
-#[doc(hidden)]
-#[path = "private.rs"]
-pub mod __private;
 mod accessors;
-mod background;
-mod clock;
 mod codec;
 mod decide;
 mod dispatch;
 mod message;
 mod outcome;
+mod outgoing;
 mod router;
 mod shutdown;
 mod stack;
@@ -71,6 +69,7 @@ pub use self::{
     },
     outcome::classify::catch_panic,
     outcome::{Destination, MarkedError, Outcome, Verdict, fatal, retry_after, unreadable},
+    outgoing::{Outgoing, PublishError, PublishErrorKind},
     park::ParkLayer,
     retry::{RetryPolicy, RetryRungLayer},
     router::Router,

@@ -4,7 +4,7 @@
 
 pub use tower_rabbitmq_layers::{
     Degradation, Destination, FromMessage, Message, Outcome, Source, Stack, Verdict, catch_panic,
-    handler,
+    format, handler,
 };
 
 #[path = "../src/accessors.rs"]

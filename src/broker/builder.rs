@@ -1,72 +1,71 @@
 use std::{sync::Arc, time::Duration};
 
+use tower_rabbitmq_layers::Shutdown;
+
 use super::Broker;
-use crate::{MemoryBroker, Shutdown, error::Result, secret::Secret, transport::Transport};
+use crate::{
+    outbound::Limits,
+    secret::Secret,
+    transport::{Config, Transport, memory::MemoryBroker},
+    wire::Result,
+};
 
 /// Sets up a [`Broker`]. See [`Broker::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
-#[cfg_attr(not(feature = "amqp"), allow(dead_code))]
 pub struct BrokerBuilder {
-    pub(crate) urls: Secret,
-    pub(crate) name: String,
-    pub(crate) username: Option<String>,
-    pub(crate) password: Option<Secret>,
-    pub(crate) virtual_host: Option<String>,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) startup_wait: Duration,
-    pub(crate) confirm_timeout: Duration,
-    pub(crate) max_outstanding: usize,
-    pub(crate) max_message_size: usize,
-    #[cfg(feature = "tls")]
-    pub(crate) tls: Option<crate::Tls>,
+    pub(super) connection: Config,
+    pub(super) limits: Limits,
+    pub(super) startup_wait: Duration,
 }
 
 impl BrokerBuilder {
     pub(super) fn new(urls: &str) -> Self {
-        Self {
+        let connection = Config {
             urls: Secret::new(urls.trim()),
             name: "acemq".to_owned(),
             username: None,
             password: None,
             virtual_host: None,
             connect_timeout: Duration::from_secs(10),
-            startup_wait: Duration::from_secs(10),
+            #[cfg(feature = "tls")]
+            tls: None,
+        };
+        let limits = Limits {
             confirm_timeout: Duration::from_secs(30),
             max_outstanding: 1000,
             max_message_size: 16 << 20,
-            #[cfg(feature = "tls")]
-            tls: None,
-        }
+        };
+        Self { connection, limits, startup_wait: Duration::from_secs(10) }
     }
 
     /// The service's name, in the broker's list of connections and in the origin of what it publishes.
     pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = name.into();
+        self.connection.name = name.into();
         self
     }
 
     /// The login, in place of the URL's.
     pub fn username(mut self, username: impl Into<String>) -> Self {
-        self.username = Some(username.into());
+        self.connection.username = Some(username.into());
         self
     }
 
     /// The password, in place of the URL's. It needs no escaping.
     pub fn password(mut self, password: impl Into<String>) -> Self {
-        self.password = Some(Secret::new(password));
+        self.connection.password = Some(Secret::new(password));
         self
     }
 
     /// The virtual host, in place of the URL's.
     pub fn virtual_host(mut self, virtual_host: impl Into<String>) -> Self {
-        self.virtual_host = Some(virtual_host.into());
+        self.connection.virtual_host = Some(virtual_host.into());
         self
     }
 
     /// How long one attempt on one URL may take. The default is 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
+        self.connection.connect_timeout = timeout;
         self
     }
 
@@ -80,27 +79,27 @@ impl BrokerBuilder {
     /// How long a publish or a forward may wait for a connection and its confirm. The default is
     /// 30 s, and the most a day.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
-        self.confirm_timeout = timeout.min(Duration::from_secs(24 * 3600));
+        self.limits.confirm_timeout = timeout.min(Duration::from_secs(24 * 3600));
         self
     }
 
     /// How many publishes may await a confirm before the next has to wait, from 1 to a million.
     /// The default is 1,000.
     pub fn max_outstanding_publishes(mut self, most: usize) -> Self {
-        self.max_outstanding = most.clamp(1, 1_000_000);
+        self.limits.max_outstanding = most.clamp(1, 1_000_000);
         self
     }
 
     /// The broker's `max_message_size`, if it is not 16 MiB. A larger body is refused unsent.
     pub fn max_message_size(mut self, bytes: usize) -> Self {
-        self.max_message_size = bytes;
+        self.limits.max_message_size = bytes;
         self
     }
 
     /// The certificates for `amqps://` URLs.
     #[cfg(feature = "tls")]
-    pub fn tls(mut self, tls: crate::Tls) -> Self {
-        self.tls = Some(tls);
+    pub fn tls(mut self, tls: crate::transport::amqp::Tls) -> Self {
+        self.connection.tls = Some(tls);
         self
     }
 
@@ -110,7 +109,8 @@ impl BrokerBuilder {
     /// At once for a bad URL, a refused login or a bad certificate; after the
     /// [`startup_wait`](Self::startup_wait) for a broker that is away; and if the shutdown begins first.
     pub async fn connect(self, shutdown: &Shutdown) -> Result<Broker> {
-        let memory = self.urls.expose().strip_prefix("memory://").map(MemoryBroker::named);
+        let memory =
+            self.connection.urls.expose().strip_prefix("memory://").map(MemoryBroker::named);
         let transport = match memory.clone() {
             Some(memory) => Arc::new(memory),
             None => self.amqp()?,
@@ -120,9 +120,9 @@ impl BrokerBuilder {
 
     fn amqp(&self) -> Result<Arc<dyn Transport>> {
         #[cfg(feature = "amqp")]
-        return Ok(Arc::new(crate::transport::amqp::Amqp::new(self)?));
+        return Ok(Arc::new(crate::transport::amqp::Amqp::new(&self.connection)?));
         #[cfg(not(feature = "amqp"))]
-        Err(crate::Error::invalid(
+        Err(crate::wire::Error::invalid(
             "without tower-rabbitmq's `amqp` feature the broker URL must be memory://",
         ))
     }

@@ -1,39 +1,40 @@
+//! The handle that an application holds: both connections, and what is declared and running on them.
+
 mod builder;
-pub(crate) mod declared;
-mod events;
-mod link;
-pub(crate) mod roster;
+pub(crate) mod registry;
 
 use std::{borrow::Borrow, fmt, sync::Arc};
 
-pub(crate) use self::link::Link;
-pub use self::{
-    builder::BrokerBuilder,
-    events::{Blocked, ConnectionRole, Event, Events},
+use tower_rabbitmq_layers::{
+    Shutdown,
+    driver::{Stage, reached, released},
+    format::limits::check_name,
 };
-use self::{declared::Declared, events::Announcer, link::Dialer, roster::Roster};
+
+pub use self::builder::BrokerBuilder;
+use self::registry::Registry;
 use crate::{
-    Error, ErrorKind, MemoryBroker, Publisher, QueueStatus, Shutdown, Topology,
     backoff::Backoff,
-    error::Result,
-    private::{Stage, reached, released},
-    publisher::Outbound,
-    transport::{Connection, Transport, limits::check_name},
+    link::{Announcer, Blocked, Declared, Dialer, Events, Link, declared},
+    outbound::Outbound,
+    topology::{QueueStatus, Topology},
+    transport::{Connection, ConnectionRole, Transport, memory::MemoryBroker},
+    wire::{Error, ErrorKind, Result},
 };
 
 /// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
 /// topology and the subscriptions. Clones share it.
 #[derive(Clone)]
-pub struct Broker(pub(crate) Arc<Shared>);
+pub struct Broker(Arc<Shared>);
 
-pub(crate) struct Shared {
-    pub(crate) name: String,
-    pub(crate) shutdown: Shutdown,
-    pub(crate) consuming: Link,
-    pub(crate) outbound: Outbound,
-    pub(crate) declared: Arc<Declared>,
-    pub(crate) roster: Roster,
-    pub(crate) events: Announcer,
+struct Shared {
+    name: String,
+    shutdown: Shutdown,
+    consuming: Link,
+    outbound: Outbound,
+    declared: Arc<Declared>,
+    registry: Registry,
+    events: Announcer,
     memory: Option<MemoryBroker>,
 }
 
@@ -67,12 +68,12 @@ impl Broker {
         let consuming = link(ConnectionRole::Consuming, Some(declared.clone())).await?;
         let publishing = link(ConnectionRole::Publishing, None).await?;
         Ok(Self(Arc::new(Shared {
-            name: options.name.clone(),
+            name: options.connection.name.clone(),
             shutdown: shutdown.clone(),
             consuming,
-            outbound: Outbound::new(publishing, options),
+            outbound: Outbound::new(publishing, &options.connection.name, &options.limits),
             declared,
-            roster: Roster::default(),
+            registry: Registry::default(),
             events,
             memory,
         })))
@@ -126,18 +127,13 @@ impl Broker {
         }
     }
 
-    /// A publisher. All of a broker's publishers share one limit on outstanding confirms.
-    pub fn publisher(&self) -> Publisher {
-        Publisher::new(self.clone())
-    }
-
     /// Resolves once every [`Consumer`](crate::Consumer) made so far has subscribed. Dropping the
     /// future has no effect.
     ///
     /// # Errors
     /// If one of them has failed, or the shutdown begins first.
     pub async fn subscribed(&self) -> Result<()> {
-        until(&self.0.shutdown, Stage::Triggered, self.0.roster.all_started()).await
+        until(&self.0.shutdown, Stage::Triggered, self.0.registry.all_started()).await
     }
 
     /// What happens to the connections and subscriptions from now on.
@@ -183,7 +179,7 @@ impl Broker {
         let _ = until(shutdown, Stage::GraceOver, finished).await;
         // Consumers end by themselves soon after, and still need the connections until they do.
         let consumers = async {
-            self.0.roster.none_running().await;
+            self.0.registry.none_running().await;
             Ok(())
         };
         let _ = until(shutdown, Stage::Closed, consumers).await;
@@ -199,8 +195,33 @@ impl Broker {
         }
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn consuming(&self) -> &Link {
+        &self.0.consuming
+    }
+
+    pub(crate) fn outbound(&self) -> &Outbound {
+        &self.0.outbound
+    }
+
+    pub(crate) fn declared(&self) -> &Declared {
+        &self.0.declared
+    }
+
+    pub(crate) fn registry(&self) -> &Registry {
+        &self.0.registry
+    }
+
+    pub(crate) fn announcer(&self) -> &Announcer {
+        &self.0.events
+    }
+
     /// Makes a call that is safe to repeat, on the consuming connection, through any outage.
-    pub(crate) async fn call<T, F>(&self, call: impl Fn(Arc<dyn Connection>) -> F) -> Result<T>
+    async fn call<T, F>(&self, call: impl Fn(Arc<dyn Connection>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{Destination, Outcome, Verdict, private::is_fatal, telemetry::Fate};
+use tower_rabbitmq_layers::{Destination, Outcome, Verdict, driver::is_fatal};
+
+use crate::telemetry::Fate;
 
 const DEFER_PAUSE: Duration = Duration::from_millis(100);
 

@@ -7,6 +7,7 @@
 use std::{sync::Arc, task, time::Duration};
 
 use tower::BoxError;
+use tower_rabbitmq_layers::{Verdict, catch_panic};
 
 use super::{
     Context, Stack,
@@ -15,7 +16,7 @@ use super::{
     session::{Intake, Session, Ticket},
     timer::Timer,
 };
-use crate::{Verdict, broker::roster::Activity, catch_panic};
+use crate::broker::registry::Activity;
 
 /// How long a suspect waits for other handlers, and they for it. Either may never return.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -120,7 +121,7 @@ impl Admission {
         if !self.unready.poll(self.context.options.pause_after, cx) {
             return false;
         }
-        if !matches!(self.context.roster.set(Activity::Paused), Some(Activity::Paused)) {
+        if !matches!(self.context.registry.set(Activity::Paused), Some(Activity::Paused)) {
             tracing::warn!(
                 queue = self.context.source.queue(),
                 "the service is not ready; pausing"

@@ -1,13 +1,16 @@
 //! The properties of a forwarded copy: the delivery's own, made safe to publish again.
 
-use super::action::Forward;
-use crate::{
+use tower_rabbitmq_layers::{
     Destination, HeaderValue, Headers, Message, Properties,
-    private::names,
-    telemetry::Fate,
-    transport::limits::{check_name, entry_size, properties_size},
-    wire::{PERSISTENT, epoch_millis},
+    format::{
+        epoch_millis,
+        limits::{check_name, entry_size, properties_size},
+        names,
+    },
 };
+
+use super::action::Forward;
+use crate::{telemetry::Fate, wire::republishable};
 
 const LONGEST_REASON: usize = 4096;
 /// Room for the delivery count that a queue adds.
@@ -49,38 +52,6 @@ pub(super) fn annotated(
         copy.headers.insert(names::ERROR, shortened(&forward.outcome.reason(), room));
     }
     Some(copy)
-}
-
-/// The copy with nothing added. It is no larger than what was first published, so it fits.
-pub(crate) fn bare(message: &Message, frame_size: usize) -> Properties {
-    let mut copy = republishable(message.properties());
-    if properties_size(&copy).is_ok_and(|size| size > frame_size) {
-        copy.headers
-            .retain(|name, _| ![names::USER_ID, names::EXPIRATION, names::CC].contains(&name));
-        copy.delivery_mode = message.properties().delivery_mode;
-    }
-    copy
-}
-
-/// Moves into headers what would make the broker refuse, expire or multiply a copy, and drops the
-/// broker's own counts, which it would not continue.
-pub(crate) fn republishable(original: &Properties) -> Properties {
-    let mut copy = original.clone();
-    copy.delivery_mode = Some(PERSISTENT);
-    let moved = [
-        (names::USER_ID, copy.user_id.take().map(HeaderValue::from)),
-        (names::EXPIRATION, copy.expiration.take().map(HeaderValue::from)),
-        (names::CC, copy.headers.remove("CC")),
-    ];
-    for (name, value) in moved.into_iter().filter_map(|(name, value)| Some((name, value?))) {
-        copy.headers.insert(name, value);
-    }
-    copy.headers.retain(|name, _| {
-        !(["BCC", "x-death", "x-acquired-count", names::DELIVERY_COUNT].contains(&name)
-            || name.starts_with("x-first-death-")
-            || name.starts_with("x-last-death-"))
-    });
-    copy
 }
 
 pub(super) fn shortened(reason: &str, room: usize) -> String {

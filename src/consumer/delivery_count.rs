@@ -4,7 +4,7 @@
 //! exchange. Our own hand-backs stop adding to the count at 2, so a higher one comes from lost
 //! channels, and most likely from a process that died with the message in its prefetch window.
 
-use crate::Message;
+use tower_rabbitmq_layers::Message;
 
 const HANDED_BACK_BY_COPY: u32 = 2;
 const SUSPECT: u32 = 3;

@@ -8,9 +8,10 @@ use std::{
 };
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::driver::{Stage, reached};
 
-use super::{QueueReport, Worker, session::Intake, timer::Timer};
-use crate::private::{Stage, reached};
+use super::{Worker, session::Intake, timer::Timer};
+use crate::wire::QueueReport;
 
 /// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go.
 const ACK_GATHERING: Duration = Duration::from_millis(20);

@@ -1,9 +1,13 @@
 //! Carries out everything but a plain ack. The one rule: a delivery is acked only after its copy
 //! has been confirmed. Any other end hands it back.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tokio::time::sleep;
+use tower_rabbitmq_layers::{
+    Destination, Message, Outcome, Properties, PublishError, PublishErrorKind,
+    driver::{Stage, reached},
+};
 
 use super::{
     Context,
@@ -12,12 +16,11 @@ use super::{
     delivery_count::{hands_back_by_copy, is_held_after_failure},
 };
 use crate::{
-    Destination, Message, Outcome, Properties, PublishError, PublishErrorKind,
     backoff::Backoff,
-    broker::declared::declare_available,
-    private::{Stage, reached},
+    link::declared::declare_available,
     telemetry::Fate,
-    transport::{Content, Lane, Settlement},
+    transport::Settlement,
+    wire::{Content, bare},
 };
 
 /// Before a requeue that may well be followed by another.
@@ -33,6 +36,12 @@ enum Failure {
     Publish(PublishError),
     /// The message's own headers leave no room for ours.
     NoRoom,
+}
+
+impl From<PublishError> for Failure {
+    fn from(error: PublishError) -> Self {
+        Self::Publish(error)
+    }
 }
 
 impl Context {
@@ -140,7 +149,7 @@ impl Context {
         };
         let declaring = async {
             let _one_at_a_time = self.declaring.lock().await;
-            let connection = self.broker.0.consuming.current()?;
+            let connection = self.broker.consuming().current()?;
             declare_available(&*connection, &steps).await
         };
         match declaring.await {
@@ -153,21 +162,19 @@ impl Context {
     }
 
     async fn send(&self, message: &Message, forward: &Forward) -> Result<(), Failure> {
-        let outbound = &self.broker.0.outbound;
-        let deadline = outbound.deadline();
-        let connection = outbound.connection(deadline).await.map_err(Failure::Publish)?;
-        let properties = match copy::annotated(message, forward, connection.frame_size()) {
-            Some(properties) => properties,
-            None if forward.is_retry() || matches!(forward.destination, Destination::Rung(_)) => {
-                return Err(Failure::NoRoom);
-            }
-            None => copy::bare(message, connection.frame_size()),
+        let copy = |frame_size| {
+            let properties = match copy::annotated(message, forward, frame_size) {
+                Some(properties) => properties,
+                None if forward.is_retry()
+                    || matches!(forward.destination, Destination::Rung(_)) =>
+                {
+                    return Err(Failure::NoRoom);
+                }
+                None => bare(message, frame_size),
+            };
+            Ok(self.address(message, &forward.destination, properties))
         };
-        let content = Arc::new(self.address(message, &forward.destination, properties));
-        let confirm = outbound
-            .submit(&*connection, content, Lane::Forward, deadline)
-            .map_err(Failure::Publish)?;
-        confirm.wait().await.map_err(Failure::Publish)
+        self.broker.outbound().send(true, copy).await
     }
 
     fn address(

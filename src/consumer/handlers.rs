@@ -10,18 +10,13 @@ use std::{
 use futures_util::FutureExt;
 use tokio::{task::JoinSet, time::Instant};
 use tower::{BoxError, timeout::error::Elapsed};
+use tower_rabbitmq_layers::{
+    Message, Outcome, Verdict, catch_panic,
+    driver::{CURRENT, has_retry_layer, panic_error},
+};
 use tracing::{Instrument, Span};
 
 use super::{Context, Stack, session::Ticket};
-use crate::{
-    Message, Outcome, Verdict, catch_panic,
-    private::{has_retry_layer, panic_error},
-};
-
-tokio::task_local! {
-    /// The message whose handler this task runs.
-    pub(crate) static CURRENT: Message;
-}
 
 pub(super) struct Finished {
     pub(super) ticket: Ticket,

@@ -5,13 +5,12 @@
 
 mod action;
 mod admission;
-pub(crate) mod copy;
+mod copy;
 mod delivery_count;
 mod drain;
 mod forward;
 mod handlers;
 mod ledger;
-mod report;
 mod serve;
 mod session;
 mod timer;
@@ -22,18 +21,22 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use tower_rabbitmq_layers::{
+    RetryPolicy, Source, Stack,
+    driver::{Latch, child, source},
+};
 
-pub use self::report::{QueueReport, Report};
-pub(crate) use self::{handlers::CURRENT, report::Tally};
 use self::{handlers::Handlers, session::Session};
 use crate::{
-    Broker, Event, RetryPolicy, Source, Stack,
-    broker::roster::{Activity, Enrolment},
-    error::Result,
-    private::{Latch, child, source},
+    broker::{
+        Broker,
+        registry::{Activity, Registration},
+    },
+    link::Event,
     telemetry::ConsumeMetrics,
     topology::SideQueues,
     transport::memory::ExpectedConsumer,
+    wire::{Report, Reports, Result},
 };
 
 /// Feeds one queue's deliveries to a [`Stack`] until the shutdown, and then drains.
@@ -46,7 +49,7 @@ pub struct Consumer {
     broker: Broker,
     queue: String,
     options: Options,
-    roster: Enrolment,
+    registry: Registration,
     _expected: Option<ExpectedConsumer>,
 }
 
@@ -70,7 +73,7 @@ struct Context {
     side: SideQueues,
     options: Options,
     metrics: ConsumeMetrics,
-    roster: Enrolment,
+    registry: Registration,
     declaring: tokio::sync::Mutex<()>,
     warned_of_timeout: AtomicBool,
 }
@@ -95,9 +98,11 @@ impl Consumer {
             drains_others: true,
             marks_starts: Latch::default(),
         };
-        let (roster, _expected) =
-            (broker.0.roster.enrol(&queue), broker.memory().map(|it| it.expect_consumer(&queue)));
-        Self { broker: broker.clone(), queue, options, roster, _expected }
+        let (registry, _expected) = (
+            broker.registry().register(&queue),
+            broker.memory().map(|it| it.expect_consumer(&queue)),
+        );
+        Self { broker: broker.clone(), queue, options, registry, _expected }
     }
 
     /// How many deliveries it holds at once: waiting, running or in a short backoff. The default is
@@ -156,21 +161,21 @@ impl Consumer {
     /// If the queue is missing at the start, the broker refuses for good, the stack's `poll_ready`
     /// fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        let Self { broker, queue, options, roster, _expected } = self;
+        let Self { broker, queue, options, registry, _expected } = self;
         let shutdown = child(broker.shutdown(), options.drain_bound);
         let _hold = shutdown.hold();
         let source =
             source(queue.clone(), options.prefetch, &shutdown, options.marks_starts.clone());
-        roster.update(|entry| entry.source = Some(source.clone()));
+        registry.update(|entry| entry.source = Some(source.clone()));
         let context = Arc::new(Context {
-            side: broker.0.declared.side_queues(&queue),
+            side: broker.declared().side_queues(&queue),
             metrics: ConsumeMetrics::new(&queue),
             declaring: Default::default(),
             warned_of_timeout: Default::default(),
             broker,
             source,
             options,
-            roster,
+            registry,
         });
 
         let mut worker = Worker {
@@ -178,21 +183,21 @@ impl Consumer {
             context: context.clone(),
             session: None,
         };
-        let mut tally = Tally::default();
+        let mut reports = Reports::default();
         tokio::select! {
             biased;
             () = shutdown.draining() => {}
             failure = worker.serve(stack) => {
                 tracing::error!(queue, %failure, "the consumer failed");
-                context.roster.set(Activity::Failed(failure.clone()));
+                context.registry.set(Activity::Failed(failure.clone()));
                 if context.options.drains_others {
                     context.broker.shutdown().trigger();
                 }
-                tally.add(Err(failure));
+                reports.add(Err(failure));
             }
         }
-        tally.add(Ok(worker.drain().await.into()));
-        tally.into_result()
+        reports.add(Ok(worker.drain().await.into()));
+        reports.into_result()
     }
 
     /// Runs `subscriptions` consumers of the queue, at least one, each with a channel, the prefetch
@@ -211,21 +216,20 @@ impl Consumer {
         let mut members: FuturesUnordered<_> =
             others.into_iter().chain([self]).map(|it| it.run(stack.clone())).collect();
         async move {
-            let mut tally = Tally::default();
+            let mut reports = Reports::default();
             while let Some(result) = members.next().await {
-                tally.add(result);
+                reports.add(result);
             }
-            tally.into_result()
+            reports.into_result()
         }
     }
 }
 
 impl Context {
     fn note_subscribed(&self) {
-        if let Some(Activity::Resubscribing(_)) = self.roster.set(Activity::Subscribed) {
+        if let Some(Activity::Resubscribing(_)) = self.registry.set(Activity::Subscribed) {
             self.broker
-                .0
-                .events
+                .announcer()
                 .announce(Event::Resubscribed { queue: self.source.queue().to_owned() });
         }
     }

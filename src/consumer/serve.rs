@@ -3,22 +3,19 @@
 use std::{
     future::poll_fn,
     task::{self, Poll},
-    time::Duration,
 };
 
 use tokio::time::{Instant, sleep};
 
 use super::{Context, Stack, Worker, admission::Admission, session::Session};
 use crate::{
-    Error, ErrorKind, Event, Topology,
     backoff::Backoff,
-    broker::{check_queue_name, declared::declare_available, roster::Activity},
-    error::Result,
+    broker::{check_queue_name, registry::Activity},
+    link::{Event, declared::declare_available},
+    topology::Topology,
     transport::Channel,
+    wire::{Error, ErrorKind, Result},
 };
-
-/// A subscription that lasted this long starts the backoff over.
-const STABLE: Duration = Duration::from_secs(10);
 
 impl Worker {
     /// Returns only when the consumer cannot go on. It is safe to drop at any await.
@@ -53,8 +50,8 @@ impl Worker {
                     .context(format_args!("cannot consume {:?}", self.context.source.queue()));
             }
             self.note_lost(cause, has_subscribed);
-            if was_subscribed && since.elapsed() >= STABLE {
-                backoff = Backoff::new();
+            if was_subscribed {
+                backoff.reset_if_stable(since.elapsed());
             }
             sleep(backoff.next()).await;
         }
@@ -96,11 +93,11 @@ impl Worker {
         let queue = self.context.source.queue().to_owned();
         if has_subscribed
             && !matches!(
-                self.context.roster.set(Activity::Resubscribing(cause.clone())),
+                self.context.registry.set(Activity::Resubscribing(cause.clone())),
                 Some(Activity::Resubscribing(_))
             )
         {
-            self.context.broker.0.events.announce(Event::SubscriptionLost { queue, cause });
+            self.context.broker.announcer().announce(Event::SubscriptionLost { queue, cause });
         } else {
             tracing::warn!(queue, %cause, "not subscribed yet");
         }
@@ -109,7 +106,7 @@ impl Worker {
 
 impl Context {
     async fn open_channel(&self, again: bool) -> Result<Box<dyn Channel>> {
-        let broker = &self.broker.0;
+        let broker = &self.broker;
         let queue = self.source.queue();
         check_queue_name(queue)?;
         let mut side_queues = Topology::new();
@@ -123,10 +120,10 @@ impl Context {
         }
         let side_queues = side_queues.checked_steps()?;
 
-        let connection = broker.consuming.connected().await?;
+        let connection = broker.consuming().connected().await?;
         match connection.queue_status(queue).await {
             Err(missing) if again && missing.kind() == ErrorKind::NotFound => {
-                broker.declared.restore(&*connection).await?;
+                broker.declared().restore(&*connection).await?;
                 connection.queue_status(queue).await
             }
             found => found,

@@ -12,6 +12,7 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
+use tower_rabbitmq_layers::{Message, Outcome, driver::mark_settled};
 use tracing::{Instrument, Span};
 
 use super::{
@@ -22,10 +23,9 @@ use super::{
     ledger::Ledger,
 };
 use crate::{
-    Error, Message, Outcome,
-    private::mark_settled,
     telemetry::{Fate, process_span},
     transport::{Channel, Delivery, Event, Settlement},
+    wire::Error,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +135,7 @@ impl Session {
             None => self.waiting.push_back(tag),
             Some(defect) => {
                 self.context
-                    .roster
+                    .registry
                     .update(|entry| entry.last_unreadable = Some((Instant::now(), defect.clone())));
                 self.carry_out(
                     tag,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::{HealthReport, HealthStatus};
-use crate::{Broker, broker::roster::Activity};
+use crate::broker::{Broker, registry::Activity};
 
 const PROBE_BOUND: Duration = Duration::from_secs(3);
 /// How long a message whose properties could not be read shows in health.
@@ -16,7 +16,7 @@ const BLOCKED: &str = "the broker has blocked this connection; publishing is pau
 /// Blocked is up: restarting the service would not clear the broker's alarm.
 pub(super) async fn broker(broker: &Broker) -> HealthReport {
     let down = |why: String| HealthReport::new(HealthStatus::Down, why).with_fact("blocked", ());
-    let report = match broker.0.consuming.current().and(broker.0.outbound.link.current()) {
+    let report = match broker.consuming().current().and(broker.outbound().link.current()) {
         Err(cause) => down(format!("not connected: {cause}")),
         Ok(connection) => {
             let start = Instant::now();
@@ -37,13 +37,13 @@ pub(super) async fn broker(broker: &Broker) -> HealthReport {
             }
         }
     };
-    report.with_fact("consumers", broker.0.roster.entries().len())
+    report.with_fact("consumers", broker.registry().entries().len())
 }
 
 /// Never down: an outage that every replica shares must not take them all out of rotation.
 pub(super) fn consumers(broker: &Broker) -> HealthReport {
     let mut concerns = Vec::new();
-    for entry in broker.0.roster.entries() {
+    for entry in broker.registry().entries() {
         let activity = match entry.activity {
             Activity::Starting | Activity::Subscribed => None,
             Activity::Paused => Some("paused until its service is ready".to_owned()),

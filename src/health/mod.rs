@@ -9,9 +9,10 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
+use tower_rabbitmq_layers::driver::panic_error;
 
 pub use self::report::{HealthReport, HealthStatus};
-use crate::{Broker, broker::roster::Activity, private::panic_error};
+use crate::broker::{Broker, registry::Activity};
 
 type Check = Arc<dyn Fn() -> BoxFuture<'static, HealthReport> + Send + Sync>;
 
@@ -108,8 +109,7 @@ impl Health {
     pub async fn is_ready(&self) -> bool {
         let is_starting = self
             .broker
-            .0
-            .roster
+            .registry()
             .entries()
             .iter()
             .any(|entry| matches!(entry.activity, Activity::Starting));

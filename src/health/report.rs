@@ -1,12 +1,12 @@
 use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::Serialize;
-
-use crate::{
+use tower_rabbitmq_layers::{
     BoxError,
-    private::{describe, now},
-    wire::rfc3339,
+    format::{describe, now},
 };
+
+use crate::wire::rfc3339;
 
 /// How well something is, from best to worst. The wire format fixes these three.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

@@ -90,7 +90,7 @@ impl Health {
                 let info = json!({
                     "library": env!("CARGO_PKG_NAME"),
                     "libraryVersion": env!("CARGO_PKG_VERSION"),
-                    "name": self.broker.0.name,
+                    "name": self.broker.name(),
                     "version": self.routes.version,
                     "transport": if self.broker.memory().is_some() { "memory" } else { "rabbitmq" },
                 });

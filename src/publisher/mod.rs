@@ -1,7 +1,3 @@
-mod error;
-mod outbound;
-mod outgoing;
-
 use std::{
     sync::Arc,
     task::{Context, Poll, ready},
@@ -12,18 +8,14 @@ use parking_lot::Mutex;
 use tokio::{sync::OwnedSemaphorePermit, time::timeout_at};
 use tokio_util::sync::PollSemaphore;
 use tower::Service;
+use tower_rabbitmq_layers::{Outgoing, PublishError, PublishErrorKind, format::names};
 
-pub(crate) use self::outbound::Outbound;
-use self::outbound::{Confirm, not_sent};
-pub use self::{
-    error::{PublishError, PublishErrorKind},
-    outgoing::Outgoing,
-};
 use crate::{
-    Broker,
-    private::names,
+    broker::Broker,
+    outbound::{Confirm, Outbound},
     telemetry::PublishRecord,
-    transport::{Content, Lane},
+    transport::Lane,
+    wire::{Content, refusal::not_sent},
 };
 
 /// Publishes with confirms. `Ok` means that the message is in at least one queue.
@@ -50,10 +42,17 @@ struct Started {
     record: PublishRecord,
 }
 
+impl Broker {
+    /// A publisher. All of a broker's publishers share one limit on outstanding confirms.
+    pub fn publisher(&self) -> Publisher {
+        Publisher::new(self.clone())
+    }
+}
+
 impl Publisher {
-    pub(crate) fn new(broker: Broker) -> Self {
+    fn new(broker: Broker) -> Self {
         Self {
-            permits: PollSemaphore::new(broker.0.outbound.permits.clone()),
+            permits: PollSemaphore::new(broker.outbound().permits.clone()),
             broker,
             permit: None,
         }
@@ -122,14 +121,16 @@ impl Publisher {
         message: Outgoing,
         turn: Result<Option<OwnedSemaphorePermit>, PublishError>,
     ) -> Started {
-        let Outgoing { mut content, mistake } = message;
+        let mistake = message.mistake().cloned();
+        let is_mandatory = message.is_mandatory();
+        let mut content = Content::from(message);
         let headers = &mut content.properties.headers;
         if headers.get(names::ID).is_some() && headers.get(names::ORIGIN).is_none() {
             headers.insert(names::ORIGIN, self.outbound().origin.as_str());
         }
         let record = self.outbound().metrics.start(&mut content);
         let confirm = match mistake.map_or(turn, Err) {
-            Ok(permit) => self.submit(content, permit).await,
+            Ok(permit) => self.submit(content, is_mandatory, permit).await,
             Err(error) => Err(error),
         };
         Started { confirm, record }
@@ -138,6 +139,7 @@ impl Publisher {
     async fn submit(
         &self,
         content: Content,
+        is_mandatory: bool,
         permit: Option<OwnedSemaphorePermit>,
     ) -> Result<(Confirm, OwnedSemaphorePermit), PublishError> {
         let outbound = self.outbound();
@@ -155,7 +157,10 @@ impl Publisher {
         };
         let deadline = outbound.deadline();
         let connection = outbound.connection(deadline).await?;
-        Ok((outbound.submit(&*connection, Arc::new(content), Lane::User, deadline)?, permit))
+        Ok((
+            outbound.submit(&*connection, Arc::new(content), is_mandatory, Lane::User, deadline)?,
+            permit,
+        ))
     }
 
     async fn permit(&self) -> Result<OwnedSemaphorePermit, PublishError> {
@@ -173,7 +178,7 @@ impl Publisher {
     }
 
     fn outbound(&self) -> &Outbound {
-        &self.broker.0.outbound
+        self.broker.outbound()
     }
 }
 

@@ -1,14 +1,12 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-
-use crate::{
+use tower_rabbitmq_layers::{
     HeaderValue, Headers, Message,
-    consumer::copy::{bare, republishable},
-    private::{names, now},
-    transport::{Content, limits::properties_size},
-    wire::rfc3339,
+    format::{limits::properties_size, names, now},
 };
+
+use crate::wire::{Content, bare, republishable, rfc3339};
 
 /// Which of the two queues a failed message is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

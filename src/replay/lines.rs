@@ -5,18 +5,13 @@ use std::io::{BufRead, Read, Seek, Write};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
+use tower_rabbitmq_layers::{Properties, format::binary};
 
 use super::{
     Failures, Progress, State,
     scan::{LARGEST_WINDOW, WINDOW_BYTES},
 };
-use crate::{
-    Error, ErrorKind, Properties,
-    consumer::copy::republishable,
-    error::Result,
-    private::binary,
-    transport::{Content, limits},
-};
+use crate::wire::{Content, Error, ErrorKind, Result, republishable};
 
 const FORMAT: u32 = 1;
 /// The largest body, at six characters for each escaped byte, with room for the headers.
@@ -67,7 +62,7 @@ impl Failures {
     /// [`ErrorKind::InvalidInput`], with the number of the first bad line, before anything is sent.
     /// [`ErrorKind::Transfer`] if the broker refuses a line; those before it have been sent.
     pub async fn import(&self, mut input: impl BufRead + Seek + Send) -> Result<Progress> {
-        let frame_size = self.broker.0.outbound.link.connected().await?.frame_size();
+        let frame_size = self.broker.outbound().link.connected().await?.frame_size();
         let (mut progress, mut queues) = (Progress::default(), std::collections::BTreeSet::new());
         for line in self.read_lines(&mut input, frame_size) {
             queues.insert(line?.1.routing_key);
@@ -111,7 +106,7 @@ impl Failures {
         mut input: impl BufRead + Send,
         frame_size: usize,
     ) -> impl Iterator<Item = Result<(usize, Content)>> + Send {
-        let max_body = self.broker.0.outbound.max_message_size;
+        let max_body = self.broker.outbound().max_message_size;
         let longest = max_body.saturating_mul(LINE_BYTES_PER_BODY_BYTE).max(SHORTEST_LINE_LIMIT);
         let read = move |number| {
             let mut text = String::new();
@@ -165,7 +160,7 @@ impl Failures {
             properties.headers.insert(name, value.clone());
         }
         let content = Content::to_queue(self.queue_of(line.state), properties, line.body);
-        limits::check(&content, frame_size).map_err(|error| error.to_string())?;
+        content.check(frame_size).map_err(|error| error.to_string())?;
         Ok(Some(content))
     }
 }

@@ -25,6 +25,7 @@ use std::{fmt, io, num::NonZeroU32, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval};
+use tower_rabbitmq_layers::{PublishError, RetryPolicy};
 
 use self::scan::{Scan, Seen};
 pub use self::{
@@ -32,10 +33,9 @@ pub use self::{
     filter::Filter,
 };
 use crate::{
-    Broker, Error, ErrorKind, QueueStatus, RetryPolicy,
-    error::Result,
-    topology::SideQueues,
-    transport::{Content, Lane},
+    broker::Broker,
+    topology::{QueueStatus, SideQueues},
+    wire::{Content, Error, ErrorKind, Result},
 };
 
 /// The failed messages of one queue: those in `{queue}.dlq` and `{queue}.parked`.
@@ -256,15 +256,9 @@ impl Failures {
     }
 
     async fn publish(&self, content: impl FnOnce(usize) -> Content) -> Result<()> {
-        let outbound = &self.broker.0.outbound;
-        let (deadline, refused) = (outbound.deadline(), |error| {
-            Error::caused_by(ErrorKind::Transfer, "cannot publish", error)
-        });
-        let connection = outbound.connection(deadline).await.map_err(refused)?;
-        let content = Arc::new(content(connection.frame_size()));
-        let confirm =
-            outbound.submit(&*connection, content, Lane::Forward, deadline).map_err(refused)?;
-        confirm.wait().await.map_err(refused)
+        let make = |frame_size| Ok::<_, PublishError>(content(frame_size));
+        let sent = self.broker.outbound().send(true, make).await;
+        sent.map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot publish", error))
     }
 
     fn queue_of(&self, state: State) -> String {

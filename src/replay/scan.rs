@@ -6,13 +6,14 @@
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
+use tower_rabbitmq_layers::Source;
 
 use super::{Failure, State};
 use crate::{
-    Broker, Error, ErrorKind, Queue, Source,
-    error::Result,
-    topology::{Declaration, QUEUE_TYPE},
+    broker::Broker,
+    topology::{Declaration, QUEUE_TYPE, Queue},
     transport::{Channel, Connection, Event, SettleFrame, Settlement},
+    wire::{Error, ErrorKind, Result},
 };
 
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
@@ -48,7 +49,7 @@ impl Scan {
         risk_delivery_limit: bool,
     ) -> Result<Option<Self>> {
         let Some(status) = broker.queue_status(&queue).await? else { return Ok(None) };
-        let connection = broker.0.consuming.connected().await?;
+        let connection = broker.consuming().connected().await?;
         if status.messages > 0 && !risk_delivery_limit {
             require_classic(&*connection, &queue).await?;
         }

@@ -6,9 +6,10 @@ use std::{
 };
 
 use serde::Deserialize;
+use tower_rabbitmq_layers::RetryPolicy;
 
 use super::values::{Seconds, http_status, word};
-use crate::{RetryPolicy, secret::Secret};
+use crate::secret::Secret;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -5,6 +5,7 @@ mod values;
 use std::num::{NonZeroU16, NonZeroUsize};
 
 use serde::Deserialize;
+use tower_rabbitmq_layers::{RetryPolicy, Shutdown, ShutdownBuilder};
 
 use self::{
     groups::{ConsumerGroup, Format, HealthGroup, TlsGroup},
@@ -12,8 +13,12 @@ use self::{
     values::{Seconds, only_true, word},
 };
 use crate::{
-    Broker, BrokerBuilder, Consumer, Error, Health, RetryPolicy, Shutdown, ShutdownBuilder,
-    Topology, error::Result, secret::Secret,
+    broker::{Broker, BrokerBuilder},
+    consumer::Consumer,
+    health::Health,
+    secret::Secret,
+    topology::Topology,
+    wire::{Error, Result},
 };
 
 const PREFIX: &str = "ACEMQ_";
@@ -138,9 +143,15 @@ impl Settings {
     pub fn broker(&self) -> BrokerBuilder {
         let mut broker =
             Broker::builder(self.url.as_ref().map_or("amqp://localhost:5672/", Secret::expose));
-        broker.username.clone_from(&self.username);
-        broker.password.clone_from(&self.password);
-        broker.virtual_host.clone_from(&self.virtual_host);
+        if let Some(username) = &self.username {
+            broker = broker.username(username);
+        }
+        if let Some(password) = &self.password {
+            broker = broker.password(password.expose());
+        }
+        if let Some(virtual_host) = &self.virtual_host {
+            broker = broker.virtual_host(virtual_host);
+        }
         if let Some(name) = &self.client_name {
             broker = broker.name(name);
         }

@@ -2,9 +2,10 @@
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use tower_rabbitmq_layers::{HeaderValue, Headers, RetryPolicy};
 
 use super::values::list;
-use crate::{Exchange, HeaderValue, Headers, Queue, RetryPolicy, Topology, topology::SideQueues};
+use crate::topology::{Exchange, Queue, SideQueues, Topology};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

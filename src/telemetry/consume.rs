@@ -1,10 +1,8 @@
 use std::time::Duration;
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
+use tower_rabbitmq_layers::{Message, format::trace};
 use tracing::{Span, field::Empty};
-
-use super::trace;
-use crate::Message;
 
 /// What the consumer did with a delivery, whatever the handler asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

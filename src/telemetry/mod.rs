@@ -4,7 +4,6 @@
 
 mod consume;
 mod publish;
-pub(crate) mod trace;
 
 pub(crate) use self::{
     consume::{ConsumeMetrics, Fate, process_span},

@@ -6,10 +6,13 @@ use std::{
 use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tower_rabbitmq_layers::{
+    HeaderValue, PublishError, PublishErrorKind,
+    format::{names, trace},
+};
 use tracing::{Span, field::Empty};
 
-use super::trace;
-use crate::{HeaderValue, PublishError, PublishErrorKind, private::names, transport::Content};
+use crate::wire::Content;
 
 /// Routing keys often hold ids. Routes past this many share the label `other`.
 const MOST_ROUTES: usize = 100;

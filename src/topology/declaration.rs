@@ -1,11 +1,12 @@
 use std::fmt;
 
-use super::{Exchange, Queue};
-use crate::{
-    Error, Headers,
-    error::Result,
-    transport::limits::{check_name, table_size},
+use tower_rabbitmq_layers::{
+    Headers,
+    format::limits::{check_name, table_size},
 };
+
+use super::{Exchange, Queue};
+use crate::wire::{Error, Result};
 
 /// One step of a topology.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,4 +1,4 @@
-use crate::{HeaderValue, Headers};
+use tower_rabbitmq_layers::{HeaderValue, Headers};
 
 /// An exchange to declare. It is durable.
 #[derive(Clone, Debug, PartialEq)]

@@ -5,6 +5,8 @@ mod side_queues;
 
 use std::fmt;
 
+use tower_rabbitmq_layers::RetryPolicy;
+
 pub(crate) use self::{
     declaration::{Binding, Declaration},
     queue::QUEUE_TYPE,
@@ -14,7 +16,7 @@ pub use self::{
     exchange::Exchange,
     queue::{Queue, QueueStatus},
 };
-use crate::{Error, RetryPolicy, error::Result};
+use crate::wire::{Error, Result};
 
 /// Exchanges, queues and bindings, for [`Broker::declare`](crate::Broker::declare) or
 /// [`Broker::verify`](crate::Broker::verify). Its `Display` is the plan, a step a line.

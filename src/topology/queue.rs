@@ -1,4 +1,4 @@
-use crate::{HeaderValue, Headers};
+use tower_rabbitmq_layers::{HeaderValue, Headers};
 
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 

@@ -3,8 +3,10 @@
 
 use std::time::Duration;
 
+use tower_rabbitmq_layers::RetryPolicy;
+
 use super::{Declaration, Exchange, Queue};
-use crate::{Error, RetryPolicy, error::Result};
+use crate::wire::{Error, Result};
 
 const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 const RETRY_EXCHANGE: &str = "acemq.retry";

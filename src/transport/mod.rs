@@ -3,23 +3,46 @@
 
 #[cfg(feature = "amqp")]
 pub(crate) mod amqp;
-pub(crate) mod limits;
+mod config;
 pub(crate) mod memory;
 
 use std::{
+    fmt,
     sync::Arc,
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
+use tower_rabbitmq_layers::PublishError;
 
+pub(crate) use self::config::Config;
 use crate::{
-    ConnectionRole, Error, Message, MessageBuilder, Properties, PublishError, QueueStatus,
-    error::Result, topology::Declaration, watched::Watched,
+    topology::{Declaration, QueueStatus},
+    watched::Watched,
+    wire::{Content, Error, Result},
 };
+
+/// Which of a [`Broker`](crate::Broker)'s connections. They are two because a broker under an alarm
+/// stops reading from a connection that publishes, acks included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConnectionRole {
+    /// Deliveries, acks and declarations.
+    Consuming,
+    /// Publishes and forwards.
+    Publishing,
+}
+
+impl fmt::Display for ConnectionRole {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Consuming => "consuming",
+            Self::Publishing => "publishing",
+        })
+    }
+}
 
 pub(crate) trait Transport: Send + Sync {
     /// Tries each address once.
@@ -42,7 +65,7 @@ pub(crate) trait Connection: Send + Sync {
 
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>>;
 
-    /// Sends a mandatory message that has passed [`limits::check`]. Those to one exchange go in order.
+    /// Sends a message that has passed [`Content::check`]. Those to one exchange go in order.
     fn publish(&self, request: PublishRequest);
 
     /// Closes, within a bound of its own.
@@ -95,28 +118,6 @@ pub(crate) struct Delivery {
     pub(crate) defect: Option<String>,
 }
 
-/// A message and its route.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Content {
-    pub(crate) exchange: String,
-    pub(crate) routing_key: String,
-    pub(crate) properties: Properties,
-    pub(crate) body: Bytes,
-}
-
-impl Content {
-    pub(crate) fn to_queue(queue: impl Into<String>, properties: Properties, body: Bytes) -> Self {
-        Self { exchange: String::new(), routing_key: queue.into(), properties, body }
-    }
-
-    pub(crate) fn into_message(self) -> MessageBuilder {
-        Message::builder()
-            .route(self.exchange, self.routing_key)
-            .properties(self.properties)
-            .body(self.body)
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Settlement {
     Ack,
@@ -142,6 +143,9 @@ pub(crate) struct PublishRequest {
     pub(crate) content: Arc<Content>,
     #[cfg_attr(not(feature = "amqp"), expect(dead_code))]
     pub(crate) lane: Lane,
+    /// Whether it is an error if no queue takes it.
+    #[expect(dead_code)]
+    pub(crate) is_mandatory: bool,
     /// Dropping this unanswered means "outcome unknown".
     pub(crate) reply: oneshot::Sender<Result<(), PublishError>>,
     /// Keeps the broker from closing, even if the caller has gone.

@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Delivery, Envelope, HeaderValue, Message, Properties, Source, names};
-use crate::Shutdown;
+use super::{Delivery, Envelope, HeaderValue, Message, Properties, Source};
+use crate::{Shutdown, format::names};
 
 /// Builds a [`Message`] without a broker. See [`Message::builder`].
 #[derive(Debug, Default)]

@@ -4,8 +4,8 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{Delivery, HeaderValue, names};
-use crate::clock;
+use super::{Delivery, HeaderValue};
+use crate::format::{self, names};
 
 /// What a message says about itself: its id, type, attempt and first route.
 ///
@@ -64,12 +64,12 @@ impl Envelope {
         millis
             .filter(|&millis| millis > 0)
             .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis.unsigned_abs())))
-            .unwrap_or_else(|| *self.delivery.fallback_first_seen.get_or_init(clock::now))
+            .unwrap_or_else(|| *self.delivery.fallback_first_seen.get_or_init(format::now))
     }
 
     /// The time since [`first_seen`](Self::first_seen); zero if the publisher's clock is ahead.
     pub fn age(&self) -> Duration {
-        clock::now().duration_since(self.first_seen()).unwrap_or_default()
+        format::now().duration_since(self.first_seen()).unwrap_or_default()
     }
 
     /// The publisher, as `service@host`.

@@ -3,7 +3,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{binary, names::intern};
+use crate::format::{binary, names::intern};
 
 /// An AMQP field table: a message's headers, or a queue's arguments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,12 +1,8 @@
 //! The request: a delivery, as layers and handlers see it.
 
-#[doc(hidden)]
-pub mod binary;
 mod builder;
 mod envelope;
 mod headers;
-#[doc(hidden)]
-pub mod names;
 mod properties;
 pub(crate) mod source;
 
@@ -30,6 +26,7 @@ pub use self::{
     properties::Properties,
     source::{Degradation, Source},
 };
+use crate::format::names;
 
 /// One delivery: the request of a stack. A clone shares the body and the properties.
 ///

@@ -8,7 +8,7 @@ use std::{error::Error, sync::Arc, time::Duration};
 use tower::BoxError;
 
 pub use self::mark::{MarkedError, fatal, retry_after, unreadable};
-use crate::{HeaderValue, Message, dead_letter::DeadLetterLayer, message::names};
+use crate::{HeaderValue, Message, dead_letter::DeadLetterLayer, format::names};
 
 const NO_REASON: &str = "no reason given";
 

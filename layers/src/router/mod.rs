@@ -1,16 +1,14 @@
 //! One queue, several kinds of message.
 
-pub(crate) mod topic;
-
 use std::{sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 use tower::{BoxError, ServiceExt, util::BoxCloneService};
 
-use self::topic::topic_matches;
 use crate::{
     Message, Outcome, Stack,
     dispatch::{always_ready, dispatch},
+    format::topic_matches,
 };
 
 /// How long a message waits for its busy route before it goes to the back of the queue.

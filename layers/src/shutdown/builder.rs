@@ -4,7 +4,7 @@ use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use super::{Inner, Shutdown, signal::Signals};
-use crate::background::background;
+use crate::driver::background;
 
 /// Sets a [`Shutdown`]'s timing. See [`Shutdown::builder`].
 #[derive(Clone, Debug)]

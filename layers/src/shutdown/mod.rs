@@ -16,7 +16,7 @@ use tokio_util::{
 };
 
 pub use self::builder::ShutdownBuilder;
-use crate::background::background;
+use crate::driver::background;
 
 /// After the bound, how long a cancelled handler has to give its verdict.
 const GRACE: Duration = Duration::from_millis(500);

@@ -1,13 +1,17 @@
 //! Broker URLs. No error here quotes one, since it may hold a password.
 
 use lapin::uri::{AMQPScheme, AMQPUri};
+use tower_rabbitmq_layers::format::limits::check_name;
 
-use crate::{BrokerBuilder, Error, error::Result, transport::limits::check_name};
+use crate::{
+    transport::Config,
+    wire::{Error, Result},
+};
 
 /// Finds a dead link in about 30 s. RabbitMQ's own proposal takes two minutes.
 const HEARTBEAT_SECONDS: u16 = 15;
 
-pub(super) fn parse_all(options: &BrokerBuilder) -> Result<Vec<AMQPUri>> {
+pub(super) fn parse_all(options: &Config) -> Result<Vec<AMQPUri>> {
     let urls = split(options.urls.expose());
     let explain = |index: usize, why| match urls.len() {
         1 => Error::invalid(format_args!("the broker URL is not valid: {why}")),
@@ -40,7 +44,7 @@ fn split(urls: &str) -> Vec<String> {
     found
 }
 
-fn parse(url: &str, options: &BrokerBuilder) -> Result<AMQPUri, String> {
+fn parse(url: &str, options: &Config) -> Result<AMQPUri, String> {
     let rest = match url.split_once("://") {
         Some((scheme, rest))
             if ["amqp", "amqps"].contains(&scheme.to_ascii_lowercase().as_str()) =>

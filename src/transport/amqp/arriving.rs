@@ -1,12 +1,10 @@
 //! One delivery, put together from its method, header and body frames.
 
 use bytes::{Buf, Bytes};
+use tower_rabbitmq_layers::Properties;
 
 use super::decode;
-use crate::{
-    Properties,
-    transport::{Content, Delivery},
-};
+use crate::{transport::Delivery, wire::Content};
 
 /// RabbitMQ's own ceiling on `max_message_size`.
 const LARGEST_BODY: usize = 512 << 20;

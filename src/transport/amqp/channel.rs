@@ -13,8 +13,8 @@ use tokio::{runtime::Handle, sync::mpsc::UnboundedReceiver};
 
 use super::{close_within_bound, encode::name, from_lapin};
 use crate::{
-    Error,
     transport::{Channel, Delivery, Event, SettleFrame, Settlement},
+    wire::Error,
 };
 
 /// A channel keeps 32 commands in flight to a quorum queue, stashes the rest, and forgets the stash

@@ -19,11 +19,10 @@ use super::{
     socket::{self, Plug},
 };
 use crate::{
-    BrokerBuilder, ConnectionRole, Error, QueueStatus,
-    error::Result,
-    topology::Declaration,
-    transport::{Channel, Connection, PublishRequest, Status},
+    topology::{Declaration, QueueStatus},
+    transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status},
     watched::Watched,
+    wire::{Error, Result},
 };
 
 type Pumps = HashMap<String, mpsc::UnboundedSender<PublishRequest>>;
@@ -44,7 +43,7 @@ impl AmqpConnection {
     pub(super) async fn open(
         address: AMQPUri,
         role: ConnectionRole,
-        options: Arc<BrokerBuilder>,
+        options: Arc<Config>,
         runtime: &'static Handle,
     ) -> Result<Self> {
         let (socket, plug) = socket::open(&address, &options).await?;

@@ -2,8 +2,10 @@
 //! not be sent again, is named in `defect` and kept as bytes in a header.
 
 use bytes::{Buf, Bytes, TryGetError};
-
-use crate::{HeaderValue, Headers, Properties, private::names, transport::limits::DEEPEST_NESTING};
+use tower_rabbitmq_layers::{
+    HeaderValue, Headers, Properties,
+    format::{limits::DEEPEST_NESTING, names},
+};
 
 pub(super) struct Decoded {
     pub(super) properties: Properties,
@@ -172,7 +174,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::transport::{amqp::encode, limits::properties_size};
+    use crate::transport::amqp::encode;
+    use tower_rabbitmq_layers::format::limits::properties_size;
 
     const NAME: &str = "[^\0]{0,20}";
 
@@ -255,7 +258,7 @@ mod tests {
                 *place.get_mut(&mut wire) = byte;
             }
             let read = properties(wire.into(), None).properties;
-            prop_assert!(properties_size(&crate::consumer::copy::republishable(&read)).is_ok());
+            prop_assert!(properties_size(&crate::wire::republishable(&read)).is_ok());
         }
     }
 }

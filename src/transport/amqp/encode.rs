@@ -6,8 +6,7 @@ use lapin::{
     BasicProperties,
     types::{AMQPValue, DecimalValue, FieldTable, ShortString},
 };
-
-use crate::{HeaderValue, Headers, Properties};
+use tower_rabbitmq_layers::{HeaderValue, Headers, Properties};
 
 /// `ShortString::from` would panic on a long name.
 pub(super) fn name(name: &str) -> ShortString {

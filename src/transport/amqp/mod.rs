@@ -24,27 +24,27 @@ use lapin::{
 };
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
+use tower_rabbitmq_layers::driver::{CHANNEL_CLOSE, background};
 
 use self::connection::AmqpConnection;
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
 use super::{Connection, Transport};
 use crate::{
-    BrokerBuilder, ConnectionRole, Error, ErrorKind,
-    error::Result,
-    private::{CHANNEL_CLOSE, background},
+    transport::{Config, ConnectionRole},
+    wire::{Error, ErrorKind, Result},
 };
 
 pub(crate) struct Amqp {
     addresses: Vec<AMQPUri>,
     /// The address that answered last, which is tried first.
     preferred: AtomicUsize,
-    options: Arc<BrokerBuilder>,
+    options: Arc<Config>,
     runtime: &'static Handle,
 }
 
 impl Amqp {
-    pub(crate) fn new(options: &BrokerBuilder) -> Result<Self> {
+    pub(crate) fn new(options: &Config) -> Result<Self> {
         Ok(Self {
             addresses: address::parse_all(options)?,
             preferred: AtomicUsize::new(0),

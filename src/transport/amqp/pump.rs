@@ -20,12 +20,12 @@ use lapin::{
     options::{BasicPublishOptions, ExchangeDeclareOptions},
 };
 use tokio::sync::mpsc::UnboundedReceiver;
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
 
 use super::{encode, from_lapin};
 use crate::{
-    ErrorKind, PublishError, PublishErrorKind,
-    error::Result,
-    transport::{Content, PublishRequest},
+    transport::PublishRequest,
+    wire::{Content, ErrorKind, Result, refusal},
 };
 
 /// An unused channel is given back, since a connection has only some two thousand.
@@ -56,7 +56,7 @@ pub(super) async fn run(
             }
             Err(error) => {
                 let waiting = std::iter::from_fn(|| requests.try_recv().ok());
-                let refusal = PublishError::from_error(&error);
+                let refusal = refusal::before_sending(&error);
                 [request]
                     .into_iter()
                     .chain(waiting)
@@ -163,9 +163,9 @@ impl InFlight {
         }
         let Some(Sent { request, returned, .. }) = self.0.pop_front() else { return };
         let result = match confirmation {
-            _ if returned => Err(PublishError::returned(&request.content)),
+            _ if returned => Err(refusal::returned(&request.content)),
             Ok(Confirmation::Ack(_)) => Ok(()),
-            Ok(_) => Err(PublishError::nacked()),
+            Ok(_) => Err(refusal::nacked()),
             // The culprit and its neighbours get the same error, whether or not they were stored.
             Err(error) => Err(PublishError::new(PublishErrorKind::Unknown, from_lapin(error))),
         };

@@ -23,7 +23,10 @@ use tokio::{
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 
 use super::{from_lapin, screen::Screen};
-use crate::{BrokerBuilder, Error, error::Result};
+use crate::{
+    transport::Config,
+    wire::{Error, Result},
+};
 
 pub(super) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
@@ -45,10 +48,7 @@ impl Drop for Plug {
 }
 
 #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
-pub(super) async fn open(
-    address: &AMQPUri,
-    options: &BrokerBuilder,
-) -> Result<(Box<dyn Io>, Plug)> {
+pub(super) async fn open(address: &AMQPUri, options: &Config) -> Result<(Box<dyn Io>, Plug)> {
     let tcp = async {
         let tcp = TcpStream::connect((address.authority.host.as_str(), address.authority.port))
             .await?
@@ -68,7 +68,7 @@ pub(super) async fn open(
 pub(super) fn from_io(error: &io::Error) -> Error {
     #[cfg(feature = "tls")]
     if error.get_ref().is_some_and(|inner| inner.is::<tokio_rustls::rustls::Error>()) {
-        return Error::new(crate::ErrorKind::Tls, format_args!("TLS failed: {error}"));
+        return Error::new(crate::wire::ErrorKind::Tls, format_args!("TLS failed: {error}"));
     }
     Error::connection(error)
 }

@@ -19,7 +19,10 @@ use tokio_rustls::{
 };
 
 use super::socket::from_io;
-use crate::{Error, error::Result, secret::Secret};
+use crate::{
+    secret::Secret,
+    wire::{Error, Result},
+};
 
 /// How an `amqps://` connection checks the broker, and proves itself. By default it trusts the
 /// system's roots. The PEM files are read at each connect, so renewed ones need no restart.

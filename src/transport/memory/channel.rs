@@ -10,8 +10,8 @@ use tokio::{sync::mpsc, time::Instant};
 
 use super::{MemoryBroker, queue::Stored, state::State};
 use crate::{
-    Error,
     transport::{Channel, Event, SettleFrame, Settlement},
+    wire::Error,
 };
 
 pub(super) struct ChannelState {

@@ -8,11 +8,10 @@ use super::{
     state::{State, Unconfirmed},
 };
 use crate::{
-    ConnectionRole, Error, PublishError, QueueStatus,
-    error::Result,
-    topology::Declaration,
-    transport::{Channel, Connection, PublishRequest, Status, Transport},
+    topology::{Declaration, QueueStatus},
+    transport::{Channel, Connection, ConnectionRole, PublishRequest, Status, Transport},
     watched::Watched,
+    wire::{Error, Result, refusal},
 };
 
 /// RabbitMQ's default.
@@ -101,7 +100,7 @@ impl Connection for MemoryConnection {
     fn publish(&self, request: PublishRequest) {
         self.broker.change(|state| {
             if let Some(cause) = self.lost() {
-                return request.answer(Err(PublishError::from_error(&cause)));
+                return request.answer(Err(refusal::before_sending(&cause)));
             }
             // As on RabbitMQ, a connection learns of an alarm only by publishing.
             if let Some(reason) = &state.faults.blocked {

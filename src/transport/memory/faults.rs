@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{MemoryBroker, state::State};
-use crate::{Error, transport::Event};
+use crate::{transport::Event, wire::Error};
 
 /// How [`MemoryBroker::refuse_publishes`] refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

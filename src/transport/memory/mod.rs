@@ -16,10 +16,11 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
+use tower_rabbitmq_layers::{Message, Shutdown, Source};
 
 pub use self::faults::PublishFault;
 use self::state::State;
-use crate::{Message, Shutdown, Source, watched::Watched};
+use crate::watched::Watched;
 
 static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 

@@ -3,8 +3,9 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::{HeaderValue, format::names};
 
-use crate::{HeaderValue, Queue, private::names, transport::Content};
+use crate::{topology::Queue, wire::Content};
 
 const DEFAULT_DELIVERY_LIMIT: u64 = 20;
 

@@ -3,6 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::{
+    HeaderValue, Headers, PublishError,
+    format::{now as wall_clock, topic_matches},
+};
 
 use super::{
     PublishFault,
@@ -10,11 +14,8 @@ use super::{
     state::State,
 };
 use crate::{
-    Error, ErrorKind, HeaderValue, Headers, PublishError, Queue,
-    error::Result,
-    private::{now as wall_clock, topic_matches},
-    topology::{Binding, Declaration, QUEUE_TYPE},
-    transport::Content,
+    topology::{Binding, Declaration, QUEUE_TYPE, Queue},
+    wire::{Content, Error, ErrorKind, Result, refusal},
 };
 
 impl State {
@@ -74,14 +75,14 @@ impl State {
         let mut targets = self.route(&content.exchange, content)?;
         targets.retain(|queue| self.faults.by_queue.get(queue) != Some(&PublishFault::Return));
         if targets.is_empty() {
-            return Err(PublishError::returned(content));
+            return Err(refusal::returned(content));
         }
         let mut result = Ok(());
         for queue in targets {
             if self.faults.by_queue.get(&queue) == Some(&PublishFault::Nack)
                 || !self.enqueue(&queue, content, now)
             {
-                result = Err(PublishError::nacked());
+                result = Err(refusal::nacked());
             }
         }
         result
@@ -126,7 +127,7 @@ impl State {
         let declared = self
             .exchanges
             .get(exchange)
-            .ok_or_else(|| PublishError::from_error(&not_found("exchange", exchange)))?;
+            .ok_or_else(|| refusal::before_sending(&not_found("exchange", exchange)))?;
         let matches = |binding: &&Binding| match declared.kind.as_str() {
             "fanout" => true,
             "topic" => keys.iter().any(|key| topic_matches(&binding.key, key)),

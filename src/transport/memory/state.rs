@@ -9,10 +9,10 @@ use tokio::time::Instant;
 
 use super::{channel::ChannelState, faults::Faults, queue::MemoryQueue};
 use crate::{
-    Error, Exchange,
-    topology::Binding,
+    topology::{Binding, Exchange},
     transport::{Delivery, Event, PublishRequest, Status},
     watched::Watched,
+    wire::Error,
 };
 
 /// Ordered maps throughout, so that the same calls give the same run.

@@ -1,15 +1,16 @@
+//! A message to publish, through a publisher or as part of an outcome.
+
+mod error;
+
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{PublishError, PublishErrorKind};
+pub use self::error::{PublishError, PublishErrorKind};
 use crate::{
     Encode, HeaderValue, Message, Properties,
-    consumer::CURRENT,
-    private::{describe, names},
-    telemetry::trace,
-    transport::Content,
-    wire::{PERSISTENT, epoch_millis},
+    driver::CURRENT,
+    format::{PERSISTENT, describe, epoch_millis, limits, names, now, trace},
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -19,14 +20,18 @@ use crate::{
 /// trace. A mistake in building it shows when it is sent, as [`PublishErrorKind::Invalid`].
 ///
 /// ```
-/// # use tower_rabbitmq::{Json, Outgoing};
+/// # use tower_rabbitmq_layers::{Json, Outgoing};
 /// let placed = Outgoing::to_exchange("shop", "order.placed", Json(&[7, 8])).header("tenant", "north");
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Outgoing {
-    pub(super) content: Content,
-    pub(super) mistake: Option<PublishError>,
+    exchange: String,
+    routing_key: String,
+    properties: Properties,
+    body: Bytes,
+    is_mandatory: bool,
+    mistake: Option<PublishError>,
 }
 
 impl Outgoing {
@@ -42,29 +47,29 @@ impl Outgoing {
         body: impl Encode,
     ) -> Self {
         let mut this = Self::raw(exchange, routing_key, Properties::default(), Bytes::new());
-        this.content.properties.content_type = Some(body.content_type().to_owned());
+        this.properties.content_type = Some(body.content_type().to_owned());
         match body.encode() {
-            Ok(body) => this.content.body = body,
+            Ok(body) => this.body = body,
             Err(error) => {
                 this =
                     this.invalid(format_args!("the body cannot be encoded: {}", describe(&*error)))
             }
         }
 
-        let Content { routing_key, properties, .. } = &mut this.content;
+        let Self { routing_key, properties, .. } = &mut this;
         properties.delivery_mode = Some(PERSISTENT);
         properties
             .headers
             .insert(names::TYPE, if routing_key.is_empty() { "message" } else { routing_key });
         properties.headers.insert(names::VERSION, 1);
         properties.headers.insert(names::ATTEMPT, 1);
-        properties.headers.insert(names::FIRST_SEEN, epoch_millis(crate::private::now()));
+        properties.headers.insert(names::FIRST_SEEN, epoch_millis(now()));
 
         let mut this = this.id(uuid::Uuid::new_v4());
         if let Ok(cause) = CURRENT.try_with(Message::clone) {
             this = this.caused_by(&cause);
         }
-        trace::inject(&tracing::Span::current(), &mut this.content.properties.headers);
+        trace::inject(&tracing::Span::current(), &mut this.properties.headers);
         this
     }
 
@@ -76,19 +81,19 @@ impl Outgoing {
         properties: Properties,
         body: impl Into<Bytes>,
     ) -> Self {
-        let content = Content {
+        Self {
             exchange: exchange.into(),
             routing_key: routing_key.into(),
             properties,
             body: body.into(),
-        };
-        Self { content, mistake: None }
+            is_mandatory: true,
+            mistake: None,
+        }
     }
 
     /// Sets the id, which is what deduplication goes by. The default is a new UUID.
     pub fn id(mut self, id: impl ToString) -> Self {
-        let (id, Properties { headers, message_id, .. }) =
-            (id.to_string(), &mut self.content.properties);
+        let (id, Properties { headers, message_id, .. }) = (id.to_string(), &mut self.properties);
         if headers.get(names::CORRELATION) == headers.get(names::ID) {
             headers.insert(names::CORRELATION, id.as_str());
         }
@@ -110,6 +115,11 @@ impl Outgoing {
     /// Sets the id of the conversation. The default is the cause's, or else the message's own id.
     pub fn correlation_id(self, id: impl Into<String>) -> Self {
         self.set(names::CORRELATION, id.into()).unless_empty(names::CORRELATION)
+    }
+
+    /// Sets the id of the message that led to this one. [`caused_by`](Self::caused_by) sets it too.
+    pub fn causation_id(self, id: impl Into<String>) -> Self {
+        self.set(names::CAUSATION, id.into()).unless_empty(names::CAUSATION)
     }
 
     /// Carries on the correlation, causation and trace of `cause`. Needed only outside its
@@ -135,14 +145,61 @@ impl Outgoing {
 
     /// Sets the priority, for a queue that has priorities.
     pub fn priority(mut self, priority: u8) -> Self {
-        self.content.properties.priority = Some(priority);
+        self.properties.priority = Some(priority);
         self
     }
 
     /// Lets the message expire if it waits this long for its first delivery.
     pub fn time_to_live(mut self, time_to_live: Duration) -> Self {
-        self.content.properties.expiration = Some(time_to_live.as_millis().to_string());
+        self.properties.expiration = Some(time_to_live.as_millis().to_string());
         self
+    }
+
+    /// Whether it is an error if no queue takes the message, as it is by default. Turn that off for
+    /// a reply, whose caller may have gone.
+    pub fn mandatory(mut self, is_mandatory: bool) -> Self {
+        self.is_mandatory = is_mandatory;
+        self
+    }
+
+    /// Whether it is [mandatory](Self::mandatory).
+    pub fn is_mandatory(&self) -> bool {
+        self.is_mandatory
+    }
+
+    /// The exchange. It is empty for a message straight to a queue.
+    pub fn exchange(&self) -> &str {
+        &self.exchange
+    }
+
+    /// The routing key, which for a message straight to a queue is that queue's name.
+    pub fn routing_key(&self) -> &str {
+        &self.routing_key
+    }
+
+    /// The properties, with every header.
+    pub fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    /// The properties, to change. Reserved headers can be set here.
+    pub fn properties_mut(&mut self) -> &mut Properties {
+        &mut self.properties
+    }
+
+    /// The encoded body.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// Replaces the body, say after compressing it. The properties stay as they are.
+    pub fn set_body(&mut self, body: impl Into<Bytes>) {
+        self.body = body.into();
+    }
+
+    /// The first mistake that was made in building it, which sending it would give.
+    pub fn mistake(&self) -> Option<&PublishError> {
+        self.mistake.as_ref()
     }
 
     /// The exchange, routing key, properties and body, to store and give to [`raw`](Self::raw) later.
@@ -151,19 +208,17 @@ impl Outgoing {
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
     pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
         self.mistake.map_or(Ok(()), Err)?;
-        crate::transport::limits::check(&self.content, usize::MAX)?;
-        let Content { exchange, routing_key, properties, body } = self.content;
-        Ok((exchange, routing_key, properties, body))
+        limits::check(&self.exchange, &self.routing_key, &self.properties, usize::MAX)?;
+        Ok((self.exchange, self.routing_key, self.properties, self.body))
     }
 
     fn set(mut self, name: &str, value: impl Into<HeaderValue>) -> Self {
-        self.content.properties.headers.insert(name, value);
+        self.properties.headers.insert(name, value);
         self
     }
 
     fn unless_empty(self, name: &str) -> Self {
-        let is_empty =
-            self.content.properties.headers.get(name).and_then(HeaderValue::as_str) == Some("");
+        let is_empty = self.properties.headers.get(name).and_then(HeaderValue::as_str) == Some("");
         if is_empty { self.invalid(format_args!("{name} is empty")) } else { self }
     }
 

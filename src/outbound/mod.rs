@@ -7,23 +7,30 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 use tokio_util::task::TaskTracker;
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
 
-use super::{PublishError, PublishErrorKind};
 use crate::{
-    BrokerBuilder,
-    broker::Link,
+    link::Link,
     telemetry::PublishMetrics,
-    transport::{Connection, Content, Lane, PublishRequest, limits},
+    transport::{Connection, Lane, PublishRequest},
+    wire::{Content, refusal::not_sent},
 };
+
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    pub(crate) confirm_timeout: Duration,
+    pub(crate) max_outstanding: usize,
+    pub(crate) max_message_size: usize,
+}
 
 pub(crate) struct Outbound {
     pub(crate) link: Link,
-    pub(super) permits: Arc<Semaphore>,
+    pub(crate) permits: Arc<Semaphore>,
     /// Calls of a publisher in progress, including those that wait for a permit.
-    pub(super) callers: TaskTracker,
-    pub(super) origin: String,
+    pub(crate) callers: TaskTracker,
+    pub(crate) origin: String,
     pub(crate) max_message_size: usize,
-    pub(super) metrics: PublishMetrics,
+    pub(crate) metrics: PublishMetrics,
     /// By lane.
     outstanding: [TaskTracker; 2],
     confirm_timeout: Duration,
@@ -36,7 +43,7 @@ pub(crate) struct Confirm {
 }
 
 impl Outbound {
-    pub(crate) fn new(link: Link, options: &BrokerBuilder) -> Self {
+    pub(crate) fn new(link: Link, service_name: &str, limits: &Limits) -> Self {
         // A closed tracker still hands out tokens, and its `wait` resolves whenever none is left.
         let [callers, user, forward] = std::array::from_fn(|_| {
             let tracker = TaskTracker::new();
@@ -45,13 +52,13 @@ impl Outbound {
         });
         Self {
             link,
-            permits: Arc::new(Semaphore::new(options.max_outstanding)),
+            permits: Arc::new(Semaphore::new(limits.max_outstanding)),
             callers,
-            origin: format!("{}@{}", options.name, gethostname::gethostname().to_string_lossy()),
-            max_message_size: options.max_message_size,
+            origin: format!("{service_name}@{}", gethostname::gethostname().to_string_lossy()),
+            max_message_size: limits.max_message_size,
             metrics: PublishMetrics::default(),
             outstanding: [user, forward],
-            confirm_timeout: options.confirm_timeout,
+            confirm_timeout: limits.confirm_timeout,
         }
     }
 
@@ -75,7 +82,7 @@ impl Outbound {
         Ok(connection)
     }
 
-    pub(super) fn refuse_if_blocked(&self) -> Result<(), PublishError> {
+    pub(crate) fn refuse_if_blocked(&self) -> Result<(), PublishError> {
         self.link.current().map_or(Ok(()), |connection| unless_blocked(&*connection))
     }
 
@@ -83,18 +90,34 @@ impl Outbound {
         &self,
         connection: &dyn Connection,
         content: Arc<Content>,
+        is_mandatory: bool,
         lane: Lane,
         deadline: Instant,
     ) -> Result<Confirm, PublishError> {
-        limits::check(&content, connection.frame_size())?;
+        content.check(connection.frame_size())?;
         let (reply, answer) = oneshot::channel();
         connection.publish(PublishRequest {
             content,
+            is_mandatory,
             lane,
             reply,
             _outstanding: self.outstanding[lane as usize].token(),
         });
         Ok(Confirm { answer, deadline })
+    }
+
+    /// Sends a copy of a message that is still on its queue, and waits for the confirm. `make` is
+    /// given the most bytes that the properties may take, which only a connection knows.
+    pub(crate) async fn send<E: From<PublishError>>(
+        &self,
+        is_mandatory: bool,
+        make: impl FnOnce(usize) -> Result<Content, E>,
+    ) -> Result<(), E> {
+        let deadline = self.deadline();
+        let connection = self.connection(deadline).await?;
+        let content = Arc::new(make(connection.frame_size())?);
+        let confirm = self.submit(&*connection, content, is_mandatory, Lane::Forward, deadline)?;
+        Ok(confirm.wait().await?)
     }
 
     pub(crate) async fn all_confirmed(&self) {
@@ -124,8 +147,4 @@ fn unless_blocked(connection: &dyn Connection) -> Result<(), PublishError> {
     reason.map_or(Ok(()), |reason| {
         Err(not_sent(format_args!("the broker has blocked this connection: {reason}")))
     })
-}
-
-pub(super) fn not_sent(why: impl std::fmt::Display) -> PublishError {
-    PublishError::new(PublishErrorKind::NotSent, why)
 }

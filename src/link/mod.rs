@@ -1,21 +1,21 @@
 //! A connection that is made again whenever it is lost.
 
+pub(crate) mod declared;
+mod events;
+
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{ConnectionRole, Event, declared::Declared, events::Announcer};
+pub use self::events::{Blocked, Event, Events};
+pub(crate) use self::{declared::Declared, events::Announcer};
 use crate::{
-    Error, ErrorKind,
     backoff::Backoff,
-    error::Result,
-    transport::{Connection, Transport},
+    transport::{Connection, ConnectionRole, Transport},
     watched::Watched,
+    wire::{Error, ErrorKind, Result},
 };
-
-/// A connection that lasted this long starts the backoff over.
-const STABLE: Duration = Duration::from_secs(10);
 
 enum State {
     Up(Arc<dyn Connection>),
@@ -28,11 +28,11 @@ pub(crate) struct Link {
     keeper: AbortOnDropHandle<()>,
 }
 
-pub(super) struct Dialer {
-    pub(super) transport: Arc<dyn Transport>,
-    pub(super) role: ConnectionRole,
-    pub(super) restores: Option<Arc<Declared>>,
-    pub(super) events: Announcer,
+pub(crate) struct Dialer {
+    pub(crate) transport: Arc<dyn Transport>,
+    pub(crate) role: ConnectionRole,
+    pub(crate) restores: Option<Arc<Declared>>,
+    pub(crate) events: Announcer,
 }
 
 impl Link {
@@ -59,7 +59,7 @@ impl Link {
         self.state.wait_for(settled).await
     }
 
-    pub(super) async fn close(&self) {
+    pub(crate) async fn close(&self) {
         self.keeper.abort();
         let closed = State::Ended(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
         if let State::Up(connection) = self.state.update(|state| std::mem::replace(state, closed)) {
@@ -69,7 +69,7 @@ impl Link {
 }
 
 impl Dialer {
-    pub(super) async fn connect(self, patience: Duration) -> Result<Link> {
+    pub(crate) async fn connect(self, patience: Duration) -> Result<Link> {
         let (start, mut backoff) = (Instant::now(), Backoff::new());
         let connection = loop {
             match self.dial().await {
@@ -113,9 +113,7 @@ impl Dialer {
                 return;
             }
             self.events.announce(Event::Disconnected { role, cause });
-            if since.elapsed() >= STABLE {
-                backoff = Backoff::new();
-            }
+            backoff.reset_if_stable(since.elapsed());
             connection = loop {
                 sleep(backoff.next()).await;
                 match self.dial().await {

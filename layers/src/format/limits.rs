@@ -1,20 +1,30 @@
 //! What AMQP can carry. One publish past these limits would close the channel or the connection
 //! under its neighbours, so it is refused before it is sent.
 
-use super::Content;
 use crate::{HeaderValue, Headers, Properties, PublishError, PublishErrorKind};
 
-pub(crate) const LONGEST_NAME: usize = 255;
+const LONGEST_NAME: usize = 255;
+/// How deep tables and arrays may nest in a header.
+///
 /// lapin writes 64 levels. At two levels of JSON each, 60 keep an export readable by serde_json.
-pub(crate) const DEEPEST_NESTING: usize = 60;
+pub const DEEPEST_NESTING: usize = 60;
 const LONGEST_EXPIRATION: u64 = 10 * 365 * 24 * 3600 * 1000;
 /// A frame's head and end, and a content header's class, weight, body size and flags.
 const FRAME_OVERHEAD: usize = 8 + 14;
 
-pub(crate) fn check(content: &Content, frame_size: usize) -> Result<(), PublishError> {
-    let size = check_name(&content.exchange)
-        .and(check_name(&content.routing_key))
-        .and_then(|()| properties_size(&content.properties))
+/// Checks a whole publish, but for the size of its body.
+///
+/// # Errors
+/// If AMQP cannot carry it, or its properties do not fit a frame.
+pub fn check(
+    exchange: &str,
+    routing_key: &str,
+    properties: &Properties,
+    frame_size: usize,
+) -> Result<(), PublishError> {
+    let size = check_name(exchange)
+        .and(check_name(routing_key))
+        .and_then(|()| properties_size(properties))
         .map_err(|why| PublishError::new(PublishErrorKind::Invalid, why))?;
     if size > frame_size {
         let why =
@@ -24,7 +34,11 @@ pub(crate) fn check(content: &Content, frame_size: usize) -> Result<(), PublishE
     Ok(())
 }
 
-pub(crate) fn check_name(name: &str) -> Result<(), String> {
+/// Checks the name of a queue, an exchange or a header, or a routing key.
+///
+/// # Errors
+/// Why AMQP cannot carry it.
+pub fn check_name(name: &str) -> Result<(), String> {
     if name.len() > LONGEST_NAME {
         Err(format!(
             "\"{:.40}…\" has {} bytes, and AMQP allows {LONGEST_NAME}",
@@ -38,8 +52,11 @@ pub(crate) fn check_name(name: &str) -> Result<(), String> {
     }
 }
 
-/// The size of the frame that carries `properties`, or why none can.
-pub(crate) fn properties_size(it: &Properties) -> Result<usize, String> {
+/// The size of the frame that carries these properties.
+///
+/// # Errors
+/// Why AMQP cannot carry them.
+pub fn properties_size(it: &Properties) -> Result<usize, String> {
     let is_valid =
         |text: &str| text.parse::<u64>().is_ok_and(|millis| millis <= LONGEST_EXPIRATION);
     if let Some(expiration) = it.expiration.as_ref().filter(|text| !is_valid(text)) {
@@ -72,11 +89,19 @@ pub(crate) fn properties_size(it: &Properties) -> Result<usize, String> {
     Ok(FRAME_OVERHEAD + texts + numbers + table_size(&it.headers)?)
 }
 
-pub(crate) fn table_size(table: &Headers) -> Result<usize, String> {
+/// The size of a table on the wire.
+///
+/// # Errors
+/// Why AMQP cannot carry it.
+pub fn table_size(table: &Headers) -> Result<usize, String> {
     nested_table_size(table, 0)
 }
 
-pub(crate) fn entry_size(name: &str, value: &HeaderValue) -> Result<usize, String> {
+/// The size of one header on the wire.
+///
+/// # Errors
+/// Why AMQP cannot carry it.
+pub fn entry_size(name: &str, value: &HeaderValue) -> Result<usize, String> {
     Ok(name_size(name)? + value_size(value, 0)?)
 }
 

@@ -1,7 +1,5 @@
 use std::{fmt, sync::Arc};
 
-use crate::{Error, ErrorKind, transport::Content};
-
 /// Why a message was not confirmed.
 #[derive(Clone, Debug)]
 pub struct PublishError {
@@ -28,31 +26,9 @@ pub enum PublishErrorKind {
 }
 
 impl PublishError {
-    pub(crate) fn new(kind: PublishErrorKind, detail: impl fmt::Display) -> Self {
+    /// An error of this kind, for a transport or a stand-in for a publisher.
+    pub fn new(kind: PublishErrorKind, detail: impl fmt::Display) -> Self {
         Self { kind, detail: detail.to_string().into() }
-    }
-
-    pub(crate) fn returned(content: &Content) -> Self {
-        let detail = match content.exchange.as_str() {
-            "" => format!("there is no queue {:?}", content.routing_key),
-            exchange => {
-                format!("no queue is bound to {exchange:?} for the key {:?}", content.routing_key)
-            }
-        };
-        Self::new(PublishErrorKind::Unroutable, detail)
-    }
-
-    pub(crate) fn nacked() -> Self {
-        Self::new(PublishErrorKind::Nacked, "a queue may be full")
-    }
-
-    /// For a failure before anything was written.
-    pub(crate) fn from_error(error: &Error) -> Self {
-        let is_missing = error.kind() == ErrorKind::NotFound;
-        Self::new(
-            if is_missing { PublishErrorKind::Unroutable } else { PublishErrorKind::NotSent },
-            error,
-        )
     }
 
     /// The kind of failure.

@@ -1,8 +1,9 @@
 use std::{error::Error as StdError, fmt, sync::Arc};
 
 use tower::BoxError;
+use tower_rabbitmq_layers::format::describe;
 
-use crate::{Report, private::describe};
+use super::Report;
 
 /// Why connecting, declaring or consuming failed. Its text names the cause, in the broker's own
 /// words where there are any, and never holds a password.

@@ -1,18 +1,24 @@
-//! What `tower-rabbitmq` needs and users do not. None of it is covered by semver.
+//! For whoever feeds a stack with messages and settles them, as `tower-rabbitmq`'s consumer does.
+#![allow(missing_docs)]
+
+mod background;
 
 use std::time::Duration;
 
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
+pub use self::background::background;
 use crate::{Message, Outcome, Shutdown, Source};
 pub use crate::{
-    background::background,
-    clock::now,
-    message::{binary, names, source::Latch},
-    outcome::classify::{describe, panic_error},
-    router::topic::topic_matches,
+    message::source::Latch,
+    outcome::classify::panic_error,
     shutdown::{CHANNEL_CLOSE, Stage},
 };
+
+tokio::task_local! {
+    /// The message whose handler this task runs.
+    pub static CURRENT: Message;
+}
 
 pub fn mark_settled(message: &Message) {
     message.mark_settled();

@@ -1,9 +1,25 @@
 //! W3C trace context between spans and headers. Without the `opentelemetry` feature spans have no
 //! context, and the headers are only passed along.
 
+use tracing::Span;
+
+use crate::Headers;
+
 pub(crate) const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
-pub(crate) use context::{continue_from, inject};
+/// Writes the context of `span` into `headers`.
+pub fn inject(span: &Span, headers: &mut Headers) {
+    if !span.is_disabled() {
+        context::inject(span, headers);
+    }
+}
+
+/// Makes `span` a child of the context in `headers`, if there is one.
+pub fn continue_from(span: &Span, headers: &Headers) {
+    if !span.is_disabled() {
+        context::continue_from(span, headers);
+    }
+}
 
 #[cfg(feature = "opentelemetry")]
 mod context {
@@ -40,16 +56,11 @@ mod context {
         }
     }
 
-    pub(crate) fn inject(span: &Span, headers: &mut Headers) {
-        if !span.is_disabled() {
-            TraceContextPropagator::new().inject_context(&span.context(), &mut Carrier(headers));
-        }
+    pub(super) fn inject(span: &Span, headers: &mut Headers) {
+        TraceContextPropagator::new().inject_context(&span.context(), &mut Carrier(headers));
     }
 
-    pub(crate) fn continue_from(span: &Span, headers: &Headers) {
-        if span.is_disabled() {
-            return;
-        }
+    pub(super) fn continue_from(span: &Span, headers: &Headers) {
         let parent =
             TraceContextPropagator::new().extract_with_context(&Context::new(), &Carrier(headers));
         if parent.span().span_context().is_valid() {
@@ -61,7 +72,7 @@ mod context {
 
 #[cfg(not(feature = "opentelemetry"))]
 mod context {
-    pub(crate) fn inject(_: &tracing::Span, _: &mut crate::Headers) {}
+    pub(super) fn inject(_: &tracing::Span, _: &mut crate::Headers) {}
 
-    pub(crate) fn continue_from(_: &tracing::Span, _: &crate::Headers) {}
+    pub(super) fn continue_from(_: &tracing::Span, _: &crate::Headers) {}
 }

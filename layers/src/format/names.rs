@@ -1,4 +1,5 @@
 //! Header names. Those under `x-acemq-` and `acemq-` are shared with AceMQ's libraries.
+#![allow(missing_docs, reason = "`docs/retries.md` says what each header holds")]
 
 use std::borrow::Cow;
 
@@ -32,7 +33,7 @@ pub fn is_reserved(name: &str) -> bool {
 }
 
 /// The names that are on nearly every message need no allocation.
-pub(super) fn intern(name: &str) -> Cow<'static, str> {
+pub(crate) fn intern(name: &str) -> Cow<'static, str> {
     const COMMON: [&str; 11] = [
         ID,
         TYPE,

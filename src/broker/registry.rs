@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::Source;
 
-use crate::{Error, Source, watched::Watched};
+use crate::{watched::Watched, wire::Error};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Activity {
@@ -25,10 +26,10 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Roster(Arc<Watched<BTreeMap<u64, Entry>>>);
+pub(crate) struct Registry(Arc<Watched<BTreeMap<u64, Entry>>>);
 
-impl Roster {
-    pub(crate) fn enrol(&self, queue: &str) -> Enrolment {
+impl Registry {
+    pub(crate) fn register(&self, queue: &str) -> Registration {
         let id = self.0.update(|entries| {
             let id = entries.last_key_value().map_or(0, |(id, _)| id + 1);
             entries.retain(|_, entry| {
@@ -45,7 +46,7 @@ impl Roster {
             );
             id
         });
-        Enrolment { roster: self.clone(), id }
+        Registration { registry: self.clone(), id }
     }
 
     pub(crate) fn entries(&self) -> Vec<Entry> {
@@ -73,14 +74,14 @@ impl Roster {
 }
 
 #[derive(Debug)]
-pub(crate) struct Enrolment {
-    roster: Roster,
+pub(crate) struct Registration {
+    registry: Registry,
     id: u64,
 }
 
-impl Enrolment {
+impl Registration {
     pub(crate) fn update<R: Default>(&self, update: impl FnOnce(&mut Entry) -> R) -> R {
-        self.roster.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
+        self.registry.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
     }
 
     /// Returns the activity before. A failure is final.
@@ -92,11 +93,11 @@ impl Enrolment {
     }
 }
 
-/// A consumer that failed stays on the roster until another takes its queue.
-impl Drop for Enrolment {
+/// A consumer that failed stays on the registry until another takes its queue.
+impl Drop for Registration {
     fn drop(&mut self) {
         self.update(|entry| entry.source = None);
-        self.roster.0.update(|entries| {
+        self.registry.0.update(|entries| {
             entries.retain(|id, entry| {
                 *id != self.id || matches!(entry.activity, Activity::Failed(_))
             });

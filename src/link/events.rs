@@ -7,27 +7,7 @@ use std::{
 use futures_util::{Stream, StreamExt, stream::BoxStream};
 use tokio::sync::broadcast::{self, error::RecvError};
 
-use crate::Error;
-
-/// Which of a [`Broker`](crate::Broker)'s connections. They are two because a broker under an alarm
-/// stops reading from a connection that publishes, acks included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ConnectionRole {
-    /// Deliveries, acks and declarations.
-    Consuming,
-    /// Publishes and forwards.
-    Publishing,
-}
-
-impl fmt::Display for ConnectionRole {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Consuming => "consuming",
-            Self::Publishing => "publishing",
-        })
-    }
-}
+use crate::{transport::ConnectionRole, wire::Error};
 
 /// Whether the broker has blocked publishing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +52,7 @@ pub enum Event {
 pub(crate) struct Announcer(broadcast::Sender<Event>);
 
 impl Announcer {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(broadcast::Sender::new(256))
     }
 
@@ -97,7 +77,7 @@ impl Announcer {
         let _ = self.0.send(event);
     }
 
-    pub(super) fn listen(&self) -> Events {
+    pub(crate) fn listen(&self) -> Events {
         let events = futures_util::stream::unfold(self.0.subscribe(), |mut events| async {
             loop {
                 match events.recv().await {

@@ -11,6 +11,10 @@ enum Form {
     Binary { base64: String },
 }
 
+/// Writes the bytes.
+///
+/// # Errors
+/// The serializer's.
 pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
     match std::str::from_utf8(bytes) {
         Ok(text) => serializer.serialize_str(text),
@@ -18,6 +22,10 @@ pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S
     }
 }
 
+/// Reads the bytes.
+///
+/// # Errors
+/// If they are in neither form.
 pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
     match Form::deserialize(deserializer)? {
         Form::Text(text) => Ok(text.into()),

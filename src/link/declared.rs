@@ -1,10 +1,9 @@
 use parking_lot::Mutex;
 
 use crate::{
-    ErrorKind, Topology,
-    error::Result,
-    topology::{Declaration, SideQueues},
+    topology::{Declaration, SideQueues, Topology},
     transport::Connection,
+    wire::{ErrorKind, Result},
 };
 
 /// All that the application has declared, to declare again after the broker may have lost it.
@@ -12,7 +11,7 @@ use crate::{
 pub(crate) struct Declared(Mutex<Topology>);
 
 impl Declared {
-    pub(super) fn remember(&self, steps: &[Declaration]) {
+    pub(crate) fn remember(&self, steps: &[Declaration]) {
         let mut topology = self.0.lock();
         *topology = std::mem::take(&mut *topology).with(steps.iter().cloned());
     }
@@ -32,7 +31,7 @@ impl Declared {
     }
 }
 
-pub(super) async fn declare(connection: &dyn Connection, step: &Declaration) -> Result<()> {
+pub(crate) async fn declare(connection: &dyn Connection, step: &Declaration) -> Result<()> {
     step.check()?;
     connection
         .declare(step)

@@ -8,6 +8,9 @@ static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
 
 /// The one thread that serves signals, the shutdown clock, sockets and heartbeats. They must go on
 /// when handlers block every thread of the application's runtime.
+///
+/// # Errors
+/// If the thread cannot be started.
 pub fn background() -> io::Result<&'static Handle> {
     match &*RUNTIME {
         Ok(runtime) => Ok(runtime.handle()),

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{Error, ErrorKind};
+use super::{Error, ErrorKind};
 
 /// How a drain went, a queue at a time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,12 +70,12 @@ impl fmt::Display for Report {
 
 /// The results of consumers that drained side by side, as one: all their reports, and the first failure.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct Reports {
     report: Report,
     failure: Option<Error>,
 }
 
-impl Tally {
+impl Reports {
     pub(crate) fn add(&mut self, result: Result<Report, Error>) {
         let report = result.unwrap_or_else(|error| {
             let report = error.report().cloned().unwrap_or_default();

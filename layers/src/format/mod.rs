@@ -1,0 +1,19 @@
+//! The facts of the wire format that layers and whoever [drives](crate::driver) them must agree on.
+//! An application needs none of this.
+
+pub mod binary;
+pub mod limits;
+pub mod names;
+pub mod trace;
+
+mod clock;
+mod topic;
+
+pub use self::{
+    clock::{epoch_millis, now},
+    topic::topic_matches,
+};
+pub use crate::outcome::classify::describe;
+
+/// The delivery mode of a message that outlives a restart of the broker.
+pub const PERSISTENT: u8 = 2;

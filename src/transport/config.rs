@@ -1,0 +1,17 @@
+use std::time::Duration;
+
+use crate::secret::Secret;
+
+/// Where the broker is, and how to log in. The memory broker reads only the URL.
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "amqp"), allow(dead_code))]
+pub(crate) struct Config {
+    pub(crate) urls: Secret,
+    pub(crate) name: String,
+    pub(crate) username: Option<String>,
+    pub(crate) password: Option<Secret>,
+    pub(crate) virtual_host: Option<String>,
+    pub(crate) connect_timeout: Duration,
+    #[cfg(feature = "tls")]
+    pub(crate) tls: Option<super::amqp::Tls>,
+}

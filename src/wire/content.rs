@@ -1,0 +1,42 @@
+use bytes::Bytes;
+use tower_rabbitmq_layers::{
+    Message, MessageBuilder, Outgoing, Properties, PublishError, format::limits,
+};
+
+/// A message and its route.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Content {
+    pub(crate) exchange: String,
+    pub(crate) routing_key: String,
+    pub(crate) properties: Properties,
+    pub(crate) body: Bytes,
+}
+
+impl Content {
+    pub(crate) fn to_queue(queue: impl Into<String>, properties: Properties, body: Bytes) -> Self {
+        Self { exchange: String::new(), routing_key: queue.into(), properties, body }
+    }
+
+    /// Refuses what would close the channel or the connection under its neighbours.
+    pub(crate) fn check(&self, frame_size: usize) -> Result<(), PublishError> {
+        limits::check(&self.exchange, &self.routing_key, &self.properties, frame_size)
+    }
+
+    pub(crate) fn into_message(self) -> MessageBuilder {
+        Message::builder()
+            .route(self.exchange, self.routing_key)
+            .properties(self.properties)
+            .body(self.body)
+    }
+}
+
+impl From<Outgoing> for Content {
+    fn from(mut outgoing: Outgoing) -> Self {
+        Self {
+            exchange: outgoing.exchange().to_owned(),
+            routing_key: outgoing.routing_key().to_owned(),
+            properties: std::mem::take(outgoing.properties_mut()),
+            body: outgoing.body().clone(),
+        }
+    }
+}

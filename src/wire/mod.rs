@@ -1,0 +1,25 @@
+//! What every other module speaks of: content, errors and reports.
+
+mod content;
+mod error;
+pub(crate) mod refusal;
+mod report;
+mod republish;
+
+use std::time::SystemTime;
+
+pub(crate) use self::{
+    content::Content,
+    error::Result,
+    report::Reports,
+    republish::{bare, republishable},
+};
+pub use self::{
+    error::{Error, ErrorKind},
+    report::{QueueReport, Report},
+};
+
+/// As `2026-02-03T04:05:06.789Z`: always three digits, always UTC.
+pub(crate) fn rfc3339(time: SystemTime) -> String {
+    format!("{:.3}", jiff::Timestamp::try_from(time).unwrap_or(jiff::Timestamp::MAX))
+}

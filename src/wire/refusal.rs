@@ -1,0 +1,33 @@
+//! The words for a publish that did not go through, which both transports share.
+
+use std::fmt;
+
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+
+use super::{Content, Error, ErrorKind};
+
+pub(crate) fn returned(content: &Content) -> PublishError {
+    let detail = match content.exchange.as_str() {
+        "" => format!("there is no queue {:?}", content.routing_key),
+        exchange => {
+            format!("no queue is bound to {exchange:?} for the key {:?}", content.routing_key)
+        }
+    };
+    PublishError::new(PublishErrorKind::Unroutable, detail)
+}
+
+pub(crate) fn nacked() -> PublishError {
+    PublishError::new(PublishErrorKind::Nacked, "a queue may be full")
+}
+
+pub(crate) fn not_sent(why: impl fmt::Display) -> PublishError {
+    PublishError::new(PublishErrorKind::NotSent, why)
+}
+
+/// For a failure before anything was written.
+pub(crate) fn before_sending(error: &Error) -> PublishError {
+    match error.kind() {
+        ErrorKind::NotFound => PublishError::new(PublishErrorKind::Unroutable, error),
+        _ => not_sent(error),
+    }
+}

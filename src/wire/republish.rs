@@ -1,0 +1,38 @@
+//! Makes the properties of a delivery safe to publish again.
+
+use tower_rabbitmq_layers::{
+    HeaderValue, Message, Properties,
+    format::{PERSISTENT, limits::properties_size, names},
+};
+
+/// The copy with nothing added. It is no larger than what was first published, so it fits.
+pub(crate) fn bare(message: &Message, frame_size: usize) -> Properties {
+    let mut copy = republishable(message.properties());
+    if properties_size(&copy).is_ok_and(|size| size > frame_size) {
+        copy.headers
+            .retain(|name, _| ![names::USER_ID, names::EXPIRATION, names::CC].contains(&name));
+        copy.delivery_mode = message.properties().delivery_mode;
+    }
+    copy
+}
+
+/// Moves into headers what would make the broker refuse, expire or multiply a copy, and drops the
+/// broker's own counts, which it would not continue.
+pub(crate) fn republishable(original: &Properties) -> Properties {
+    let mut copy = original.clone();
+    copy.delivery_mode = Some(PERSISTENT);
+    let moved = [
+        (names::USER_ID, copy.user_id.take().map(HeaderValue::from)),
+        (names::EXPIRATION, copy.expiration.take().map(HeaderValue::from)),
+        (names::CC, copy.headers.remove("CC")),
+    ];
+    for (name, value) in moved.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+        copy.headers.insert(name, value);
+    }
+    copy.headers.retain(|name, _| {
+        !(["BCC", "x-death", "x-acquired-count", names::DELIVERY_COUNT].contains(&name)
+            || name.starts_with("x-first-death-")
+            || name.starts_with("x-last-death-"))
+    });
+    copy
+}
