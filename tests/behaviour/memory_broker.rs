@@ -19,6 +19,69 @@ async fn each_memory_broker_is_its_own() {
     assert!(one.status("q").await.is_some() && other.memory().unwrap().queues().is_empty());
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_stalled_queue_holds_up_only_the_publishes_that_are_routed_to_it() {
+    let memory = MemoryBroker::new();
+    let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
+    let topology = Topology::new()
+        .exchange(Exchange::fanout("both"))
+        .queue("stalled")
+        .queue("healthy")
+        .bind("stalled", "both", "")
+        .bind("healthy", "both", "");
+    broker.declare(topology).await.unwrap();
+    let publisher = broker.publisher();
+    let bodies = |queue| memory.messages(queue).iter().map(text).collect::<Vec<_>>().join(" ");
+
+    memory.stall_queue("stalled", true);
+    let mut held_up = std::pin::pin!(publisher.send_all([
+        Outgoing::to_queue("stalled", "first"),
+        Outgoing::to_exchange("both", "", "second"),
+    ]));
+    assert!(tokio::time::timeout(secs(1), &mut held_up).await.is_err());
+    publisher.send(Outgoing::to_queue("healthy", "third")).await.unwrap();
+    assert_eq!(bodies("stalled"), "");
+    assert_eq!(bodies("healthy"), "second third");
+
+    memory.stall_queue("stalled", false);
+    assert!(held_up.await.iter().all(Result::is_ok));
+    assert_eq!(bodies("stalled"), "first second");
+    assert_eq!(bodies("healthy"), "second third");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_publish_to_a_stalled_queue_outlives_its_caller_but_not_its_connection() {
+    let memory = MemoryBroker::new();
+    let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
+    broker.declare(Topology::new().queue("q")).await.unwrap();
+    let publisher = broker.publisher();
+
+    memory.stall_queue("q", true);
+    let cut_off = publisher.send(Outgoing::to_queue("q", "cut off")).await.unwrap_err();
+    memory.cut_connections();
+    let late = publisher.send(Outgoing::to_queue("q", "late")).await.unwrap_err();
+    assert_eq!([cut_off.kind(), late.kind()], [PublishErrorKind::Unknown; 2]);
+
+    memory.stall_queue("q", false);
+    assert_eq!(memory.messages("q").iter().map(text).collect::<Vec<_>>(), ["late"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_over_the_brokers_limit_is_refused_and_its_neighbours_are_not() {
+    let memory = MemoryBroker::new();
+    let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
+    broker.declare(Topology::new().queue("q")).await.unwrap();
+
+    memory.set_max_message_size(4);
+    let messages = ["four", "five!", "two"].map(|body| Outgoing::to_queue("q", body));
+    let results = broker.publisher().send_all(messages).await;
+    let refusal = results[1].as_ref().unwrap_err();
+    assert_eq!(refusal.kind(), PublishErrorKind::TooLarge);
+    assert!(refusal.to_string().ends_with("the broker's limit is 4"), "{refusal}");
+    assert!(results[0].is_ok() && results[2].is_ok());
+    assert_eq!(memory.messages("q").iter().map(text).collect::<Vec<_>>(), ["four", "two"]);
+}
+
 async fn exchanges_route(world: &World) {
     let patterns =
         [("a.*", 1), ("a.#", 3), ("#", 5), ("*.*.c", 1), ("#.c.#", 2), ("*", 2), ("", 1)];

@@ -3,10 +3,7 @@ use std::{future::ready, sync::Arc};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 
-use super::{
-    MemoryBroker,
-    state::{State, Unconfirmed},
-};
+use super::{MemoryBroker, publishing::Unconfirmed, state::State};
 use crate::{
     topology::{Declaration, QueueStatus},
     transport::{Channel, Connection, ConnectionRole, PublishRequest, Status, Transport},

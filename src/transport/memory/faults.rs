@@ -1,6 +1,9 @@
 //! What a test can do to the memory broker.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{MemoryBroker, state::State};
 use crate::{transport::Event, wire::Error};
@@ -21,6 +24,8 @@ pub(super) struct Faults {
     pub(super) blocked: Option<String>,
     pub(super) confirm_delay: Duration,
     pub(super) by_queue: BTreeMap<String, PublishFault>,
+    pub(super) stalled_queues: BTreeSet<String>,
+    pub(super) max_message_size: Option<usize>,
 }
 
 /// Faults.
@@ -47,6 +52,28 @@ impl MemoryBroker {
             Some(fault) => state.faults.by_queue.insert(queue.to_owned(), fault),
             None => state.faults.by_queue.remove(queue),
         });
+    }
+
+    /// Stalls `queue`, as when a quorum queue has no leader, or with `false` ends the stall.
+    ///
+    /// Until it ends, the queue stores no publish, and none that is routed to it is confirmed. Other
+    /// publishes are, so confirms come out of order. A publish whose connection closes meanwhile
+    /// never reaches the queue. Deliveries and acks go on.
+    pub fn stall_queue(&self, queue: &str, stalled: bool) {
+        self.change(|state| {
+            if stalled {
+                state.faults.stalled_queues.insert(queue.to_owned());
+            } else {
+                state.faults.stalled_queues.remove(queue);
+            }
+        });
+    }
+
+    /// Refuses each publish whose body has more bytes than this, as
+    /// [`TooLarge`](crate::PublishErrorKind::TooLarge). At first there is no limit. Messages that
+    /// are already in a queue stay there.
+    pub fn set_max_message_size(&self, bytes: usize) {
+        self.change(|state| state.faults.max_message_size = Some(bytes));
     }
 
     /// Makes each later publish, and each health probe, take this long. A day at most.

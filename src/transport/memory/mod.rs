@@ -3,6 +3,7 @@
 mod channel;
 mod connection;
 mod faults;
+mod publishing;
 mod queue;
 mod routing;
 mod state;

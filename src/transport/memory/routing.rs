@@ -9,7 +9,6 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
-    PublishFault,
     queue::{MemoryQueue, Stored},
     state::State,
 };
@@ -67,27 +66,6 @@ impl State {
         self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
     }
 
-    pub(super) fn publish(
-        &mut self,
-        content: &Arc<Content>,
-        now: Instant,
-    ) -> Result<(), PublishError> {
-        let mut targets = self.route(&content.exchange, content)?;
-        targets.retain(|queue| self.faults.by_queue.get(queue) != Some(&PublishFault::Return));
-        if targets.is_empty() {
-            return Err(refusal::returned(content));
-        }
-        let mut result = Ok(());
-        for queue in targets {
-            if self.faults.by_queue.get(&queue) == Some(&PublishFault::Nack)
-                || !self.enqueue(&queue, content, now)
-            {
-                result = Err(refusal::nacked());
-            }
-        }
-        result
-    }
-
     /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
     pub(super) fn dead_letter(&mut self, queue: &str, stored: Stored, reason: &str, now: Instant) {
         let Some(from) = self.queues.get(queue) else { return };
@@ -109,7 +87,11 @@ impl State {
         }
     }
 
-    fn route(&self, exchange: &str, content: &Content) -> Result<BTreeSet<String>, PublishError> {
+    pub(super) fn route(
+        &self,
+        exchange: &str,
+        content: &Content,
+    ) -> Result<BTreeSet<String>, PublishError> {
         let copies = ["CC", "BCC"].into_iter().filter_map(|name| {
             match content.properties.headers.get(name) {
                 Some(HeaderValue::Array(keys)) => Some(keys.iter().filter_map(HeaderValue::as_str)),
@@ -152,7 +134,7 @@ impl State {
     }
 
     /// Whether the queue took the message.
-    fn enqueue(&mut self, name: &str, content: &Arc<Content>, now: Instant) -> bool {
+    pub(super) fn enqueue(&mut self, name: &str, content: &Arc<Content>, now: Instant) -> bool {
         let sequence = self.next_id();
         let Some(queue) = self.queues.get_mut(name) else { return false };
         let was_full = queue.is_full();

@@ -7,10 +7,15 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{channel::ChannelState, faults::Faults, queue::MemoryQueue};
+use super::{
+    channel::ChannelState,
+    faults::Faults,
+    publishing::{Routed, Unconfirmed},
+    queue::MemoryQueue,
+};
 use crate::{
     topology::{Binding, Exchange},
-    transport::{Delivery, Event, PublishRequest, Status},
+    transport::{Delivery, Event, Status},
     watched::Watched,
     wire::Error,
 };
@@ -24,16 +29,12 @@ pub(super) struct State {
     pub(super) connections: BTreeMap<u64, Arc<Watched<Status>>>,
     pub(super) channels: BTreeMap<u64, ChannelState>,
     pub(super) unconfirmed: VecDeque<Unconfirmed>,
+    /// Publishes that wait for a stalled queue, oldest first.
+    pub(super) stalled: Vec<Routed>,
     pub(super) expected_consumers: Vec<String>,
     pub(super) faults: Faults,
     pub(super) unknown_tags: usize,
     last_id: u64,
-}
-
-pub(super) struct Unconfirmed {
-    pub(super) connection: u64,
-    pub(super) due: Instant,
-    pub(super) request: PublishRequest,
 }
 
 impl State {
@@ -49,12 +50,7 @@ impl State {
     }
 
     pub(super) fn advance(&mut self, now: Instant) {
-        while self.next_confirm().is_some_and(|due| due <= now)
-            && let Some(Unconfirmed { request, .. }) = self.unconfirmed.pop_front()
-        {
-            let result = self.publish(&request.content, now);
-            request.answer(result);
-        }
+        self.answer_publishes(now);
         while let Some((name, queue)) =
             self.queues.iter_mut().find(|(_, it)| it.next_expiry().is_some_and(|at| at <= now))
             && let Some(expired) = queue.ready.pop_front()
@@ -71,14 +67,11 @@ impl State {
         self.queues.values().filter_map(MemoryQueue::next_expiry).chain(self.next_confirm()).min()
     }
 
-    fn next_confirm(&self) -> Option<Instant> {
-        self.unconfirmed.front().filter(|_| self.faults.blocked.is_none()).map(|first| first.due)
-    }
-
     pub(super) fn is_idle(&self) -> bool {
         let is_empty =
             |name| self.queues.get(name).is_none_or(|queue: &MemoryQueue| queue.ready.is_empty());
         self.unconfirmed.is_empty()
+            && self.stalled.is_empty()
             && self.channels.values().all(|channel| channel.unacked.is_empty())
             && self.expected_consumers.iter().all(is_empty)
     }
@@ -108,13 +101,7 @@ impl State {
         for channel in channels.map(|(&channel, _)| channel).collect::<Vec<_>>() {
             self.close_channel(channel, cause.clone());
         }
-        let (lost, others): (VecDeque<_>, _) =
-            self.unconfirmed.drain(..).partition(|it| it.connection == id);
-        self.unconfirmed = others;
-        // "Unknown" means either: the older half reached its queues, the rest did not.
-        for Unconfirmed { request, .. } in lost.iter().take(lost.len() / 2) {
-            let _ = self.publish(&request.content, Instant::now());
-        }
+        self.abandon_publishes(id);
     }
 }
 

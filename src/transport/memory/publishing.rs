@@ -1,0 +1,106 @@
+//! A publish, from when it is sent until it is answered.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+};
+
+use tokio::time::Instant;
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+
+use super::{PublishFault, state::State};
+use crate::{
+    transport::PublishRequest,
+    wire::{Content, refusal},
+};
+
+/// A publish that the broker has not routed yet.
+pub(super) struct Unconfirmed {
+    pub(super) connection: u64,
+    pub(super) due: Instant,
+    pub(super) request: PublishRequest,
+}
+
+/// A publish that is answered once each of its queues has taken or refused it.
+pub(super) struct Routed {
+    publish: Unconfirmed,
+    remaining_queues: BTreeSet<String>,
+    answer: Result<(), PublishError>,
+}
+
+impl State {
+    /// Routes the publishes that are due, and answers all that wait for no stalled queue.
+    pub(super) fn answer_publishes(&mut self, now: Instant) {
+        // These go first, since they are older than any that is still to be routed.
+        for routed in mem::take(&mut self.stalled) {
+            self.store_and_answer(routed, now);
+        }
+        while self.next_confirm().is_some_and(|due| due <= now)
+            && let Some(publish) = self.unconfirmed.pop_front()
+        {
+            let routed = self.route_publish(publish);
+            self.store_and_answer(routed, now);
+        }
+    }
+
+    pub(super) fn next_confirm(&self) -> Option<Instant> {
+        self.unconfirmed.front().filter(|_| self.faults.blocked.is_none()).map(|first| first.due)
+    }
+
+    /// Leaves the publishes of a closed connection unanswered.
+    pub(super) fn abandon_publishes(&mut self, connection: u64) {
+        self.stalled.retain(|routed| routed.publish.connection != connection);
+        let (lost, others): (VecDeque<_>, _) =
+            self.unconfirmed.drain(..).partition(|it| it.connection == connection);
+        self.unconfirmed = others;
+        // "Unknown" means either: the older half reached its queues, the rest did not.
+        let arrived = lost.len() / 2;
+        for publish in lost.into_iter().take(arrived) {
+            let mut routed = self.route_publish(publish);
+            self.store(&mut routed, Instant::now());
+        }
+    }
+
+    fn route_publish(&self, publish: Unconfirmed) -> Routed {
+        let (remaining_queues, answer) = match self.queues_for(&publish.request.content) {
+            Ok(queues) => (queues, Ok(())),
+            Err(error) => (BTreeSet::new(), Err(error)),
+        };
+        Routed { publish, remaining_queues, answer }
+    }
+
+    fn queues_for(&self, content: &Content) -> Result<BTreeSet<String>, PublishError> {
+        let size = content.body.len();
+        if let Some(limit) = self.faults.max_message_size.filter(|&limit| size > limit) {
+            let why = format!("the body has {size} bytes, and the broker's limit is {limit}");
+            return Err(PublishError::new(PublishErrorKind::TooLarge, why));
+        }
+        let mut queues = self.route(&content.exchange, content)?;
+        queues.retain(|queue| self.faults.by_queue.get(queue) != Some(&PublishFault::Return));
+        if queues.is_empty() { Err(refusal::returned(content)) } else { Ok(queues) }
+    }
+
+    fn store_and_answer(&mut self, mut routed: Routed, now: Instant) {
+        self.store(&mut routed, now);
+        if routed.remaining_queues.is_empty() {
+            routed.publish.request.answer(routed.answer);
+        } else {
+            self.stalled.push(routed);
+        }
+    }
+
+    /// Offers the message to each of its remaining queues that is not stalled.
+    fn store(&mut self, routed: &mut Routed, now: Instant) {
+        routed.remaining_queues.retain(|queue| {
+            if self.faults.stalled_queues.contains(queue) {
+                return true;
+            }
+            if self.faults.by_queue.get(queue) == Some(&PublishFault::Nack)
+                || !self.enqueue(queue, &routed.publish.request.content, now)
+            {
+                routed.answer = Err(refusal::nacked());
+            }
+            false
+        });
+    }
+}
