@@ -1,0 +1,61 @@
+//! Click ingestion, with one `INSERT` for up to 250 messages. Send `{"page": "/", "visitor": 7}` to
+//! the queue `clicks`.
+//!
+//! ```text
+//! DATABASE_URL=postgres://localhost/shop cargo run -p tower-rabbitmq-postgres --example clicks
+//! ```
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use sqlx::PgPool;
+use tower::ServiceBuilder;
+use tower_rabbitmq::*;
+
+#[derive(Deserialize)]
+struct Click {
+    page: String,
+    visitor: i64,
+}
+
+/// A row that the database refuses fails the statement; the batch then narrows down to that row.
+async fn insert(clicks: Vec<(State<PgPool>, Json<Click>)>) -> Result<(), sqlx::Error> {
+    let State(pool) = clicks[0].0.clone();
+    let (pages, visitors): (Vec<_>, Vec<_>) =
+        clicks.into_iter().map(|(_, Json(click))| (click.page, click.visitor)).unzip();
+    let insert = sqlx::query("INSERT INTO clicks SELECT * FROM unnest($1::text[], $2::bigint[])");
+    insert.bind(pages).bind(visitors).execute(&pool).await.map(drop)
+}
+
+fn is_bad_row(outcome: &Outcome) -> bool {
+    let code =
+        outcome.find_error::<sqlx::Error>().and_then(|error| error.as_database_error()?.code());
+    // The classes "data exception" and "integrity constraint violation".
+    code.is_some_and(|code| code.starts_with("22") || code.starts_with("23"))
+}
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let pool =
+        PgPool::connect(&std::env::var("DATABASE_URL").map_err(|_| "set DATABASE_URL")?).await?;
+    sqlx::query(
+        "CREATE TABLE IF NOT EXISTS clicks (page text, visitor bigint CHECK (visitor >= 0))",
+    )
+    .execute(&pool)
+    .await?;
+
+    let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
+    let policy = RetryPolicy::exponential(6, Duration::from_secs(5));
+    broker.declare(Topology::new().work_queue("clicks", &policy)).await?;
+
+    let stack = ServiceBuilder::new()
+        .layer(DeadLetterLayer::new())
+        .layer(ParkLayer::new())
+        .layer(RetryRungLayer::new(policy).fatal_if(is_bad_row))
+        .service(batch(insert).max_size(250).max_wait(Duration::from_millis(200)).with_state(pool));
+
+    let consumer = Consumer::new(&broker, "clicks").prefetch(1000);
+    println!("{}", Supervisor::new(&broker).consumer(consumer, stack).run().await?);
+    Ok(())
+}
