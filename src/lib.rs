@@ -39,6 +39,7 @@
 //! | `cli` | | the `tower-rabbitmq` command |
 
 pub mod guide;
+pub mod memory;
 pub mod replay;
 
 mod backoff;

@@ -82,6 +82,34 @@ async fn a_body_over_the_brokers_limit_is_refused_and_its_neighbours_are_not() {
     assert_eq!(memory.messages("q").iter().map(text).collect::<Vec<_>>(), ["four", "two"]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_record_is_kept_only_on_request_and_tells_what_the_broker_dropped() {
+    use tower_rabbitmq::memory::{BrokerEvent, GiveUpCause};
+
+    let memory = MemoryBroker::new();
+    let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
+    let queue = Queue::classic("q").argument("x-max-length", 1);
+    broker.declare(Topology::new().queue(queue)).await.unwrap();
+    let publisher = broker.publisher();
+    publisher.send(Outgoing::to_queue("q", "pushed out")).await.unwrap();
+    assert!(memory.take_record().is_empty());
+
+    memory.start_recording();
+    publisher.send(Outgoing::to_queue("q", "expired").time_to_live(secs(1))).await.unwrap();
+    tokio::time::sleep(secs(2)).await;
+    publisher.send(Outgoing::to_queue("q", "deleted")).await.unwrap();
+    memory.delete_queue("q");
+
+    let record = memory.take_record();
+    let causes = record.windows(2).filter_map(|pair| match (&pair[0].event, &pair[1].event) {
+        (BrokerEvent::GivenUp { cause, .. }, BrokerEvent::Dropped { .. }) => Some(*cause),
+        _ => None,
+    });
+    let expected = [GiveUpCause::LengthLimit, GiveUpCause::Expired, GiveUpCause::QueueDeleted];
+    assert_eq!(causes.collect::<Vec<_>>(), expected);
+    assert!(memory.take_record().is_empty());
+}
+
 async fn exchanges_route(world: &World) {
     let patterns =
         [("a.*", 1), ("a.#", 3), ("#", 5), ("*.*.c", 1), ("#.c.#", 2), ("*", 2), ("", 1)];

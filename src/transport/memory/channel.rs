@@ -8,7 +8,12 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{MemoryBroker, queue::Stored, state::State};
+use super::{
+    MemoryBroker,
+    queue::Stored,
+    record::{BrokerEvent, CloseCause, GiveUpCause},
+    state::State,
+};
 use crate::{
     transport::{Channel, Event, SettleFrame, Settlement},
     wire::Error,
@@ -17,7 +22,7 @@ use crate::{
 pub(super) struct ChannelState {
     pub(super) connection: u64,
     pub(super) queue: String,
-    pub(super) unacked: BTreeMap<u64, Stored>,
+    pub(super) unacked: BTreeMap<u64, Unacked>,
     events: mpsc::UnboundedSender<Event>,
     last_tag: u64,
     /// Prefetch is by subscription: tags up to here belong to earlier ones, and take no room.
@@ -25,15 +30,21 @@ pub(super) struct ChannelState {
     room: usize,
 }
 
+pub(super) struct Unacked {
+    /// Its number in the record.
+    pub(super) delivery: u64,
+    pub(super) stored: Stored,
+}
+
 impl ChannelState {
     pub(super) fn has_room(&self) -> bool {
         self.room > 0
     }
 
-    pub(super) fn hold(&mut self, stored: Stored) -> u64 {
+    pub(super) fn hold(&mut self, unacked: Unacked) -> u64 {
         self.last_tag += 1;
         self.room -= 1;
-        self.unacked.insert(self.last_tag, stored);
+        self.unacked.insert(self.last_tag, unacked);
         self.last_tag
     }
 
@@ -64,9 +75,10 @@ impl State {
         MemoryChannel { broker: broker.clone(), id, events }
     }
 
-    pub(super) fn close_channel(&mut self, id: u64, cause: Error) {
-        self.unsubscribe(id, Event::Lost(cause));
+    pub(super) fn close_channel(&mut self, id: u64, cause: CloseCause, error: Error) {
+        self.unsubscribe(id, Event::Lost(error));
         if let Some(channel) = self.channels.remove(&id) {
+            self.record.add(|| BrokerEvent::ChannelClosed { channel: id, cause });
             self.requeue(&channel.queue, channel.unacked.into_values());
         }
     }
@@ -89,7 +101,7 @@ impl State {
                 queue.consumers.push_back(id);
                 self.channels[&id].send(Event::Subscribed);
             }
-            Err(missing) => self.close_channel(id, missing),
+            Err(missing) => self.close_channel(id, CloseCause::MissingQueue, missing),
         }
     }
 
@@ -97,9 +109,9 @@ impl State {
         let Some(channel) = self.channels.get_mut(&id) else { return };
         if !channel.unacked.contains_key(&tag) {
             self.unknown_tags += 1;
-            let cause =
+            let error =
                 Error::connection(format_args!("PRECONDITION_FAILED - unknown delivery tag {tag}"));
-            return self.close_channel(id, cause);
+            return self.close_channel(id, CloseCause::UnknownDelivery, error);
         }
         let tags: Vec<_> = channel
             .unacked
@@ -109,18 +121,31 @@ impl State {
         channel.room +=
             tags.iter().filter(|&&tag| tag > channel.last_tag_before_subscribing).count();
         let settled: Vec<_> = tags.iter().filter_map(|tag| channel.unacked.remove(tag)).collect();
+        for &Unacked { delivery, .. } in &settled {
+            self.record.add(|| {
+                if settlement == Settlement::Requeue {
+                    BrokerEvent::Requeued { delivery }
+                } else {
+                    BrokerEvent::Acked { delivery }
+                }
+            });
+        }
         if settlement == Settlement::Requeue {
             let queue = channel.queue.clone();
             self.requeue(&queue, settled);
         }
     }
 
-    fn requeue(&mut self, name: &str, messages: impl IntoIterator<Item = Stored>) {
-        for stored in messages {
+    fn requeue(&mut self, name: &str, deliveries: impl IntoIterator<Item = Unacked>) {
+        for Unacked { stored, .. } in deliveries {
             let queue =
                 self.queues.get_mut(name).filter(|queue| queue.first_sequence < stored.sequence);
-            if let Some(Err(spent)) = queue.map(|queue| queue.take_back(stored)) {
-                self.dead_letter(name, spent, "delivery_limit", Instant::now());
+            let Some(queue) = queue else {
+                self.drop_with_its_queue(&stored);
+                continue;
+            };
+            if let Err(spent) = queue.take_back(stored) {
+                self.dead_letter(name, spent, GiveUpCause::DeliveryLimit, Instant::now());
             }
         }
     }
@@ -164,7 +189,7 @@ impl Channel for MemoryChannel {
 
 impl Drop for MemoryChannel {
     fn drop(&mut self) {
-        self.broker.change(|state| state.close_channel(self.id, closed()));
+        self.broker.change(|state| state.close_channel(self.id, CloseCause::Client, closed()));
     }
 }
 

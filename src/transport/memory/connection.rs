@@ -3,7 +3,12 @@ use std::{future::ready, sync::Arc};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 
-use super::{MemoryBroker, publishing::Unconfirmed, state::State};
+use super::{
+    MemoryBroker,
+    publishing::Unconfirmed,
+    record::{BrokerEvent, CloseCause},
+    state::State,
+};
 use crate::{
     topology::{Declaration, QueueStatus},
     transport::{Channel, Connection, ConnectionRole, PublishRequest, Status, Transport},
@@ -15,7 +20,7 @@ use crate::{
 const FRAME_SIZE: usize = 131_072;
 
 impl Transport for MemoryBroker {
-    fn connect(&self, _: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
+    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
         let connection = self.change(|state| {
             if state.faults.unreachable {
                 return Err(Error::connection(format_args!(
@@ -25,6 +30,7 @@ impl Transport for MemoryBroker {
             }
             let (id, status) = (state.next_id(), Arc::<Watched<Status>>::default());
             state.connections.insert(id, status.clone());
+            state.record.add(|| BrokerEvent::Connected { connection: id, role });
             Ok(Arc::new(MemoryConnection { broker: self.clone(), id, status }) as _)
         });
         ready(connection).boxed()
@@ -51,7 +57,11 @@ impl MemoryConnection {
 
     fn release(&self) {
         self.broker.change(|state| {
-            state.close_connection(self.id, &Error::connection("the connection is closed"))
+            state.close_connection(
+                self.id,
+                CloseCause::Client,
+                &Error::connection("the connection is closed"),
+            )
         });
     }
 }
@@ -102,9 +112,12 @@ impl Connection for MemoryConnection {
             // As on RabbitMQ, a connection learns of an alarm only by publishing.
             if let Some(reason) = &state.faults.blocked {
                 self.status.update(|status| status.blocked = Some(reason.clone()));
+                state.record.add(|| BrokerEvent::Blocked { connection: self.id });
             }
+            let number = state.next_id();
+            state.record.add_publish(number, &request.content);
             let due = Instant::now() + state.faults.confirm_delay;
-            state.unconfirmed.push_back(Unconfirmed { connection: self.id, due, request });
+            state.unconfirmed.push_back(Unconfirmed { number, connection: self.id, due, request });
         });
     }
 

@@ -5,7 +5,11 @@ use std::{
     time::Duration,
 };
 
-use super::{MemoryBroker, state::State};
+use super::{
+    MemoryBroker,
+    record::{BrokerEvent, CloseCause},
+    state::State,
+};
 use crate::{transport::Event, wire::Error};
 
 /// How [`MemoryBroker::refuse_publishes`] refuses.
@@ -34,9 +38,9 @@ impl MemoryBroker {
     /// confirm, some reach their queues and some do not.
     pub fn cut_connections(&self) {
         self.change(|state| {
-            let cause = Error::connection("CONNECTION_FORCED - the connection was cut");
+            let error = Error::connection("CONNECTION_FORCED - the connection was cut");
             while let Some(&id) = state.connections.keys().next() {
-                state.close_connection(id, &cause);
+                state.close_connection(id, CloseCause::ConnectionCut, &error);
             }
         });
     }
@@ -90,6 +94,7 @@ impl MemoryBroker {
     pub fn unblock(&self) {
         self.change(|state| {
             state.faults.blocked = None;
+            state.record.add(|| BrokerEvent::Unblocked {});
             state
                 .connections
                 .values()
@@ -106,7 +111,9 @@ impl MemoryBroker {
     pub fn delete_queue(&self, queue: &str) {
         self.change(|state| {
             cancel_consumers(state, queue);
-            state.queues.remove(queue);
+            for stored in state.queues.remove(queue).into_iter().flat_map(|queue| queue.ready) {
+                state.drop_with_its_queue(&stored);
+            }
             state.bindings.retain(|binding| binding.queue != queue);
         });
     }
@@ -125,6 +132,7 @@ impl MemoryBroker {
 
 fn cancel_consumers(state: &mut State, queue: &str) {
     for id in state.queues.get(queue).map(|queue| queue.consumers.clone()).unwrap_or_default() {
+        state.record.add(|| BrokerEvent::SubscriptionCancelled { channel: id });
         state.unsubscribe(
             id,
             Event::Lost(Error::connection("the broker cancelled the subscription")),

@@ -5,6 +5,7 @@ mod connection;
 mod faults;
 mod publishing;
 mod queue;
+pub(crate) mod record;
 mod routing;
 mod state;
 

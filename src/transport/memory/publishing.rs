@@ -8,7 +8,11 @@ use std::{
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
 
-use super::{PublishFault, state::State};
+use super::{
+    PublishFault,
+    record::{BrokerEvent, Origin},
+    state::State,
+};
 use crate::{
     transport::PublishRequest,
     wire::{Content, refusal},
@@ -16,6 +20,8 @@ use crate::{
 
 /// A publish that the broker has not routed yet.
 pub(super) struct Unconfirmed {
+    /// Its number in the record.
+    pub(super) number: u64,
     pub(super) connection: u64,
     pub(super) due: Instant,
     pub(super) request: PublishRequest,
@@ -49,15 +55,20 @@ impl State {
 
     /// Leaves the publishes of a closed connection unanswered.
     pub(super) fn abandon_publishes(&mut self, connection: u64) {
-        self.stalled.retain(|routed| routed.publish.connection != connection);
+        for routed in self.stalled.extract_if(.., |it| it.publish.connection == connection) {
+            self.record.add(|| BrokerEvent::Abandoned { publish: routed.publish.number });
+        }
         let (lost, others): (VecDeque<_>, _) =
             self.unconfirmed.drain(..).partition(|it| it.connection == connection);
         self.unconfirmed = others;
         // "Unknown" means either: the older half reached its queues, the rest did not.
         let arrived = lost.len() / 2;
-        for publish in lost.into_iter().take(arrived) {
-            let mut routed = self.route_publish(publish);
-            self.store(&mut routed, Instant::now());
+        for (index, publish) in lost.into_iter().enumerate() {
+            self.record.add(|| BrokerEvent::Abandoned { publish: publish.number });
+            if index < arrived {
+                let mut routed = self.route_publish(publish);
+                self.store(&mut routed, Instant::now());
+            }
         }
     }
 
@@ -83,7 +94,14 @@ impl State {
     fn store_and_answer(&mut self, mut routed: Routed, now: Instant) {
         self.store(&mut routed, now);
         if routed.remaining_queues.is_empty() {
-            routed.publish.request.answer(routed.answer);
+            let Unconfirmed { number: publish, request, .. } = routed.publish;
+            self.record.add(|| match &routed.answer {
+                Ok(()) => {
+                    BrokerEvent::Confirmed { publish, is_awaited: !request.reply.is_closed() }
+                }
+                Err(error) => BrokerEvent::Refused { publish, error: error.clone() },
+            });
+            request.answer(routed.answer);
         } else {
             self.stalled.push(routed);
         }
@@ -91,12 +109,13 @@ impl State {
 
     /// Offers the message to each of its remaining queues that is not stalled.
     fn store(&mut self, routed: &mut Routed, now: Instant) {
+        let origin = Origin::Publish(routed.publish.number);
         routed.remaining_queues.retain(|queue| {
             if self.faults.stalled_queues.contains(queue) {
                 return true;
             }
             if self.faults.by_queue.get(queue) == Some(&PublishFault::Nack)
-                || !self.enqueue(queue, &routed.publish.request.content, now)
+                || !self.enqueue(queue, &routed.publish.request.content, origin, now)
             {
                 routed.answer = Err(refusal::nacked());
             }

@@ -10,6 +10,7 @@ use tower_rabbitmq_layers::{
 
 use super::{
     queue::{MemoryQueue, Stored},
+    record::{BrokerEvent, GiveUpCause, Origin},
     state::State,
 };
 use crate::{
@@ -67,9 +68,50 @@ impl State {
     }
 
     /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
-    pub(super) fn dead_letter(&mut self, queue: &str, stored: Stored, reason: &str, now: Instant) {
-        let Some(from) = self.queues.get(queue) else { return };
-        let Some(exchange) = from.text("x-dead-letter-exchange") else { return };
+    pub(super) fn dead_letter(
+        &mut self,
+        queue: &str,
+        stored: Stored,
+        cause: GiveUpCause,
+        now: Instant,
+    ) {
+        let copy = stored.sequence;
+        self.record.add(|| BrokerEvent::GivenUp { copy, cause });
+        let mut is_kept = false;
+        if let Some(content) = self.as_dead_letter(queue, stored, cause) {
+            for target in self.route(&content.exchange, &content).unwrap_or_default() {
+                // A cycle that no consumer takes part in would never end; RabbitMQ drops it too.
+                if target != queue {
+                    is_kept |= self.enqueue(&target, &content, Origin::DeadLetter(copy), now);
+                }
+            }
+        }
+        if !is_kept {
+            self.record.add(|| BrokerEvent::Dropped { copy });
+        }
+    }
+
+    pub(super) fn drop_with_its_queue(&mut self, stored: &Stored) {
+        let copy = stored.sequence;
+        self.record.add(|| BrokerEvent::GivenUp { copy, cause: GiveUpCause::QueueDeleted });
+        self.record.add(|| BrokerEvent::Dropped { copy });
+    }
+
+    /// The message as `queue` passes it on, if it does.
+    fn as_dead_letter(
+        &self,
+        queue: &str,
+        stored: Stored,
+        cause: GiveUpCause,
+    ) -> Option<Arc<Content>> {
+        let from = self.queues.get(queue)?;
+        let exchange = from.text("x-dead-letter-exchange")?;
+        let reason = match cause {
+            GiveUpCause::Expired => "expired",
+            GiveUpCause::DeliveryLimit => "delivery_limit",
+            GiveUpCause::LengthLimit => "maxlen",
+            GiveUpCause::QueueDeleted => return None,
+        };
         let mut content = Arc::unwrap_or_clone(stored.content);
         record_death(&mut content, queue, reason);
         content.exchange = exchange.to_owned();
@@ -78,13 +120,7 @@ impl State {
             content.routing_key = key.to_owned();
             content.properties.headers.remove("CC");
         }
-        let content = Arc::new(content);
-        for target in self.route(&content.exchange, &content).unwrap_or_default() {
-            // A cycle that no consumer takes part in would never end; RabbitMQ drops it too.
-            if target != queue {
-                self.enqueue(&target, &content, now);
-            }
-        }
+        Some(Arc::new(content))
     }
 
     pub(super) fn route(
@@ -134,7 +170,13 @@ impl State {
     }
 
     /// Whether the queue took the message.
-    pub(super) fn enqueue(&mut self, name: &str, content: &Arc<Content>, now: Instant) -> bool {
+    pub(super) fn enqueue(
+        &mut self,
+        name: &str,
+        content: &Arc<Content>,
+        origin: Origin,
+        now: Instant,
+    ) -> bool {
         let sequence = self.next_id();
         let Some(queue) = self.queues.get_mut(name) else { return false };
         let was_full = queue.is_full();
@@ -142,8 +184,9 @@ impl State {
             return false;
         }
         queue.push(sequence, content.clone(), now);
+        self.record.add(|| BrokerEvent::Stored { copy: sequence, queue: name.to_owned(), origin });
         if was_full && let Some(oldest) = queue.ready.pop_front() {
-            self.dead_letter(name, oldest, "maxlen", now);
+            self.dead_letter(name, oldest, GiveUpCause::LengthLimit, now);
         }
         true
     }

@@ -8,10 +8,11 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    channel::ChannelState,
+    channel::{ChannelState, Unacked},
     faults::Faults,
     publishing::{Routed, Unconfirmed},
     queue::MemoryQueue,
+    record::{BrokerEvent, CloseCause, GiveUpCause, Record},
 };
 use crate::{
     topology::{Binding, Exchange},
@@ -34,6 +35,7 @@ pub(super) struct State {
     pub(super) expected_consumers: Vec<String>,
     pub(super) faults: Faults,
     pub(super) unknown_tags: usize,
+    pub(super) record: Record,
     last_id: u64,
 }
 
@@ -56,10 +58,10 @@ impl State {
             && let Some(expired) = queue.ready.pop_front()
         {
             let name = name.clone();
-            self.dead_letter(&name, expired, "expired", now);
+            self.dead_letter(&name, expired, GiveUpCause::Expired, now);
         }
         for queue in self.queues.values_mut() {
-            deliver(queue, &mut self.channels);
+            deliver(queue, &mut self.channels, &mut self.record);
         }
     }
 
@@ -93,19 +95,24 @@ impl State {
         })
     }
 
-    pub(super) fn close_connection(&mut self, id: u64, cause: &Error) {
+    pub(super) fn close_connection(&mut self, id: u64, cause: CloseCause, error: &Error) {
         let Some(status) = self.connections.remove(&id) else { return };
-        status.update(|status| status.lost = Some(cause.clone()));
+        status.update(|status| status.lost = Some(error.clone()));
+        self.record.add(|| BrokerEvent::Disconnected { connection: id });
 
         let channels = self.channels.iter().filter(|(_, channel)| channel.connection == id);
         for channel in channels.map(|(&channel, _)| channel).collect::<Vec<_>>() {
-            self.close_channel(channel, cause.clone());
+            self.close_channel(channel, cause, error.clone());
         }
         self.abandon_publishes(id);
     }
 }
 
-fn deliver(queue: &mut MemoryQueue, channels: &mut BTreeMap<u64, ChannelState>) {
+fn deliver(
+    queue: &mut MemoryQueue,
+    channels: &mut BTreeMap<u64, ChannelState>,
+    record: &mut Record,
+) {
     let eligible = if queue.has_single_active_consumer() { 1 } else { usize::MAX };
     while !queue.ready.is_empty()
         && let Some(turn) = queue
@@ -116,8 +123,16 @@ fn deliver(queue: &mut MemoryQueue, channels: &mut BTreeMap<u64, ChannelState>) 
         && let Some(channel) = channels.get_mut(&queue.consumers[turn])
         && let Some(stored) = queue.ready.pop_front()
     {
-        let (content, redelivered) = (queue.content_of(&stored), stored.returns > 0);
-        let tag = channel.hold(stored);
+        let mut content = queue.content_of(&stored);
+        let redelivered = stored.returns > 0;
+        let delivery = record.number_delivery(&mut content);
+        record.add(|| BrokerEvent::Delivered {
+            delivery,
+            copy: stored.sequence,
+            channel: queue.consumers[turn],
+            returns: stored.returns,
+        });
+        let tag = channel.hold(Unacked { delivery, stored });
         channel.send(Event::Delivery(Delivery { tag, redelivered, content, defect: None }));
         if eligible > 1 {
             queue.consumers.rotate_left(turn + 1);
