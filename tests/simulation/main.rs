@@ -1,89 +1,154 @@
-//! Seeded runs on the memory broker under paused time, each held to the promise.
+//! Seeded runs on the memory broker under paused time, each held to the guarantees.
 //!
 //! It runs the seeds from `SIMULATION_FROM` (0) up to `SIMULATION_SEEDS` (2,000). `SIMULATION_SEED`
-//! replays one and prints its story.
+//! replays one, shrinks it if it fails, and prints its scenario and its timeline. To keep a failure
+//! as a test, save that scenario as a file in `scenarios/`, named for what it shows.
 
+mod actor;
 mod audit;
+mod generate;
+mod known_faults;
+mod planted;
+mod probe;
 mod run;
 mod scenario;
+mod shrink;
 mod stack;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    fs,
+    panic::catch_unwind,
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+    time::Instant,
+};
 
-use self::{audit::Record, scenario::Scenario};
+use parking_lot::Mutex;
 
-const SCRIPTED_PANIC: &str = "the script says so";
+use self::{
+    audit::Violation,
+    known_faults::{KNOWN_FAULTS, unexplained},
+    run::Run,
+    scenario::Scenario,
+    shrink::shrink,
+};
+
+const DEFAULT_SEEDS: u64 = 2000;
+/// A search stops when this many seeds have failed.
+const MOST_FAILURES: usize = 20;
 
 fn setting(name: &str) -> Option<u64> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+    let value = std::env::var(name).ok()?;
+    Some(value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
-fn simulate(seed: u64) -> (Scenario, Record) {
-    fastrand::seed(seed);
-    let scenario = Scenario::generate();
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_time()
-        .start_paused(true)
-        .build()
-        .unwrap();
-    let record = runtime.block_on(run::run(&scenario));
-    (scenario, record)
+fn violations(scenario: &Scenario) -> Vec<Violation> {
+    unexplained(scenario, &Run::of(scenario).audit())
+}
+
+/// Prints all that is known of a scenario, and fails if it does.
+fn replay(name: &str, scenario: &Scenario) {
+    let run = Run::of(scenario);
+    println!("{name}\n{}\n{}", serde_json::to_string(scenario).unwrap(), run.timeline);
+    let violations: Vec<_> =
+        unexplained(scenario, &run.audit()).iter().map(Violation::to_string).collect();
+    assert!(violations.is_empty(), "{name}:\n{}", violations.join("\n"));
+}
+
+fn stored_scenarios() -> Vec<(String, Scenario)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/simulation/scenarios");
+    let read = |file: fs::DirEntry| {
+        let name = file.file_name().to_string_lossy().into_owned();
+        let scenario = serde_json::from_slice(&fs::read(file.path()).unwrap());
+        let scenario = scenario.unwrap_or_else(|error| panic!("{name}: {error}"));
+        (name, scenario)
+    };
+    fs::read_dir(folder).unwrap().map(Result::unwrap).map(read).collect()
 }
 
 #[test]
-fn nothing_is_lost() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        if panic.payload().downcast_ref() != Some(&SCRIPTED_PANIC) {
-            report(panic);
-        }
-    }));
-
+fn every_seed_keeps_the_guarantees() {
     if let Some(seed) = setting("SIMULATION_SEED") {
-        let (scenario, record) = simulate(seed);
-        println!("{scenario:#?}\n{}", record.story.join("\n"));
-        return audit::check(&scenario, &record).unwrap();
+        let mut scenario = generate::scenario(seed);
+        if let Some(first) = violations(&scenario).first() {
+            scenario =
+                shrink(scenario, |it| violations(it).iter().any(|it| it.breach == first.breach));
+        }
+        return replay(&format!("seed {seed}"), &scenario);
     }
 
-    let (seeds, next, runs) = (
-        setting("SIMULATION_SEEDS").unwrap_or(2000),
-        AtomicU64::new(setting("SIMULATION_FROM").unwrap_or(0)),
-        AtomicU64::new(0),
-    );
-    std::thread::scope(|threads| {
-        for _ in 0..std::thread::available_parallelism().unwrap().get() {
-            threads.spawn(|| {
-                for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&seed| seed < seeds) {
-                    let verdict = std::panic::catch_unwind(|| {
-                        let (scenario, record) = simulate(seed);
-                        runs.fetch_add(record.starts.len() as u64, Relaxed);
-                        audit::check(&scenario, &record)
-                    });
-                    if let Err(broken) = verdict.unwrap_or_else(|_| Err("it panicked".to_owned())) {
-                        next.store(seeds, Relaxed);
-                        panic!("{broken}\nreplay it: SIMULATION_SEED={seed} cargo test --test simulation");
-                    }
-                }
-            });
+    let first = setting("SIMULATION_FROM").unwrap_or(0);
+    let end = setting("SIMULATION_SEEDS").unwrap_or(DEFAULT_SEEDS);
+    let next = AtomicU64::new(first);
+    let failures = Mutex::new(Vec::new());
+    let search = || {
+        while failures.lock().len() < MOST_FAILURES {
+            let seed = next.fetch_add(1, Relaxed);
+            if seed >= end {
+                break;
+            }
+            let failure = match catch_unwind(|| violations(&generate::scenario(seed))) {
+                Ok(violations) => violations.first().map(Violation::to_string),
+                Err(_) => Some("it panicked".to_owned()),
+            };
+            failures.lock().extend(failure.map(|failure| format!("seed {seed}: {failure}")));
+        }
+    };
+    let began = Instant::now();
+    thread::scope(|threads| {
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            threads.spawn(search);
         }
     });
-    println!("{runs:?} handler runs, in the seeds up to {seeds}");
+
+    let count = next.into_inner().min(end).saturating_sub(first);
+    println!("{count} seeds, {:.0} a second", count as f64 / began.elapsed().as_secs_f64());
+    let failures = failures.into_inner();
+    assert!(
+        failures.is_empty(),
+        "{}\nreplay one: SIMULATION_SEED=<seed> cargo test --test simulation every_seed",
+        failures.join("\n")
+    );
 }
 
-/// Each of these once broke the promise.
+/// Each of these once broke a guarantee.
 #[test]
-fn old_failures_stay_fixed() {
-    for seed in [1064, 5248, 14_736] {
-        let (scenario, record) = simulate(seed);
-        assert_eq!(audit::check(&scenario, &record), Ok(()), "seed {seed}");
+fn stored_scenarios_keep_the_guarantees() {
+    let stored = stored_scenarios();
+    assert!(!stored.is_empty());
+    for (name, scenario) in stored {
+        if !violations(&scenario).is_empty() {
+            replay(&name, &scenario);
+        }
     }
 }
 
 #[test]
-fn a_seed_replays_exactly() {
+fn each_known_fault_still_occurs() {
+    let mut unseen: Vec<_> = KNOWN_FAULTS.iter().collect();
+    let stored = stored_scenarios().into_iter().map(|(_, scenario)| scenario);
+    for scenario in stored.chain((0..DEFAULT_SEEDS).map(generate::scenario)) {
+        let audit = Run::of(&scenario).audit();
+        unseen.retain(|fault| {
+            !audit.violations.iter().any(|it| fault.explains(it, &scenario, &audit))
+        });
+        if unseen.is_empty() {
+            return;
+        }
+    }
+    let fixed: Vec<_> = unseen.iter().map(|fault| fault.description).collect();
+    panic!("take these off the list of known faults: {fixed:#?}");
+}
+
+#[test]
+fn a_scenario_replays_exactly_even_from_its_json() {
     for seed in 0..200 {
-        assert_eq!(simulate(seed).1.story, simulate(seed).1.story, "seed {seed}");
+        let scenario = generate::scenario(seed);
+        let stored = serde_json::from_str(&serde_json::to_string(&scenario).unwrap()).unwrap();
+        let first = Run::of(&scenario).timeline.to_string();
+        let second = Run::of(&stored).timeline.to_string();
+        let difference = first.lines().zip(second.lines()).find(|(one, other)| one != other);
+        assert!(first == second, "seed {seed}: {difference:#?}");
     }
 }

@@ -1,129 +1,120 @@
-//! A scenario's layers and handler as a service.
+//! A list of layers as a service, and as what the manual promises of such a stack.
 
 use std::{io, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-use tower::{ServiceBuilder, ServiceExt, util::BoxCloneService};
+use tokio::sync::Semaphore;
+use tower::{
+    ServiceBuilder, ServiceExt, limit::GlobalConcurrencyLimitLayer, util::BoxCloneService,
+};
 use tower_rabbitmq::{dedup::MemoryStore, *};
 
 use crate::{
-    SCRIPTED_PANIC,
-    audit::{Record, Start},
-    scenario::{Layer, Scenario, Step, Then},
+    actor::Actor,
+    audit::{Promises, Timeout},
+    scenario::{Layer, duration},
 };
 
 type Boxed = BoxCloneService<Message, Outcome, BoxError>;
 
-pub(crate) fn number(message: &Message) -> usize {
-    message.envelope().id().parse().unwrap()
+/// The key of the keyed layers.
+fn key_of(message: &Message) -> String {
+    message.envelope().message_type().to_owned()
 }
 
-pub(crate) fn key(number: usize) -> usize {
-    number % 3
-}
-
-#[derive(Clone)]
-pub(crate) struct Script {
-    pub(crate) scenario: Arc<Scenario>,
-    pub(crate) record: Arc<Mutex<Record>>,
+/// Makes one queue's stack, anew for each process.
+pub(crate) struct Blueprint {
+    /// Outermost first.
+    pub(crate) layers: Vec<Layer>,
+    pub(crate) batch_size: Option<usize>,
+    pub(crate) actor: Actor,
+    /// It outlives the processes, as a database would.
     pub(crate) store: MemoryStore,
 }
 
-impl Script {
-    async fn play(self, message: Message) -> Result<Outcome, BoxError> {
-        let (number, attempt) = (number(&message), message.envelope().attempt());
-        let Step { takes, then } = {
-            let mut record = self.record.lock();
-            let runs = record.starts.iter().filter(|start| start.number == number).count();
-            record.starts.push(Start {
-                number,
-                attempt,
-                in_drain: message.source().shutdown().is_draining(),
+impl Blueprint {
+    pub(crate) fn promises(&self) -> Promises {
+        // A failure belongs to the nearest retry layer outside the place where it arises.
+        let attempts_within = |outer: &[Layer]| {
+            let nearest = outer.iter().rev().find_map(|layer| match layer {
+                Layer::Retry(policy) => Some(policy.max_attempts),
+                _ => None,
             });
-            record.tell(format!("start {number} at attempt {attempt}"));
-            self.scenario.scripts[number]
-                .get(runs)
-                .copied()
-                .unwrap_or(Step { takes: Duration::ZERO, then: Then::Ack })
+            nearest.unwrap_or(1)
         };
-        if !takes.is_zero() {
-            tokio::time::sleep(takes).await;
-        }
-        self.record.lock().tell(format!("end {number}: {then:?}"));
-        match then {
-            Then::Ack => {
-                self.record.lock().successes.push(number);
-                Ok(Outcome::ack())
-            }
-            Then::Fail => Err("failed")?,
-            Then::Outage => Err(io::Error::other("away"))?,
-            Then::Fatal => Err(fatal("never"))?,
-            Then::Park => Ok(Outcome::park("unreadable")),
-            Then::Panic => std::panic::panic_any(SCRIPTED_PANIC),
-            Then::Defer => Ok(Outcome::defer()),
-            Then::Requeue => Ok(Outcome::requeue()),
-            Then::RetryAfter => Err(retry_after("busy", takes))?,
+        let timeout = self.layers.iter().enumerate().find_map(|(index, layer)| match *layer {
+            Layer::Timeout(after) => Some(Timeout {
+                after: duration(after),
+                max_attempts: attempts_within(&self.layers[..index]),
+            }),
+            _ => None,
+        });
+        Promises {
+            max_attempts: attempts_within(&self.layers),
+            timeout,
+            order_by: self.layers.contains(&Layer::Order).then_some(key_of),
+            batches: self.batch_size.is_some(),
+            deduplicates: self.layers.contains(&Layer::Dedup),
+            outages_are_free: self.layers.contains(&Layer::Breaker),
+            interrupts: self.layers.contains(&Layer::InterruptingDrainGuard),
         }
     }
 
-    pub(crate) fn stack(&self) -> Boxed {
-        let script = self.clone();
-        let innermost = match self.scenario.batch_size {
-            None => handler(move |message| script.play(message)).boxed_clone(),
+    pub(crate) fn build(&self, shared_limit: &Arc<Semaphore>) -> Boxed {
+        let actor = self.actor.clone();
+        let innermost = match self.batch_size {
+            None => handler(move |message| actor.handle(message)).boxed_clone(),
             Some(size) => {
-                let play_all = move |all: Vec<Message>| {
-                    futures_util::future::join_all(
-                        all.into_iter().map(|it| script.clone().play(it)),
-                    )
-                };
-                batch(play_all).max_size(size).boxed_clone()
+                batch(move |all| actor.clone().handle_batch(all)).max_size(size).boxed_clone()
             }
         };
-        self.scenario.layers.iter().rev().fold(innermost, |inner, &layer| self.wrap(layer, inner))
+        self.layers
+            .iter()
+            .rev()
+            .fold(innermost, |inner, &layer| self.wrap(layer, inner, shared_limit))
     }
 
-    fn wrap(&self, layer: Layer, inner: Boxed) -> Boxed {
-        let (builder, key_of) = (ServiceBuilder::new(), |message: &Message| key(number(message)));
-        let is_outage = |outcome: &Outcome| outcome.find_error::<io::Error>().is_some();
+    fn wrap(&self, layer: Layer, inner: Boxed, shared_limit: &Arc<Semaphore>) -> Boxed {
+        let builder = ServiceBuilder::new();
         match layer {
-            Layer::DeadLetter => builder.layer(DeadLetterLayer::new()).service(inner).boxed_clone(),
-            Layer::Park => builder.layer(ParkLayer::new()).service(inner).boxed_clone(),
-            Layer::Retry => builder
-                .layer(RetryRungLayer::new(self.scenario.policy.clone()))
-                .service(inner)
-                .boxed_clone(),
-            Layer::DrainGuard => builder.layer(DrainGuardLayer::new()).service(inner).boxed_clone(),
-            Layer::InterruptingDrainGuard => {
-                builder.layer(DrainGuardLayer::new().interrupt(true)).service(inner).boxed_clone()
+            Layer::DeadLetter => apply(DeadLetterLayer::new(), inner),
+            Layer::Park => apply(ParkLayer::new(), inner),
+            Layer::Retry(policy) => apply(RetryRungLayer::new(policy.build()), inner),
+            Layer::DrainGuard => apply(DrainGuardLayer::new(), inner),
+            Layer::InterruptingDrainGuard => apply(DrainGuardLayer::new().interrupt(true), inner),
+            Layer::Limit(most) => apply(builder.concurrency_limit(most), inner),
+            Layer::SharedLimit(_) => {
+                apply(GlobalConcurrencyLimitLayer::with_semaphore(shared_limit.clone()), inner)
             }
-            Layer::Limit(most) => builder.concurrency_limit(most).service(inner).boxed_clone(),
-            Layer::Timeout(limit) => builder.timeout(limit).service(inner).boxed_clone(),
-            Layer::Buffer(room) => builder.buffer(room).service(inner).boxed_clone(),
-            Layer::LoadShed => builder.load_shed().service(inner).boxed_clone(),
+            Layer::Timeout(limit) => apply(builder.timeout(duration(limit)), inner),
+            Layer::Buffer(room) => apply(builder.buffer(room), inner),
+            Layer::LoadShed => apply(builder.load_shed(), inner),
             Layer::RateLimit => {
-                builder.buffer(1).rate_limit(3, Duration::from_secs(7)).service(inner).boxed_clone()
+                apply(builder.buffer(1).rate_limit(3, Duration::from_secs(7)), inner)
             }
             Layer::Router => {
                 Router::new().by_type("1", inner.clone()).fallback(inner).boxed_clone()
             }
-            Layer::Order => {
-                builder.layer(OrderByKeyLayer::new(key_of)).service(inner).boxed_clone()
+            Layer::Order => apply(OrderByKeyLayer::new(key_of), inner),
+            Layer::Breaker => {
+                let is_outage = |outcome: &Outcome| outcome.find_error::<io::Error>().is_some();
+                apply(CircuitBreakerLayer::new(is_outage).threshold(1), inner)
             }
-            Layer::Breaker => builder
-                .layer(CircuitBreakerLayer::new(is_outage).threshold(1))
-                .service(inner)
-                .boxed_clone(),
-            Layer::LimitByKey(most) => builder
-                .layer(ConcurrencyLimitByKeyLayer::new(most, key_of))
-                .service(inner)
-                .boxed_clone(),
-            Layer::RateByKey => builder
-                .layer(RateLimitByKeyLayer::new(2, Duration::from_secs(1), key_of))
-                .service(inner)
-                .boxed_clone(),
-            Layer::Dedup => {
-                builder.layer(DedupLayer::new(self.store.clone())).service(inner).boxed_clone()
+            Layer::LimitByKey(most) => apply(ConcurrencyLimitByKeyLayer::new(most, key_of), inner),
+            Layer::RateByKey => {
+                apply(RateLimitByKeyLayer::new(2, Duration::from_secs(1), key_of), inner)
+            }
+            Layer::Dedup => apply(DedupLayer::new(self.store.clone()), inner),
+            Layer::FromFn => {
+                let actor = self.actor.clone();
+                apply(from_fn(move |message, next| actor.clone().pass_on(message, next)), inner)
             }
         }
     }
+}
+
+fn apply<L>(layer: L, inner: Boxed) -> Boxed
+where
+    L: tower::Layer<Boxed, Service: Stack<Response = Outcome, Error = BoxError> + Clone>,
+{
+    BoxCloneService::new(layer.layer(inner))
 }

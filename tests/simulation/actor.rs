@@ -1,0 +1,132 @@
+//! The user's code: a handler and a `from_fn` layer that do as each message's script says.
+
+use std::{io, sync::Arc};
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tower_rabbitmq::{BoxError, Destination, Message, Next, Outcome, fatal, retry_after};
+
+use crate::{
+    probe::{Ending, Probe, WorkInProgress, Worker},
+    scenario::{Millis, Script, Step, Then, duration},
+};
+
+/// Where an ack with a destination sends its message.
+pub(crate) const FORWARD_QUEUE: &str = "q.out";
+
+/// Plays the scripts of one queue's messages, whose ids are their indexes. Clones share their progress.
+#[derive(Clone)]
+pub(crate) struct Actor {
+    probe: Probe,
+    remaining: Arc<Mutex<Vec<Script>>>,
+    uses_anyhow: bool,
+}
+
+impl Actor {
+    pub(crate) fn new(probe: &Probe, scripts: &[Script], uses_anyhow: bool) -> Self {
+        Self {
+            probe: probe.clone(),
+            remaining: Arc::new(Mutex::new(scripts.to_vec())),
+            uses_anyhow,
+        }
+    }
+
+    pub(crate) async fn pass_on(self, message: Message, next: Next) -> Outcome {
+        let work = self.probe.start_work(&message, Worker::Layer);
+        let takes = take_first(&mut self.remaining.lock()[index_of(&message)].layer_takes);
+        spend(takes.unwrap_or(0)).await;
+        work.end(Ending::PassedOn);
+        next.run(message).await
+    }
+
+    pub(crate) async fn handle(self, message: Message) -> Result<Outcome, BoxError> {
+        let (work, then) = self.begin(&message, 1).await;
+        self.end(work, then)
+    }
+
+    /// The members end together, since a batch that panics or is dropped must have no effect.
+    pub(crate) async fn handle_batch(
+        self,
+        messages: Vec<Message>,
+    ) -> Vec<Result<Outcome, BoxError>> {
+        let mut members = join_all(messages.iter().map(|it| self.begin(it, messages.len()))).await;
+        if let Some(index) = members.iter().position(|(_, then)| *then == Then::Panic) {
+            members.swap(0, index);
+        }
+        members.into_iter().map(|(work, then)| self.end(work, then)).collect()
+    }
+
+    async fn begin(&self, message: &Message, batch_size: usize) -> (WorkInProgress, Then) {
+        let work = self.probe.start_work(message, Worker::Handler { batch_size });
+        let step = take_first(&mut self.remaining.lock()[index_of(message)].steps);
+        let Step(takes, then) = step.unwrap_or(Step(0, Then::Ack));
+        spend(takes).await;
+        (work, then)
+    }
+
+    fn end(&self, work: WorkInProgress, then: Then) -> Result<Outcome, BoxError> {
+        let (ending, result) = match then {
+            Then::Ack => (Ending::Succeeded { forward_to: None }, Ok(Outcome::ack())),
+            Then::AckAndForward => {
+                let destination = Destination::Queue(FORWARD_QUEUE.to_owned());
+                let outcome = Outcome::ack().with_destination(destination.clone());
+                (Ending::Succeeded { forward_to: Some(destination) }, Ok(outcome))
+            }
+            Then::Fail => {
+                let error = "out of stock";
+                (Ending::Failed { error, wait: None }, Err(error.into()))
+            }
+            Then::RetryAfter(wait) => {
+                let error = "busy";
+                let wait = duration(wait);
+                (Ending::Failed { error, wait: Some(wait) }, self.fail(retry_after(error, wait)))
+            }
+            Then::Outage => {
+                let error = "the database is away";
+                (Ending::Outage { error }, self.fail(io::Error::other(error)))
+            }
+            Then::Fatal => {
+                let error = "no such customer";
+                (Ending::Rejected { error }, self.fail(fatal(error)))
+            }
+            Then::Park => {
+                let error = "unreadable";
+                (Ending::Parked { error }, Ok(Outcome::park(error)))
+            }
+            Then::Defer => (Ending::Deferred { wait: None }, Ok(Outcome::defer())),
+            Then::DeferFor(wait) => {
+                let wait = duration(wait);
+                (Ending::Deferred { wait: Some(wait) }, Ok(Outcome::defer().with_delay(wait)))
+            }
+            Then::Requeue => (Ending::Requeued, Ok(Outcome::requeue())),
+            Then::Panic => {
+                work.end(Ending::Panicked);
+                // This skips the panic hook, which would print it.
+                std::panic::resume_unwind(Box::new("the script says so"))
+            }
+        };
+        work.end(ending);
+        result
+    }
+
+    fn fail(
+        &self,
+        error: impl std::error::Error + Send + Sync + 'static,
+    ) -> Result<Outcome, BoxError> {
+        Err(if self.uses_anyhow { anyhow::Error::new(error).into() } else { error.into() })
+    }
+}
+
+fn index_of(message: &Message) -> usize {
+    message.envelope().id().parse().unwrap()
+}
+
+fn take_first<T>(items: &mut Vec<T>) -> Option<T> {
+    (!items.is_empty()).then(|| items.remove(0))
+}
+
+async fn spend(time: Millis) {
+    if time > 0 {
+        tokio::time::sleep(duration(time)).await;
+    }
+}

@@ -1,0 +1,115 @@
+//! An attempt is charged for work that ran and failed, for nothing else, and within the policy.
+
+use tower_rabbitmq::{HeaderValue, Verdict};
+
+use super::{
+    Breach, Findings, Promises,
+    history::{Delivery, Work},
+};
+use crate::probe::{Ending, Worker};
+
+/// A timeout in a queue that does not say so, such as tower's buffer, is free this many times.
+const FREE_TIMEOUTS: u32 = 10;
+const TIMEOUTS_HEADER: &str = "tower-rabbitmq-timeouts";
+
+/// Something for which an attempt may be charged.
+pub(super) struct Failure {
+    /// How often the message may be tried if it fails in this way.
+    pub(super) max_attempts: u32,
+    /// What the reason of a dead letter must mention.
+    pub(super) error: &'static str,
+}
+
+pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
+    let first = delivery.message.envelope().attempt();
+    let copied = delivery.forwards.iter().map(|forward| forward.message.envelope().attempt());
+    if copied.clone().any(|attempt| attempt < first) {
+        findings.blame(delivery, Breach::FailedWithoutCharge, "was copied with an earlier attempt");
+    }
+    let worked = delivery.work.iter().map(|work| work.attempt);
+    for attempt in first..copied.chain(worked).max().unwrap_or(first) {
+        let failures = failures_at(attempt, delivery, promises);
+        if failures.is_empty() {
+            let what = format_args!("was charged attempt {attempt}, at which nothing failed");
+            findings.blame(delivery, Breach::ChargedWithoutFailure, what);
+        } else if failures.iter().all(|failure| attempt >= failure.max_attempts) {
+            let what = format_args!("was tried again after attempt {attempt}, which was its last");
+            findings.blame(delivery, Breach::TooManyAttempts, what);
+        }
+    }
+
+    for (index, work) in delivery.work.iter().enumerate() {
+        let is_charged = match delivery.work.get(index + 1) {
+            Some(next) => next.attempt > work.attempt,
+            None => delivery.verdict() != Some(Verdict::Defer),
+        };
+        if !is_charged && must_be_charged(work, delivery, promises) {
+            let what =
+                format_args!("ended attempt {} with {:?} at no cost", work.attempt, work.ending);
+            findings.blame(delivery, Breach::FailedWithoutCharge, what);
+        }
+    }
+}
+
+/// All that may have failed at `attempt` of this delivery. The probe cannot always tell which did.
+pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises) -> Vec<Failure> {
+    let own = |error| Failure { max_attempts: promises.max_attempts, error };
+    let timeout =
+        || promises.timeout.map(|it| Failure { max_attempts: it.max_attempts, error: "timed out" });
+    let mut failures = Vec::new();
+    for (index, work) in delivery.work.iter().enumerate().filter(|(_, it)| it.attempt == attempt) {
+        let is_alone = is_alone(work);
+        match work.ending {
+            Ending::Failed { error, .. } => failures.push(own(error)),
+            Ending::Outage { error } if !promises.outages_are_free => failures.push(own(error)),
+            Ending::Panicked if is_alone => failures.push(own("panicked")),
+            Ending::Interrupted if is_alone => failures.extend(timeout()),
+            // A layer has had the message, so a timeout counts even if no handler has it yet.
+            Ending::PassedOn
+                if delivery.work.get(index + 1).is_none_or(|it| it.worker == Worker::Layer) =>
+            {
+                failures.extend(timeout());
+            }
+            _ => {}
+        }
+        if work.worker == (Worker::Handler { batch_size: 1 })
+            && delivery.has_left_the_batch(work, promises)
+        {
+            failures.extend(timeout());
+        }
+    }
+    if has_used_its_free_timeouts(delivery, promises) {
+        failures.extend(timeout());
+    }
+    failures
+}
+
+fn is_alone(work: &Work) -> bool {
+    matches!(work.worker, Worker::Layer | Worker::Handler { batch_size: 1 })
+}
+
+fn has_used_its_free_timeouts(delivery: &Delivery, promises: &Promises) -> bool {
+    let (Some(timeout), Some(called)) = (promises.timeout, delivery.calls.first()) else {
+        return false;
+    };
+    let header = delivery.message.properties().headers.get(TIMEOUTS_HEADER);
+    let earlier = header.and_then(HeaderValue::as_i64).and_then(|count| count.try_into().ok());
+    let remaining = FREE_TIMEOUTS.saturating_sub(earlier.unwrap_or(0));
+    // Only an ordered stack times out more than once in a delivery, and the probe sees only the time.
+    let can_reach_the_limit = remaining == 0 || promises.order_by.is_some();
+    can_reach_the_limit && delivery.answered.at >= called.at + timeout.after * (remaining + 1)
+}
+
+fn must_be_charged(work: &Work, delivery: &Delivery, promises: &Promises) -> bool {
+    let has_failed = match work.ending {
+        Ending::Failed { .. } => !delivery.has_left_the_batch(work, promises),
+        Ending::Outage { .. } => {
+            !promises.outages_are_free && !delivery.has_left_the_batch(work, promises)
+        }
+        Ending::Panicked => is_alone(work) && !delivery.has_left_the_batch(work, promises),
+        Ending::Interrupted => is_alone(work) && promises.timeout.is_some(),
+        _ => false,
+    };
+    // The drain hands back what fails in it, and a lost channel has done so already.
+    has_failed && work.ended < delivery.drain.min(delivery.ended)
+}

@@ -1,0 +1,133 @@
+//! Nothing is lost, and each message ends in the right place.
+
+use std::collections::BTreeSet;
+
+use tower_rabbitmq::{Verdict, memory::GiveUpCause};
+
+use super::{
+    Breach, Findings, Promises,
+    history::{Delivery, End, History, Place, Work},
+};
+use crate::probe::Ending;
+
+pub(super) fn check_delivery(
+    delivery: &Delivery,
+    all: &[&Delivery],
+    promises: &Promises,
+    findings: &mut Findings,
+) {
+    let asked = delivery.place_asked_for();
+    let is_plain_ack = delivery.verdict() == Some(Verdict::Ack) && asked.is_none();
+    for forward in &delivery.forwards {
+        // Whatever cannot be carried out may be handed back as a copy.
+        let is_handed_back = forward.place == Place::Back && !is_plain_ack;
+        if !is_handed_back && Some(&forward.place) != asked.as_ref() {
+            let what =
+                format_args!("was sent to {:?}, and its stack asked for {asked:?}", forward.place);
+            findings.blame(delivery, Breach::WrongQueue, what);
+        }
+        if forward.message.envelope().id() != delivery.id()
+            || forward.message.body() != delivery.message.body()
+        {
+            findings.blame(delivery, Breach::Lost, "was copied with another id or body");
+        }
+    }
+    if delivery.end == End::Acked {
+        if is_plain_ack && delivery.ended < delivery.answered {
+            findings.blame(
+                delivery,
+                Breach::AckedWithoutSuccess,
+                "was acked before its stack answered",
+            );
+        } else if !is_plain_ack && delivery.confirmed_forward().is_none() {
+            findings.blame(
+                delivery,
+                Breach::AckedBeforeConfirm,
+                "was acked with no confirmed copy",
+            );
+        }
+    }
+    if delivery.verdict() == Some(Verdict::Ack) {
+        check_ack_is_earned(delivery, all, promises, findings);
+    }
+}
+
+/// The stack may ack for a run that succeeded and asked for the same place, or for a duplicate.
+fn check_ack_is_earned(
+    delivery: &Delivery,
+    all: &[&Delivery],
+    promises: &Promises,
+    findings: &mut Findings,
+) {
+    let asked = delivery.place_asked_for();
+    let succeeded = |run: &Work| {
+        run.ended < delivery.answered && place_after_success(run, delivery).as_ref() == Some(&asked)
+    };
+    let is_duplicate = || {
+        let mut of_same_message = all.iter().filter(|other| other.id() == delivery.id());
+        of_same_message.any(|other| {
+            let mut earlier = other.runs().filter(|run| run.ended < delivery.answered);
+            earlier.any(|run| is_complete(run, other))
+        })
+    };
+    if !(delivery.runs().any(succeeded) || (promises.deduplicates && is_duplicate())) {
+        let what = "was given an ack, though no run had succeeded and had its forward stored";
+        findings.blame(delivery, Breach::AckedWithoutSuccess, what);
+    }
+}
+
+/// For a run that succeeded, where it asked for the message to go.
+fn place_after_success(run: &Work, delivery: &Delivery) -> Option<Option<Place>> {
+    let Ending::Succeeded { forward_to } = &run.ending else { return None };
+    Some(forward_to.as_ref().map(|it| Place::of_destination(it, &delivery.queue)))
+}
+
+/// Whether a run succeeded, and the copy that it asked for, if any, was stored.
+fn is_complete(run: &Work, delivery: &Delivery) -> bool {
+    place_after_success(run, delivery).is_some_and(|asked| {
+        asked.is_none_or(|place| delivery.stored_forwards().any(|it| it.place == place))
+    })
+}
+
+/// The promise itself, from end to end: each message succeeded, was set aside, or is still queued.
+pub(super) fn check_messages(
+    queue: &str,
+    history: &History,
+    deliveries: &[&Delivery],
+    findings: &mut Findings,
+) {
+    let completed = deliveries.iter().filter(|it| it.runs().any(|run| is_complete(run, it)));
+    let queued = history.copies.values().filter(|copy| {
+        copy.is_queued() && !matches!(Place::of_queue(&copy.queue, queue), Place::Elsewhere(_))
+    });
+    let accounted_for: BTreeSet<_> = completed
+        .map(|it| it.id())
+        .chain(queued.map(|copy| copy.message.envelope().id()))
+        .collect();
+    for id in history.originals(queue).map(|message| message.envelope().id()) {
+        if !accounted_for.contains(id) {
+            match deliveries.iter().rfind(|delivery| delivery.id() == id) {
+                Some(last) => {
+                    findings.blame(last, Breach::Lost, "is gone, and was never completed")
+                }
+                None => {
+                    findings.add(Breach::Lost, format_args!("message {id} is gone, undelivered"))
+                }
+            }
+        }
+    }
+}
+
+/// The broker itself gives up only what has waited out its rung.
+pub(super) fn check_broker(history: &History, findings: &mut Findings) {
+    for (number, copy) in &history.copies {
+        let Some(cause) = copy.given_up else { continue };
+        let id = copy.message.envelope().id();
+        let what = format_args!("{} gave up message {id} (copy {number}): {cause:?}", copy.queue);
+        if copy.is_dropped {
+            findings.add(Breach::Lost, what);
+        } else if cause != GiveUpCause::Expired {
+            findings.add(Breach::UndeservedDeadLetter, what);
+        }
+    }
+}

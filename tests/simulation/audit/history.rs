@@ -1,0 +1,181 @@
+//! What became of each copy and each delivery.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tower_rabbitmq::{
+    Destination, Message, Outcome, Verdict,
+    memory::{GiveUpCause, delivery_number},
+};
+
+use crate::probe::{Ending, Worker};
+
+/// A place in the timeline. Many events have the same time, so the step is what orders them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Moment {
+    pub(crate) step: usize,
+    pub(crate) at: Duration,
+}
+
+impl Moment {
+    pub(crate) const NEVER: Self = Self { step: usize::MAX, at: Duration::MAX };
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    pub(crate) copies: BTreeMap<u64, StoredCopy>,
+    pub(crate) deliveries: BTreeMap<u64, Delivery>,
+}
+
+/// A message in one queue.
+pub(crate) struct StoredCopy {
+    pub(crate) queue: String,
+    pub(crate) message: Message,
+    pub(crate) is_acked: bool,
+    pub(crate) given_up: Option<GiveUpCause>,
+    pub(crate) is_dropped: bool,
+}
+
+impl StoredCopy {
+    pub(crate) fn is_queued(&self) -> bool {
+        !self.is_acked && self.given_up.is_none()
+    }
+}
+
+pub(crate) struct Delivery {
+    pub(crate) number: u64,
+    pub(crate) copy: u64,
+    pub(crate) queue: String,
+    /// As it was published.
+    pub(crate) message: Message,
+    pub(crate) returns: u32,
+    pub(crate) delivered: Moment,
+    pub(crate) calls: Vec<Moment>,
+    pub(crate) work: Vec<Work>,
+    pub(crate) outcome: Option<Outcome>,
+    pub(crate) answered: Moment,
+    /// The copies that the consumer published.
+    pub(crate) forwards: Vec<Forward>,
+    pub(crate) end: End,
+    pub(crate) ended: Moment,
+    /// Whether its connection was cut, or its subscription cancelled, while it was held.
+    pub(crate) lost_its_channel: bool,
+    /// Whether its process had no connection that could publish at some time between the stack's
+    /// answer and its end.
+    pub(crate) could_not_publish: bool,
+    /// When its process began to drain, and the time of that drain's bound.
+    pub(crate) drain: Moment,
+    pub(crate) bound: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum End {
+    StillHeld,
+    Acked,
+    HandedBack,
+}
+
+pub(crate) struct Work {
+    pub(crate) worker: Worker,
+    pub(crate) attempt: u32,
+    pub(crate) started: Moment,
+    pub(crate) ending: Ending,
+    pub(crate) ended: Moment,
+}
+
+pub(crate) struct Forward {
+    pub(crate) place: Place,
+    pub(crate) message: Message,
+    pub(crate) sent: Moment,
+    pub(crate) is_stored: bool,
+    pub(crate) reply: Reply,
+    pub(crate) replied: Moment,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reply {
+    Confirmed,
+    Refused,
+    /// None came while the sender waited.
+    Missing,
+}
+
+/// Where a copy goes, as seen from the queue that it was consumed from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Place {
+    /// That queue, or one of its rungs.
+    Back,
+    DeadLetters,
+    Parked,
+    Elsewhere(String),
+}
+
+impl Place {
+    pub(crate) fn of_queue(queue: &str, source: &str) -> Self {
+        match queue.strip_prefix(source) {
+            Some(".dlq") => Self::DeadLetters,
+            Some(".parked") => Self::Parked,
+            Some(rest) if rest.is_empty() || rest.starts_with(".retry.") => Self::Back,
+            _ => Self::Elsewhere(queue.to_owned()),
+        }
+    }
+
+    pub(crate) fn of_destination(destination: &Destination, source: &str) -> Self {
+        match destination {
+            Destination::Source | Destination::Rung(_) => Self::Back,
+            Destination::DeadLetter => Self::DeadLetters,
+            Destination::Parked => Self::Parked,
+            Destination::Queue(queue) => Self::of_queue(queue, source),
+            Destination::Exchange { name, .. } => Self::Elsewhere(name.clone()),
+            unknown => panic!("the audit does not know where {unknown:?} leads"),
+        }
+    }
+}
+
+impl Delivery {
+    pub(crate) fn id(&self) -> &str {
+        self.message.envelope().id()
+    }
+
+    pub(crate) fn verdict(&self) -> Option<Verdict> {
+        self.outcome.as_ref().map(Outcome::verdict)
+    }
+
+    /// The handler's runs, without the work of layers.
+    pub(crate) fn runs(&self) -> impl DoubleEndedIterator<Item = &Work> {
+        self.work.iter().filter(|work| work.worker != Worker::Layer)
+    }
+
+    /// Where the stack's answer sends a copy, if it asks for one.
+    pub(crate) fn place_asked_for(&self) -> Option<Place> {
+        let outcome = self.outcome.as_ref()?;
+        match (outcome.destination(), outcome.verdict()) {
+            (Some(destination), _) => Some(Place::of_destination(destination, &self.queue)),
+            (None, Verdict::Retry | Verdict::Reject) => Some(Place::DeadLetters),
+            (None, Verdict::Park) => Some(Place::Parked),
+            (None, Verdict::Defer) => Some(Place::Back),
+            (None, _) => None,
+        }
+    }
+
+    pub(crate) fn stored_forwards(&self) -> impl Iterator<Item = &Forward> {
+        self.forwards.iter().filter(|forward| forward.is_stored)
+    }
+
+    /// The copy whose confirm came before the delivery ended.
+    pub(crate) fn confirmed_forward(&self) -> Option<&Forward> {
+        self.forwards.iter().find(|it| it.reply == Reply::Confirmed && it.replied < self.ended)
+    }
+}
+
+impl History {
+    /// The delivery that a copy was made from, before any rung passed it on.
+    pub(crate) fn source_of(&self, copy: u64) -> Option<&Delivery> {
+        self.deliveries.get(&delivery_number(&self.copies[&copy].message)?)
+    }
+
+    /// The messages that were sent to `queue` from outside, in the order in which they arrived.
+    pub(crate) fn originals<'a>(&'a self, queue: &'a str) -> impl Iterator<Item = &'a Message> {
+        let copies = self.copies.values().filter(move |copy| copy.queue == queue);
+        copies.map(|copy| &copy.message).filter(|message| delivery_number(message).is_none())
+    }
+}

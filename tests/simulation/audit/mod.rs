@@ -1,0 +1,136 @@
+//! The guarantees, as checks on the timeline of a run.
+//!
+//! The audit knows nothing of a scenario but its stacks' [`Promises`]. Most checks look at one
+//! delivery. A copy names the delivery that it was made from, so what holds for each delivery holds
+//! for the whole life of a message, and a fault excuses only the deliveries that it touched.
+
+mod attempts;
+mod duplicates;
+mod ends;
+pub(crate) mod excuses;
+pub(crate) mod history;
+pub(crate) mod order;
+mod process;
+mod reader;
+mod set_aside;
+pub(crate) mod waits;
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use tower_rabbitmq::Message;
+
+use self::history::{Delivery, History};
+use crate::probe::Timeline;
+
+/// What a stack says that it does.
+#[derive(Clone, Debug)]
+pub(crate) struct Promises {
+    /// How often a message whose handler fails is tried.
+    pub(crate) max_attempts: u32,
+    pub(crate) timeout: Option<Timeout>,
+    /// Messages with the same key run in the order in which they were published.
+    pub(crate) order_by: Option<fn(&Message) -> String>,
+    /// The handler takes several messages at once, in a task of its own.
+    pub(crate) batches: bool,
+    /// A message that has succeeded does not run again.
+    pub(crate) deduplicates: bool,
+    /// A failure in an outage costs no attempt.
+    pub(crate) outages_are_free: bool,
+    /// Work that is running when the drain begins is dropped.
+    pub(crate) interrupts: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeout {
+    pub(crate) after: Duration,
+    /// How often a message that times out is tried.
+    pub(crate) max_attempts: u32,
+}
+
+/// The ways to break a guarantee.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Breach {
+    Lost,
+    AckedBeforeConfirm,
+    AckedWithoutSuccess,
+    WrongQueue,
+    SettledTwice,
+    RepeatedRun,
+    ExtraCopy,
+    UndeservedDeadLetter,
+    UndeservedParking,
+    WrongReason,
+    ChargedWithoutFailure,
+    FailedWithoutCharge,
+    TooManyAttempts,
+    Early,
+    Late,
+    Overtaken,
+    StartedInDrain,
+    SlowClose,
+    LeftOpen,
+    ConsumerFailed,
+    Unfinished,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Violation {
+    pub(crate) breach: Breach,
+    /// The delivery that is at fault, if it is one.
+    pub(crate) delivery: Option<u64>,
+    pub(crate) detail: String,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.breach, self.detail)
+    }
+}
+
+pub(crate) struct Audit {
+    pub(crate) history: History,
+    /// By the queue that the stack consumes.
+    pub(crate) promises: BTreeMap<String, Promises>,
+    pub(crate) violations: Vec<Violation>,
+}
+
+impl Audit {
+    pub(crate) fn of(timeline: &Timeline, promises: BTreeMap<String, Promises>) -> Self {
+        let history = reader::read(timeline);
+        let mut findings = Findings::default();
+        for (queue, promises) in &promises {
+            let deliveries: Vec<_> =
+                history.deliveries.values().filter(|delivery| delivery.queue == *queue).collect();
+            for delivery in &deliveries {
+                ends::check_delivery(delivery, &deliveries, promises, &mut findings);
+                duplicates::check_delivery(delivery, promises, &mut findings);
+                attempts::check_delivery(delivery, promises, &mut findings);
+                set_aside::check_delivery(delivery, promises, &mut findings);
+                waits::check_not_late(delivery, &mut findings);
+                process::check_delivery(delivery, promises, &mut findings);
+            }
+            ends::check_messages(queue, &history, &deliveries, &mut findings);
+            duplicates::check_deduplication(&deliveries, promises, &mut findings);
+            waits::check_not_early(&history, &deliveries, promises, &mut findings);
+            order::check(queue, &history, &deliveries, promises, &mut findings);
+        }
+        ends::check_broker(&history, &mut findings);
+        process::check_timeline(timeline, &history, &mut findings);
+        Self { history, promises, violations: findings.0 }
+    }
+}
+
+#[derive(Default)]
+struct Findings(Vec<Violation>);
+
+impl Findings {
+    fn add(&mut self, breach: Breach, detail: impl fmt::Display) {
+        self.0.push(Violation { breach, delivery: None, detail: detail.to_string() });
+    }
+
+    /// `what` continues a sentence about the delivery.
+    fn blame(&mut self, delivery: &Delivery, breach: Breach, what: impl fmt::Display) {
+        let detail = format!("message {} (delivery {}) {what}", delivery.id(), delivery.number);
+        self.0.push(Violation { breach, delivery: Some(delivery.number), detail });
+    }
+}

@@ -1,0 +1,58 @@
+//! No message runs before the earlier ones of its key are done with.
+//!
+//! A fault may make finished messages run again, which is a matter of duplicates and not of order.
+
+use std::collections::BTreeMap;
+
+use tower_rabbitmq::Verdict;
+
+use super::{
+    Breach, Findings, Promises,
+    history::{Delivery, History, Moment, Place},
+};
+
+/// After this many returns a message is moved to the back, so that no delivery limit can drop it.
+pub(crate) const MOVED_BACK_AFTER_RETURNS: u32 = 5;
+
+pub(super) fn check(
+    queue: &str,
+    history: &History,
+    deliveries: &[&Delivery],
+    promises: &Promises,
+    findings: &mut Findings,
+) {
+    let Some(key_of) = promises.order_by else { return };
+    // By key, the message so far that held its successors back the longest.
+    let mut latest: BTreeMap<String, (Moment, &str)> = BTreeMap::new();
+    for message in history.originals(queue) {
+        let id = message.envelope().id();
+        let own = || deliveries.iter().filter(|delivery| delivery.id() == id);
+        let done = own().filter_map(|it| gives_way(it)).min().unwrap_or(Moment::NEVER);
+
+        let key = key_of(message);
+        if let Some(&(earlier_done, earlier)) = latest.get(&key) {
+            for delivery in own().filter(|it| it.runs().any(|run| run.started < earlier_done)) {
+                findings.blame(
+                    delivery,
+                    Breach::Overtaken,
+                    format_args!("overtook message {earlier}"),
+                );
+            }
+        }
+        let latest = latest.entry(key).or_insert((done, id));
+        *latest = (done, id).max(*latest);
+    }
+}
+
+/// When this delivery stopped holding back the later messages of its key, if it did.
+fn gives_way(delivery: &Delivery) -> Option<Moment> {
+    let is_final = match delivery.place_asked_for() {
+        Some(place) => place != Place::Back,
+        None => delivery.verdict() == Some(Verdict::Ack),
+    };
+    if is_final {
+        return Some(delivery.answered);
+    }
+    let moved_back = delivery.stored_forwards().find(|forward| forward.place == Place::Back);
+    moved_back.filter(|_| delivery.returns >= MOVED_BACK_AFTER_RETURNS).map(|forward| forward.sent)
+}

@@ -1,0 +1,65 @@
+//! Each process drains and closes as it should, and in the end the work is done.
+
+use std::time::Duration;
+
+use tower_rabbitmq::memory::{BrokerEvent, CloseCause};
+
+use super::{
+    Breach, Findings, Promises,
+    history::{Delivery, History},
+};
+use crate::probe::{Event, Timeline};
+
+/// The grace, and the time for the last forwards.
+const ALLOWED_OVERRUN: Duration = Duration::from_millis(2500);
+
+pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
+    // A batch that has been gathered runs when the drain begins.
+    let may_run =
+        promises.batches && delivery.calls.first().is_some_and(|&call| call < delivery.drain);
+    if !may_run && delivery.runs().any(|run| run.started > delivery.drain) {
+        findings.blame(delivery, Breach::StartedInDrain, "started in the drain");
+    }
+}
+
+pub(super) fn check_timeline(timeline: &Timeline, history: &History, findings: &mut Findings) {
+    let mut open_connections = 0;
+    let mut latest_close = Duration::MAX;
+    for (at, event) in &timeline.0 {
+        match event {
+            Event::Broker(BrokerEvent::Connected { .. }) => open_connections += 1,
+            Event::Broker(BrokerEvent::Disconnected { .. }) => open_connections -= 1,
+            Event::Broker(BrokerEvent::ChannelClosed {
+                cause: CloseCause::UnknownDelivery,
+                ..
+            }) => {
+                findings
+                    .add(Breach::SettledTwice, "a channel settled a delivery that it did not hold");
+            }
+            Event::DrainBegan { bound } => latest_close = *at + *bound + ALLOWED_OVERRUN,
+            Event::ProcessEnded { failure } => {
+                if let Some(failure) = failure {
+                    findings.add(Breach::ConsumerFailed, failure);
+                }
+                if *at > latest_close {
+                    findings.add(
+                        Breach::SlowClose,
+                        format_args!("it closed {:?} late", *at - latest_close),
+                    );
+                }
+                if open_connections > 0 {
+                    findings.add(Breach::LeftOpen, "a connection outlived its process");
+                }
+            }
+            Event::RunEnded { is_finished: false } => {
+                match history.deliveries.values().next_back() {
+                    Some(last) => {
+                        findings.blame(last, Breach::Unfinished, "came last, with work left")
+                    }
+                    None => findings.add(Breach::Unfinished, "nothing was ever delivered"),
+                }
+            }
+            _ => {}
+        }
+    }
+}

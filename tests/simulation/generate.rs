@@ -1,0 +1,179 @@
+//! From a seed to a scenario. Any change here gives every seed another meaning.
+
+use fastrand::Rng;
+
+use crate::scenario::{
+    Fault, FaultKind, Layer, Life, Millis, Policy, QueueKind, Scenario, Script, Step, Then,
+};
+
+/// The longest wait that a handler asks for.
+pub(crate) const LONGEST_WAIT: Millis = 3_600_000;
+/// Longer than any timeout.
+const HANG: Millis = 600_000;
+
+pub(crate) fn scenario(seed: u64) -> Scenario {
+    Generator(Rng::with_seed(seed)).scenario()
+}
+
+struct Generator(Rng);
+
+impl Generator {
+    fn scenario(&mut self) -> Scenario {
+        use QueueKind::*;
+        let policy = self.policy();
+        let layers = self.layers(policy);
+        let has_faults = self.one_in(2);
+        let mut lives = self.up_to(4, |this| this.life(has_faults));
+        lives.push(self.life(has_faults));
+        if layers.contains(&Layer::Order) {
+            // The conditions of order: one subscription, and a prefetch that is never lowered.
+            lives.sort_by_key(|life| life.prefetch);
+            lives.iter_mut().for_each(|life| life.subscriptions = 1);
+        }
+        let has_neighbours =
+            layers.iter().any(|it| matches!(it, Layer::SharedLimit(_))) || self.one_in(6);
+        Scenario {
+            jitter_seed: self.0.u64(..),
+            queue: self.choose([WorkQueue, QuorumWithNoDeadLetterExchange, Classic]),
+            policy,
+            batch_size: self.one_in(5).then(|| self.small()),
+            uses_anyhow: self.one_in(3),
+            messages: self.up_to(16, |this| this.script(&layers)),
+            neighbours: self.up_to(if has_neighbours { 6 } else { 0 }, |this| this.script(&[])),
+            layers,
+            lives,
+        }
+    }
+
+    fn layers(&mut self, policy: Policy) -> Vec<Layer> {
+        use Layer::*;
+        let limit =
+            if self.one_in(4) { SharedLimit(self.choose([1, 1, 2])) } else { Limit(self.small()) };
+        let mut layers = vec![DeadLetter, Park, Retry(policy), DrainGuard, limit];
+        layers.retain(|_| !self.one_in(5));
+        if self.one_in(4) {
+            layers.push(Timeout(1 + self.time()));
+        }
+        let rarer = [
+            InterruptingDrainGuard,
+            Retry(self.policy()),
+            Buffer(self.small()),
+            LoadShed,
+            RateLimit,
+            Router,
+            Breaker,
+            LimitByKey(self.small()),
+            RateByKey,
+            Dedup,
+            FromFn,
+        ];
+        layers.extend(rarer.into_iter().filter(|_| self.one_in(6)));
+        self.0.shuffle(&mut layers);
+        if self.one_in(5) {
+            layers.insert(0, Order);
+        }
+        layers
+    }
+
+    fn policy(&mut self) -> Policy {
+        Policy {
+            max_attempts: self.0.u32(1..5),
+            first_wait: self.time(),
+            rung_threshold: self.choose([0, 1000, 30_000]),
+        }
+    }
+
+    fn script(&mut self, layers: &[Layer]) -> Script {
+        // What hangs with no timeout around it never ends, and that is no fault of the library.
+        let timeout = layers.iter().position(|layer| matches!(layer, Layer::Timeout(_)));
+        let from_fn = layers.iter().position(|layer| *layer == Layer::FromFn);
+        let layer_may_hang =
+            timeout.zip(from_fn).is_some_and(|(timeout, from_fn)| timeout < from_fn);
+        let layer_steps = if from_fn.is_some() { 2 } else { 0 };
+        Script {
+            steps: self.up_to(3, |this| Step(this.work_time(timeout.is_some()), this.then())),
+            layer_takes: self.up_to(layer_steps, |this| this.work_time(layer_may_hang)),
+        }
+    }
+
+    fn then(&mut self) -> Then {
+        use Then::*;
+        let wait = match self.0.u32(0..100) {
+            0 => LONGEST_WAIT,
+            1..20 => self.choose([30_000, 45_000, 200_000]),
+            _ => self.time(),
+        };
+        self.choose([
+            Ack,
+            Ack,
+            Ack,
+            AckAndForward,
+            Fail,
+            Fail,
+            Fail,
+            Outage,
+            Fatal,
+            Park,
+            Panic,
+            Defer,
+            DeferFor(wait),
+            Requeue,
+            RetryAfter(wait),
+        ])
+    }
+
+    fn life(&mut self, has_faults: bool) -> Life {
+        Life {
+            prefetch: self.choose([1, 2, 5, 20]),
+            subscriptions: self.choose([1, 1, 2]),
+            wait_out_backoff: self.one_in(4),
+            confirm_delay: self.choose([0, 1, 30]),
+            shutdown_at: self.time() + self.time(),
+            bound: self.choose([0, 1000, 20_000]),
+            faults: self.up_to(if has_faults { 4 } else { 0 }, Self::fault),
+        }
+    }
+
+    fn fault(&mut self) -> Fault {
+        use FaultKind::*;
+        let queue = self.0.usize(0..6);
+        let kind = self.choose([
+            Cut,
+            Outage,
+            Nack(queue),
+            Nack(queue),
+            Return(queue),
+            Stall(queue),
+            Stall(queue),
+            Block,
+            CancelConsumer,
+            SlowConfirms,
+        ]);
+        Fault { begins: self.time(), lasts: self.time(), kind }
+    }
+
+    fn work_time(&mut self, may_hang: bool) -> Millis {
+        if may_hang && self.one_in(10) { HANG } else { self.time() }
+    }
+
+    /// Spread over several orders of magnitude, with many equal, so that events often coincide.
+    fn time(&mut self) -> Millis {
+        self.0.u64(0..5) * self.choose([0, 1, 50, 50, 500, 500, 10_000])
+    }
+
+    fn small(&mut self) -> usize {
+        self.0.usize(1..5)
+    }
+
+    fn one_in(&mut self, chances: u32) -> bool {
+        self.0.u32(0..chances) == 0
+    }
+
+    fn choose<T: Copy, const N: usize>(&mut self, options: [T; N]) -> T {
+        options[self.0.usize(0..N)]
+    }
+
+    fn up_to<T>(&mut self, most: usize, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
+        (0..self.0.usize(0..=most)).map(|_| make(self)).collect()
+    }
+}
