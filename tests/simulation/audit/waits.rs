@@ -70,6 +70,9 @@ fn may_lose_its_wait(delivery: &Delivery, promises: &Promises) -> bool {
 
 /// What needs no wait is done at once, whatever is wrong with other messages and other queues.
 pub(super) fn check_not_late(delivery: &Delivery, findings: &mut Findings) {
+    if delivery.lost_its_channel {
+        return;
+    }
     let asked = delivery.place_asked_for();
     let is_plain_ack = delivery.verdict() == Some(Verdict::Ack) && asked.is_none();
     let may_be_acked = match delivery.confirmed_forward() {
