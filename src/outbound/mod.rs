@@ -1,20 +1,26 @@
 //! The publishing connection, as publishers and the consumer's forwards share it.
 
-use std::{sync::Arc, time::Duration};
+mod cap;
 
-use tokio::{
-    sync::{Semaphore, oneshot},
-    time::{Instant, timeout_at},
-};
-use tokio_util::task::TaskTracker;
-use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+use std::{pin::pin, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+use tower_rabbitmq_layers::PublishError;
+
+pub(crate) use self::cap::Reservation;
+use self::cap::{Cap, Permit};
 use crate::{
     link::Link,
     telemetry::PublishMetrics,
-    transport::{Connection, Lane, PublishRequest},
+    transport::{Confirm, Connection, Outstanding, PublishRequest, Target, Traffic},
     wire::{Content, refusal::not_sent},
 };
+
+/// Forwards have a cap of their own. A prefetch does not bound them, since one whose confirm is
+/// overdue is sent again.
+const MOST_OUTSTANDING_FORWARDS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -25,39 +31,43 @@ pub(crate) struct Limits {
 
 pub(crate) struct Outbound {
     pub(crate) link: Link,
-    pub(crate) permits: Arc<Semaphore>,
     /// Calls of a publisher in progress, including those that wait for a permit.
     pub(crate) callers: TaskTracker,
     pub(crate) origin: String,
     pub(crate) max_message_size: usize,
     pub(crate) metrics: PublishMetrics,
-    /// By lane.
-    outstanding: [TaskTracker; 2],
+    user_cap: Arc<Cap>,
+    forward_cap: Arc<Cap>,
+    /// The user's publishes that the transport has. A forward's original is still on its queue.
+    unconfirmed: TaskTracker,
     confirm_timeout: Duration,
 }
 
-/// A message that has been handed to the transport.
-pub(crate) struct Confirm {
-    answer: oneshot::Receiver<Result<(), PublishError>>,
-    deadline: Instant,
+/// Leave to send one message. The transport keeps it until the broker answers or the channel ends.
+pub(crate) struct Admission {
+    permit: Permit,
+    traffic: Traffic,
+    /// Keeps the broker from closing.
+    unconfirmed: Option<TaskTrackerToken>,
 }
 
 impl Outbound {
     pub(crate) fn new(link: Link, service_name: &str, limits: &Limits) -> Self {
         // A closed tracker still hands out tokens, and its `wait` resolves whenever none is left.
-        let [callers, user, forward] = std::array::from_fn(|_| {
+        let closed_tracker = || {
             let tracker = TaskTracker::new();
             tracker.close();
             tracker
-        });
+        };
         Self {
             link,
-            permits: Arc::new(Semaphore::new(limits.max_outstanding)),
-            callers,
+            callers: closed_tracker(),
             origin: format!("{service_name}@{}", gethostname::gethostname().to_string_lossy()),
             max_message_size: limits.max_message_size,
             metrics: PublishMetrics::default(),
-            outstanding: [user, forward],
+            user_cap: Cap::new(limits.max_outstanding),
+            forward_cap: Cap::new(MOST_OUTSTANDING_FORWARDS),
+            unconfirmed: closed_tracker(),
             confirm_timeout: limits.confirm_timeout,
         }
     }
@@ -66,11 +76,72 @@ impl Outbound {
         Instant::now() + self.confirm_timeout
     }
 
-    /// The connection, if it can take a publish before the deadline.
-    pub(crate) async fn connection(
+    /// Sends a copy of a message that is still on its queue, and waits for the confirm. `make` is
+    /// given the most bytes that the properties may take, which only a connection knows.
+    pub(crate) async fn send<E: From<PublishError>>(
         &self,
+        is_mandatory: bool,
+        make: impl FnOnce(usize) -> Result<Content, E>,
+    ) -> Result<(), E> {
+        let deadline = self.deadline();
+        let frame_size = self.connection(deadline).await?.frame_size();
+        let content = make(frame_size)?;
+        let admission = self.admit(&content, Traffic::Forward, None, deadline).await?;
+        let confirm = self.submit(content, is_mandatory, admission, deadline).await?;
+        Ok(confirm.wait().await?)
+    }
+
+    /// Waits for room for one of the user's publishes, wherever it will go.
+    pub(crate) fn reserve(&self) -> impl Future<Output = Reservation> + Send + Sync + use<> {
+        self.user_cap.clone().reserve()
+    }
+
+    /// Waits for room for `content`, unless the broker has said that none will come soon.
+    pub(crate) async fn admit(
+        &self,
+        content: &Content,
+        traffic: Traffic,
+        reservation: Option<Reservation>,
         deadline: Instant,
-    ) -> Result<Arc<dyn Connection>, PublishError> {
+    ) -> Result<Admission, PublishError> {
+        let cap = match traffic {
+            Traffic::User => &self.user_cap,
+            Traffic::Forward => &self.forward_cap,
+        };
+        let mut acquiring = pin!(cap.acquire(Target::of(content, traffic), reservation));
+        let permit = match acquiring.as_mut().now_or_never() {
+            Some(permit) => permit,
+            None => {
+                self.refuse_if_blocked()?;
+                timeout_at(deadline, acquiring)
+                    .await
+                    .map_err(|_| not_sent("too many publishes are waiting for their confirms"))?
+            }
+        };
+        Ok(Admission { permit, traffic, unconfirmed: None })
+    }
+
+    /// Hands `content` to the transport, as soon as there is a connection.
+    pub(crate) async fn submit(
+        &self,
+        content: Content,
+        is_mandatory: bool,
+        mut admission: Admission,
+        deadline: Instant,
+    ) -> Result<Confirm, PublishError> {
+        let connection = self.connection(deadline).await?;
+        content.check(connection.frame_size())?;
+        if admission.traffic == Traffic::User {
+            admission.unconfirmed = Some(self.unconfirmed.token());
+        }
+        let (request, confirm) =
+            PublishRequest::new(content, is_mandatory, deadline, Box::new(admission));
+        connection.publish(request);
+        Ok(confirm)
+    }
+
+    /// The connection, if it can take a publish before the deadline.
+    async fn connection(&self, deadline: Instant) -> Result<Arc<dyn Connection>, PublishError> {
         let connection = match self.link.current() {
             Ok(connection) => connection,
             Err(cause) => timeout_at(deadline, self.link.connected())
@@ -86,59 +157,23 @@ impl Outbound {
         self.link.current().map_or(Ok(()), |connection| unless_blocked(&*connection))
     }
 
-    pub(crate) fn submit(
-        &self,
-        connection: &dyn Connection,
-        content: Arc<Content>,
-        is_mandatory: bool,
-        lane: Lane,
-        deadline: Instant,
-    ) -> Result<Confirm, PublishError> {
-        content.check(connection.frame_size())?;
-        let (reply, answer) = oneshot::channel();
-        connection.publish(PublishRequest {
-            content,
-            is_mandatory,
-            lane,
-            reply,
-            _outstanding: self.outstanding[lane as usize].token(),
-        });
-        Ok(Confirm { answer, deadline })
-    }
-
-    /// Sends a copy of a message that is still on its queue, and waits for the confirm. `make` is
-    /// given the most bytes that the properties may take, which only a connection knows.
-    pub(crate) async fn send<E: From<PublishError>>(
-        &self,
-        is_mandatory: bool,
-        make: impl FnOnce(usize) -> Result<Content, E>,
-    ) -> Result<(), E> {
-        let deadline = self.deadline();
-        let connection = self.connection(deadline).await?;
-        let content = Arc::new(make(connection.frame_size())?);
-        let confirm = self.submit(&*connection, content, is_mandatory, Lane::Forward, deadline)?;
-        Ok(confirm.wait().await?)
-    }
-
     pub(crate) async fn all_confirmed(&self) {
         self.callers.wait().await;
-        self.outstanding[Lane::User as usize].wait().await;
+        self.unconfirmed.wait().await;
     }
 
-    /// Forwards are not counted: their originals are still on the queue.
     pub(crate) fn unconfirmed(&self) -> usize {
-        self.outstanding[Lane::User as usize].len()
+        self.unconfirmed.len()
     }
 }
 
-impl Confirm {
-    pub(crate) async fn wait(self) -> Result<(), PublishError> {
-        let why = match timeout_at(self.deadline, self.answer).await {
-            Ok(Ok(answer)) => return answer,
-            Ok(Err(_)) => "the connection closed before the confirm",
-            Err(_) => "no confirm came in time",
-        };
-        Err(PublishError::new(PublishErrorKind::Unknown, why))
+impl Outstanding for Admission {
+    fn target(&self) -> Target {
+        self.permit.target()
+    }
+
+    fn answered(self: Box<Self>) {
+        self.permit.release_answered();
     }
 }
 

@@ -1,20 +1,19 @@
 use std::{
-    sync::Arc,
+    fmt,
+    pin::Pin,
     task::{Context, Poll, ready},
 };
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use parking_lot::Mutex;
-use tokio::{sync::OwnedSemaphorePermit, time::timeout_at};
-use tokio_util::sync::PollSemaphore;
 use tower::Service;
 use tower_rabbitmq_layers::{Outgoing, PublishError, PublishErrorKind, format::names};
 
 use crate::{
     broker::Broker,
-    outbound::{Confirm, Outbound},
+    outbound::{Outbound, Reservation},
     telemetry::PublishRecord,
-    transport::Lane,
+    transport::{Confirm, Traffic, too_large},
     wire::{Content, refusal::not_sent},
 };
 
@@ -29,16 +28,24 @@ use crate::{
 /// broker.publisher().send(Outgoing::to_queue("orders", Json(7))).await
 /// # }
 /// ```
-#[derive(Debug)]
 pub struct Publisher {
     broker: Broker,
-    permits: PollSemaphore,
-    permit: Option<OwnedSemaphorePermit>,
+    reserving: Option<Pin<Box<dyn Future<Output = Reservation> + Send + Sync>>>,
+    reservation: Option<Reservation>,
+}
+
+/// How a message comes to be published.
+enum Turn {
+    /// By itself, with the room that `poll_ready` reserved, if it did.
+    Alone(Option<Reservation>),
+    InBatch,
+    /// In a batch, behind one that could not be sent for this reason.
+    Forfeited(PublishError),
 }
 
 /// A publish that has been started, or refused.
 struct Started {
-    confirm: Result<(Confirm, OwnedSemaphorePermit), PublishError>,
+    confirm: Result<Confirm, PublishError>,
     record: PublishRecord,
 }
 
@@ -51,29 +58,27 @@ impl Broker {
 
 impl Publisher {
     fn new(broker: Broker) -> Self {
-        Self {
-            permits: PollSemaphore::new(broker.outbound().permits.clone()),
-            broker,
-            permit: None,
-        }
+        Self { broker, reserving: None, reservation: None }
     }
 
     /// Publishes `message` and waits for its confirm. During an outage it waits for the connection,
     /// within the same [timeout](crate::BrokerBuilder::confirm_timeout).
     ///
-    /// If the future is dropped, the message may still arrive.
+    /// If the future is dropped, the message may still arrive, and counts as outstanding until the
+    /// broker answers.
     ///
     /// # Errors
     /// The [kind](PublishErrorKind) says whether it is safe to send again.
     pub async fn send(&self, message: Outgoing) -> Result<(), PublishError> {
         let _caller = self.outbound().callers.token();
-        self.start(message, Ok(None)).await.finish().await
+        self.start(message, Turn::Alone(None)).await.finish().await
     }
 
     /// Publishes `messages` in order, many at a time, and returns a result for each, by index.
     ///
-    /// Once one is [not sent](PublishErrorKind::NotSent), or the shutdown's bound has passed, the
-    /// rest are not sent either. If the future is dropped, some of them may still arrive.
+    /// Once one is [not sent](PublishErrorKind::NotSent) for want of a connection or of room, or the
+    /// shutdown's bound has passed, the rest are not sent either. If the future is dropped, some of
+    /// them may still arrive.
     pub fn send_all(
         &self,
         messages: impl IntoIterator<Item = Outgoing>,
@@ -86,12 +91,8 @@ impl Publisher {
         let _caller = self.outbound().callers.token();
         let refusal = Mutex::new(None);
         let start = |message| async {
-            let earlier = refusal.lock().clone();
-            let turn = match earlier {
-                Some(error) => Err(error),
-                None => self.turn_before_the_bound().await,
-            };
-            let started = self.start(message, turn.map(Some)).await;
+            let turn = refusal.lock().clone().map_or(Turn::InBatch, Turn::Forfeited);
+            let started = self.start(message, turn).await;
             if let Err(error) = &started.confirm
                 && error.kind() == PublishErrorKind::NotSent
             {
@@ -109,18 +110,7 @@ impl Publisher {
             .await
     }
 
-    async fn turn_before_the_bound(&self) -> Result<OwnedSemaphorePermit, PublishError> {
-        let past_the_bound = || not_sent("the shutdown's bound has passed");
-        let permit = self.permit().await;
-        if self.broker.shutdown().is_cancelled() { Err(past_the_bound()) } else { permit }
-    }
-
-    /// `turn` is a permit that the caller already has, or its reason to refuse the message.
-    async fn start(
-        &self,
-        message: Outgoing,
-        turn: Result<Option<OwnedSemaphorePermit>, PublishError>,
-    ) -> Started {
+    async fn start(&self, message: Outgoing, turn: Turn) -> Started {
         let mistake = message.mistake().cloned();
         let is_mandatory = message.is_mandatory();
         let mut content = Content::from(message);
@@ -129,9 +119,9 @@ impl Publisher {
             headers.insert(names::ORIGIN, self.outbound().origin.as_str());
         }
         let record = self.outbound().metrics.start(&mut content);
-        let confirm = match mistake.map_or(turn, Err) {
-            Ok(permit) => self.submit(content, is_mandatory, permit).await,
-            Err(error) => Err(error),
+        let confirm = match mistake {
+            Some(mistake) => Err(mistake),
+            None => self.submit(content, is_mandatory, turn).await,
         };
         Started { confirm, record }
     }
@@ -140,41 +130,23 @@ impl Publisher {
         &self,
         content: Content,
         is_mandatory: bool,
-        permit: Option<OwnedSemaphorePermit>,
-    ) -> Result<(Confirm, OwnedSemaphorePermit), PublishError> {
+        turn: Turn,
+    ) -> Result<Confirm, PublishError> {
         let outbound = self.outbound();
-        if content.body.len() > outbound.max_message_size {
-            let why = format!(
-                "the body has {} bytes, and the limit is {}",
-                content.body.len(),
-                outbound.max_message_size
-            );
-            return Err(PublishError::new(PublishErrorKind::TooLarge, why));
-        }
-        let permit = match permit {
-            Some(permit) => permit,
-            None => self.permit().await?,
+        let (reservation, stops_at_the_bound) = match turn {
+            Turn::Alone(reservation) => (reservation, false),
+            Turn::InBatch => (None, true),
+            Turn::Forfeited(refusal) => return Err(refusal),
         };
-        let deadline = outbound.deadline();
-        let connection = outbound.connection(deadline).await?;
-        Ok((
-            outbound.submit(&*connection, Arc::new(content), is_mandatory, Lane::User, deadline)?,
-            permit,
-        ))
-    }
-
-    async fn permit(&self) -> Result<OwnedSemaphorePermit, PublishError> {
-        let outbound = self.outbound();
-        if let Ok(permit) = outbound.permits.clone().try_acquire_owned() {
-            return Ok(permit);
+        if content.body.len() > outbound.max_message_size {
+            return Err(too_large(content.body.len(), outbound.max_message_size));
         }
-        outbound.refuse_if_blocked()?;
-        let permit =
-            timeout_at(outbound.deadline(), outbound.permits.clone().acquire_owned()).await;
-        permit
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| not_sent("too many publishes are waiting for their confirms"))
+        let admission =
+            outbound.admit(&content, Traffic::User, reservation, outbound.deadline()).await;
+        if stops_at_the_bound && self.broker.shutdown().is_cancelled() {
+            return Err(not_sent("the shutdown's bound has passed"));
+        }
+        outbound.submit(content, is_mandatory, admission?, outbound.deadline()).await
     }
 
     fn outbound(&self) -> &Outbound {
@@ -185,7 +157,7 @@ impl Publisher {
 impl Started {
     async fn finish(self) -> Result<(), PublishError> {
         let result = match self.confirm {
-            Ok((confirm, _permit)) => confirm.wait().await,
+            Ok(confirm) => confirm.wait().await,
             Err(refusal) => Err(refusal),
         };
         self.record.finish(&result);
@@ -200,25 +172,35 @@ impl Clone for Publisher {
     }
 }
 
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher").field("broker", &self.broker).finish_non_exhaustive()
+    }
+}
+
 impl Service<Outgoing> for Publisher {
     type Response = ();
     type Error = PublishError;
     type Future = BoxFuture<'static, Result<(), PublishError>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), PublishError>> {
+        let outbound = self.broker.outbound();
         // When blocked, `call` refuses at once. An error here would end the service for good.
-        if self.permit.is_none() && self.outbound().refuse_if_blocked().is_ok() {
-            self.permit = ready!(self.permits.poll_acquire(cx));
+        if self.reservation.is_none() && outbound.refuse_if_blocked().is_ok() {
+            let reserving = self.reserving.get_or_insert_with(|| Box::pin(outbound.reserve()));
+            self.reservation = Some(ready!(reserving.poll_unpin(cx)));
         }
+        self.reserving = None;
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, message: Outgoing) -> Self::Future {
-        let (this, permit, caller) =
-            (self.clone(), self.permit.take(), self.outbound().callers.token());
+        let this = self.clone();
+        let turn = Turn::Alone(self.reservation.take());
+        let caller = self.outbound().callers.token();
         async move {
             let _caller = caller;
-            this.start(message, Ok(permit)).await.finish().await
+            this.start(message, turn).await.finish().await
         }
         .boxed()
     }

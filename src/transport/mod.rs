@@ -5,6 +5,7 @@
 pub(crate) mod amqp;
 mod config;
 pub(crate) mod memory;
+mod request;
 
 use std::{
     fmt,
@@ -13,11 +14,11 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use tokio::sync::oneshot;
-use tokio_util::task::task_tracker::TaskTrackerToken;
-use tower_rabbitmq_layers::PublishError;
 
-pub(crate) use self::config::Config;
+pub(crate) use self::{
+    config::Config,
+    request::{Confirm, Outstanding, PublishRequest, Target, Traffic, too_large},
+};
 use crate::{
     topology::{Declaration, QueueStatus},
     watched::Watched,
@@ -65,7 +66,7 @@ pub(crate) trait Connection: Send + Sync {
 
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>>;
 
-    /// Sends a message that has passed [`Content::check`]. Those to one exchange go in order.
+    /// Sends a message that has passed [`Content::check`]. Those to one [`Target`] go in order.
     fn publish(&self, request: PublishRequest);
 
     /// Closes, within a bound of its own.
@@ -130,30 +131,4 @@ pub(crate) struct SettleFrame {
     /// Also every open tag below `tag`.
     pub(crate) multiple: bool,
     pub(crate) settlement: Settlement,
-}
-
-/// The consumer's forwards are kept apart, so that no publish of the user's can fail or delay them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
-    User,
-    Forward,
-}
-
-pub(crate) struct PublishRequest {
-    pub(crate) content: Arc<Content>,
-    #[cfg_attr(not(feature = "amqp"), expect(dead_code))]
-    pub(crate) lane: Lane,
-    /// Whether it is an error if no queue takes it.
-    #[expect(dead_code)]
-    pub(crate) is_mandatory: bool,
-    /// Dropping this unanswered means "outcome unknown".
-    pub(crate) reply: oneshot::Sender<Result<(), PublishError>>,
-    /// Keeps the broker from closing, even if the caller has gone.
-    pub(crate) _outstanding: TaskTrackerToken,
-}
-
-impl PublishRequest {
-    pub(crate) fn answer(self, result: Result<(), PublishError>) {
-        let _ = self.reply.send(result);
-    }
 }

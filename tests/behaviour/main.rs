@@ -12,6 +12,7 @@ mod dedup;
 mod formats;
 mod forwards;
 mod health;
+mod isolation;
 mod memory_broker;
 mod publishing;
 mod recovery;

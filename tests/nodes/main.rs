@@ -4,6 +4,7 @@
 mod support;
 
 mod cluster;
+mod isolation;
 mod single;
 mod tls;
 

@@ -6,6 +6,7 @@ pub mod node;
 pub mod process;
 pub mod proxy;
 pub mod raw;
+pub mod results;
 pub mod scripted;
 pub mod world;
 

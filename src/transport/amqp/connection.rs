@@ -1,22 +1,21 @@
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture};
-use lapin::{
-    ConnectionProperties, ExchangeKind,
-    options::{ExchangeDeclareOptions, QueueDeclareOptions},
-    uri::AMQPUri,
-};
-use parking_lot::Mutex;
-use tokio::{runtime::Handle, sync::mpsc};
-use tokio_util::sync::CancellationToken;
+use lapin::{ConnectionProperties, uri::AMQPUri};
+use tokio::runtime::Handle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     channel::AmqpChannel,
     close_within_bound,
-    encode::{name, table},
-    from_lapin, pump,
-    screen::{Inboxes, Screen},
-    socket::{self, Plug},
+    driver::{Shared, drive},
+    errors::{connection_closed, from_lapin},
+    handshake::handshake,
+    multiplexer::{Multiplexer, Tuning},
+    protocol::REPLY_SUCCESS,
+    read::Method,
+    socket,
+    write::Command,
 };
 use crate::{
     topology::{Declaration, QueueStatus},
@@ -25,17 +24,15 @@ use crate::{
     wire::{Error, Result},
 };
 
-type Pumps = HashMap<String, mpsc::UnboundedSender<PublishRequest>>;
+/// Only the handshake's frames and heartbeats pass between lapin and the driver.
+const PIPE_SIZE: usize = 64 << 10;
 
 pub(super) struct AmqpConnection {
     lapin: Arc<lapin::Connection>,
-    status: Arc<Watched<Status>>,
-    inboxes: Inboxes,
-    /// For calls that the broker may refuse, which closes the channel.
-    spare: Mutex<Option<lapin::Channel>>,
-    /// By lane, then by exchange.
-    pumps: [Mutex<Pumps>; 2],
-    plug: Plug,
+    shared: Arc<Shared>,
+    frame_size: usize,
+    /// Aborting it closes the socket, even if the broker will not answer a close.
+    driver: AbortOnDropHandle<()>,
     runtime: &'static Handle,
 }
 
@@ -43,176 +40,113 @@ impl AmqpConnection {
     pub(super) async fn open(
         address: AMQPUri,
         role: ConnectionRole,
-        options: Arc<Config>,
+        config: Arc<Config>,
         runtime: &'static Handle,
     ) -> Result<Self> {
-        let (socket, plug) = socket::open(&address, &options).await?;
-        let (inboxes, closed) = (Inboxes::default(), CancellationToken::new());
-        let screen = Screen::new(socket, inboxes.clone(), closed.clone().drop_guard());
-        let properties = ConnectionProperties::default()
-            .with_connection_name(format!("{} ({role})", options.name).into());
-        let lapin = socket::speak_amqp(screen, address, properties, runtime).await?;
+        let socket = socket::open(&address, &config).await?;
+        let shared = Arc::<Shared>::default();
+        let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
+        let lapin_done = CancellationToken::new();
+        let driving = drive(socket, our_end, shared.clone(), lapin_done.clone().drop_guard());
+        let driver = AbortOnDropHandle::new(runtime.spawn(driving));
 
-        let status = Arc::<Watched<Status>>::default();
-        runtime.spawn(watch(
-            lapin.events_listener(),
-            lapin.status().clone(),
-            closed,
-            status.clone(),
-        ));
-        let (spare, pumps) = Default::default();
-        Ok(Self { lapin: Arc::new(lapin), status, inboxes, spare, pumps, plug, runtime })
+        let properties = ConnectionProperties::default()
+            .with_connection_name(format!("{} ({role})", config.name).into());
+        // lapin sees only the end of its pipe where the driver saw why.
+        let lapin = handshake(lapins_end, address, properties, runtime).await.map_err(|error| {
+            shared.inspect(|it| it.ended().cloned()).unwrap_or_else(|| from_lapin(&error))
+        })?;
+
+        let agreed = lapin.configuration();
+        let frame_size = agreed.frame_max() as usize;
+        shared.update(|it| it.tune(Tuning { channel_max: agreed.channel_max(), frame_size }));
+        runtime.spawn(end_with_lapin(lapin.events_listener(), lapin_done, shared.clone()));
+        Ok(Self { lapin: Arc::new(lapin), shared, frame_size, driver, runtime })
     }
 
-    async fn on_spare<T, F>(&self, call: impl FnOnce(lapin::Channel) -> F) -> Result<T>
-    where
-        F: Future<Output = lapin::Result<T>>,
-    {
-        let spare = self.spare.lock().take().filter(|channel| channel.status().connected());
-        let channel = match spare {
-            Some(channel) => channel,
-            None => self.lapin.create_channel().await.map_err(from_lapin)?,
-        };
-        let answer = call(channel.clone()).await.map_err(from_lapin)?;
-        *self.spare.lock() = Some(channel);
-        Ok(answer)
+    async fn call(&self, command: Command) -> Result<Method> {
+        if command.frame_length() > self.frame_size {
+            return Err(Error::invalid(format_args!(
+                "its arguments take {} bytes, and a frame holds {}",
+                command.frame_length(),
+                self.frame_size
+            )));
+        }
+        let answer = self.shared.update(|multiplexer| multiplexer.call(command))?;
+        answer.await.map_err(|_| connection_closed())?
     }
 }
 
-async fn watch(
+/// Only lapin knows when the broker's heartbeats have stopped.
+async fn end_with_lapin(
     mut events: impl Stream<Item = lapin::Event> + Unpin,
-    lapin: lapin::ConnectionStatus,
-    closed: CancellationToken,
-    status: Arc<Watched<Status>>,
+    lapin_done: CancellationToken,
+    shared: Arc<Shared>,
 ) {
     let cause = loop {
-        match closed
-            .run_until_cancelled(events.next())
-            .await
-            .unwrap_or_else(|| events.next().now_or_never().flatten())
-        {
-            Some(lapin::Event::ConnectionBlocked(reason)) => {
-                status.update(|status| status.blocked = Some(reason))
-            }
-            Some(lapin::Event::ConnectionUnblocked) => {
-                status.update(|status| status.blocked = None)
-            }
-            // A channel's errors come this way too.
-            Some(lapin::Event::Error(error))
-                if !lapin.connected() && !error.is_amqp_soft_error() =>
-            {
-                break Error::connection(from_lapin(error));
-            }
+        let event = lapin_done.run_until_cancelled(events.next()).await;
+        match event.unwrap_or_else(|| events.next().now_or_never().flatten()) {
+            Some(lapin::Event::Error(error)) => break from_lapin(&error),
             Some(_) => {}
-            None => break Error::connection("the connection was closed"),
+            None => break connection_closed(),
         }
     };
-    status.update(|status| *status = Status { blocked: None, lost: Some(cause) });
+    shared.end(cause);
 }
 
 impl Connection for AmqpConnection {
     fn status(&self) -> &Watched<Status> {
-        &self.status
+        &self.shared.status
     }
 
     fn frame_size(&self) -> usize {
-        self.lapin.configuration().frame_max() as usize
+        self.frame_size
     }
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
-        self.on_spare(move |channel| async move {
-            match step {
-                Declaration::Exchange(it) => {
-                    let options = ExchangeDeclareOptions {
-                        durable: it.durable,
-                        auto_delete: it.auto_delete,
-                        ..Default::default()
-                    };
-                    channel
-                        .exchange_declare(
-                            name(&it.name),
-                            ExchangeKind::Custom(it.kind.clone()),
-                            options,
-                            table(&it.arguments),
-                        )
-                        .await
-                }
-                Declaration::Queue(it) => {
-                    let (durable, exclusive, auto_delete) =
-                        (it.durable, it.exclusive, it.auto_delete);
-                    let options = QueueDeclareOptions {
-                        durable,
-                        exclusive,
-                        auto_delete,
-                        ..Default::default()
-                    };
-                    channel
-                        .queue_declare(name(&it.name), options, table(&it.arguments))
-                        .await
-                        .map(drop)
-                }
-                Declaration::Binding(it) => {
-                    let (options, arguments) = Default::default();
-                    channel
-                        .queue_bind(
-                            name(&it.queue),
-                            name(&it.exchange),
-                            name(&it.key),
-                            options,
-                            arguments,
-                        )
-                        .await
-                }
-            }
-        })
-        .boxed()
+        self.call(Command::declare(step)).map(|answer| answer.map(drop)).boxed()
     }
 
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>> {
-        self.on_spare(move |channel| async move {
-            let options = QueueDeclareOptions { passive: true, ..Default::default() };
-            let found = channel.queue_declare(name(queue), options, Default::default()).await?;
-            Ok(QueueStatus { messages: found.message_count(), consumers: found.consumer_count() })
-        })
+        async move {
+            match self.call(Command::queue_status(queue)).await? {
+                Method::QueueDeclared { messages, consumers } => {
+                    Ok(QueueStatus { messages, consumers })
+                }
+                other => Err(Error::connection(format_args!("the broker answered with {other:?}"))),
+            }
+        }
         .boxed()
     }
 
-    /// Setting the prefetch of a channel that consumes nothing needs no permission, and does nothing.
     fn ping(&self) -> BoxFuture<'_, Result<()>> {
-        self.on_spare(|channel| async move { channel.basic_qos(0, Default::default()).await })
-            .boxed()
+        self.call(Command::round_trip()).map(|answer| answer.map(drop)).boxed()
     }
 
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>> {
         async move {
-            let channel = self.lapin.create_channel().await.map_err(from_lapin)?;
-            let (sender, inbox) = mpsc::unbounded_channel();
-            let mut inboxes = self.inboxes.lock();
-            inboxes.retain(|_, inbox| !inbox.is_closed());
-            inboxes.insert(channel.id(), sender);
-            Ok(Box::new(AmqpChannel::new(channel, queue, inbox, self.runtime)) as _)
+            let opening = self.shared.update(Multiplexer::open_consumer)?;
+            let opened = opening.await.map_err(|_| connection_closed())?;
+            Ok(Box::new(AmqpChannel::new(opened, queue, self.shared.clone(), self.runtime)) as _)
         }
         .boxed()
     }
 
     fn publish(&self, request: PublishRequest) {
-        let mut pumps = self.pumps[request.lane as usize].lock();
-        let exchange = &request.content.exchange;
-        let pump = match pumps.get(exchange) {
-            Some(pump) => pump,
-            None => {
-                let (pump, requests) = mpsc::unbounded_channel();
-                self.runtime.spawn(pump::run(self.lapin.clone(), requests));
-                &*pumps.entry(exchange.clone()).or_insert(pump)
-            }
-        };
-        let _ = pump.send(request);
+        self.shared.update(|multiplexer| multiplexer.publish(request));
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {
+        // No frame of a channel may follow the connection's close.
+        self.shared.end(connection_closed());
         let lapin = self.lapin.clone();
-        let closing =
-            close_within_bound(self.runtime, async move { lapin.close(200, name("closed")).await });
-        closing.map(|()| self.plug.pull()).boxed()
+        let closing = async move { lapin.close(REPLY_SUCCESS, "closed".into()).await };
+        close_within_bound(self.runtime, closing).map(|()| self.driver.abort()).boxed()
+    }
+}
+
+impl Drop for AmqpConnection {
+    fn drop(&mut self) {
+        self.shared.end(connection_closed());
     }
 }

@@ -1,16 +1,22 @@
-//! RabbitMQ, through lapin. Nothing outside this folder names lapin.
+//! RabbitMQ. Nothing outside this folder names lapin.
+//!
+//! lapin has channel 0: the login, the heartbeats and the close. Every other channel is the
+//! [`multiplexer`]'s, because lapin closes the connection over a message that it cannot parse, can
+//! attach a return to the wrong confirm, and never again opens a channel id that the broker closed.
 
 mod address;
-mod arriving;
 mod channel;
 mod connection;
-mod decode;
-mod encode;
-mod pump;
-mod screen;
+mod driver;
+mod errors;
+mod handshake;
+mod multiplexer;
+mod protocol;
+mod read;
 mod socket;
 #[cfg(feature = "tls")]
 mod tls;
+mod write;
 
 use std::sync::{
     Arc,
@@ -18,10 +24,7 @@ use std::sync::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use lapin::{
-    protocol::{AMQPErrorKind, AMQPHardError, AMQPSoftError},
-    uri::AMQPUri,
-};
+use lapin::uri::AMQPUri;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::driver::{CHANNEL_CLOSE, background};
@@ -32,7 +35,7 @@ pub use self::tls::Tls;
 use super::{Connection, Transport};
 use crate::{
     transport::{Config, ConnectionRole},
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, Result},
 };
 
 pub(crate) struct Amqp {
@@ -94,31 +97,6 @@ impl Transport for Amqp {
         }
         .boxed()
     }
-}
-
-fn from_lapin(error: lapin::Error) -> Error {
-    let refusal = match error.kind() {
-        lapin::ErrorKind::ProtocolError(refusal) => refusal,
-        lapin::ErrorKind::IOError(io) => return socket::from_io(io),
-        _ => return Error::connection(error),
-    };
-    let words = refusal.get_message().as_str();
-    let kind = match refusal.kind() {
-        AMQPErrorKind::Soft(AMQPSoftError::ACCESSREFUSED) => ErrorKind::AccessRefused,
-        AMQPErrorKind::Soft(AMQPSoftError::NOTFOUND) => ErrorKind::NotFound,
-        AMQPErrorKind::Soft(AMQPSoftError::PRECONDITIONFAILED | AMQPSoftError::RESOURCELOCKED) => {
-            ErrorKind::Conflict
-        }
-        // The same code refuses a virtual host, for good, and one connection too many, for now.
-        AMQPErrorKind::Hard(AMQPHardError::NOTALLOWED) if !words.contains("limit") => {
-            ErrorKind::AccessRefused
-        }
-        AMQPErrorKind::Hard(AMQPHardError::COMMANDINVALID | AMQPHardError::NOTIMPLEMENTED) => {
-            ErrorKind::InvalidInput
-        }
-        _ => ErrorKind::Connection,
-    };
-    Error::new(kind, words.replace(char::is_control, " "))
 }
 
 /// Runs `closing` on the background thread, even if the caller stops waiting. It is bounded because

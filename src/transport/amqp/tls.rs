@@ -18,7 +18,7 @@ use tokio_rustls::{
     },
 };
 
-use super::socket::from_io;
+use super::errors::from_io;
 use crate::{
     secret::Secret,
     wire::{Error, Result},

@@ -1,4 +1,4 @@
-//! Reads a delivery's properties off the wire. It never fails: a part that cannot be read, or could
+//! Reads a message's properties off the wire. It never fails: a part that cannot be read, or could
 //! not be sent again, is named in `defect` and kept as bytes in a header.
 
 use bytes::{Buf, Bytes, TryGetError};
@@ -30,7 +30,7 @@ struct Reader {
     defect: Option<String>,
 }
 
-pub(super) fn properties(mut input: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
+pub(super) fn read(mut input: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
     let flags = input.try_get_u16().unwrap_or_default();
     let mut reader = Reader { input, flags, unread: Headers::new(), defect: None };
     if let Some(key) = raw_routing_key {
@@ -166,99 +166,4 @@ fn take(input: &mut Bytes, length: usize) -> Result<Bytes, Flaw> {
 
 fn text(raw: &[u8]) -> Result<&str, Flaw> {
     std::str::from_utf8(raw).ok().filter(|_| !raw.contains(&0)).ok_or(NOT_TEXT)
-}
-
-#[cfg(test)]
-mod tests {
-    use lapin::protocol::basic::gen_properties;
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::transport::amqp::encode;
-    use tower_rabbitmq_layers::format::limits::properties_size;
-
-    const NAME: &str = "[^\0]{0,20}";
-
-    fn any_value() -> impl Strategy<Value = HeaderValue> {
-        use HeaderValue::*;
-        let leaf = prop_oneof![
-            Just(Void),
-            any::<bool>().prop_map(Bool),
-            any::<i8>().prop_map(I8),
-            any::<u8>().prop_map(U8),
-            any::<i16>().prop_map(I16),
-            any::<u16>().prop_map(U16),
-            any::<i32>().prop_map(I32),
-            any::<u32>().prop_map(U32),
-            any::<i64>().prop_map(I64),
-            prop::num::f32::NORMAL.prop_map(F32),
-            prop::num::f64::NORMAL.prop_map(F64),
-            any::<(u8, u32)>().prop_map(|(scale, value)| Decimal { scale, value }),
-            any::<u64>().prop_map(Timestamp),
-            any::<Vec<u8>>().prop_map(|it| String(it.into())),
-            any::<Vec<u8>>().prop_map(|it| Bytes(it.into())),
-            ".*".prop_map(HeaderValue::from),
-        ];
-        leaf.prop_recursive(4, 24, 4, |inner| {
-            let entries = prop::collection::vec((NAME, inner.clone()), 0..4);
-            prop_oneof![
-                prop::collection::vec(inner, 0..4).prop_map(Array),
-                entries.prop_map(|it| Table(Headers::from_iter(it)))
-            ]
-        })
-    }
-
-    fn any_properties() -> impl Strategy<Value = Properties> {
-        let texts = prop::array::uniform9(prop::option::of(NAME));
-        (
-            texts,
-            any::<(Option<u8>, Option<u8>, Option<u64>, Option<u32>)>(),
-            prop::collection::vec(("h[^\0]{0,9}", any_value()), 0..6),
-        )
-            .prop_map(|(texts, numbers, headers)| {
-                let mut it = Properties::default();
-                [
-                    it.content_type,
-                    it.content_encoding,
-                    it.correlation_id,
-                    it.reply_to,
-                    it.message_id,
-                    it.kind,
-                    it.user_id,
-                    it.app_id,
-                    it.cluster_id,
-                ] = texts;
-                (it.delivery_mode, it.priority, it.timestamp) = (numbers.0, numbers.1, numbers.2);
-                it.expiration = numbers.3.map(|millis| millis.to_string());
-                it.headers = Headers::from_iter(headers);
-                it
-            })
-    }
-
-    fn on_the_wire(properties: &Properties) -> Vec<u8> {
-        gen_properties(&encode::properties(properties))(Vec::new().into()).unwrap().into_inner().0
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn what_lapin_writes_reads_back_and_has_the_size_we_reckon(sent in any_properties()) {
-            let wire = on_the_wire(&sent);
-            prop_assert_eq!(properties_size(&sent), Ok(wire.len() + 20));
-            let read = properties(wire.into(), None);
-            prop_assert_eq!((&read.properties, read.defect), (&sent, None));
-            prop_assert_eq!(serde_json::from_str::<Properties>(&serde_json::to_string(&sent).unwrap()).unwrap(), sent);
-        }
-
-        #[test]
-        fn damaged_headers_read_as_something_that_can_be_sent_again(sent in any_properties(), damage in any::<[(prop::sample::Index, u8); 3]>()) {
-            let mut wire = on_the_wire(&sent);
-            for (place, byte) in damage {
-                *place.get_mut(&mut wire) = byte;
-            }
-            let read = properties(wire.into(), None).properties;
-            prop_assert!(properties_size(&crate::wire::republishable(&read)).is_ok());
-        }
-    }
 }

@@ -1,0 +1,92 @@
+//! Declares and probes. The broker refuses one by closing its channel, and can be slow to answer
+//! one, so each has a channel to itself while it runs.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tokio::sync::oneshot;
+
+use super::channels::Channels;
+use crate::{
+    transport::amqp::{
+        errors::from_close,
+        read::{Close, Method},
+        write::Command,
+    },
+    wire::{Error, Result},
+};
+
+const MOST_AT_ONCE: usize = 32;
+
+struct Call {
+    command: Command,
+    reply: oneshot::Sender<Result<Method>>,
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    waiting: VecDeque<Call>,
+    running: BTreeMap<u16, Call>,
+    idle: Vec<u16>,
+}
+
+impl Calls {
+    pub(super) fn queue(&mut self, command: Command) -> oneshot::Receiver<Result<Method>> {
+        let (reply, answer) = oneshot::channel();
+        self.waiting.push_back(Call { command, reply });
+        answer
+    }
+
+    pub(super) fn start_waiting(&mut self, channels: &mut Channels) {
+        while self.lacks_channel()
+            && let Some(id) = self.idle.pop().or_else(|| channels.open())
+            && let Some(call) = self.waiting.pop_front()
+        {
+            channels.send(id, &call.command);
+            self.running.insert(id, call);
+        }
+        // One is kept for the next call.
+        while self.idle.len() > 1
+            && let Some(id) = self.idle.pop()
+        {
+            channels.close(id, None);
+        }
+    }
+
+    pub(super) fn lacks_channel(&self) -> bool {
+        !self.waiting.is_empty() && self.running.len() < MOST_AT_ONCE
+    }
+
+    pub(super) fn give_up_idle(&mut self) -> Option<u16> {
+        self.idle.pop()
+    }
+
+    pub(super) fn forget_abandoned(&mut self) {
+        self.waiting.retain(|call| !call.reply.is_closed());
+    }
+
+    pub(super) fn on_answer(&mut self, id: u16, answer: Method) {
+        if let Some(call) = self.running.remove(&id) {
+            let _ = call.reply.send(Ok(answer));
+            self.idle.push(id);
+        }
+    }
+
+    pub(super) fn on_close(&mut self, id: u16, close: &Close) {
+        self.idle.retain(|idle| *idle != id);
+        if let Some(call) = self.running.remove(&id) {
+            let _ = call.reply.send(Err(from_close(close)));
+        }
+    }
+
+    pub(super) fn on_connection_close(&mut self, close: &Close) {
+        for (_, call) in self.running.extract_if(.., |_, call| call.command.id == close.refused) {
+            let _ = call.reply.send(Err(from_close(close)));
+        }
+    }
+
+    pub(super) fn end(self, cause: &Error) {
+        for call in self.running.into_values().chain(self.waiting) {
+            let _ = call.reply.send(Err(cause.clone()));
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The channels that consume. Their events reach each owner in the order that they had on the wire.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tokio::sync::{mpsc, oneshot};
+use uuid::Uuid;
+
+use super::channels::Channels;
+use crate::{
+    transport::{
+        Delivery, Event, SettleFrame,
+        amqp::{
+            errors::from_close,
+            protocol::{BASIC_CANCEL, BASIC_CANCEL_OK, BASIC_CONSUME, BASIC_CONSUME_OK},
+            read::{Close, Method},
+            write::{self, Command},
+        },
+    },
+    wire::{Error, Result},
+};
+
+/// Names one use of a channel id, so that a late ack cannot reach the id's next owner.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct ConsumerKey {
+    id: u16,
+    serial: u64,
+}
+
+pub(crate) struct Opened {
+    pub(crate) key: ConsumerKey,
+    /// Closes when the channel does.
+    pub(crate) events: mpsc::UnboundedReceiver<Event>,
+}
+
+enum Subscription {
+    None,
+    Active { consumer_tag: String },
+    Cancelling,
+}
+
+struct Consumer {
+    key: ConsumerKey,
+    events: mpsc::UnboundedSender<Event>,
+    subscription: Subscription,
+    last_tag: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Consumers {
+    waiting: VecDeque<oneshot::Sender<Opened>>,
+    open: BTreeMap<u16, Consumer>,
+    last_serial: u64,
+}
+
+impl Consumers {
+    pub(super) fn queue(&mut self, channels: &Channels) -> Result<oneshot::Receiver<Opened>> {
+        if self.open.len() + self.waiting.len() >= channels.most_to_keep() {
+            return Err(Error::connection(format_args!(
+                "the connection's channel_max of {} leaves no channel for another consumer",
+                channels.channel_max()
+            )));
+        }
+        let (reply, opened) = oneshot::channel();
+        self.waiting.push_back(reply);
+        Ok(opened)
+    }
+
+    pub(super) fn open_waiting(&mut self, channels: &mut Channels) {
+        while self.lacks_channel()
+            && let Some(id) = channels.open()
+            && let Some(reply) = self.waiting.pop_front()
+        {
+            self.last_serial += 1;
+            let key = ConsumerKey { id, serial: self.last_serial };
+            let (sender, events) = mpsc::unbounded_channel();
+            let subscription = Subscription::None;
+            self.open.insert(id, Consumer { key, events: sender, subscription, last_tag: 0 });
+            let _ = reply.send(Opened { key, events });
+        }
+    }
+
+    pub(super) fn lacks_channel(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Closes the channels whose caller left before it had received them.
+    pub(super) fn close_abandoned(&mut self, channels: &mut Channels) {
+        for (id, _) in self.open.extract_if(.., |_, consumer| consumer.events.is_closed()) {
+            channels.close(id, None);
+        }
+    }
+
+    pub(super) fn consume(
+        &mut self,
+        key: ConsumerKey,
+        queue: &str,
+        prefetch: u16,
+        channels: &mut Channels,
+    ) {
+        let Some(consumer) = self.find(key) else { return };
+        // A quorum queue would take an earlier tag for the earlier subscription, and keep its window.
+        let consumer_tag = format!("tower-rabbitmq-{}", Uuid::new_v4().simple());
+        channels.send(key.id, &Command::set_prefetch(prefetch));
+        channels.send(key.id, &Command::consume(queue, &consumer_tag));
+        consumer.subscription = Subscription::Active { consumer_tag };
+    }
+
+    pub(super) fn cancel(&mut self, key: ConsumerKey, channels: &mut Channels) {
+        if let Some(consumer) = self.find(key)
+            && let Subscription::Active { consumer_tag } = &consumer.subscription
+        {
+            channels.send(key.id, &Command::cancel(consumer_tag));
+            consumer.subscription = Subscription::Cancelling;
+        }
+    }
+
+    /// `None` if the channel is gone.
+    pub(super) fn settle(
+        &mut self,
+        key: ConsumerKey,
+        frame: SettleFrame,
+        channels: &mut Channels,
+    ) -> Option<()> {
+        self.find(key)?;
+        write::settle(channels.frames(key.id)?, key.id, frame);
+        Some(())
+    }
+
+    pub(super) fn close(
+        &mut self,
+        key: ConsumerKey,
+        closed: Option<oneshot::Sender<()>>,
+        channels: &mut Channels,
+    ) {
+        if self.find(key).is_some() {
+            self.open.remove(&key.id);
+            channels.close(key.id, closed);
+        }
+    }
+
+    /// A delivery on a closing channel is dropped, since the close hands it back.
+    pub(super) fn on_delivery(&mut self, id: u16, delivery: Delivery, channels: &mut Channels) {
+        let Some(consumer) = self.open.get_mut(&id) else { return };
+        let expected = consumer.last_tag + 1;
+        if delivery.tag == expected {
+            consumer.last_tag = expected;
+            return consumer.tell(Event::Delivery(delivery));
+        }
+        // A `multiple` ack over the gap would settle a message that no handler saw.
+        let gap = format!("the broker sent delivery tag {} in place of {expected}", delivery.tag);
+        self.lose(id, Error::connection(gap));
+        channels.close(id, None);
+    }
+
+    pub(super) fn on_answer(&mut self, id: u16, answer: &Method) {
+        let Some(consumer) = self.open.get_mut(&id) else { return };
+        let end = match (answer, &consumer.subscription) {
+            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.tell(Event::Subscribed),
+            (Method::Other(BASIC_CANCEL_OK), Subscription::Cancelling) => Event::Cancelled,
+            // If the broker's cancel has crossed ours, ours is still answered.
+            (Method::Other(BASIC_CANCEL), Subscription::Active { .. }) => {
+                Event::Lost(Error::connection("the broker cancelled the subscription"))
+            }
+            _ => return,
+        };
+        consumer.subscription = Subscription::None;
+        consumer.tell(end);
+    }
+
+    pub(super) fn on_close(&mut self, id: u16, close: &Close) {
+        self.lose(id, from_close(close));
+    }
+
+    pub(super) fn on_connection_close(&mut self, close: &Close) {
+        if close.refused == BASIC_CONSUME {
+            std::mem::take(self).end(&from_close(close));
+        }
+    }
+
+    pub(super) fn end(self, cause: &Error) {
+        for consumer in self.open.into_values() {
+            consumer.tell(Event::Lost(cause.clone()));
+        }
+    }
+
+    fn lose(&mut self, id: u16, cause: Error) {
+        if let Some(consumer) = self.open.remove(&id) {
+            consumer.tell(Event::Lost(cause));
+        }
+    }
+
+    fn find(&mut self, key: ConsumerKey) -> Option<&mut Consumer> {
+        self.open.get_mut(&key.id).filter(|consumer| consumer.key == key)
+    }
+}
+
+impl Consumer {
+    fn tell(&self, event: Event) {
+        let _ = self.events.send(event);
+    }
+}

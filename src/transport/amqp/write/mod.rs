@@ -1,0 +1,214 @@
+//! Writes frames into a buffer. Names and properties have passed `limits`, so they fit their fields.
+
+pub(super) mod properties;
+
+use bytes::{BufMut, BytesMut};
+use tower_rabbitmq_layers::Headers;
+
+use super::protocol::{
+    BASIC_ACK, BASIC_CANCEL, BASIC_CONSUME, BASIC_NACK, BASIC_PUBLISH, BASIC_QOS, BODY,
+    CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CONFIRM_SELECT, CONTENT_HEADER,
+    EXCHANGE_DECLARE, FRAME_END, FRAME_OVERHEAD, METHOD, MethodId, QUEUE_BIND, QUEUE_DECLARE,
+    REPLY_SUCCESS,
+};
+use crate::{
+    topology::Declaration,
+    transport::{SettleFrame, Settlement},
+    wire::Content,
+};
+
+/// What the protocol once used for an access ticket, and still has room for.
+const RESERVED: u16 = 0;
+
+/// A method and its arguments, for any channel. Acks and publishes are written in place instead.
+pub(super) struct Command {
+    pub(super) id: MethodId,
+    arguments: BytesMut,
+}
+
+impl Command {
+    fn new(id: MethodId, write_arguments: impl FnOnce(&mut BytesMut)) -> Self {
+        let mut arguments = BytesMut::new();
+        write_arguments(&mut arguments);
+        Self { id, arguments }
+    }
+
+    pub(super) fn open_channel() -> Self {
+        Self::new(CHANNEL_OPEN, |out| short_string(out, ""))
+    }
+
+    pub(super) fn close_channel() -> Self {
+        Self::new(CHANNEL_CLOSE, |out| {
+            out.put_u16(REPLY_SUCCESS);
+            short_string(out, "closed");
+            method_id(out, MethodId(0, 0));
+        })
+    }
+
+    pub(super) fn channel_closed() -> Self {
+        Self::new(CHANNEL_CLOSE_OK, |_| {})
+    }
+
+    pub(super) fn select_confirms() -> Self {
+        let no_wait = false;
+        Self::new(CONFIRM_SELECT, |out| flags(out, [no_wait]))
+    }
+
+    /// Setting the prefetch of a channel that consumes nothing needs no permission and does
+    /// nothing. The answer shows that the channel has dealt with all that came before.
+    pub(super) fn round_trip() -> Self {
+        Self::set_prefetch(0)
+    }
+
+    pub(super) fn set_prefetch(messages: u16) -> Self {
+        let bytes = 0;
+        let global = false;
+        Self::new(BASIC_QOS, |out| {
+            out.put_u32(bytes);
+            out.put_u16(messages);
+            flags(out, [global]);
+        })
+    }
+
+    pub(super) fn consume(queue: &str, consumer_tag: &str) -> Self {
+        Self::new(BASIC_CONSUME, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, queue);
+            short_string(out, consumer_tag);
+            flags(out, []);
+            properties::table(out, &Headers::new());
+        })
+    }
+
+    pub(super) fn cancel(consumer_tag: &str) -> Self {
+        Self::new(BASIC_CANCEL, |out| {
+            short_string(out, consumer_tag);
+            flags(out, []);
+        })
+    }
+
+    pub(super) fn queue_status(queue: &str) -> Self {
+        let passive = true;
+        Self::new(QUEUE_DECLARE, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, queue);
+            flags(out, [passive]);
+            properties::table(out, &Headers::new());
+        })
+    }
+
+    pub(super) fn declare(step: &Declaration) -> Self {
+        let passive = false;
+        match step {
+            Declaration::Exchange(exchange) => Self::new(EXCHANGE_DECLARE, |out| {
+                out.put_u16(RESERVED);
+                short_string(out, &exchange.name);
+                short_string(out, &exchange.kind);
+                flags(out, [passive, exchange.durable, exchange.auto_delete]);
+                properties::table(out, &exchange.arguments);
+            }),
+            Declaration::Queue(queue) => Self::new(QUEUE_DECLARE, |out| {
+                out.put_u16(RESERVED);
+                short_string(out, &queue.name);
+                flags(out, [passive, queue.durable, queue.exclusive, queue.auto_delete]);
+                properties::table(out, &queue.arguments);
+            }),
+            Declaration::Binding(binding) => Self::new(QUEUE_BIND, |out| {
+                out.put_u16(RESERVED);
+                short_string(out, &binding.queue);
+                short_string(out, &binding.exchange);
+                short_string(out, &binding.key);
+                flags(out, []);
+                properties::table(out, &Headers::new());
+            }),
+        }
+    }
+
+    pub(super) fn frame_length(&self) -> usize {
+        FRAME_OVERHEAD + size_of::<MethodId>() + self.arguments.len()
+    }
+
+    pub(super) fn write(&self, out: &mut BytesMut, channel: u16) {
+        method(out, channel, self.id, |out| out.put_slice(&self.arguments));
+    }
+}
+
+pub(super) fn settle(out: &mut BytesMut, channel: u16, frame: SettleFrame) {
+    let (id, requeue) = match frame.settlement {
+        Settlement::Ack => (BASIC_ACK, false),
+        Settlement::Requeue => (BASIC_NACK, true),
+    };
+    method(out, channel, id, |out| {
+        out.put_u64(frame.tag);
+        flags(out, [frame.multiple, requeue]);
+    });
+}
+
+pub(super) fn publish(
+    out: &mut BytesMut,
+    channel: u16,
+    content: &Content,
+    is_mandatory: bool,
+    frame_size: usize,
+) {
+    method(out, channel, BASIC_PUBLISH, |out| {
+        out.put_u16(RESERVED);
+        short_string(out, &content.exchange);
+        short_string(out, &content.routing_key);
+        flags(out, [is_mandatory]);
+    });
+    frame(out, CONTENT_HEADER, channel, |out| {
+        let MethodId(class, _) = BASIC_PUBLISH;
+        let weight = 0;
+        out.put_u16(class);
+        out.put_u16(weight);
+        out.put_u64(content.body.len() as u64);
+        properties::write(out, &content.properties);
+    });
+    let parts = content.body.chunks(frame_size.saturating_sub(FRAME_OVERHEAD).max(1));
+    out.reserve(content.body.len() + parts.len() * FRAME_OVERHEAD);
+    for part in parts {
+        frame(out, BODY, channel, |out| out.put_slice(part));
+    }
+}
+
+fn method(out: &mut BytesMut, channel: u16, id: MethodId, arguments: impl FnOnce(&mut BytesMut)) {
+    frame(out, METHOD, channel, |out| {
+        method_id(out, id);
+        arguments(out);
+    });
+}
+
+fn frame(out: &mut BytesMut, kind: u8, channel: u16, payload: impl FnOnce(&mut BytesMut)) {
+    out.put_u8(kind);
+    out.put_u16(channel);
+    with_length(out, payload);
+    out.put_u8(FRAME_END);
+}
+
+/// Writes `part` behind its length in four bytes.
+fn with_length(out: &mut BytesMut, part: impl FnOnce(&mut BytesMut)) {
+    let length_at = out.len();
+    out.put_u32(0);
+    let start = out.len();
+    part(out);
+    let length = (out.len() - start) as u32;
+    out[length_at..start].copy_from_slice(&length.to_be_bytes());
+}
+
+fn method_id(out: &mut BytesMut, MethodId(class, method): MethodId) {
+    out.put_u16(class);
+    out.put_u16(method);
+}
+
+/// One byte of flags, the first in its lowest bit. Those that are left out are false.
+fn flags<const N: usize>(out: &mut BytesMut, flags: [bool; N]) {
+    out.put_u8(flags.into_iter().rev().fold(0, |byte, flag| byte << 1 | u8::from(flag)));
+}
+
+/// Cuts a text that is too long, so that even an unchecked one cannot break the framing.
+fn short_string(out: &mut BytesMut, text: &str) {
+    let length = u8::try_from(text.len()).unwrap_or(u8::MAX);
+    out.put_u8(length);
+    out.put_slice(&text.as_bytes()[..length.into()]);
+}

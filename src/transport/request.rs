@@ -1,0 +1,144 @@
+//! One publish, on its way from its caller to a transport.
+
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout_at},
+};
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+
+use crate::wire::{Content, refusal::not_sent};
+
+/// The consumer's forwards are kept apart, so that no publish of the user's can fail or delay them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Traffic {
+    User,
+    Forward,
+}
+
+/// The publishes that stay in order, and so wait for each other: those of one kind of traffic to
+/// one exchange, or to one queue by name.
+///
+/// It is a hash. Two targets that collide only share a channel and a limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Target(u64);
+
+impl Target {
+    pub(crate) fn of(content: &Content, traffic: Traffic) -> Self {
+        let queue = content.exchange.is_empty().then_some(&content.routing_key);
+        let mut hasher = DefaultHasher::new();
+        (traffic, &content.exchange, queue).hash(&mut hasher);
+        Self(hasher.finish())
+    }
+}
+
+/// What counts a publish as outstanding until it is dropped, even if the caller has gone.
+pub(crate) trait Outstanding: Send {
+    fn target(&self) -> Target;
+
+    /// The broker has had its say, so the target is not stalled.
+    fn answered(self: Box<Self>);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "amqp"), expect(dead_code))]
+enum Progress {
+    Unwritten,
+    /// Or so it must be assumed, until the transport says otherwise.
+    Written,
+    Withdrawn,
+}
+
+#[cfg_attr(not(feature = "amqp"), expect(dead_code))]
+pub(crate) struct PublishRequest {
+    pub(crate) content: Arc<Content>,
+    /// Whether it is an error if no queue takes it.
+    pub(crate) is_mandatory: bool,
+    pub(crate) target: Target,
+    pub(crate) deadline: Instant,
+    progress: Arc<Mutex<Progress>>,
+    /// Dropping this unanswered means "outcome unknown".
+    pub(crate) reply: oneshot::Sender<Result<(), PublishError>>,
+    outstanding: Box<dyn Outstanding>,
+}
+
+/// The caller's end of a [`PublishRequest`]. Dropping it does not withdraw the request.
+pub(crate) struct Confirm {
+    answer: oneshot::Receiver<Result<(), PublishError>>,
+    deadline: Instant,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl PublishRequest {
+    pub(crate) fn new(
+        content: Content,
+        is_mandatory: bool,
+        deadline: Instant,
+        outstanding: Box<dyn Outstanding>,
+    ) -> (Self, Confirm) {
+        let (reply, answer) = oneshot::channel();
+        let progress = Arc::new(Mutex::new(Progress::Written));
+        let confirm = Confirm { answer, deadline, progress: progress.clone() };
+        let content = Arc::new(content);
+        let target = outstanding.target();
+        (Self { content, is_mandatory, target, deadline, progress, reply, outstanding }, confirm)
+    }
+
+    pub(crate) fn answer(self, result: Result<(), PublishError>) {
+        if *self.progress.lock() == Progress::Written {
+            self.outstanding.answered();
+        } else {
+            drop(self.outstanding);
+        }
+        let _ = self.reply.send(result);
+    }
+}
+
+/// For a transport that holds requests back.
+#[cfg(feature = "amqp")]
+impl PublishRequest {
+    /// The broker has not seen it, so at the deadline its caller can be told that it was not sent.
+    pub(crate) fn mark_unwritten(&self) {
+        *self.progress.lock() = Progress::Unwritten;
+    }
+
+    /// Whether it may still be written. If so, its caller can no longer withdraw it.
+    pub(crate) fn claim_for_writing(&self, now: Instant) -> bool {
+        let mut progress = self.progress.lock();
+        let is_wanted = *progress == Progress::Unwritten && now < self.deadline;
+        if is_wanted {
+            *progress = Progress::Written;
+        }
+        is_wanted
+    }
+}
+
+impl Confirm {
+    pub(crate) async fn wait(self) -> Result<(), PublishError> {
+        let why = match timeout_at(self.deadline, self.answer).await {
+            Ok(Ok(answer)) => return answer,
+            Ok(Err(_)) => "the connection closed before the confirm",
+            Err(_) => "no confirm came in time",
+        };
+        let mut progress = self.progress.lock();
+        if *progress == Progress::Written {
+            return Err(PublishError::new(PublishErrorKind::Unknown, why));
+        }
+        *progress = Progress::Withdrawn;
+        Err(not_sent_in_time())
+    }
+}
+
+pub(super) fn not_sent_in_time() -> PublishError {
+    not_sent("the broker did not take it in time")
+}
+
+pub(crate) fn too_large(size: usize, limit: usize) -> PublishError {
+    let detail = format_args!("the body has {size} bytes, and the limit is {limit}");
+    PublishError::new(PublishErrorKind::TooLarge, detail)
+}
