@@ -18,6 +18,8 @@ on_both!(
 on_rabbitmq!(@only_rabbitmq
     a_publish_that_is_not_mandatory_may_go_nowhere,
     a_forbidden_exchange_fails_only_its_own_publishes,
+    another_logins_user_id_fails_alone,
+    bodies_that_outgrow_the_socket_arrive_whole_between_other_channels_frames,
     a_connection_with_one_channel_takes_turns,
     consumers_never_take_the_last_channel,
 );
@@ -159,6 +161,33 @@ async fn a_forbidden_exchange_fails_only_its_own_publishes(world: &World) {
         assert_eq!((publish_failure(allowed), refusal.kind()), (None, NotSent));
     }
     assert_healthy(&broker).await;
+}
+
+async fn another_logins_user_id_fails_alone(world: &World) {
+    let publisher = world.with(Topology::new().queue("q")).await.publisher();
+    let logins = [None, Some(&*world.name), None, Some("someone else"), None];
+    let messages = logins.map(|login| {
+        let mut properties = Properties::default();
+        properties.user_id = login.map(str::to_owned);
+        Outgoing::raw("", "q", properties, "body")
+    });
+    let failures = publisher.send_all(messages).await.into_iter().map(publish_failure);
+    assert_eq!(failures.collect::<Vec<_>>(), [None, None, None, Some(Invalid), None]);
+    assert_eq!(world.depth("q").await, 4);
+}
+
+async fn bodies_that_outgrow_the_socket_arrive_whole_between_other_channels_frames(world: &World) {
+    let queues = ["0", "1", "2"];
+    let topology = queues.into_iter().map(Queue::classic).fold(Topology::new(), Topology::queue);
+    let publisher = world.with(topology).await.publisher();
+    let large = Bytes::from_iter((0..12 << 20).map(|place: u32| (place % 251) as u8));
+    let bodies = [large.clone(), Bytes::new(), large.slice(..131_064), large.slice(..131_065)];
+
+    let to_all = |body: &Bytes| queues.map(|queue| Outgoing::to_queue(queue, body.clone()));
+    publisher.send_all(bodies.iter().flat_map(to_all)).await.into_iter().for_each(Result::unwrap);
+    for queue in queues {
+        assert!(world.take(queue, bodies.len()).await.iter().map(Message::body).eq(&bodies));
+    }
 }
 
 async fn a_connection_with_one_channel_takes_turns(world: &World) {

@@ -53,6 +53,7 @@ scenarios!(
     a_flood_to_a_stalled_queue_starves_no_other,
     forwards_to_a_stalled_queue_do_not_pile_up,
     an_oversized_publish_is_too_large_and_its_neighbours_arrive_once,
+    what_follows_a_publish_just_past_the_limit_arrives_once,
 );
 
 #[derive(Clone, Copy)]
@@ -241,4 +242,18 @@ async fn an_oversized_publish_is_too_large_and_its_neighbours_arrive_once(settin
     let arrived = setting.world.take("healthy", 16).await;
     let fitting = sizes.into_iter().filter(|&size| size <= SIZE_LIMIT);
     assert!(arrived.iter().map(|message| message.body().len()).eq(fitting.clone().chain(fitting)));
+}
+
+/// It is too like the one before to be sent alone, so others are on the wire behind it.
+async fn what_follows_a_publish_just_past_the_limit_arrives_once(setting: Setting<'_>) {
+    let publisher = setting.connect(|builder| builder).await.publisher();
+    let sized = |size| Outgoing::to_queue("healthy", vec![0; size]);
+    publisher.send(sized(SIZE_LIMIT)).await.unwrap();
+
+    let mut results =
+        publisher.send_all([SIZE_LIMIT + 1].into_iter().chain(0..50).map(sized)).await;
+    assert_eq!(publish_failure(results.remove(0)), Some(TooLarge));
+    results.into_iter().for_each(Result::unwrap);
+    let arrived = setting.world.take("healthy", 51).await;
+    assert!(arrived[1..].iter().map(|message| message.body().len()).eq(0..50));
 }
