@@ -8,7 +8,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{BoxError, Error, Json, Report, Settings, State, prelude::*};
 
 /// Consumes each QUEUE, with settings from the ACEMQ_ variables.
 #[derive(Parser)]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{BoxError, Destination, Json, Next, from_fn, prelude::*};
 
 const QUEUE: &str = "example.orders";
 

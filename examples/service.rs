@@ -11,7 +11,7 @@ use axum::{http::StatusCode, routing::post};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{BoxError, Json, PublishError, Settings, State, prelude::*};
 
 #[derive(Serialize, Deserialize)]
 struct Order {

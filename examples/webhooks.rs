@@ -13,7 +13,10 @@ use std::time::Duration;
 use reqwest::{Client, StatusCode, Url, header::RETRY_AFTER};
 use serde::Deserialize;
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{
+    BoxError, ConcurrencyLimitByKeyLayer, FromMessage, Json, RateLimitByKeyLayer, Settings, State,
+    prelude::*,
+};
 
 #[derive(Deserialize)]
 struct Webhook {

@@ -7,7 +7,7 @@
 //!
 //! ```no_run
 //! use std::time::Duration;
-//! use tower_rabbitmq::*;
+//! use tower_rabbitmq::{BoxError, Json, prelude::*};
 //!
 //! #[tokio::main]
 //! async fn main() -> Result<(), BoxError> {
@@ -40,6 +40,7 @@
 
 pub mod guide;
 pub mod memory;
+pub mod prelude;
 pub mod replay;
 
 mod backoff;
@@ -86,15 +87,3 @@ pub use self::{
     },
     wire::{Error, ErrorKind, QueueReport, Report},
 };
-
-/// Property tests run the same cases every time, unless `PROPTEST_RNG_SEED` says otherwise.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    let config = Config { failure_persistence: None, ..Config::default() };
-    if config.rng_seed == RngSeed::Random {
-        Config { rng_seed: RngSeed::Fixed(1), ..config }
-    } else {
-        config
-    }
-}

@@ -11,7 +11,7 @@ use opentelemetry::trace::{SpanKind, Status, TracerProvider};
 use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider};
 use parking_lot::Mutex;
 use support::*;
-use tower::ServiceBuilder;
+use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::*;
 use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
@@ -169,20 +169,27 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
 }
 
 async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
-    let (queue, _) = (world.unique("q"), &*RECORDED);
-    let broker = world.with(Topology::new().queue(&queue)).await;
-    world.send_numbers(&queue, 3).await;
-    let stack = ServiceBuilder::new()
-        .timeout(ms(300))
-        .layer(RetryRungLayer::new(RetryPolicy::fixed(3, ms(1))));
-    let consumer = start(
-        &broker,
-        Consumer::new(&broker, &queue),
-        stack.service(handler(std::future::pending::<()>)),
-    );
-    world.wait_for_depth(&format!("{queue}.dlq"), 3).await;
-    consumer.stop().await;
-    assert_eq!(logged(&queue, "below the retry layer"), 1);
+    LazyLock::force(&RECORDED);
+    let retry = || RetryRungLayer::new(once());
+    let hangs = || handler(std::future::pending::<()>);
+    let outside = || ServiceBuilder::new().timeout(ms(300)).layer(retry()).service(hangs());
+    let dead_letter = DeadLetterLayer::new().redact(|_| "redacted".to_owned());
+    let inside = ServiceBuilder::new().layer(retry()).timeout(ms(300)).service(hangs());
+    let cases = [
+        (outside().boxed(), 1),
+        (ServiceBuilder::new().layer(dead_letter).service(outside()).boxed(), 1),
+        (ServiceBuilder::new().layer(retry()).service(outside()).boxed(), 0),
+        (inside.boxed(), 0),
+    ];
+    for (index, (stack, warnings)) in cases.into_iter().enumerate() {
+        let queue = world.unique(&format!("q{index}"));
+        let broker = world.with(Topology::new().queue(&queue)).await;
+        world.send_numbers(&queue, 3).await;
+        let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
+        world.wait_for_depth(&format!("{queue}.dlq"), 3).await;
+        consumer.stop().await;
+        assert_eq!(logged(&queue, "below the retry layer"), warnings, "case {index}");
+    }
 }
 
 async fn a_batch_that_can_never_fill_is_warned_of_once(world: &World) {

@@ -50,4 +50,23 @@ macro_rules! opaque_debug {
     };
 }
 
-pub(crate) use {accessors, layer_and_accessors, opaque_debug};
+/// `Deref` and `DerefMut` for `struct $name<T>(pub T)`.
+macro_rules! deref_to_inner {
+    ($name:ident) => {
+        impl<T> std::ops::Deref for $name<T> {
+            type Target = T;
+
+            fn deref(&self) -> &T {
+                &self.0
+            }
+        }
+
+        impl<T> std::ops::DerefMut for $name<T> {
+            fn deref_mut(&mut self) -> &mut T {
+                &mut self.0
+            }
+        }
+    };
+}
+
+pub(crate) use {accessors, deref_to_inner, layer_and_accessors, opaque_debug};

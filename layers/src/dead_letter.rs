@@ -9,42 +9,41 @@
 //!     .inspect(|message, outcome| eprintln!("{:?}: {:?}", message.envelope().id(), outcome.reason()));
 //! ```
 
-use std::sync::Arc;
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use pin_project::pin_project;
+use tower::{BoxError, Layer, Service};
 
 use crate::{
     Destination, Message, Outcome, Verdict,
-    accessors::opaque_debug,
-    decide::{Decide, deciding_service},
+    accessors::{accessors, opaque_debug},
+    decide::{Decide, Deciding},
+    set_aside::SetAside,
 };
 
 /// Sends rejected messages, and those out of attempts, to `{queue}.dlq` or a place of your choice.
-#[derive(Clone, Default)]
-pub struct DeadLetterLayer(Arc<Config>);
-
-type Redact = dyn Fn(&str) -> String + Send + Sync;
-type Inspect = dyn Fn(&Message, &Outcome) + Send + Sync;
-
-#[derive(Clone, Default)]
-struct Config {
-    destination: Option<Destination>,
-    redact: Option<Arc<Redact>>,
-    inspect: Option<Arc<Inspect>>,
-}
+#[derive(Clone, Debug)]
+pub struct DeadLetterLayer(Arc<SetAside>);
 
 impl DeadLetterLayer {
     /// Dead-letters to `{queue}.dlq`.
     pub fn new() -> Self {
-        Self::default()
+        Self(Arc::new(SetAside::to(Destination::DeadLetter)))
     }
 
     /// Dead-letters to `destination` instead.
     #[must_use]
     pub fn destination(mut self, destination: Destination) -> Self {
-        Arc::make_mut(&mut self.0).destination = Some(destination);
+        Arc::make_mut(&mut self.0).destination = destination;
         self
     }
 
-    /// Rewrites the reason before it is stored and logged.
+    /// Rewrites the reason before it is stored and logged. Parked messages have
+    /// [their own](crate::ParkLayer::redact).
     #[must_use]
     pub fn redact(mut self, redact: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).redact = Some(Arc::new(redact));
@@ -58,31 +57,76 @@ impl DeadLetterLayer {
         Arc::make_mut(&mut self.0).inspect = Some(Arc::new(inspect));
         self
     }
-}
 
-impl Decide for DeadLetterLayer {
-    fn after(&self, mut outcome: Outcome, message: &Message) -> Outcome {
-        if !outcome.is_dead_letter() {
-            return outcome;
-        }
-        if outcome.destination().is_none() {
-            if outcome.verdict() == Verdict::Retry && message.inside_retry_layer {
-                outcome.detail_mut().pending_dead_letter = Some(self.clone());
-                return outcome;
-            }
-            outcome = outcome
-                .with_destination(self.0.destination.clone().unwrap_or(Destination::DeadLetter));
-        }
-        if let Some(redact) = &self.0.redact {
-            let reason = redact(&outcome.reason());
-            outcome = outcome.with_reason(reason);
-        }
-        if let Some(inspect) = &self.0.inspect {
-            inspect(message, &outcome);
-        }
-        outcome
+    fn dead_letter(&self, outcome: Outcome, message: &Message) -> Outcome {
+        if outcome.is_dead_letter() { self.0.apply(outcome, message) } else { outcome }
     }
 }
 
-opaque_debug!(DeadLetterLayer);
-deciding_service!(DeadLetterLayer, DeadLetter);
+impl Default for DeadLetterLayer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Decide for DeadLetterLayer {
+    fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
+        if outcome.verdict() == Verdict::Retry && message.is_provisional() {
+            let layer = self.clone();
+            let message = message.clone();
+            return outcome.postpone(move |decided| layer.dead_letter(decided, &message));
+        }
+        self.dead_letter(outcome, message)
+    }
+}
+
+impl<S> Layer<S> for DeadLetterLayer {
+    type Service = DeadLetter<S>;
+
+    fn layer(&self, inner: S) -> DeadLetter<S> {
+        DeadLetter { inner, layer: self.clone() }
+    }
+}
+
+/// The service of [`DeadLetterLayer`].
+#[derive(Clone, Debug)]
+pub struct DeadLetter<S> {
+    inner: S,
+    layer: DeadLetterLayer,
+}
+
+accessors!(DeadLetter);
+
+impl<S> Service<Message> for DeadLetter<S>
+where
+    S: Service<Message, Response: Into<Outcome>, Error: Into<BoxError>>,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture(Deciding::call(&mut self.inner, &self.layer, message))
+    }
+}
+
+/// The future of [`DeadLetter`].
+#[pin_project]
+pub struct ResponseFuture<F>(#[pin] Deciding<F, DeadLetterLayer>);
+
+opaque_debug!(ResponseFuture<F>);
+
+impl<F, T: Into<Outcome>, E: Into<BoxError>> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+{
+    type Output = Result<Outcome, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().0.poll(cx)
+    }
+}

@@ -9,9 +9,9 @@ use std::{
 use pin_project::pin_project;
 use tower::{BoxError, Service};
 
-use crate::{Message, Outcome, outcome::classify::catch_panic};
+use crate::{Message, Outcome, catch_panic};
 
-pub(crate) trait Decide: Clone {
+pub(crate) trait Decide: Clone + Send + Sync + 'static {
     /// An outcome here skips the inner service.
     fn before(&self, _message: &mut Message) -> Option<Outcome> {
         None
@@ -38,9 +38,7 @@ impl<F, D: Decide> Deciding<F, D> {
         let kept = message.clone();
         let called = match decide.before(&mut message) {
             Some(outcome) => {
-                // A ready service may hold a permit of a shared limit, and only a call frees it.
-                // So it gets a husk that no handler starts, and its future is never polled.
-                drop(catch_panic(|| service.call(message.into_husk())));
+                drop(catch_panic(|| service.call(message.stand_in())));
                 Err(outcome)
             }
             None => catch_panic(|| service.call(message)).map_err(Outcome::retry),
@@ -71,66 +69,12 @@ where
             },
             None => this.early.take().expect("polled after completion"),
         };
-        Poll::Ready(Ok(this.decide.after(outcome, this.message)))
+        let mut outcome = this.decide.after(outcome, this.message);
+        if outcome.may_fall_back() {
+            let decide = this.decide.clone();
+            let message = this.message.clone();
+            outcome = outcome.on_fallback(move |failure| decide.after(failure, &message));
+        }
+        Poll::Ready(Ok(outcome))
     }
 }
-
-/// Defines the service and the future of a layer that implements [`Decide`].
-macro_rules! deciding_service {
-    ($layer:ident, $service:ident) => {
-        #[doc = concat!("The service of [`", stringify!($layer), "`].")]
-        #[derive(Clone, Debug)]
-        pub struct $service<S> {
-            inner: S,
-            layer: $layer,
-        }
-
-        crate::accessors::layer_and_accessors!($layer, $service);
-
-        impl<S> tower::Service<crate::Message> for $service<S>
-        where
-            S: tower::Service<crate::Message>,
-            S::Response: Into<crate::Outcome>,
-            S::Error: Into<tower::BoxError>,
-        {
-            type Response = crate::Outcome;
-            type Error = tower::BoxError;
-            type Future = ResponseFuture<S::Future>;
-
-            fn poll_ready(
-                &mut self,
-                cx: &mut std::task::Context<'_>,
-            ) -> std::task::Poll<Result<(), Self::Error>> {
-                self.inner.poll_ready(cx).map_err(Into::into)
-            }
-
-            fn call(&mut self, message: crate::Message) -> Self::Future {
-                ResponseFuture(crate::decide::Deciding::call(&mut self.inner, &self.layer, message))
-            }
-        }
-
-        #[doc = concat!("The future of [`", stringify!($service), "`].")]
-        #[pin_project::pin_project]
-        pub struct ResponseFuture<F>(#[pin] crate::decide::Deciding<F, $layer>);
-
-        impl<F, T, E> Future for ResponseFuture<F>
-        where
-            F: Future<Output = Result<T, E>>,
-            T: Into<crate::Outcome>,
-            E: Into<tower::BoxError>,
-        {
-            type Output = Result<crate::Outcome, tower::BoxError>;
-
-            fn poll(
-                self: std::pin::Pin<&mut Self>,
-                cx: &mut std::task::Context<'_>,
-            ) -> std::task::Poll<Self::Output> {
-                self.project().0.poll(cx)
-            }
-        }
-
-        crate::accessors::opaque_debug!(ResponseFuture<F>);
-    };
-}
-
-pub(crate) use deciding_service;

@@ -2,10 +2,11 @@
 
 use tower::{BoxError, ServiceExt};
 
-use crate::{Message, Outcome, Stack};
+use crate::{Message, Outcome, Stack, handler::box_error};
 
 /// Waits for `service` and calls it, unless the message is withdrawn first.
 pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outcome {
+    message.mark_waiting();
     let ready: Result<(), BoxError> = tokio::select! {
         biased;
         () = message.withdrawn() => return Outcome::requeue(),
@@ -19,9 +20,10 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
         );
         return Outcome::requeue().with_error(error);
     }
+    message.mark_unstarted();
     let response = service.call(message.clone());
     drop(service);
-    Outcome::from_result(response.await, message)
+    Outcome::from_result(response.await.map_err(box_error), message)
 }
 
 /// Implements `Service` for a type with `fn respond(&mut self, Message) -> impl Future<Output = Outcome>`.

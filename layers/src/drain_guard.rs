@@ -15,12 +15,12 @@ use std::{
 
 use pin_project::pin_project;
 use tokio_util::sync::WaitForCancellationFutureOwned;
-use tower::{BoxError, Service};
+use tower::{BoxError, Layer, Service};
 
 use crate::{
     Message, Outcome,
-    accessors::{layer_and_accessors, opaque_debug},
-    shutdown::Stage,
+    accessors::{accessors, opaque_debug},
+    driver::{Stage, reached},
 };
 
 /// Hands back, unrun, every message that has not started when the drain begins.
@@ -49,9 +49,19 @@ impl DrainGuardLayer {
 pub struct DrainGuard<S> {
     inner: S,
     layer: DrainGuardLayer,
+    /// Whether the inner service has ever been unready, which shows that it has permits to give.
+    is_limited: bool,
 }
 
-layer_and_accessors!(DrainGuardLayer, DrainGuard);
+impl<S> Layer<S> for DrainGuardLayer {
+    type Service = DrainGuard<S>;
+
+    fn layer(&self, inner: S) -> DrainGuard<S> {
+        DrainGuard { inner, layer: *self, is_limited: false }
+    }
+}
+
+accessors!(DrainGuard);
 
 impl<S> Service<Message> for DrainGuard<S>
 where
@@ -64,16 +74,23 @@ where
     type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.inner.poll_ready(cx).map_err(Into::into)
+        let ready = self.inner.poll_ready(cx);
+        self.is_limited |= ready.is_pending();
+        ready.map_err(Into::into)
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
+        let is_withdrawn = message.is_withdrawn();
+        // In the drain the service is about to be dropped, which frees its permit too.
+        if is_withdrawn && self.is_limited && !message.source().shutdown().is_draining() {
+            drop(self.inner.call(message.stand_in()));
+        }
         ResponseFuture {
             interrupt: self
                 .layer
                 .interrupt
-                .then(|| message.source().shutdown().reached(Stage::Draining)),
-            inner: (!message.is_withdrawn()).then(|| self.inner.call(message.clone())),
+                .then(|| reached(message.source().shutdown(), Stage::Draining)),
+            inner: (!is_withdrawn).then(|| self.inner.call(message.clone())),
             unstarted: Some(message),
         }
     }

@@ -11,11 +11,15 @@
 //! | [`Extension<T>`] | a value that a layer attached | retried |
 //! | [`Shutdown`] | the consumer's shutdown | |
 //! | a tuple of these | each | as the first that fails |
+//! | `Option<T>` | `T`, or `None` | |
+//! | `Result<T, BoxError>` | `T`, or why not; return that error to have it end as it would have | |
+//!
+//! `Json`, `Protobuf`, `State` and `Extension` dereference to what they hold.
 
 use bytes::Bytes;
 use tower::BoxError;
 
-use crate::{Envelope, Message, Shutdown, unreadable};
+use crate::{Envelope, Message, Shutdown, accessors::deref_to_inner, unreadable};
 
 /// A handler's argument, made from the message and the handler's state `S`.
 #[diagnostic::on_unimplemented(
@@ -36,6 +40,8 @@ pub trait FromMessage<S = ()>: Sized {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct State<S>(pub S);
 
+deref_to_inner!(State);
+
 impl<S: Clone> FromMessage<S> for State<S> {
     fn from_message(_: &Message, state: &S) -> Result<Self, BoxError> {
         Ok(Self(state.clone()))
@@ -45,6 +51,8 @@ impl<S: Clone> FromMessage<S> for State<S> {
 /// A clone of the value that a layer attached with [`Message::insert_extension`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Extension<T>(pub T);
+
+deref_to_inner!(Extension);
 
 impl<S, T: Clone + Send + Sync + 'static> FromMessage<S> for Extension<T> {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
@@ -81,5 +89,17 @@ impl<S> FromMessage<S> for Bytes {
 impl<S> FromMessage<S> for String {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         Ok(std::str::from_utf8(message.body()).map_err(unreadable)?.to_owned())
+    }
+}
+
+impl<S, T: FromMessage<S>> FromMessage<S> for Option<T> {
+    fn from_message(message: &Message, state: &S) -> Result<Self, BoxError> {
+        Ok(T::from_message(message, state).ok())
+    }
+}
+
+impl<S, T: FromMessage<S>> FromMessage<S> for Result<T, BoxError> {
+    fn from_message(message: &Message, state: &S) -> Result<Self, BoxError> {
+        Ok(T::from_message(message, state))
     }
 }

@@ -8,7 +8,7 @@ use tower::{BoxError, Service};
 use crate::{
     Message, Outcome,
     accessors::{layer_and_accessors, opaque_debug},
-    handler::HandlerOutput,
+    handler::{HandlerOutput, box_error},
 };
 
 /// Makes a layer of an async function, which may look at the message, call the rest of the stack
@@ -25,6 +25,9 @@ use crate::{
 ///
 /// let layer = from_fn(require_tenant);
 /// ```
+///
+/// While the function has the message, the work counts as [started](Message::try_start), so a
+/// timeout further out costs an attempt.
 ///
 /// The inner service must be `Clone`, since the readied one moves into the future. tower's
 /// `RateLimit` is not: put it further out, or behind a `buffer`.
@@ -72,12 +75,22 @@ where
         let unready = self.inner.clone();
         let mut ready = std::mem::replace(&mut self.inner, unready);
         let next = Next(Box::new(move |message| {
-            ready
-                .call(message.clone())
-                .map(move |result| Outcome::from_result(result, &message))
-                .boxed()
+            // The services further in may queue it, and only they can tell when that is over.
+            message.mark_unstarted();
+            let response = ready.call(message.clone()).map(move |result| {
+                let outcome = Outcome::from_result(result.map_err(box_error), &message);
+                let _ = message.try_start();
+                outcome
+            });
+            response.boxed()
         }));
-        (self.layer.0)(message, next).map(HandlerOutput::into_result).boxed()
+        let response = (self.layer.0)(message.clone(), next);
+        async move {
+            // The function runs in the drain too, where a handler further in is what refuses.
+            let _ = message.try_start();
+            response.await.into_unwrapped_result()
+        }
+        .boxed()
     }
 }
 

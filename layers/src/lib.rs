@@ -34,6 +34,8 @@ pub mod handler;
 pub mod keyed;
 pub mod park;
 pub mod retry;
+pub mod router;
+pub mod settle;
 
 mod accessors;
 mod codec;
@@ -42,9 +44,10 @@ mod dispatch;
 mod message;
 mod outcome;
 mod outgoing;
-mod router;
+mod set_aside;
 mod shutdown;
 mod stack;
+mod turns;
 
 #[doc(no_inline)]
 pub use {bytes::Bytes, tower::BoxError};

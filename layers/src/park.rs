@@ -7,20 +7,32 @@
 //! let park = ParkLayer::new().max_body_size(1 << 20).max_version(2);
 //! ```
 
-use std::sync::Arc;
+use std::{
+    error::Error,
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use pin_project::pin_project;
+use tower::{BoxError, Layer, Service};
 
 use crate::{
     Destination, Message, Outcome, Verdict,
-    decide::{Decide, deciding_service},
+    accessors::{accessors, opaque_debug},
+    decide::{Decide, Deciding},
+    format::limits::DEFAULT_MAX_BODY_SIZE,
+    set_aside::SetAside,
 };
 
 /// Sends unreadable messages to `{queue}.parked`, and parks some before the handler sees them.
 ///
-/// When it parks a message unseen, the inner service is called with an empty stand-in whose future
-/// is dropped unpolled: nothing else gives back the permit that `poll_ready` took.
+/// When it parks a message unseen, the inner service is called with a [stand-in](Message::stand_in) whose
+/// future is dropped unpolled: nothing else gives back the permit that `poll_ready` took.
 #[derive(Clone, Debug)]
 pub struct ParkLayer {
-    destination: Option<Arc<Destination>>,
+    set_aside: Arc<SetAside>,
     max_body_size: usize,
     max_version: u32,
     max_deliveries: u32,
@@ -30,8 +42,8 @@ impl ParkLayer {
     /// Parks to `{queue}.parked`, with the default limits.
     pub fn new() -> Self {
         Self {
-            destination: None,
-            max_body_size: 16 << 20,
+            set_aside: Arc::new(SetAside::to(Destination::Parked)),
+            max_body_size: DEFAULT_MAX_BODY_SIZE,
             max_version: u32::MAX,
             max_deliveries: 10,
         }
@@ -40,11 +52,26 @@ impl ParkLayer {
     /// Parks to `destination` instead.
     #[must_use]
     pub fn destination(mut self, destination: Destination) -> Self {
-        self.destination = Some(Arc::new(destination));
+        Arc::make_mut(&mut self.set_aside).destination = destination;
         self
     }
 
-    /// Parks a body of more bytes than this, unread. The default is 16 MiB.
+    /// Rewrites the reason before it is stored and logged.
+    #[must_use]
+    pub fn redact(mut self, redact: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.set_aside).redact = Some(Arc::new(redact));
+        self
+    }
+
+    /// Calls `inspect` for each message that the stack parks, before it is forwarded. If the forward
+    /// fails and the message runs again, so does this.
+    #[must_use]
+    pub fn inspect(mut self, inspect: impl Fn(&Message, &Outcome) + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.set_aside).inspect = Some(Arc::new(inspect));
+        self
+    }
+
+    /// Parks a body of more bytes than this, unread, with a [`TooLarge`] error. The default is 16 MiB.
     #[must_use]
     pub fn max_body_size(mut self, bytes: usize) -> Self {
         self.max_body_size = bytes;
@@ -67,25 +94,42 @@ impl ParkLayer {
         self
     }
 
-    fn objection(&self, message: &Message) -> Option<String> {
-        let (size, deliveries) = (message.body().len(), message.delivery_count());
+    fn objection(&self, message: &Message) -> Option<BoxError> {
+        let size = message.body().len();
+        let deliveries = message.delivery_count();
         if size > self.max_body_size {
-            Some(format!("the body has {size} bytes, over the limit of {}", self.max_body_size))
+            Some(TooLarge { size, limit: self.max_body_size }.into())
         } else if deliveries >= self.max_deliveries.max(1) {
-            Some(format!(
+            let why = format!(
                 "delivered {deliveries} times and never settled; it may be crashing the process"
-            ))
+            );
+            Some(why.into())
         } else if self.max_version < u32::MAX && message.envelope().version() > self.max_version {
-            Some(format!(
-                "version {} is newer than {}",
-                message.envelope().version(),
-                self.max_version
-            ))
+            let version = message.envelope().version();
+            Some(format!("version {version} is newer than {}", self.max_version).into())
         } else {
             None
         }
     }
 }
+
+/// A body is over [`ParkLayer::max_body_size`]. [`Outcome::find_error`] finds it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TooLarge {
+    /// The body's size, in bytes.
+    pub size: usize,
+    /// The most that is allowed.
+    pub limit: usize,
+}
+
+impl fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the body has {} bytes, over the limit of {}", self.size, self.limit)
+    }
+}
+
+impl Error for TooLarge {}
 
 impl Default for ParkLayer {
     fn default() -> Self {
@@ -95,18 +139,66 @@ impl Default for ParkLayer {
 
 impl Decide for ParkLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        self.objection(message).map(|reason| Outcome::park(reason.clone()).with_reason(reason))
+        let objection = self.objection(message)?;
+        let reason = objection.to_string();
+        Some(Outcome::park(objection).with_reason(reason))
     }
 
-    fn after(&self, outcome: Outcome, _: &Message) -> Outcome {
-        if outcome.verdict() == Verdict::Park && outcome.destination().is_none() {
-            outcome.with_destination(
-                self.destination.as_deref().cloned().unwrap_or(Destination::Parked),
-            )
-        } else {
-            outcome
+    fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
+        match outcome.verdict() {
+            Verdict::Park => self.set_aside.apply(outcome, message),
+            _ => outcome,
         }
     }
 }
 
-deciding_service!(ParkLayer, Park);
+impl<S> Layer<S> for ParkLayer {
+    type Service = Park<S>;
+
+    fn layer(&self, inner: S) -> Park<S> {
+        Park { inner, layer: self.clone() }
+    }
+}
+
+/// The service of [`ParkLayer`].
+#[derive(Clone, Debug)]
+pub struct Park<S> {
+    inner: S,
+    layer: ParkLayer,
+}
+
+accessors!(Park);
+
+impl<S> Service<Message> for Park<S>
+where
+    S: Service<Message, Response: Into<Outcome>, Error: Into<BoxError>>,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture(Deciding::call(&mut self.inner, &self.layer, message))
+    }
+}
+
+/// The future of [`Park`].
+#[pin_project]
+pub struct ResponseFuture<F>(#[pin] Deciding<F, ParkLayer>);
+
+opaque_debug!(ResponseFuture<F>);
+
+impl<F, T: Into<Outcome>, E: Into<BoxError>> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+{
+    type Output = Result<Outcome, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().0.poll(cx)
+    }
+}

@@ -3,21 +3,9 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngSeed},
-};
+use proptest::prelude::*;
 use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq_layers::*;
-
-fn seeded() -> Config {
-    let config = Config { failure_persistence: None, ..Config::default() };
-    if config.rng_seed == RngSeed::Random {
-        Config { rng_seed: RngSeed::Fixed(1), ..config }
-    } else {
-        config
-    }
-}
 
 fn duration() -> impl Strategy<Value = Duration> {
     prop_oneof![
@@ -75,8 +63,6 @@ fn matches(pattern: &[&str], key: &[&str]) -> bool {
 }
 
 proptest! {
-    #![proptest_config(seeded())]
-
     #[test]
     fn a_retry_waits_in_process_or_on_one_of_the_policys_rungs(policy in policy(), attempt in count(), own in prop::option::of(duration())) {
         let fails = handler(move || async move { own.map_or(Outcome::retry("no"), |own| Outcome::retry("no").with_delay(own)) });

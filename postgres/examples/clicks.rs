@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use sqlx::PgPool;
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{BoxError, Json, Settings, State, prelude::*};
 
 #[derive(Deserialize)]
 struct Click {
@@ -19,10 +19,9 @@ struct Click {
 }
 
 /// A row that the database refuses fails the statement; the batch then narrows down to that row.
-async fn insert(clicks: Vec<(State<PgPool>, Json<Click>)>) -> Result<(), sqlx::Error> {
-    let State(pool) = clicks[0].0.clone();
+async fn insert(State(pool): State<PgPool>, clicks: Vec<Json<Click>>) -> Result<(), sqlx::Error> {
     let (pages, visitors): (Vec<_>, Vec<_>) =
-        clicks.into_iter().map(|(_, Json(click))| (click.page, click.visitor)).unzip();
+        clicks.into_iter().map(|Json(click)| (click.page, click.visitor)).unzip();
     let insert = sqlx::query("INSERT INTO clicks SELECT * FROM unnest($1::text[], $2::bigint[])");
     insert.bind(pages).bind(visitors).execute(&pool).await.map(drop)
 }
@@ -32,6 +31,11 @@ fn is_bad_row(outcome: &Outcome) -> bool {
         outcome.find_error::<sqlx::Error>().and_then(|error| error.as_database_error()?.code());
     // The classes "data exception" and "integrity constraint violation".
     code.is_some_and(|code| code.starts_with("22") || code.starts_with("23"))
+}
+
+/// No row is at fault, so there is no point in looking for one.
+fn database_is_away(outcome: &Outcome) -> bool {
+    matches!(outcome.find_error(), Some(sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut))
 }
 
 #[tokio::main]
@@ -49,11 +53,16 @@ async fn main() -> Result<(), BoxError> {
     let policy = RetryPolicy::exponential(6, Duration::from_secs(5));
     broker.declare(Topology::new().work_queue("clicks", &policy)).await?;
 
+    let inserts = batch_with_state(pool, insert)
+        .max_size(250)
+        .max_wait(Duration::from_millis(200))
+        .outage_if(database_is_away);
     let stack = ServiceBuilder::new()
         .layer(DeadLetterLayer::new())
         .layer(ParkLayer::new())
         .layer(RetryRungLayer::new(policy).fatal_if(is_bad_row))
-        .service(batch(insert).max_size(250).max_wait(Duration::from_millis(200)).with_state(pool));
+        .layer(CircuitBreakerLayer::new(database_is_away))
+        .service(inserts);
 
     let consumer = Consumer::new(&broker, "clicks").prefetch(1000);
     println!("{}", Supervisor::new(&broker).consumer(consumer, stack).run().await?);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use sqlx::postgres::PgPoolOptions;
 use tower::ServiceBuilder;
-use tower_rabbitmq::*;
+use tower_rabbitmq::{BoxError, Json, Settings, prelude::*};
 use tower_rabbitmq_postgres::{PgStore, Transaction, migrate, outbox};
 
 #[derive(Deserialize)]

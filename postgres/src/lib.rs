@@ -5,7 +5,7 @@
 //!
 //! ```
 //! use tower::ServiceBuilder;
-//! use tower_rabbitmq::*;
+//! use tower_rabbitmq::{BoxError, Json, Report, prelude::*};
 //! use tower_rabbitmq_postgres::{PgStore, Transaction, migrate, outbox};
 //!
 //! async fn place_order(transaction: Transaction, Json(id): Json<i64>) -> Result<(), BoxError> {

@@ -6,9 +6,10 @@ use sqlx::{
 };
 
 /// A released file never changes: its checksum is in users' databases.
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     ("dedup", include_str!("../migrations/0001_dedup.sql")),
     ("outbox", include_str!("../migrations/0002_outbox.sql")),
+    ("unpublished", include_str!("../migrations/0003_unpublished.sql")),
 ];
 
 /// Creates or upgrades the tables, in the first schema of the search path. Replicas may call it at

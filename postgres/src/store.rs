@@ -5,7 +5,7 @@ use sqlx::PgPool;
 use tokio::time::Instant;
 use tower_rabbitmq::{
     BoxError, Message,
-    dedup::{Claim, DedupStore},
+    dedup::{Claim, DedupStore, Unpublished},
 };
 
 use crate::{Transaction, schema::seconds};
@@ -14,18 +14,24 @@ const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 const CLAIM: &str = "
     WITH granted AS (
-        INSERT INTO tower_rabbitmq_dedup AS record
+        INSERT INTO tower_rabbitmq_dedup AS record (queue, key_hash, claim, expires_at)
         VALUES ($1, sha256($2), gen_random_uuid(), clock_timestamp() + make_interval(secs => $3))
         ON CONFLICT (queue, key_hash) DO UPDATE SET claim = excluded.claim, expires_at = excluded.expires_at
         WHERE record.expires_at <= clock_timestamp()
         RETURNING claim
     )
-    SELECT (SELECT claim::text FROM granted),
-           EXISTS (SELECT FROM tower_rabbitmq_dedup WHERE queue = $1 AND key_hash = sha256($2) AND claim IS NULL)";
+    SELECT (SELECT claim::text FROM granted), handled.queue IS NOT NULL, handled.unpublished
+    FROM (SELECT) AS one_row
+    LEFT JOIN tower_rabbitmq_dedup AS handled
+        ON handled.queue = $1 AND handled.key_hash = sha256($2) AND handled.claim IS NULL";
 
 const RECORD: &str = "
-    UPDATE tower_rabbitmq_dedup SET claim = NULL, expires_at = clock_timestamp() + make_interval(secs => $4)
+    UPDATE tower_rabbitmq_dedup
+    SET claim = NULL, expires_at = clock_timestamp() + make_interval(secs => $4), unpublished = $5
     WHERE queue = $1 AND key_hash = sha256($2) AND claim = $3::uuid";
+
+const FORGET: &str =
+    "UPDATE tower_rabbitmq_dedup SET unpublished = NULL WHERE queue = $1 AND key_hash = sha256($2)";
 
 const RELEASE: &str = "DELETE FROM tower_rabbitmq_dedup WHERE queue = $1 AND key_hash = sha256($2) AND claim = $3::uuid";
 
@@ -38,6 +44,10 @@ const PRUNE: &str = "
 ///
 /// It gives each handler a [`Transaction`]. If the lease has passed to another replica by the time
 /// the handler acks, that transaction is rolled back, so its effects still happen once.
+///
+/// If the ack has a destination or [publishes](tower_rabbitmq::Outcome::and_publish), those are kept
+/// in the same transaction. Until the broker has confirmed them, any delivery of the message
+/// publishes them again, without running the handler.
 #[derive(Clone)]
 pub struct PgStore {
     pool: PgPool,
@@ -52,6 +62,7 @@ pub struct PgClaim {
     key: Vec<u8>,
     claim: String,
     transaction: Transaction,
+    unpublished: Option<Unpublished>,
 }
 
 impl PgStore {
@@ -69,10 +80,15 @@ impl PgStore {
 
     async fn record(
         &self,
-        PgClaim { queue, key, claim, transaction }: &PgClaim,
+        PgClaim { queue, key, claim, transaction, unpublished }: &PgClaim,
     ) -> Result<(), BoxError> {
-        let record =
-            sqlx::query(RECORD).bind(queue).bind(key).bind(claim).bind(seconds(self.retention));
+        let unpublished = unpublished.as_ref().map(serde_json::to_string).transpose()?;
+        let record = sqlx::query(RECORD)
+            .bind(queue)
+            .bind(key)
+            .bind(claim)
+            .bind(seconds(self.retention))
+            .bind(unpublished);
         let Some(mut transaction) = transaction.end().await else {
             return Ok(record.execute(&self.pool).await.map(drop)?);
         };
@@ -113,14 +129,16 @@ impl DedupStore for PgStore {
         self.prune_if_due();
         let (queue, key) = (message.source().queue().to_owned(), key.as_bytes().to_vec());
         let query = sqlx::query_as(CLAIM).bind(&queue).bind(&key).bind(seconds(lease));
-        Ok(match query.fetch_one(&self.pool).await? {
-            (Some(claim), _) => {
+        let found: (Option<String>, bool, Option<String>) = query.fetch_one(&self.pool).await?;
+        Ok(match found {
+            (Some(claim), ..) => {
                 let transaction = Transaction::new(self.pool.clone());
                 message.insert_extension(transaction.clone());
-                Claim::Granted(PgClaim { queue, key, claim, transaction })
+                Claim::Granted(PgClaim { queue, key, claim, transaction, unpublished: None })
             }
-            (None, true) => Claim::Done,
-            (None, false) => Claim::Held,
+            (None, true, Some(kept)) => Claim::Unpublished(serde_json::from_str(&kept)?),
+            (None, true, None) => Claim::Done,
+            (None, false, _) => Claim::Held,
         })
     }
 
@@ -135,11 +153,22 @@ impl DedupStore for PgStore {
 
     async fn release(
         &self,
-        PgClaim { queue, key, claim, transaction }: PgClaim,
+        PgClaim { queue, key, claim, transaction, .. }: PgClaim,
     ) -> Result<(), BoxError> {
         // Dropping it rolls it back, and frees its connection for the next statement.
         drop(transaction.end().await);
         sqlx::query(RELEASE).bind(queue).bind(key).bind(claim).execute(&self.pool).await?;
+        Ok(())
+    }
+
+    fn keep(&self, claim: &mut PgClaim, unpublished: &Unpublished) -> bool {
+        claim.unpublished = Some(unpublished.clone());
+        true
+    }
+
+    async fn forget(&self, key: &str, message: &Message) -> Result<(), BoxError> {
+        let queue = message.source().queue();
+        sqlx::query(FORGET).bind(queue).bind(key.as_bytes()).execute(&self.pool).await?;
         Ok(())
     }
 }

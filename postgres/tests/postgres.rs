@@ -15,6 +15,8 @@ use tower_rabbitmq_postgres::{PgStore, Transaction, migrate, outbox};
 on_rabbitmq!(
     an_effect_is_committed_on_an_ack_and_on_nothing_else,
     a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back,
+    what_an_ack_publishes_is_kept_with_its_effects_through_a_crash,
+    kept_publishes_of_the_second_format_open,
     old_keys_and_rows_are_pruned,
     relays_share_the_outbox_and_a_bad_row_blocks_none,
     an_outage_of_the_broker_costs_a_row_no_attempt,
@@ -112,6 +114,56 @@ async fn a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back(world:
     assert_eq!(slow.await.unwrap(), Verdict::Retry);
     next_call.ack();
     assert_eq!((next.await.unwrap(), count(&pool, "effects").await), (Verdict::Ack, 1));
+}
+
+async fn what_an_ack_publishes_is_kept_with_its_effects_through_a_crash(world: &World) {
+    let (pool, (service, mut calls)) = (database(world).await, scripted());
+    let broker = world.with(Topology::new().queue("q").queue("next")).await;
+    let stack = effectful(PgStore::new(pool.clone()), service);
+    let kept = async || count(&pool, "tower_rabbitmq_dedup WHERE unpublished IS NOT NULL").await;
+    world.send([Outgoing::to_queue("q", "body").id("a")]).await;
+
+    // There is no archive yet, so the copy is never confirmed.
+    let crashing = consume(&broker, stack.clone());
+    let outcome = Outcome::ack()
+        .and_publish(Outgoing::to_queue("next", vec![0, 0xff]).header("nul", "a\0b"))
+        .with_destination(Destination::Queue("archive".into()))
+        .with_header("archived", true);
+    calls.next().await.answer(outcome);
+    world.wait_for_depth("next", 1).await;
+    assert_eq!((count(&pool, "effects").await, kept().await), (1, 1));
+    crashing.task.abort();
+    world.wait_for_depth("q", 1).await;
+
+    broker.declare(Topology::new().queue("archive")).await.unwrap();
+    let consumer = consume(&broker, stack.clone());
+    assert_eq!(world.take_one("archive").await.header("archived"), Some(&true.into()));
+    let hops = world.take("next", 2).await;
+    assert_eq!((hops[0].properties(), hops[0].body()), (hops[1].properties(), hops[1].body()));
+
+    eventually("it is forgotten", async || kept().await == 0).await;
+    world.send([Outgoing::to_queue("q", "body").id("a")]).await;
+    world.wait_for_depth("q", 0).await;
+    consumer.stop().await;
+    calls.assert_none();
+    assert_eq!((count(&pool, "effects").await, world.depth("archive").await), (1, 0));
+}
+
+async fn kept_publishes_of_the_second_format_open(world: &World) {
+    let (pool, (service, _)) = (database(world).await, scripted());
+    execute(&pool, include_str!("fixtures/v2-unpublished.sql")).await;
+    let stack = effectful(PgStore::new(pool), service);
+
+    let outcome = stack.oneshot(Message::builder().id("handled").build()).await.unwrap();
+    let archive = Destination::Exchange { name: "archive".into(), routing_key: None };
+    assert_eq!((outcome.destination(), outcome.delay()), (Some(&archive), Some(ms(1500))));
+    assert!(outcome.header_edits().eq([("archived", Some(&true.into())), ("secret", None)]));
+    let [hop] = outcome.publishes() else { panic!("{outcome:?}") };
+    assert_eq!(
+        (hop.routing_key(), &hop.body()[..], hop.is_mandatory()),
+        ("next", &[0, 0xff][..], false)
+    );
+    assert_eq!(hop.properties().message_id.as_deref(), Some("hop-7"));
 }
 
 async fn old_keys_and_rows_are_pruned(world: &World) {

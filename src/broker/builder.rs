@@ -1,6 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
-use tower_rabbitmq_layers::Shutdown;
+use tower_rabbitmq_layers::{Shutdown, format::limits::DEFAULT_MAX_BODY_SIZE};
 
 use super::Broker;
 use crate::{
@@ -34,7 +34,7 @@ impl BrokerBuilder {
         let limits = Limits {
             confirm_timeout: Duration::from_secs(30),
             max_outstanding: 1000,
-            max_message_size: 16 << 20,
+            max_message_size: DEFAULT_MAX_BODY_SIZE,
         };
         Self { connection, limits, startup_wait: Duration::from_secs(10) }
     }

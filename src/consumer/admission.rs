@@ -1,150 +1,156 @@
-//! When the next delivery starts, and when the consumer stops taking more.
+//! Carries out the intake's steps, on the session and the service.
 //!
-//! It holds a delivery, then asks `poll_ready`, then calls at once: a consumer that was ready on an
-//! empty queue would sit on a permit of a shared limit. So when it stops taking deliveries, for a
-//! service that stays unready or for a suspect, it keeps the first and hands back the rest.
+//! The consumer holds a delivery, then asks `poll_ready`, then calls at once: one that was ready on
+//! an empty queue would sit on a permit of a shared limit.
 
-use std::{sync::Arc, task, time::Duration};
+use std::{
+    sync::Arc,
+    task::{self, Poll, ready},
+};
 
-use tower::BoxError;
-use tower_rabbitmq_layers::{Verdict, catch_panic};
+use tokio::time::Instant;
+use tower_rabbitmq_layers::{Message, Stack, catch_panic};
 
 use super::{
-    Context, Stack,
-    delivery_count::{hands_back_by_copy, is_prime_suspect, is_suspect},
-    handlers::{Finished, Handlers},
-    session::{Intake, Session, Ticket},
+    Context,
+    handlers::Handlers,
+    session::Session,
+    state::{
+        intake::{First, Holdings, Intake, Step},
+        suspects::{Suspicion, hands_back_by_copy},
+    },
     timer::Timer,
 };
-use crate::broker::registry::Activity;
+use crate::{
+    broker::registry::Activity,
+    wire::{Error, ErrorKind, Result},
+};
 
-/// How long a suspect waits for other handlers, and they for it. Either may never return.
-const PATIENCE: Duration = Duration::from_secs(30);
-
-pub(super) struct Admission {
+pub(super) struct Admission<S> {
     context: Arc<Context>,
-    alone: Option<Ticket>,
-    /// From a pause to the first ack after it, the prefetch is 1.
-    cautious: bool,
-    unready: Timer,
-    held_up: Timer,
+    service: S,
+    /// The delivery that the service was last unready for. It is still in line on that one's behalf.
+    asked_for: Option<Message>,
+    timer: Timer,
 }
 
-impl Admission {
-    pub(super) fn new(context: Arc<Context>) -> Self {
-        Self {
-            context,
-            alone: None,
-            cautious: false,
-            unready: Timer::default(),
-            held_up: Timer::default(),
-        }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Admitted {
+    /// Something was started, sent or handed back, so the session and the handlers need another poll.
+    Something,
+    Nothing,
+}
+
+impl<S: Stack> Admission<S> {
+    pub(super) fn new(context: Arc<Context>, service: S) -> Self {
+        Self { context, service, asked_for: None, timer: Timer::default() }
     }
 
-    /// Starts what may start. Returns whether anything changed that needs another poll.
+    /// Takes steps until the intake has to wait. Fails if the service does.
     pub(super) fn poll(
         &mut self,
-        service: &mut impl Stack,
+        intake: &mut Intake,
         session: &mut Session,
         handlers: &mut Handlers,
         cx: &mut task::Context<'_>,
-    ) -> Result<bool, BoxError> {
-        let intake = session.intake;
-        let mut changed = intake == Intake::Cancelled && session.hand_back_waiting(1);
-        if self.alone.is_some() && self.held_up.poll(PATIENCE, cx) {
-            self.alone = None;
-        }
-
-        while self.alone.is_none()
-            && !self.context.source.shutdown().is_draining()
-            && let Some(head) = session.head()
-        {
-            let (suspect, prime_suspect) = (is_suspect(head), is_prime_suspect(head));
-            if prime_suspect {
-                session.cancel();
+    ) -> Result<Admitted> {
+        let now = Instant::now();
+        let mut admitted = Admitted::Nothing;
+        while !self.context.source().shutdown().is_draining() {
+            let holdings = self.holdings(session, handlers, cx);
+            let step = match intake.next(&holdings, now) {
+                Step::Offer if self.poll_ready(cx)?.is_pending() => {
+                    self.asked_for = session.first().cloned().or(self.asked_for.take());
+                    self.note_unready(intake, &holdings, now)
+                }
+                Step::Offer => Step::Offer,
+                other => {
+                    let _ = self.poll_pass_on_permit(cx)?;
+                    other
+                }
+            };
+            match step {
+                Step::Subscribe { prefetch } => session.subscribe(prefetch),
+                Step::Cancel => session.cancel(),
+                Step::HandBack { keep } => session.hand_back_waiting(keep),
+                Step::Offer => self.start_first(intake, session, handlers, now),
+                Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {
+                    return Ok(Admitted::Something);
+                }
+                Step::Wait(_) => break,
             }
-            if suspect
-                && !is_stage_clear(session, handlers, prime_suspect, cx)
-                && !self.held_up.poll(PATIENCE, cx)
-            {
-                break;
-            }
-            if catch_panic(|| service.poll_ready(cx))?.map_err(Into::into)?.is_pending() {
-                changed |= self.poll_pause(session, handlers, cx);
-                break;
-            }
-            let Some(started) = session.start_head() else { break };
-            self.alone = (suspect || session.intake == Intake::Cancelled).then_some(started.0);
-            self.unready.reset();
-            self.held_up.reset();
-            handlers.start(service, started);
-            changed = true;
+            admitted = Admitted::Something;
         }
-
-        let prefetch = self.context.source.prefetch();
-        let is_clear =
-            session.waiting() == 0 && self.alone.is_none() && session.unsettled() < prefetch.into();
-        if session.intake == Intake::Cancelled && is_clear && session.lost.is_none() {
-            session.subscribe(if self.cautious { 1 } else { prefetch });
-            self.unready.reset();
-            self.held_up.reset();
-        }
-        Ok(changed || session.intake != intake)
+        Ok(admitted)
     }
 
-    pub(super) fn note(&mut self, finished: &Finished, session: &mut Session) {
-        if self.alone == Some(finished.ticket) {
-            self.alone = None;
-            self.held_up.reset();
-        }
-        if self.cautious
-            && session.intake == (Intake::Open { prefetch: 1 })
-            && finished.outcome.verdict() == Verdict::Ack
-        {
-            // A prefetch is fixed when subscribing, so widening it takes a new subscription.
-            self.cautious = false;
-            session.cancel();
-        }
+    /// For when the delivery that the service is in line for has gone. tower has no way to leave
+    /// that line, and a permit that is granted and never used would stop every other consumer of a
+    /// shared limit. So it takes the permit, and spends it on a call that it drops unpolled.
+    pub(super) fn poll_pass_on_permit(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        let Some(gone) = self.asked_for.clone() else { return Poll::Ready(Ok(())) };
+        ready!(self.poll_ready(cx))?;
+        self.asked_for = None;
+        let withdrawn = if gone.is_withdrawn() { gone } else { gone.stand_in() };
+        drop(catch_panic(|| drop(self.service.call(withdrawn))));
+        Poll::Ready(Ok(()))
     }
 
-    /// A service that is unready because its handlers are busy is only busy, not stalled.
-    fn poll_pause(
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        let polled = catch_panic(|| self.service.poll_ready(cx).map_err(Into::into));
+        polled.unwrap_or_else(|panic| Poll::Ready(Err(panic))).map_err(|error| {
+            let queue = self.context.source().queue();
+            Error::caused_by(
+                ErrorKind::Service,
+                format_args!("the service of {queue:?} failed"),
+                error,
+            )
+        })
+    }
+
+    fn start_first(
         &mut self,
+        intake: &mut Intake,
+        session: &mut Session,
+        handlers: &mut Handlers,
+        now: Instant,
+    ) {
+        let Some(starting) = session.start_first() else { return };
+        self.asked_for = None;
+        intake.started(starting.ticket, Suspicion::of(&starting.message), now);
+        handlers.start(&mut self.service, starting);
+    }
+
+    fn note_unready(&self, intake: &mut Intake, holdings: &Holdings, now: Instant) -> Step {
+        let was_paused = intake.is_paused();
+        let step = intake.unready(holdings, now);
+        if intake.is_paused() && !was_paused {
+            self.context.registration.set(Activity::Paused);
+            let queue = self.context.source().queue();
+            tracing::warn!(queue, "the service is not ready; pausing");
+        }
+        step
+    }
+
+    fn holdings(
+        &self,
         session: &mut Session,
         handlers: &Handlers,
         cx: &mut task::Context<'_>,
-    ) -> bool {
-        if handlers.running() > 0 || self.context.source.is_ordered() {
-            self.unready.reset();
-            return false;
+    ) -> Holdings {
+        let first = session.first().map(|it| (Suspicion::of(it), hands_back_by_copy(it)));
+        Holdings {
+            first: first.map(|(suspicion, goes_back_by_copy)| First {
+                suspicion,
+                goes_back_by_copy,
+                // Asking sends the acks that have gathered, so it is asked only where it matters.
+                follows_unwritten_acks: suspicion != Suspicion::None
+                    && session.poll_written(cx).is_pending(),
+            }),
+            waiting: session.waiting(),
+            running: handlers.running(),
+            unsettled: session.unsettled(),
+            is_ordered: self.context.source().is_ordered(),
         }
-        if !self.unready.poll(self.context.options.pause_after, cx) {
-            return false;
-        }
-        if !matches!(self.context.registry.set(Activity::Paused), Some(Activity::Paused)) {
-            tracing::warn!(
-                queue = self.context.source.queue(),
-                "the service is not ready; pausing"
-            );
-        }
-        self.cautious = true;
-        session.cancel();
-        // Over a long pause, consumer timeouts would add to the count of the one delivery that is kept.
-        session.intake == Intake::Cancelled
-            && session.head().is_some_and(hands_back_by_copy)
-            && session.hand_back_waiting(0)
     }
-}
-
-/// Whether a crash now would touch no other message: their acks are written, too.
-fn is_stage_clear(
-    session: &mut Session,
-    handlers: &Handlers,
-    of_held_too: bool,
-    cx: &mut task::Context<'_>,
-) -> bool {
-    let nothing_else_held = session.intake == Intake::Cancelled && session.unsettled() == 1;
-    handlers.running() == 0
-        && (nothing_else_held || !of_held_too)
-        && session.poll_written(cx).is_ready()
 }

@@ -10,23 +10,39 @@ use std::{
 use tokio::time::Instant;
 use tower_rabbitmq_layers::driver::{Stage, reached};
 
-use super::{Worker, session::Intake, timer::Timer};
+use super::{Worker, state::intake::Step, timer::Timer};
 use crate::wire::QueueReport;
 
 /// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go.
 const ACK_GATHERING: Duration = Duration::from_millis(20);
 
+#[derive(Default)]
+struct Gathering {
+    until: Option<Instant>,
+    timer: Timer,
+}
+
+impl Gathering {
+    /// The first poll starts a gathering, and so does the first after it is over.
+    fn poll_is_over(&mut self, cx: &mut task::Context<'_>) -> bool {
+        let until = self.until.unwrap_or_else(|| Instant::now() + ACK_GATHERING);
+        let is_over = self.timer.poll_at(until, cx);
+        self.until = (!is_over).then_some(until);
+        is_over
+    }
+}
+
 impl Worker {
     pub(super) async fn drain(mut self) -> QueueReport {
-        let (start, context) = (Instant::now(), self.context.clone());
+        let start = Instant::now();
+        let context = self.context.clone();
         // This consumer's own bound, if it has one, starts to count from the shared trigger.
-        context.source.shutdown().trigger();
+        context.source().shutdown().trigger();
 
-        // 1. Take no more. An ordered consumer stays subscribed, or the next single active
-        //    consumer would overtake what this one still holds.
+        // 1. Take no more.
         if let Some(session) = &mut self.session {
             session.requeued = 0;
-            if !context.source.is_ordered() {
+            if self.intake.drain(context.source().is_ordered()) == Step::Cancel {
                 session.cancel();
             }
         }
@@ -50,7 +66,7 @@ impl Worker {
 
         context.metrics.drained(start.elapsed(), stranded);
         let report = QueueReport {
-            queue: context.source.queue().to_owned(),
+            queue: context.source().queue().to_owned(),
             finished: in_time && stranded == 0,
             requeued,
             stranded,
@@ -60,8 +76,8 @@ impl Worker {
     }
 
     async fn finish_before(&mut self, deadline: Stage) -> bool {
-        let (deadline, mut gathering) =
-            (reached(self.context.source.shutdown(), deadline), Timer::default());
+        let deadline = reached(self.context.source().shutdown(), deadline);
+        let mut gathering = Gathering::default();
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.poll_finish(&mut gathering, cx)) => true,
@@ -69,26 +85,26 @@ impl Worker {
         }
     }
 
-    fn poll_finish(&mut self, gathering: &mut Timer, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll_finish(&mut self, gathering: &mut Gathering, cx: &mut task::Context<'_>) -> Poll<()> {
         while let Some(finished) = self.handlers.poll_finished(cx) {
             if let Some(session) = self.session.as_mut().filter(|session| session.lost.is_none()) {
-                session.conclude(finished.ticket, finished.outcome, finished.took);
+                session.conclude(finished);
             }
         }
         let mut is_done = self.handlers.running() == 0;
         if let Some(session) = self.session.as_mut().filter(|session| session.lost.is_none()) {
-            session.poll(cx);
+            session.poll(&mut self.intake, cx);
             // Until the cancel is answered, what went back could come straight here again.
-            while session.intake != Intake::Cancelling && session.hand_back_waiting(0) {
+            while !self.intake.is_cancelling() && session.waiting() > 0 {
+                session.hand_back_waiting(0);
                 session.flush();
-                session.poll(cx);
+                session.poll(&mut self.intake, cx);
             }
-            if session.unflushed() > 0 && gathering.poll(ACK_GATHERING, cx) {
-                gathering.reset();
+            if session.unflushed() > 0 && gathering.poll_is_over(cx) {
                 session.flush();
             }
             is_done &= session.lost.is_some()
-                || (session.forwarding() == 0 && session.intake != Intake::Cancelling);
+                || (session.forwarding() == 0 && !self.intake.is_cancelling());
         }
         if is_done { Poll::Ready(()) } else { Poll::Pending }
     }

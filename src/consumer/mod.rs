@@ -1,32 +1,24 @@
 //! Feeds a stack from a queue, and settles what it decides.
 //!
 //! `serve` is the running phase and `drain` the last. Both drive a `session`, which holds one
-//! channel's deliveries, and the `handlers`, which outlive channels.
+//! channel's deliveries, and the `handlers`, which outlive channels. `state` makes the
+//! decisions, `admission` carries out those about starting, and `settle` those about ending.
 
-mod action;
 mod admission;
-mod copy;
-mod delivery_count;
 mod drain;
-mod forward;
 mod handlers;
-mod ledger;
 mod serve;
 mod session;
+mod settle;
+mod state;
 mod timer;
 
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tower_rabbitmq_layers::{
-    RetryPolicy, Source, Stack,
-    driver::{Latch, child, source},
-};
+use tower_rabbitmq_layers::{RetryPolicy, Source, Stack, driver::Driver};
 
-use self::{handlers::Handlers, session::Session};
+use self::{handlers::Handlers, session::Session, state::intake::Intake};
 use crate::{
     broker::{
         Broker,
@@ -49,7 +41,7 @@ pub struct Consumer {
     broker: Broker,
     queue: String,
     options: Options,
-    registry: Registration,
+    registration: Registration,
     _expected: Option<ExpectedConsumer>,
 }
 
@@ -62,24 +54,24 @@ struct Options {
     wait_out_backoff: bool,
     pause_after: Duration,
     drains_others: bool,
-    /// What one member of a group learns of the stack holds for all.
-    marks_starts: Latch,
+    /// How many consumers its group has.
+    subscriptions: usize,
 }
 
 /// What the parts of a running consumer share.
 struct Context {
     broker: Broker,
-    source: Source,
+    driver: Driver,
     side: SideQueues,
     options: Options,
     metrics: ConsumeMetrics,
-    registry: Registration,
+    registration: Registration,
     declaring: tokio::sync::Mutex<()>,
-    warned_of_timeout: AtomicBool,
 }
 
 struct Worker {
     context: Arc<Context>,
+    intake: Intake,
     handlers: Handlers,
     session: Option<Session>,
 }
@@ -96,13 +88,15 @@ impl Consumer {
             wait_out_backoff: false,
             pause_after: Duration::from_secs(5),
             drains_others: true,
-            marks_starts: Latch::default(),
+            subscriptions: 1,
         };
-        let (registry, _expected) = (
-            broker.registry().register(&queue),
-            broker.memory().map(|it| it.expect_consumer(&queue)),
-        );
-        Self { broker: broker.clone(), queue, options, registry, _expected }
+        Self {
+            registration: broker.registry().register(&queue),
+            _expected: broker.memory().map(|memory| memory.expect_consumer(&queue)),
+            broker: broker.clone(),
+            queue,
+            options,
+        }
     }
 
     /// How many deliveries it holds at once: waiting, running or in a short backoff. The default is
@@ -161,24 +155,29 @@ impl Consumer {
     /// If the queue is missing at the start, the broker refuses for good, the stack's `poll_ready`
     /// fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        let Self { broker, queue, options, registry, _expected } = self;
-        let shutdown = child(broker.shutdown(), options.drain_bound);
+        let Self { broker, queue, options, registration, _expected } = self;
+        let driver = Driver::new(
+            &queue,
+            options.prefetch,
+            options.subscriptions,
+            broker.shutdown(),
+            options.drain_bound,
+        );
+        let shutdown = driver.source().shutdown().clone();
         let _hold = shutdown.hold();
-        let source =
-            source(queue.clone(), options.prefetch, &shutdown, options.marks_starts.clone());
-        registry.update(|entry| entry.source = Some(source.clone()));
+        registration.update(|entry| entry.source = Some(driver.source().clone()));
         let context = Arc::new(Context {
             side: broker.declared().side_queues(&queue),
             metrics: ConsumeMetrics::new(&queue),
             declaring: Default::default(),
-            warned_of_timeout: Default::default(),
             broker,
-            source,
+            driver,
             options,
-            registry,
+            registration,
         });
 
         let mut worker = Worker {
+            intake: Intake::new(context.options.prefetch, context.options.pause_after),
             handlers: Handlers::new(context.clone()),
             context: context.clone(),
             session: None,
@@ -187,9 +186,9 @@ impl Consumer {
         tokio::select! {
             biased;
             () = shutdown.draining() => {}
-            failure = worker.serve(stack) => {
+            Err(failure) = worker.serve(stack) => {
                 tracing::error!(queue, %failure, "the consumer failed");
-                context.registry.set(Activity::Failed(failure.clone()));
+                context.registration.set(Activity::Failed(failure.clone()));
                 if context.options.drains_others {
                     context.broker.shutdown().trigger();
                 }
@@ -206,10 +205,11 @@ impl Consumer {
     /// # Errors
     /// The first of any of them.
     pub fn run_group(
-        self,
+        mut self,
         subscriptions: usize,
         stack: impl Stack + Clone,
     ) -> impl Future<Output = Result<Report>> {
+        self.options.subscriptions = subscriptions.max(1);
         let another =
             |_| Self { options: self.options.clone(), ..Self::new(&self.broker, &self.queue) };
         let others: Vec<_> = (1..subscriptions).map(another).collect();
@@ -226,11 +226,15 @@ impl Consumer {
 }
 
 impl Context {
+    fn source(&self) -> &Source {
+        self.driver.source()
+    }
+
     fn note_subscribed(&self) {
-        if let Some(Activity::Resubscribing(_)) = self.registry.set(Activity::Subscribed) {
+        if let Some(Activity::Resubscribing(_)) = self.registration.set(Activity::Subscribed) {
             self.broker
                 .announcer()
-                .announce(Event::Resubscribed { queue: self.source.queue().to_owned() });
+                .announce(Event::Resubscribed { queue: self.source().queue().to_owned() });
         }
     }
 }

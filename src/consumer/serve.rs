@@ -1,13 +1,19 @@
 //! The running phase: subscribe, feed the service, and subscribe again whenever the channel is lost.
 
 use std::{
+    convert::Infallible,
     future::poll_fn,
     task::{self, Poll},
 };
 
 use tokio::time::{Instant, sleep};
+use tower_rabbitmq_layers::{Stack, Verdict};
 
-use super::{Context, Stack, Worker, admission::Admission, session::Session};
+use super::{
+    Context, Worker,
+    admission::{Admission, Admitted},
+    session::Session,
+};
 use crate::{
     backoff::Backoff,
     broker::{check_queue_name, registry::Activity},
@@ -17,72 +23,78 @@ use crate::{
     wire::{Error, ErrorKind, Result},
 };
 
+/// How one attempt to subscribe and consume came to its end.
+struct Ended {
+    cause: Error,
+    was_subscribed: bool,
+}
+
 impl Worker {
     /// Returns only when the consumer cannot go on. It is safe to drop at any await.
-    pub(super) async fn serve(&mut self, mut service: impl Stack) -> Error {
-        let (mut admission, mut backoff) = (Admission::new(self.context.clone()), Backoff::new());
+    pub(super) async fn serve(&mut self, service: impl Stack) -> Result<Infallible> {
+        let mut admission = Admission::new(self.context.clone(), service);
+        let mut backoff = Backoff::new();
         let mut has_subscribed = false;
         for number in 0.. {
-            let (since, mut was_subscribed) = (Instant::now(), false);
-            let cause = match self.context.open_channel(has_subscribed).await {
-                Err(cause) => cause,
-                Ok(channel) => {
-                    self.session = Some(Session::new(self.context.clone(), number, channel));
-                    let cause =
-                        match poll_fn(|cx| self.poll_serve(&mut service, &mut admission, cx)).await
-                        {
-                            Ok(cause) => cause,
-                            Err(failure) => return failure,
-                        };
-                    if let Some(session) = self.session.take() {
-                        was_subscribed = session.has_subscribed;
-                        session.close().await;
-                    }
-                    cause
-                }
-            };
+            let since = Instant::now();
+            let Ended { cause, was_subscribed } =
+                self.run_session(&mut admission, number, has_subscribed).await?;
 
             has_subscribed |= was_subscribed;
             // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
             let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
             if is_missing_at_start || (cause.is_permanent() && !was_subscribed) {
-                return cause
-                    .context(format_args!("cannot consume {:?}", self.context.source.queue()));
+                let queue = self.context.source().queue();
+                return Err(cause.context(format_args!("cannot consume {queue:?}")));
             }
             self.note_lost(cause, has_subscribed);
             if was_subscribed {
                 backoff.reset_if_stable(since.elapsed());
             }
-            sleep(backoff.next()).await;
+            between_sessions(&mut admission, sleep(backoff.next())).await?;
         }
         unreachable!("sessions are numbered without end")
     }
 
-    /// Ready with why the session ended, or with the service's failure.
-    fn poll_serve(
+    /// Fails only if the service does.
+    async fn run_session(
         &mut self,
-        service: &mut impl Stack,
-        admission: &mut Admission,
+        admission: &mut Admission<impl Stack>,
+        number: u64,
+        has_subscribed: bool,
+    ) -> Result<Ended> {
+        let opening = self.context.open_channel(has_subscribed);
+        let channel = match between_sessions(admission, opening).await? {
+            Ok(channel) => channel,
+            Err(cause) => return Ok(Ended { cause, was_subscribed: false }),
+        };
+        self.intake.new_channel();
+        self.session = Some(Session::new(self.context.clone(), number, channel));
+        let ended = poll_fn(|cx| self.poll_session(admission, cx)).await?;
+        if let Some(session) = self.session.take() {
+            between_sessions(admission, session.close()).await?;
+        }
+        Ok(ended)
+    }
+
+    fn poll_session(
+        &mut self,
+        admission: &mut Admission<impl Stack>,
         cx: &mut task::Context<'_>,
-    ) -> Poll<Result<Error>> {
-        let Self { session: Some(session), handlers, context } = self else { return Poll::Pending };
+    ) -> Poll<Result<Ended>> {
+        let Self { session: Some(session), handlers, intake, .. } = self else {
+            return Poll::Pending;
+        };
         loop {
             while let Some(finished) = handlers.poll_finished(cx) {
-                admission.note(&finished, session);
-                session.conclude(finished.ticket, finished.outcome, finished.took);
+                intake.finished(finished.ticket, finished.outcome.verdict() == Verdict::Ack);
+                session.conclude(finished);
             }
-            session.poll(cx);
-            if let Some(cause) = &session.lost {
-                return Poll::Ready(Ok(cause.clone()));
+            session.poll(intake, cx);
+            if let Some(cause) = session.lost.clone() {
+                return Poll::Ready(Ok(Ended { cause, was_subscribed: session.has_subscribed }));
             }
-            let failed = |error| {
-                Error::caused_by(
-                    ErrorKind::Service,
-                    format_args!("the service of {:?} failed", context.source.queue()),
-                    error,
-                )
-            };
-            if !admission.poll(service, session, handlers, cx).map_err(failed)? {
+            if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
                 session.flush();
                 return Poll::Pending;
             }
@@ -90,10 +102,10 @@ impl Worker {
     }
 
     fn note_lost(&self, cause: Error, has_subscribed: bool) {
-        let queue = self.context.source.queue().to_owned();
+        let queue = self.context.source().queue().to_owned();
         if has_subscribed
             && !matches!(
-                self.context.registry.set(Activity::Resubscribing(cause.clone())),
+                self.context.registration.set(Activity::Resubscribing(cause.clone())),
                 Some(Activity::Resubscribing(_))
             )
         {
@@ -104,16 +116,29 @@ impl Worker {
     }
 }
 
+/// Awaits `work`, and meanwhile passes on any permit that the service was in line for.
+async fn between_sessions<T>(
+    admission: &mut Admission<impl Stack>,
+    work: impl Future<Output = T>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        Err(failure) = poll_fn(|cx| admission.poll_pass_on_permit(cx)) => Err(failure),
+        done = work => Ok(done),
+    }
+}
+
 impl Context {
     async fn open_channel(&self, again: bool) -> Result<Box<dyn Channel>> {
         let broker = &self.broker;
-        let queue = self.source.queue();
+        let queue = self.source().queue();
         check_queue_name(queue)?;
         let mut side_queues = Topology::new();
         if self.options.declare {
-            // At every subscribe: a source queue that was made again has lost its way home.
-            side_queues =
-                side_queues.with(self.side.declare_set_aside()).with(self.side.declare_way_home());
+            // At every subscribe: a source queue that was made again has lost its binding from the rungs.
+            side_queues = side_queues
+                .with(self.side.declare_set_aside())
+                .with(self.side.declare_return_binding());
             if let Some(policy) = &self.options.rungs {
                 side_queues = side_queues.with_rungs(&self.side, policy);
             }

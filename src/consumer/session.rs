@@ -12,56 +12,64 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{Message, Outcome, driver::mark_settled};
+use tower_rabbitmq_layers::{
+    Message, Outcome,
+    driver::Driver,
+    settle::{Plan, Settlement, Then},
+};
 use tracing::{Instrument, Span};
 
 use super::{
     Context,
-    action::Action,
-    delivery_count::hands_back_by_copy,
-    forward::{Ending, REQUEUED},
-    ledger::Ledger,
+    handlers::Finished,
+    settle::Ending,
+    state::{
+        intake::{Intake, Ticket},
+        ledger::Ledger,
+        suspects::hands_back_by_copy,
+    },
 };
 use crate::{
-    telemetry::{Fate, process_span},
-    transport::{Channel, Delivery, Event, Settlement},
+    telemetry::process_span,
+    transport::{Acknowledgement, Channel, ChannelEvent, RawDelivery},
     wire::Error,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Intake {
-    Open { prefetch: u16 },
-    Cancelling,
-    Cancelled,
-}
-
-/// Names a delivery across channels, each of which counts its tags from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ticket {
-    session: u64,
-    tag: u64,
+pub(super) struct Starting {
+    pub(super) ticket: Ticket,
+    pub(super) message: Message,
+    pub(super) span: Span,
 }
 
 struct Held {
     message: Message,
     span: Span,
     took: Option<Duration>,
+    /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
+    carried_out: Option<Plan>,
+    /// How it ends if it is still open when the channel closes.
+    at_close: Settlement,
 }
 
-impl Drop for Held {
+struct Deliveries(Ledger<Held>);
+
+impl Drop for Deliveries {
     fn drop(&mut self) {
-        mark_settled(&self.message);
+        // Newest first: a withdrawn message gives up its turn, and the next must not start with it.
+        for held in self.0.iter().rev() {
+            Driver::settle(&held.message, held.at_close);
+        }
     }
 }
 
 pub(super) struct Session {
     context: Arc<Context>,
     number: u64,
-    channel: Box<dyn Channel>,
-    ledger: Ledger<Held>,
+    /// Dropped before `forwards`, whose plans may hold turns too.
+    deliveries: Deliveries,
     waiting: VecDeque<u64>,
-    forwards: FuturesUnordered<BoxFuture<'static, (u64, Ending)>>,
-    pub(super) intake: Intake,
+    forwards: FuturesUnordered<BoxFuture<'static, (u64, Ending, Option<Plan>)>>,
+    channel: Box<dyn Channel>,
     pub(super) has_subscribed: bool,
     /// Why the session must end, once it must.
     pub(super) lost: Option<Error>,
@@ -75,11 +83,10 @@ impl Session {
         Self {
             context,
             number,
-            channel,
-            ledger: Ledger::new(),
+            deliveries: Deliveries(Ledger::new()),
             waiting: VecDeque::new(),
             forwards: FuturesUnordered::new(),
-            intake: Intake::Cancelled,
+            channel,
             has_subscribed: false,
             lost: None,
             requeued: 0,
@@ -89,158 +96,155 @@ impl Session {
 
     pub(super) fn subscribe(&mut self, prefetch: u16) {
         self.channel.consume(prefetch);
-        self.intake = Intake::Open { prefetch };
     }
 
     pub(super) fn cancel(&mut self) {
-        if let Intake::Open { .. } = self.intake {
-            self.channel.cancel();
-            self.intake = Intake::Cancelling;
-        }
+        self.channel.cancel();
     }
 
     /// Takes in what the broker has sent, and the forwards that have ended.
-    pub(super) fn poll(&mut self, cx: &mut task::Context<'_>) {
+    pub(super) fn poll(&mut self, intake: &mut Intake, cx: &mut task::Context<'_>) {
         while self.lost.is_none()
             && let Poll::Ready(event) = self.channel.poll_event(cx)
         {
             match event {
-                Event::Delivery(delivery) => self.receive(delivery),
-                Event::Subscribed => {
+                ChannelEvent::Delivery(delivery) => self.receive(delivery),
+                ChannelEvent::Subscribed => {
+                    intake.subscribed();
                     self.has_subscribed = true;
                     self.context.note_subscribed();
                 }
-                Event::Cancelled => self.intake = Intake::Cancelled,
-                Event::Lost(cause) => self.lost = Some(cause),
+                ChannelEvent::Cancelled => intake.cancelled(),
+                ChannelEvent::Lost(cause) => self.lost = Some(cause),
             }
         }
-        while let Poll::Ready(Some((tag, ending))) = self.forwards.poll_next_unpin(cx) {
+        while let Poll::Ready(Some((tag, ending, plan))) = self.forwards.poll_next_unpin(cx) {
+            if let Some(held) = self.deliveries.0.get_mut(tag) {
+                held.carried_out = plan;
+            }
             self.settle(tag, ending);
         }
         // With no subscription, nothing else tells of a dead channel.
-        if self.intake == Intake::Cancelled && !self.channel.is_open() {
+        if intake.is_stopped() && !self.channel.is_open() {
             self.lost.get_or_insert_with(|| Error::connection("the channel was closed"));
         }
     }
 
-    fn receive(&mut self, Delivery { tag, redelivered, content, defect }: Delivery) {
-        let message = content
-            .into_message()
-            .redelivered(redelivered)
-            .source(self.context.source.clone())
-            .build();
-        let span = if defect.is_some() { process_span(&message) } else { Span::none() };
-        self.ledger.open(tag, Held { message, span, took: None });
-        match defect {
+    fn receive(&mut self, RawDelivery { tag, redelivered, content, defect }: RawDelivery) {
+        let source = self.context.source().clone();
+        let message = content.into_message().redelivered(redelivered).source(source).build();
+        let plan = match defect {
+            Some(defect) => Some(self.park_unreadable(&message, defect)),
+            None => Plan::if_early(&message),
+        };
+        let span = if plan.is_some() { process_span(&message) } else { Span::none() };
+        self.deliveries.0.open(
+            tag,
+            Held { message, span, took: None, carried_out: None, at_close: Settlement::Lost },
+        );
+        match plan {
+            Some(plan) => self.carry_out(tag, plan),
             None => self.waiting.push_back(tag),
-            Some(defect) => {
-                self.context
-                    .registry
-                    .update(|entry| entry.last_unreadable = Some((Instant::now(), defect.clone())));
-                self.carry_out(
-                    tag,
-                    Outcome::park(defect.clone())
-                        .with_reason(format!("could not be decoded: {defect}")),
-                );
-            }
         }
+    }
+
+    fn park_unreadable(&self, message: &Message, defect: String) -> Plan {
+        let noted = Some((Instant::now(), defect.clone()));
+        self.context.registration.update(|entry| entry.last_unreadable = noted);
+        let reason = format!("could not be decoded: {defect}");
+        Plan::of(Outcome::park(defect).with_reason(reason), message)
     }
 
     /// The delivery that starts next. There is none on a dead channel, whatever it had buffered.
-    pub(super) fn head(&self) -> Option<&Message> {
-        let held = self.ledger.get(*self.waiting.front()?)?;
+    pub(super) fn first(&self) -> Option<&Message> {
+        let held = self.deliveries.0.get(*self.waiting.front()?)?;
         (self.lost.is_none() && self.channel.is_open()).then_some(&held.message)
     }
 
-    pub(super) fn start_head(&mut self) -> Option<(Ticket, Message, Span)> {
+    pub(super) fn start_first(&mut self) -> Option<Starting> {
         let tag = self.waiting.pop_front()?;
-        let held = self.ledger.get_mut(tag)?;
+        let held = self.deliveries.0.get_mut(tag)?;
         held.span = process_span(&held.message);
-        Some((Ticket { session: self.number, tag }, held.message.clone(), held.span.clone()))
+        Some(Starting {
+            ticket: Ticket { session: self.number, tag },
+            message: held.message.clone(),
+            span: held.span.clone(),
+        })
     }
 
     /// Carries out a handler's outcome, unless its delivery came on an earlier channel.
-    pub(super) fn conclude(&mut self, ticket: Ticket, outcome: Outcome, took: Duration) {
+    pub(super) fn conclude(&mut self, Finished { ticket, outcome, took }: Finished) {
         if ticket.session == self.number
-            && let Some(held) = self.ledger.get_mut(ticket.tag)
+            && let Some(held) = self.deliveries.0.get_mut(ticket.tag)
         {
             held.took = Some(took);
-            self.carry_out(ticket.tag, outcome);
+            let plan = Plan::of(outcome, &held.message);
+            self.carry_out(ticket.tag, plan);
         }
     }
 
-    fn carry_out(&mut self, tag: u64, outcome: Outcome) {
-        match Action::of(outcome) {
-            Action::Ack => self.settle(tag, (Settlement::Ack, Fate::Acked)),
-            Action::Forward(forward) => {
-                self.settle_later(tag, |context, message| async move {
-                    context.forward(&message, forward).await
-                });
-            }
-            Action::HandBack
-                if self.ledger.get(tag).is_some_and(|held| held.message.redelivered()) =>
-            {
-                self.settle_later(tag, |context, message| async move {
-                    context.hand_back_unhurried(&message).await
-                });
-            }
-            Action::HandBack => self.settle(tag, REQUEUED),
+    fn carry_out(&mut self, tag: u64, mut plan: Plan) {
+        match plan.then() {
+            Then::Ack if !plan.outcome().may_fall_back() => self.settle(tag, Ending::ACKED),
+            Then::HandBack if plan.wait().is_zero() => self.settle(tag, Ending::REQUEUED),
+            _ => self.settle_later(tag, |context, message| async move {
+                (context.carry_out(&message, &mut plan).await, Some(plan))
+            }),
         }
     }
 
-    /// Hands back, unrun, every waiting delivery after the first `keep`. Returns whether there was any.
-    pub(super) fn hand_back_waiting(&mut self, keep: usize) -> bool {
-        let tags = self.waiting.split_off(keep.min(self.waiting.len()));
+    /// Hands back, unrun, every waiting delivery after the first `keep`.
+    pub(super) fn hand_back_waiting(&mut self, keep: usize) {
+        let source = self.context.source();
         // An ordered consumer's requeue closes the channel, which would count against those it keeps.
-        let must_copy =
-            self.context.source.is_ordered() && !self.context.source.shutdown().is_draining();
-        for &tag in &tags {
-            if must_copy
-                || self.ledger.get(tag).is_some_and(|held| hands_back_by_copy(&held.message))
-            {
+        let must_copy = source.is_ordered() && !source.shutdown().is_draining();
+        for tag in self.waiting.split_off(keep.min(self.waiting.len())) {
+            let held = self.deliveries.0.get(tag);
+            if must_copy || held.is_some_and(|held| hands_back_by_copy(&held.message)) {
                 self.settle_later(tag, |context, message| async move {
-                    context.hand_back_by_copy(&message).await
+                    (context.hand_back_by_copy(&message).await, None)
                 });
             } else {
-                self.settle(tag, REQUEUED);
+                self.settle(tag, Ending::REQUEUED);
             }
         }
-        !tags.is_empty()
     }
 
     fn settle_later<F>(&mut self, tag: u64, work: impl FnOnce(Arc<Context>, Message) -> F)
     where
-        F: Future<Output = Ending> + Send + 'static,
+        F: Future<Output = (Ending, Option<Plan>)> + Send + 'static,
     {
-        if let Some(held) = self.ledger.get(tag) {
+        if let Some(held) = self.deliveries.0.get(tag) {
             let work =
                 work(self.context.clone(), held.message.clone()).instrument(held.span.clone());
-            self.forwards.push(work.map(move |ending| (tag, ending)).boxed());
+            self.forwards.push(work.map(move |(ending, plan)| (tag, ending, plan)).boxed());
         }
     }
 
-    fn settle(&mut self, tag: u64, (settlement, fate): Ending) {
-        let Some(held) = self.ledger.get(tag) else { return };
-        self.context.metrics.settled(fate, held.took, &held.span);
-        self.requeued += usize::from(fate == Fate::Requeued);
+    fn settle(&mut self, tag: u64, ending: Ending) {
+        let Some(held) = self.deliveries.0.get_mut(tag) else { return };
+        self.context.metrics.settled(ending.disposition, held.took, &held.span);
+        self.requeued += usize::from(ending.settlement == Settlement::HandedBack);
 
-        if settlement == Settlement::Requeue && self.context.source.is_ordered() {
+        let source = self.context.source();
+        if ending.acknowledgement == Acknowledgement::Requeue && source.is_ordered() {
             // Alone it would come back behind its successors, so they all go back with it.
-            mark_settled(&held.message);
+            held.at_close = ending.settlement;
             self.kept_for_close += 1;
-            if !self.context.source.shutdown().is_draining() {
+            if !source.shutdown().is_draining() {
                 self.lost.get_or_insert_with(|| {
                     Error::connection("starting over, to hand a message back in order")
                 });
             }
         } else {
-            self.ledger.finish(tag, settlement);
+            Driver::settle(&held.message, ending.settlement);
+            self.deliveries.0.finish(tag, ending.acknowledgement);
         }
     }
 
     /// Sends the acks and requeues that have gathered.
     pub(super) fn flush(&mut self) {
-        self.ledger.flush(|frame| self.channel.settle(frame));
+        self.deliveries.0.flush(|frame| self.channel.settle(frame));
     }
 
     pub(super) fn poll_written(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
@@ -249,11 +253,11 @@ impl Session {
     }
 
     pub(super) fn unflushed(&self) -> usize {
-        self.ledger.finished_count()
+        self.deliveries.0.finished_count()
     }
 
     pub(super) fn unsettled(&self) -> usize {
-        self.ledger.open_count() - self.kept_for_close
+        self.deliveries.0.open_count() - self.kept_for_close
     }
 
     pub(super) fn waiting(&self) -> usize {
@@ -267,6 +271,7 @@ impl Session {
     /// Sends what has finished and closes the channel, which hands back the rest.
     pub(super) fn close(mut self) -> BoxFuture<'static, ()> {
         self.flush();
+        drop(self.deliveries);
         self.channel.close()
     }
 }

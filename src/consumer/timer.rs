@@ -1,17 +1,18 @@
-use std::{pin::Pin, task::Context, time::Duration};
+use std::{pin::Pin, task::Context};
 
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep_until};
 
-/// A timer that starts at its first poll, and stays elapsed until it is reset.
+/// A timer for code that is polled, whose deadline may differ from one poll to the next.
 #[derive(Default)]
 pub(super) struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
-    pub(super) fn poll(&mut self, duration: Duration, cx: &mut Context<'_>) -> bool {
-        self.0.get_or_insert_with(|| Box::pin(sleep(duration))).as_mut().poll(cx).is_ready()
-    }
-
-    pub(super) fn reset(&mut self) {
-        self.0 = None;
+    /// Whether `deadline` has passed. If not, the task is woken then.
+    pub(super) fn poll_at(&mut self, deadline: Instant, cx: &mut Context<'_>) -> bool {
+        let sleep = self.0.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+        if sleep.deadline() != deadline {
+            sleep.as_mut().reset(deadline);
+        }
+        sleep.as_mut().poll(cx).is_ready()
     }
 }

@@ -9,7 +9,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, join_all},
 };
-use tower_rabbitmq_layers::driver::panic_error;
+use tower_rabbitmq_layers::handler::Panicked;
 
 pub use self::report::{HealthReport, HealthStatus};
 use crate::broker::{Broker, registry::Activity};
@@ -91,7 +91,7 @@ impl Health {
                 let checking = AssertUnwindSafe(async { check().await }).catch_unwind();
                 let report = match tokio::time::timeout(timeout, checking).await {
                     Ok(Ok(report)) => report,
-                    Ok(Err(panic)) => Err::<(), _>(panic_error(panic)).into(),
+                    Ok(Err(panic)) => Err::<(), _>(Panicked::new(panic)).into(),
                     Err(_) => HealthReport::new(
                         HealthStatus::Down,
                         format!("{name} did not answer within {timeout:?}"),

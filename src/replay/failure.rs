@@ -3,7 +3,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq_layers::{
     HeaderValue, Headers, Message,
-    format::{limits::properties_size, names, now},
+    format::{NO_REASON, limits::properties_size, names, now},
 };
 
 use crate::wire::{Content, bare, republishable, rfc3339};
@@ -45,7 +45,7 @@ impl Failure {
         ) {
             (Some(reason), _) => reason.to_owned(),
             (None, Some(reason)) => format!("the broker dead-lettered it: {reason}"),
-            (None, None) => "no reason given".to_owned(),
+            (None, None) => NO_REASON.to_owned(),
         }
     }
 
@@ -100,6 +100,7 @@ impl Failure {
         }
         headers.remove(names::ERROR);
         headers.remove(names::FAILED_ON);
+        headers.retain(|name, _| !names::OF_WAITING.contains(&name));
         headers.insert(names::ATTEMPT, 1);
         headers.insert(
             names::REPLAY_COUNT,

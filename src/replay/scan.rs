@@ -12,7 +12,7 @@ use super::{Failure, State};
 use crate::{
     broker::Broker,
     topology::{Declaration, QUEUE_TYPE, Queue},
-    transport::{Channel, Connection, Event, SettleFrame, Settlement},
+    transport::{Acknowledgement, Channel, ChannelEvent, Connection, SettleFrame},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -96,10 +96,10 @@ impl Scan {
         let mut is_cancelling = false;
         loop {
             let has_run_out = match timeout(QUIET, poll_fn(|cx| channel.poll_event(cx))).await {
-                Ok(Event::Cancelled) => return Ok(seen),
-                Ok(Event::Lost(cause)) => return Err(cause),
-                Ok(Event::Subscribed) => false,
-                Ok(Event::Delivery(delivery)) => {
+                Ok(ChannelEvent::Cancelled) => return Ok(seen),
+                Ok(ChannelEvent::Lost(cause)) => return Err(cause),
+                Ok(ChannelEvent::Subscribed) => false,
+                Ok(ChannelEvent::Delivery(delivery)) => {
                     let message = delivery
                         .content
                         .into_message()
@@ -131,7 +131,7 @@ impl Scan {
             channel.settle(SettleFrame {
                 tag: seen.tag,
                 multiple: false,
-                settlement: Settlement::Ack,
+                acknowledgement: Acknowledgement::Ack,
             });
             (self.held, self.held_by_last) = (self.held - 1, self.held_by_last - 1);
         }

@@ -112,8 +112,8 @@ impl TlsGroup {
     }
 
     #[cfg(feature = "tls")]
-    pub(super) fn tls(&self) -> crate::Tls {
-        let mut tls = crate::Tls::new();
+    pub(super) fn tls(&self) -> crate::transport::amqp::Tls {
+        let mut tls = crate::transport::amqp::Tls::new();
         if let Some(path) = &self.certificate_authority {
             tls = tls.certificate_authority(path);
         }

@@ -1,13 +1,19 @@
 use std::time::Duration;
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
-use tower_rabbitmq_layers::{Message, format::trace};
+use tower_rabbitmq_layers::{
+    Destination, Message,
+    format::trace,
+    settle::{Purpose, Republish},
+};
 use tracing::{Span, field::Empty};
 
-/// What the consumer did with a delivery, whatever the handler asked for.
+/// What the consumer did with a delivery, whatever the handler asked for. It only labels metrics
+/// and spans, and decides nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum Disposition {
     Acked,
+    PassedOn,
     RetriedHere,
     RetriedOnRung,
     DeadLettered,
@@ -17,9 +23,10 @@ pub(crate) enum Fate {
     Requeued,
 }
 
-impl Fate {
-    const ALL: [Self; 8] = [
+impl Disposition {
+    const ALL: [Self; 9] = [
         Self::Acked,
+        Self::PassedOn,
         Self::RetriedHere,
         Self::RetriedOnRung,
         Self::DeadLettered,
@@ -29,9 +36,22 @@ impl Fate {
         Self::Requeued,
     ];
 
+    pub(crate) fn of(copy: &Republish) -> Self {
+        match (copy.purpose, &copy.destination) {
+            (Purpose::Retry, Destination::Rung(_)) => Self::RetriedOnRung,
+            (Purpose::Retry, _) => Self::RetriedHere,
+            (Purpose::DeadLetter, _) => Self::DeadLettered,
+            (Purpose::Reject, _) => Self::Rejected,
+            (Purpose::Park, _) => Self::Parked,
+            (Purpose::Defer, _) => Self::Deferred,
+            (Purpose::Requeue, _) => Self::Requeued,
+            _ => Self::PassedOn,
+        }
+    }
+
     fn outcome(self) -> &'static str {
         match self {
-            Self::Acked => "acked",
+            Self::Acked | Self::PassedOn => "acked",
             Self::RetriedHere | Self::RetriedOnRung => "retried",
             Self::DeadLettered => "dead_lettered",
             Self::Rejected => "rejected",
@@ -43,7 +63,7 @@ impl Fate {
 
     fn own_counter(self, queue: &str) -> Option<Counter> {
         let (name, label) = match self {
-            Self::Acked | Self::Deferred => return None,
+            Self::Acked | Self::PassedOn | Self::Deferred => return None,
             Self::RetriedHere => ("acemq.messages.retried.total", Some(("where", "consumer"))),
             Self::RetriedOnRung => ("acemq.messages.retried.total", Some(("where", "broker"))),
             Self::DeadLettered | Self::Rejected => {
@@ -63,7 +83,7 @@ impl Fate {
 
 pub(crate) struct ConsumeMetrics {
     queue: String,
-    by_fate: [(Counter, Histogram, Option<Counter>); Fate::ALL.len()],
+    by_disposition: [(Counter, Histogram, Option<Counter>); Disposition::ALL.len()],
     attempts: Histogram,
     age: Histogram,
     pub(crate) in_flight: Gauge,
@@ -72,17 +92,18 @@ pub(crate) struct ConsumeMetrics {
 impl ConsumeMetrics {
     pub(crate) fn new(queue: &str) -> Self {
         let by_queue = [("queue", queue.to_owned())];
-        let by_fate = Fate::ALL.map(|fate| {
-            let labels = [("queue", queue.to_owned()), ("outcome", fate.outcome().to_owned())];
+        let by_disposition = Disposition::ALL.map(|disposition| {
+            let labels =
+                [("queue", queue.to_owned()), ("outcome", disposition.outcome().to_owned())];
             (
                 counter!("acemq.consume.total", &labels),
                 histogram!("acemq.consume.duration", &labels),
-                fate.own_counter(queue),
+                disposition.own_counter(queue),
             )
         });
         Self {
             queue: queue.to_owned(),
-            by_fate,
+            by_disposition,
             attempts: histogram!("acemq.consume.attempts", &by_queue),
             age: histogram!("acemq.consume.message.age", &by_queue),
             in_flight: gauge!("acemq.consume.in.flight", &by_queue),
@@ -94,14 +115,14 @@ impl ConsumeMetrics {
         self.age.record(message.envelope().age());
     }
 
-    pub(crate) fn settled(&self, fate: Fate, took: Option<Duration>, span: &Span) {
-        let (total, duration, own) = &self.by_fate[fate as usize];
+    pub(crate) fn settled(&self, disposition: Disposition, took: Option<Duration>, span: &Span) {
+        let (total, duration, own) = &self.by_disposition[disposition as usize];
         total.increment(1);
         own.iter().for_each(|own| own.increment(1));
         took.into_iter().for_each(|took| duration.record(took));
         if !span.is_disabled() {
-            span.record("messaging.acemq.outcome", fate.outcome());
-            if fate == Fate::DeadLettered {
+            span.record("messaging.acemq.outcome", disposition.outcome());
+            if disposition == Disposition::DeadLettered {
                 span.record("otel.status_code", "ERROR");
             }
         }

@@ -6,6 +6,6 @@ mod consume;
 mod publish;
 
 pub(crate) use self::{
-    consume::{ConsumeMetrics, Fate, process_span},
+    consume::{ConsumeMetrics, Disposition, process_span},
     publish::{PublishMetrics, PublishRecord},
 };

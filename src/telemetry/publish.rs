@@ -1,32 +1,20 @@
-use std::{
-    collections::HashMap,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
     HeaderValue, PublishError, PublishErrorKind,
-    format::{names, trace},
+    format::{ByRoute, names, trace},
 };
 use tracing::{Span, field::Empty};
 
 use crate::wire::Content;
 
-/// Routing keys often hold ids. Routes past this many share the label `other`.
-const MOST_ROUTES: usize = 100;
 const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
 
 #[derive(Default)]
-pub(crate) struct PublishMetrics(Mutex<Routes>);
-
-#[derive(Default)]
-struct Routes {
-    by_exchange: HashMap<String, HashMap<String, Arc<Route>>>,
-    count: usize,
-    other: Option<Arc<Route>>,
-}
+pub(crate) struct PublishMetrics(Mutex<ByRoute<Arc<Route>>>);
 
 struct Route {
     exchange: String,
@@ -63,37 +51,20 @@ impl PublishMetrics {
         trace::continue_from(&span, &properties.headers);
         trace::inject(&span, &mut properties.headers);
         PublishRecord {
-            route: self.0.lock().find(exchange, routing_key),
+            route: self.0.lock().get(exchange, routing_key, Route::new),
             span,
             start: Instant::now(),
         }
     }
 }
 
-impl Routes {
-    fn find(&mut self, exchange: &str, routing_key: &str) -> Arc<Route> {
-        let new = |exchange: &str, routing_key: &str| {
-            Arc::new(Route {
-                exchange: exchange.to_owned(),
-                routing_key: routing_key.to_owned(),
-                by_outcome: Default::default(),
-            })
-        };
-        if let Some(route) =
-            self.by_exchange.get(exchange).and_then(|by_key| by_key.get(routing_key))
-        {
-            return route.clone();
-        }
-        if self.count == MOST_ROUTES {
-            return self.other.get_or_insert_with(|| new("other", "other")).clone();
-        }
-        self.count += 1;
-        let route = new(exchange, routing_key);
-        self.by_exchange
-            .entry(exchange.to_owned())
-            .or_default()
-            .insert(routing_key.to_owned(), route.clone());
-        route
+impl Route {
+    fn new(exchange: &str, routing_key: &str) -> Arc<Self> {
+        Arc::new(Self {
+            exchange: exchange.to_owned(),
+            routing_key: routing_key.to_owned(),
+            by_outcome: Default::default(),
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use tower_rabbitmq_layers::RetryPolicy;
 pub(crate) use self::{
     declaration::{Binding, Declaration},
     queue::QUEUE_TYPE,
-    side_queues::SideQueues,
+    side_queues::{RETRY_EXCHANGE, SideQueues},
 };
 pub use self::{
     exchange::Exchange,
@@ -83,7 +83,7 @@ impl Topology {
     pub(crate) fn with_rungs(self, side: &SideQueues, policy: &RetryPolicy) -> Self {
         match side.declare_rungs(policy) {
             Ok(rungs) if rungs.is_empty() => self,
-            Ok(rungs) => self.with(side.declare_way_home()).with(rungs),
+            Ok(rungs) => self.with(side.declare_return_binding()).with(rungs),
             Err(error) => Self { error: Some(error), ..self },
         }
     }

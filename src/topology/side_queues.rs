@@ -9,7 +9,7 @@ use super::{Declaration, Exchange, Queue};
 use crate::wire::{Error, Result};
 
 const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
-const RETRY_EXCHANGE: &str = "acemq.retry";
+pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
 const MOST_RUNGS: usize = 64;
 
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ impl SideQueues {
     }
 
     /// The route from every rung back to the source queue.
-    pub(crate) fn declare_way_home(&self) -> Vec<Declaration> {
+    pub(crate) fn declare_return_binding(&self) -> Vec<Declaration> {
         vec![
             Declaration::Exchange(Exchange::direct(RETRY_EXCHANGE)),
             Declaration::binding(&self.source, RETRY_EXCHANGE, &self.source),

@@ -82,17 +82,17 @@ pub(crate) struct Status {
 /// A channel that consumes one queue. Its tags count up from 1 without gaps, and mean nothing on
 /// another channel. Dropping it hands back all that it holds.
 pub(crate) trait Channel: Send {
-    /// Subscribes. Only when new, or after [`Event::Cancelled`].
+    /// Subscribes. Only when new, or after [`ChannelEvent::Cancelled`].
     fn consume(&mut self, prefetch: u16);
 
-    /// Unsubscribes. [`Event::Cancelled`] follows the last delivery.
+    /// Unsubscribes. [`ChannelEvent::Cancelled`] follows the last delivery.
     fn cancel(&mut self);
 
-    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event>;
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<ChannelEvent>;
 
     fn is_open(&self) -> bool;
 
-    /// Queues a frame behind the earlier ones. A failure shows as [`Event::Lost`].
+    /// Queues a frame behind the earlier ones. A failure shows as [`ChannelEvent::Lost`].
     fn settle(&mut self, frame: SettleFrame);
 
     /// Ready once every frame has been written, or never will be.
@@ -103,15 +103,15 @@ pub(crate) trait Channel: Send {
 }
 
 #[allow(clippy::large_enum_variant, reason = "nearly every event is a delivery")]
-pub(crate) enum Event {
+pub(crate) enum ChannelEvent {
     Subscribed,
-    Delivery(Delivery),
+    Delivery(RawDelivery),
     Cancelled,
     /// The subscription ended unasked. The channel may still take frames.
     Lost(Error),
 }
 
-pub(crate) struct Delivery {
+pub(crate) struct RawDelivery {
     pub(crate) tag: u64,
     pub(crate) redelivered: bool,
     pub(crate) content: Content,
@@ -120,7 +120,7 @@ pub(crate) struct Delivery {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Settlement {
+pub(crate) enum Acknowledgement {
     Ack,
     Requeue,
 }
@@ -130,5 +130,5 @@ pub(crate) struct SettleFrame {
     pub(crate) tag: u64,
     /// Also every open tag below `tag`.
     pub(crate) multiple: bool,
-    pub(crate) settlement: Settlement,
+    pub(crate) acknowledgement: Acknowledgement,
 }

@@ -66,13 +66,7 @@ async fn a_message_outlives_a_dead_letter_queue_that_keeps_refusing(world: &Worl
         metric("acemq_messages_set_aside_failed", &[&dead_letter]) >= failures as f64
     })
     .await;
-    let room = handler(|shutdown: Shutdown| async move { shutdown.trigger() });
-    Consumer::new(world.observer().await, &dead_letter)
-        .declare(false)
-        .prefetch(1)
-        .run(room)
-        .await
-        .unwrap();
+    world.take_only_the_first(&dead_letter).await;
 
     assert_eq!(text(&world.take_one(&dead_letter).await), "precious");
     consumer.stop().await;

@@ -9,6 +9,7 @@ use tower_rabbitmq::{PublishErrorKind::*, *};
 use crate::support::{results::publish_failure, *};
 
 on_both!(
+    a_publish_that_is_not_mandatory_may_go_nowhere,
     publishes_work_after_any_number_to_a_missing_exchange,
     a_queues_status_is_right_after_any_number_of_refused_calls,
     more_exchanges_than_channels_all_work_and_health_is_up,
@@ -16,7 +17,6 @@ on_both!(
 );
 
 on_rabbitmq!(@only_rabbitmq
-    a_publish_that_is_not_mandatory_may_go_nowhere,
     a_forbidden_exchange_fails_only_its_own_publishes,
     another_logins_user_id_fails_alone,
     bodies_that_outgrow_the_socket_arrive_whole_between_other_channels_frames,

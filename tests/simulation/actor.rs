@@ -4,14 +4,17 @@ use std::{io, sync::Arc};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tower_rabbitmq::{BoxError, Destination, Message, Next, Outcome, fatal, retry_after};
+use tower_rabbitmq::{BoxError, Destination, Message, Next, Outcome, Outgoing, fatal, retry_after};
 
 use crate::{
     probe::{Ending, Probe, WorkInProgress, Worker},
     scenario::{Millis, Script, Step, Then, duration},
 };
 
-/// Where an ack with a destination sends its message.
+/// The outer error is how a handler fails through `anyhow`.
+type Played = anyhow::Result<Result<Outcome, BoxError>>;
+
+/// Where an ack with a destination or a publish sends its message.
 pub(crate) const FORWARD_QUEUE: &str = "q.out";
 
 /// Plays the scripts of one queue's messages, whose ids are their indexes. Clones share their progress.
@@ -39,21 +42,19 @@ impl Actor {
         next.run(message).await
     }
 
-    pub(crate) async fn handle(self, message: Message) -> Result<Outcome, BoxError> {
+    pub(crate) async fn handle(self, message: Message) -> Played {
         let (work, then) = self.begin(&message, 1).await;
-        self.end(work, then)
+        self.end(&message, work, then)
     }
 
     /// The members end together, since a batch that panics or is dropped must have no effect.
-    pub(crate) async fn handle_batch(
-        self,
-        messages: Vec<Message>,
-    ) -> Vec<Result<Outcome, BoxError>> {
-        let mut members = join_all(messages.iter().map(|it| self.begin(it, messages.len()))).await;
-        if let Some(index) = members.iter().position(|(_, then)| *then == Then::Panic) {
+    pub(crate) async fn handle_batch(self, messages: Vec<Message>) -> Vec<Played> {
+        let begun = join_all(messages.iter().map(|it| self.begin(it, messages.len()))).await;
+        let mut members: Vec<_> = messages.iter().zip(begun).collect();
+        if let Some(index) = members.iter().position(|(_, (_, then))| *then == Then::Panic) {
             members.swap(0, index);
         }
-        members.into_iter().map(|(work, then)| self.end(work, then)).collect()
+        members.into_iter().map(|(message, (work, then))| self.end(message, work, then)).collect()
     }
 
     async fn begin(&self, message: &Message, batch_size: usize) -> (WorkInProgress, Then) {
@@ -64,17 +65,24 @@ impl Actor {
         (work, then)
     }
 
-    fn end(&self, work: WorkInProgress, then: Then) -> Result<Outcome, BoxError> {
+    fn end(&self, message: &Message, work: WorkInProgress, then: Then) -> Played {
         let (ending, result) = match then {
-            Then::Ack => (Ending::Succeeded { forward_to: None }, Ok(Outcome::ack())),
+            Then::Ack => (Ending::Succeeded { forward_to: None }, Ok(Ok(Outcome::ack()))),
             Then::AckAndForward => {
                 let destination = Destination::Queue(FORWARD_QUEUE.to_owned());
                 let outcome = Outcome::ack().with_destination(destination.clone());
-                (Ending::Succeeded { forward_to: Some(destination) }, Ok(outcome))
+                (Ending::Succeeded { forward_to: Some(destination) }, Ok(Ok(outcome)))
+            }
+            Then::AckAndPublish => {
+                // With the delivery's own headers, so that the audit can tell where it came from.
+                let properties = message.properties().clone();
+                let hop = Outgoing::raw("", FORWARD_QUEUE, properties, message.body().clone());
+                let forward_to = Some(Destination::Queue(FORWARD_QUEUE.to_owned()));
+                (Ending::Succeeded { forward_to }, Ok(Ok(Outcome::ack().and_publish(hop))))
             }
             Then::Fail => {
                 let error = "out of stock";
-                (Ending::Failed { error, wait: None }, Err(error.into()))
+                (Ending::Failed { error, wait: None }, Ok(Err(error.into())))
             }
             Then::RetryAfter(wait) => {
                 let error = "busy";
@@ -91,14 +99,14 @@ impl Actor {
             }
             Then::Park => {
                 let error = "unreadable";
-                (Ending::Parked { error }, Ok(Outcome::park(error)))
+                (Ending::Parked { error }, Ok(Ok(Outcome::park(error))))
             }
-            Then::Defer => (Ending::Deferred { wait: None }, Ok(Outcome::defer())),
+            Then::Defer => (Ending::Deferred { wait: None }, Ok(Ok(Outcome::defer()))),
             Then::DeferFor(wait) => {
                 let wait = duration(wait);
-                (Ending::Deferred { wait: Some(wait) }, Ok(Outcome::defer().with_delay(wait)))
+                (Ending::Deferred { wait: Some(wait) }, Ok(Ok(Outcome::defer().with_delay(wait))))
             }
-            Then::Requeue => (Ending::Requeued, Ok(Outcome::requeue())),
+            Then::Requeue => (Ending::Requeued, Ok(Ok(Outcome::requeue()))),
             Then::Panic => {
                 work.end(Ending::Panicked);
                 // This skips the panic hook, which would print it.
@@ -109,11 +117,8 @@ impl Actor {
         result
     }
 
-    fn fail(
-        &self,
-        error: impl std::error::Error + Send + Sync + 'static,
-    ) -> Result<Outcome, BoxError> {
-        Err(if self.uses_anyhow { anyhow::Error::new(error).into() } else { error.into() })
+    fn fail(&self, error: impl std::error::Error + Send + Sync + 'static) -> Played {
+        if self.uses_anyhow { Err(error.into()) } else { Ok(Err(error.into())) }
     }
 }
 

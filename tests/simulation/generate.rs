@@ -108,6 +108,7 @@ impl Generator {
             Ack,
             Ack,
             AckAndForward,
+            AckAndPublish,
             Fail,
             Fail,
             Fail,

@@ -81,7 +81,10 @@ async fn fill_queues(memory: &MemoryBroker, scenario: &Scenario) {
         QueueKind::Classic => Topology::new().queue(Queue::classic(QUEUE)),
     };
     let scripts = scenario.messages.iter().chain(&scenario.neighbours);
-    if scripts.flat_map(|script| &script.steps).any(|step| step.1 == Then::AckAndForward) {
+    if scripts
+        .flat_map(|script| &script.steps)
+        .any(|step| matches!(step.1, Then::AckAndForward | Then::AckAndPublish))
+    {
         topology = topology.queue(FORWARD_QUEUE);
     }
     if !scenario.neighbours.is_empty() {

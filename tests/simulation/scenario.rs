@@ -93,6 +93,7 @@ pub(crate) struct Step(pub(crate) Millis, pub(crate) Then);
 pub(crate) enum Then {
     Ack,
     AckAndForward,
+    AckAndPublish,
     Fail,
     Outage,
     Fatal,

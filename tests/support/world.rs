@@ -196,6 +196,13 @@ impl World {
         self.take(queue, 1).await.remove(0)
     }
 
+    /// Acks the first message of the queue, and none that arrives meanwhile.
+    pub async fn take_only_the_first(&self, queue: &str) {
+        let stop = handler(|shutdown: Shutdown| async move { shutdown.trigger() });
+        let consumer = Consumer::new(self.observer().await, queue).declare(false).prefetch(1);
+        consumer.run(stop).await.unwrap();
+    }
+
     pub async fn delete_queue(&self, queue: &str) {
         match &self.memory {
             Some(memory) => memory.delete_queue(queue),

@@ -1,28 +1,38 @@
 //! A handler over many messages at once.
 
+mod outer_timeout;
+mod output;
 mod run;
 
-use std::{marker::PhantomData, sync::Arc, time::Duration};
+use std::{borrow::Borrow, marker::PhantomData, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
-use tower::BoxError;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::Instant,
+};
 
-use self::run::{Item, Run};
+pub use self::output::BatchOutput;
+use self::{
+    outer_timeout::{OuterTimeout, most_in_a_batch_with},
+    run::{Member, Run},
+};
 use crate::{
-    FromMessage, Message, Outcome, accessors::opaque_debug, dispatch::always_ready,
-    handler::HandlerOutput,
+    FromMessage, Message, Outcome, State, accessors::opaque_debug, dispatch::always_ready,
+    handler::ProvidesState,
 };
 
 /// Makes a service of an async function that takes a `Vec` of [extractors](crate::extract).
 ///
 /// A batch runs when it is full, when its first message has waited long enough, or when the drain
 /// begins. Its messages are settled only after the function returns: with one result for all, or a
-/// `Vec` of results in the same order.
+/// `Vec` of results in the same order. One outcome for all is each message's own, so what it
+/// [publishes](Outcome::and_publish) is published once for each.
 ///
 /// One bad message fails alone. If it does not decode, it is left out. If the function fails or
 /// panics for the whole batch, each half is run again, down to single messages; so a call that fails
-/// should have no effect, as with one `INSERT`.
+/// should have no effect, as with one `INSERT`. Tell it what an [outage](Batch::outage_if) looks
+/// like, and give it a [timeout](Batch::timeout) of its own.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -45,55 +55,40 @@ where
     Batch {
         function: Arc::new(function),
         state: Arc::new(()),
-        max_size: 100,
-        max_wait: Duration::from_millis(50),
+        options: Options {
+            max_size: 100,
+            max_wait: Duration::from_millis(50),
+            timeout: None,
+            is_outage: None,
+        },
         filling: Arc::default(),
+        outer_timeout: Arc::default(),
         _types: PhantomData,
     }
 }
 
-/// What a batch function may return: whatever a handler may, or a `Vec` of that, or a `Result` of such a `Vec`.
-#[diagnostic::on_unimplemented(
-    message = "a batch function cannot return `{Self}`",
-    note = "return `()`, `Outcome`, a `Vec` with a result for each message, or a `Result` of any of these"
-)]
-pub trait BatchOutput {
-    /// The result of each of `count` messages.
-    ///
-    /// # Errors
-    /// If the batch failed as a whole.
-    fn into_results(self, count: usize) -> Result<Vec<Result<Outcome, BoxError>>, BoxError>;
-}
-
-impl BatchOutput for () {
-    fn into_results(self, count: usize) -> Result<Vec<Result<Outcome, BoxError>>, BoxError> {
-        Outcome::ack().into_results(count)
-    }
-}
-
-impl BatchOutput for Outcome {
-    fn into_results(self, count: usize) -> Result<Vec<Result<Outcome, BoxError>>, BoxError> {
-        Ok(std::iter::repeat_n(self, count).map(Ok).collect())
-    }
-}
-
-impl<R: HandlerOutput> BatchOutput for Vec<R> {
-    fn into_results(self, count: usize) -> Result<Vec<Result<Outcome, BoxError>>, BoxError> {
-        if self.len() != count {
-            return Err(format!(
-                "the batch function gave {} results for {count} messages",
-                self.len()
-            )
-            .into());
-        }
-        Ok(self.into_iter().map(HandlerOutput::into_result).collect())
-    }
-}
-
-impl<T: BatchOutput, E: Into<BoxError>> BatchOutput for Result<T, E> {
-    fn into_results(self, count: usize) -> Result<Vec<Result<Outcome, BoxError>>, BoxError> {
-        self.map_err(Into::into)?.into_results(count)
-    }
+/// As [`batch`](batch()), for a function that takes the state once, before its messages.
+///
+/// ```
+/// # use tower_rabbitmq_layers::{BoxError, Json, State, batch::batch_with_state};
+/// async fn insert(State(table): State<&'static str>, clicks: Vec<Json<u64>>) -> Result<(), BoxError> {
+///     Ok(())
+/// }
+///
+/// let service = batch_with_state("clicks", insert).max_size(500);
+/// ```
+pub fn batch_with_state<F, Fut, T, S>(
+    state: S,
+    function: F,
+) -> Batch<impl Fn(Vec<T>) -> Fut + Send + Sync + 'static, T, S, S>
+where
+    F: Fn(State<S>, Vec<T>) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output: BatchOutput> + Send + 'static,
+    T: FromMessage<S> + 'static,
+    S: Clone + Send + Sync + 'static,
+{
+    let given = state.clone();
+    batch(move |values| function(State(given.clone()), values)).with_state(state)
 }
 
 /// The service of [`batch`](batch()). Clones fill the same batch.
@@ -101,106 +96,154 @@ impl<T: BatchOutput, E: Into<BoxError>> BatchOutput for Result<T, E> {
 pub struct Batch<F, T, NeedsState, HasState> {
     function: Arc<F>,
     state: Arc<HasState>,
+    options: Options,
+    filling: Arc<Mutex<Filling>>,
+    outer_timeout: Arc<OuterTimeout>,
+    _types: PhantomData<fn(T, NeedsState)>,
+}
+
+type OutageTest = dyn Fn(&Outcome) -> bool + Send + Sync;
+
+#[derive(Clone)]
+struct Options {
     max_size: usize,
     max_wait: Duration,
-    filling: Arc<Mutex<Filling>>,
-    _types: PhantomData<fn(T, NeedsState)>,
+    timeout: Option<Duration>,
+    is_outage: Option<Arc<OutageTest>>,
 }
 
 #[derive(Default)]
 struct Filling {
     /// Dropped when the batch is full, which is what tells it to run.
-    open: Option<mpsc::UnboundedSender<Item>>,
+    open: Option<mpsc::UnboundedSender<Member>>,
     size: usize,
-    warned: bool,
-    /// Set once a timeout further out has proved shorter than `max_wait`.
-    shortened_wait: Option<Duration>,
+    has_warned: bool,
 }
 
 impl<F, T, S> Batch<F, T, S, ()> {
-    /// Provides the value for the [`State`](crate::State) extractor.
+    /// Provides the value for the [`State`] extractor.
     pub fn with_state(self, state: S) -> Batch<F, T, S, S> {
-        let Self { function, max_size, max_wait, .. } = self;
         Batch {
-            function,
+            function: self.function,
             state: Arc::new(state),
-            max_size,
-            max_wait,
+            options: self.options,
             filling: Arc::default(),
+            outer_timeout: Arc::default(),
             _types: PhantomData,
         }
     }
 }
 
 impl<F, T, N, S> Batch<F, T, N, S> {
-    /// The most messages in a batch; 100 by default. A size over the prefetch could never be
-    /// reached: that is logged once, and the prefetch is used.
+    /// The most messages in a batch; 100 by default. A size over the prefetch, or over a whole
+    /// group's, could never be reached: that is logged once, and the prefetch is used.
     pub fn max_size(mut self, size: usize) -> Self {
-        self.max_size = size.max(1);
+        self.options.max_size = size.max(1);
         self
     }
 
-    /// How long a message waits for its batch to fill; 50 ms by default. Keep it under any timeout
-    /// further out: messages that time out waiting are deferred, and the wait is halved.
+    /// How long a message waits for its batch to fill; 50 ms by default.
     pub fn max_wait(mut self, wait: Duration) -> Self {
-        self.max_wait = wait;
+        self.options.max_wait = wait;
+        self
+    }
+
+    /// How long one call of the function may take. A call that takes longer is dropped and fails as
+    /// a whole, so its halves are run again, and only a message that is too slow alone pays an attempt.
+    ///
+    /// Prefer this to tower's timeout further out, which also counts the wait and cannot run
+    /// anything again. When that one strikes, the call is dropped and all its messages are
+    /// deferred. They come back in batches of at most 16, then 4, then alone, which is when a timeout
+    /// costs an attempt; and later batches wait less, to leave time for the call.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = Some(timeout);
+        self
+    }
+
+    /// Takes a failure of the whole batch that passes `is_outage` to be no one message's fault, so
+    /// its halves are not run again. Every message fails with that error. Give a
+    /// [breaker](crate::CircuitBreakerLayer) further out the same test, and that costs no attempts.
+    pub fn outage_if(
+        mut self,
+        is_outage: impl Fn(&Outcome) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.options.is_outage = Some(Arc::new(is_outage));
         self
     }
 }
 
-impl<F, Fut, T, S> Batch<F, T, S, S>
+impl<F, Fut, T, S, Given> Batch<F, T, S, Given>
 where
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
     T: FromMessage<S> + Send + 'static,
-    S: Send + Sync + 'static,
+    S: 'static,
+    Given: ProvidesState<S> + Send + Sync + 'static,
 {
-    fn respond(&self, mut message: Message) -> impl Future<Output = Outcome> + use<F, Fut, T, S> {
+    fn respond(
+        &self,
+        message: Message,
+    ) -> impl Future<Output = Outcome> + use<F, Fut, T, S, Given> {
         let this = self.clone();
         async move {
-            if !message.try_start() {
+            if message.is_withdrawn() {
                 return Outcome::requeue();
             }
-            // Waiting for the batch to fill is queueing, so a timeout there costs no attempt.
-            message.rerun_as(message.envelope().attempt());
+            message.mark_waiting();
+            let watch = this.outer_timeout.watch(message.clone());
             let (reply, outcome) = oneshot::channel();
-            this.add(Item { message, reply });
-            outcome.await.unwrap_or_else(|_| Outcome::requeue())
+            let most = most_in_a_batch_with(&message).min(this.max_size_for(&message));
+            this.add(Member { message, reply, since: Instant::now(), most });
+            let outcome = outcome.await.unwrap_or_else(|_| Outcome::requeue());
+            watch.answered();
+            outcome
         }
     }
 
-    fn add(&self, item: Item) {
-        let (source, mut filling) = (item.message.source().clone(), self.filling.lock());
-        let max_size = self.max_size.min(source.prefetch().into());
-        if max_size < self.max_size && !std::mem::replace(&mut filling.warned, true) {
+    fn max_size_for(&self, message: &Message) -> usize {
+        let wanted = self.options.max_size;
+        let prefetch = message.source().group_prefetch().max(1);
+        if prefetch < wanted && !std::mem::replace(&mut self.filling.lock().has_warned, true) {
             tracing::warn!(
-                queue = source.queue(),
-                "a prefetch of {max_size} can never fill a batch of {}; raise it",
-                self.max_size
+                queue = message.source().queue(),
+                "a prefetch of {prefetch} can never fill a batch of {wanted}; raise it"
             );
         }
+        wanted.min(prefetch)
+    }
 
+    fn add(&self, member: Member) {
+        if member.most == 1 {
+            tokio::spawn(self.new_run().run(vec![member]));
+            return;
+        }
+        let max_size = self.max_size_for(&member.message);
+        let mut filling = self.filling.lock();
         let refused = match &filling.open {
-            Some(open) => open.send(item).err().map(|closed| closed.0),
-            None => Some(item),
+            Some(open) => open.send(member).err().map(|closed| closed.0),
+            None => Some(member),
         };
         if let Some(first) = refused {
-            let (open, items) = mpsc::unbounded_channel();
-            let run = Run {
-                function: self.function.clone(),
-                state: self.state.clone(),
-                filling: Arc::downgrade(&self.filling),
-            };
-            tokio::spawn(run.gather_and_run(
-                first,
-                items,
-                filling.shortened_wait.unwrap_or(self.max_wait),
-            ));
-            (filling.open, filling.size) = (Some(open), 0);
+            let (open, others) = mpsc::unbounded_channel();
+            tokio::spawn(self.new_run().gather_and_run(first, others));
+            filling.open = Some(open);
+            filling.size = 0;
         }
         filling.size += 1;
         if filling.size >= max_size {
             filling.open = None;
+        }
+    }
+
+    fn new_run(&self) -> Run<F, T> {
+        let state = self.state.clone();
+        Run {
+            function: self.function.clone(),
+            extract: Box::new(move |message| {
+                T::from_message(message, Borrow::<S>::borrow(&*state))
+            }),
+            options: self.options.clone(),
+            outer_timeout: self.outer_timeout.clone(),
         }
     }
 }
@@ -209,16 +252,19 @@ always_ready!([
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
     T: FromMessage<S> + Send + 'static,
-    S: Send + Sync + 'static
-] Batch<F, T, S, S>);
+    S: 'static,
+    Given: ProvidesState<S> + Send + Sync + 'static
+] Batch<F, T, S, Given>);
 
 impl<F, T, N, S> Clone for Batch<F, T, N, S> {
     fn clone(&self) -> Self {
         Self {
             function: self.function.clone(),
             state: self.state.clone(),
+            options: self.options.clone(),
             filling: self.filling.clone(),
-            ..*self
+            outer_timeout: self.outer_timeout.clone(),
+            _types: PhantomData,
         }
     }
 }

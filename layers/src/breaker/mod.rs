@@ -21,7 +21,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Layer, Service};
 
 use self::circuit::{Circuit, Pass};
-use crate::{Message, Outcome, Stack, Verdict, accessors::opaque_debug};
+use crate::{Message, Outcome, Stack, Verdict, accessors::opaque_debug, handler::box_error};
 
 /// Opens after some outage failures in a row, and then lets one message through now and again until
 /// one succeeds. Every service made from one layer, or its clones, shares the circuit.
@@ -68,13 +68,27 @@ impl CircuitBreakerLayer {
                 pass.failed(message.source(), self.threshold, || {
                     outcome.error().map(ToString::to_string).unwrap_or_default()
                 });
-                return outcome.with_verdict(Verdict::Defer);
+                return deferred(outcome);
             }
             Verdict::Ack => pass.succeeded(message.source()),
             // Any other end may have come before the dependency was reached.
             _ => {}
         }
         outcome
+    }
+}
+
+/// A layer further in may have chosen where and when the failure goes, and that no longer holds.
+/// Only a wait that the handler itself asked for stays.
+fn deferred(failure: Outcome) -> Outcome {
+    let asked_for = match failure.destination() {
+        Some(_) => failure.least_wait(),
+        None => failure.delay(),
+    };
+    let deferred = failure.with_verdict(Verdict::Defer).without_destination().without_delay();
+    match asked_for {
+        Some(wait) => deferred.with_delay(wait),
+        None => deferred,
     }
 }
 
@@ -116,14 +130,15 @@ impl<S: Stack> Service<Message> for CircuitBreaker<S> {
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
-        let (layer, pass) =
-            (self.layer.clone(), self.pass.take().expect("`poll_ready` must be called first"));
-        let response = self.inner.call(message.clone());
-        response
-            .map(move |result| {
-                Ok(layer.judge(pass, Outcome::from_result(result, &message), &message))
-            })
-            .boxed()
+        let layer = self.layer.clone();
+        let pass = self.pass.take().expect("`poll_ready` must be called first");
+        let mut inward = message.clone();
+        inward.mark_provisional();
+        let judged = self.inner.call(inward).map(move |result| {
+            let outcome = Outcome::from_result(result.map_err(box_error), &message);
+            Ok(layer.judge(pass, outcome, &message).apply_postponed(&message))
+        });
+        judged.boxed()
     }
 }
 

@@ -9,6 +9,7 @@
 //! ```
 
 mod memory;
+mod unpublished;
 
 use std::{
     sync::Arc,
@@ -19,10 +20,15 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
 
-pub use self::memory::{MemoryClaim, MemoryStore};
+pub use self::{
+    memory::{MemoryClaim, MemoryStore},
+    unpublished::Unpublished,
+};
 use crate::{
     Message, Outcome, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
+    handler::box_error,
+    settle::{Plan, Then},
 };
 
 /// What a [`DedupStore`] knows of a key.
@@ -35,6 +41,8 @@ pub enum Claim<T> {
     Held,
     /// It has been handled.
     Done,
+    /// It has been handled, and what its outcome was to publish is [kept](DedupStore::keep).
+    Unpublished(Unpublished),
 }
 
 /// Where claims and handled keys are kept.
@@ -57,12 +65,35 @@ pub trait DedupStore: Send + Sync + 'static {
 
     /// Gives the claim up, so that the next delivery can have it.
     fn release(&self, token: Self::Token) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// Whether the store keeps `unpublished` with the record, which by default it does not.
+    ///
+    /// A message that is recorded is acked unrun, so its record must not be written while a copy or
+    /// a publish is still owed. By default the commit therefore comes after their confirms. A store
+    /// that commits the handler's effects has to commit first, or others could hear of effects that
+    /// are then rolled back. It writes `unpublished` in that commit, and answers
+    /// [`Claim::Unpublished`] until it is told to [`forget`](Self::forget) it.
+    fn keep(&self, token: &mut Self::Token, unpublished: &Unpublished) -> bool {
+        let _ = (token, unpublished);
+        false
+    }
+
+    /// Drops what was [kept](Self::keep) for `key` on the message's queue, now that it is confirmed.
+    fn forget(
+        &self,
+        key: &str,
+        message: &Message,
+    ) -> impl Future<Output = Result<(), BoxError>> + Send {
+        let _ = (key, message);
+        std::future::ready(Ok(()))
+    }
 }
 
 /// Claims each message's id before the handler, and records it on an ack.
 ///
 /// A recorded id is acked unrun. One claimed elsewhere is deferred, as is every message while the
-/// store is away. If the record cannot be written, the message is retried.
+/// store is away. If the record cannot be written, the message is retried. An ack that has a
+/// destination or publishes gets them published at least once, through a crash too.
 pub struct DedupLayer<D> {
     store: Arc<D>,
     key_of: Option<Arc<KeyOf>>,
@@ -111,9 +142,11 @@ impl<D: DedupStore> DedupLayer<D> {
             .as_ref()
             .map_or_else(|| message.envelope().id().to_owned(), |key_of| key_of(&message));
         let deferred = || Outcome::defer().with_delay(self.pause);
+        message.mark_waiting();
         let token = match self.store.claim(&key, self.lease, &mut message).await {
             Ok(Claim::Granted(token)) => token,
             Ok(Claim::Done) => return Outcome::ack(),
+            Ok(Claim::Unpublished(kept)) => return self.then_forget(kept.into(), key, message),
             Ok(Claim::Held) => return deferred(),
             Err(error) => {
                 tracing::warn!(error = error.to_string(), "the deduplication store is away");
@@ -121,17 +154,86 @@ impl<D: DedupStore> DedupLayer<D> {
             }
         };
 
-        let outcome = Outcome::from_result(ready.call(message.clone()).await, &message);
-        if outcome.verdict() == Verdict::Ack {
-            return Outcome::from_result(
-                self.store.commit(token).await.map(|()| outcome),
-                &message,
-            );
+        message.mark_unstarted();
+        let result = ready.call(message.clone()).await.map_err(box_error);
+        let outcome = Outcome::from_result(result, &message);
+        if outcome.verdict() != Verdict::Ack {
+            release(&*self.store, token).await;
+            return outcome;
         }
-        if let Err(error) = self.store.release(token).await {
-            tracing::warn!(error = error.to_string(), "a claim was not released, and will lapse");
+        let recorded = self.record(token, outcome, key, &message).await;
+        Outcome::from_result(recorded, &message)
+    }
+
+    async fn record(
+        &self,
+        mut token: D::Token,
+        outcome: Outcome,
+        key: String,
+        message: &Message,
+    ) -> Result<Outcome, BoxError> {
+        let plan = Plan::of(outcome, message);
+        // A copy that comes straight back to this queue would only be acked as a duplicate.
+        let owes_a_copy = *plan.then() != Then::Ack && plan.wait_in_place().is_none();
+        let outcome = plan.into_outcome();
+        if !owes_a_copy && !outcome.may_fall_back() {
+            return self.store.commit(token).await.map(|()| outcome);
         }
-        outcome
+
+        // What can never be published is not kept: the ack is about to turn into a dead letter.
+        if Unpublished::of(&outcome).is_some_and(|owed| self.store.keep(&mut token, &owed)) {
+            self.store.commit(token).await?;
+            return Ok(self.then_forget(outcome, key, message.clone()));
+        }
+        let claim = OpenClaim { store: self.store.clone(), token: Some(token) };
+        Ok(outcome.before_ack(claim.commit()))
+    }
+
+    fn then_forget(&self, outcome: Outcome, key: String, message: Message) -> Outcome {
+        let store = self.store.clone();
+        outcome.before_ack(async move {
+            // The message is done, so this is no reason to fail it.
+            if let Err(error) = store.forget(&key, &message).await {
+                tracing::warn!(
+                    error = error.to_string(),
+                    "a publish was not marked as confirmed, so a duplicate would repeat it"
+                );
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A claim that waits for confirms. If they never come it is released, so that the next delivery
+/// need not wait for the lease.
+struct OpenClaim<D: DedupStore> {
+    store: Arc<D>,
+    token: Option<D::Token>,
+}
+
+impl<D: DedupStore> OpenClaim<D> {
+    async fn commit(mut self) -> Result<(), BoxError> {
+        match self.token.take() {
+            Some(token) => self.store.commit(token).await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl<D: DedupStore> Drop for OpenClaim<D> {
+    fn drop(&mut self) {
+        if let Some(token) = self.token.take()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            let store = self.store.clone();
+            runtime.spawn(async move { release(&*store, token).await });
+        }
+    }
+}
+
+async fn release<D: DedupStore>(store: &D, token: D::Token) {
+    if let Err(error) = store.release(token).await {
+        tracing::warn!(error = error.to_string(), "a claim was not released, and will lapse");
     }
 }
 

@@ -1,49 +1,131 @@
 //! For whoever feeds a stack with messages and settles them, as `tower-rabbitmq`'s consumer does.
-#![allow(missing_docs)]
+//! An application needs none of this, and neither does a layer.
 
 mod background;
 
-use std::time::Duration;
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
+use futures_util::FutureExt;
 use tokio_util::sync::WaitForCancellationFutureOwned;
+use tower::{BoxError, timeout::error::Elapsed};
 
 pub use self::background::background;
-use crate::{Message, Outcome, Shutdown, Source};
-pub use crate::{
-    message::source::Latch,
-    outcome::classify::panic_error,
-    shutdown::{CHANNEL_CLOSE, Stage},
+pub use crate::shutdown::{CHANNEL_CLOSE, Stage};
+use crate::{
+    Message, Outcome, Shutdown, Source, Stack, Verdict, catch_panic,
+    handler::{Panicked, box_error},
+    settle::Settlement,
 };
 
 tokio::task_local! {
-    /// The message whose handler this task runs.
-    pub static CURRENT: Message;
+    /// The message whose stack this task runs, which an [`Outgoing`](crate::Outgoing) takes as its cause.
+    pub(crate) static CURRENT: Message;
 }
 
-pub fn mark_settled(message: &Message) {
-    message.mark_settled();
+/// Runs a stack for one subscription.
+///
+/// Build each message with its [`source`](Self::source). Unless the message
+/// [is early](crate::settle::Plan::if_early), wait until the stack is ready and [`call`](Self::call)
+/// it. Carry out the [plan](crate::settle::Plan) for the outcome, and say how it [ended](Self::settle).
+///
+/// ```
+/// # use tower_rabbitmq_layers::{driver::Driver, settle::*, *};
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// let driver = Driver::new("orders", 100, 1, &Shutdown::new(), None);
+/// let message = Message::builder().source(driver.source().clone()).build();
+///
+/// let outcome = driver.call(&mut handler(|| async {}), &message).await;
+/// assert_eq!(Plan::of(outcome, &message).then(), &Then::Ack);
+/// Driver::settle(&message, Settlement::Acked);
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct Driver {
+    source: Source,
+    has_warned_of_timeout: Arc<AtomicBool>,
 }
 
-pub fn has_retry_layer(source: &Source) -> bool {
-    source.has_retry_layer().get()
+impl Driver {
+    /// A driver for one of `subscriptions` to `queue` that run clones of one stack.
+    ///
+    /// Its source has a shutdown of its own, which follows `shutdown`, can also be triggered alone,
+    /// and has the shorter `bound` if one is given.
+    pub fn new(
+        queue: impl Into<String>,
+        prefetch: u16,
+        subscriptions: usize,
+        shutdown: &Shutdown,
+        bound: Option<Duration>,
+    ) -> Self {
+        let source = Source::in_group(queue.into(), prefetch, subscriptions, shutdown.child(bound));
+        Self { source, has_warned_of_timeout: Arc::default() }
+    }
+
+    /// What the layers see of this subscription.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Calls `stack`, which must be ready. The future gives an outcome whatever happens, a panic
+    /// included. Dropping it drops the stack's future.
+    pub fn call<S: Stack>(
+        &self,
+        stack: &mut S,
+        message: &Message,
+    ) -> impl Future<Output = Outcome> + Send + use<S> {
+        let called =
+            CURRENT.sync_scope(message.clone(), || catch_panic(|| stack.call(message.clone())));
+        let has_warned = self.has_warned_of_timeout.clone();
+        let running = async move {
+            let result = called?.await.map_err(box_error);
+            CURRENT.with(|message| {
+                let outcome = Outcome::from_result(result, message).apply_postponed(message);
+                if has_misplaced_timeout(&outcome, message) && !has_warned.swap(true, Relaxed) {
+                    tracing::warn!(
+                        queue = message.source().queue(),
+                        "a timeout stands outside RetryRungLayer, so what times out is dead-lettered \
+                         with no retry; move `.timeout(..)` below the retry layer"
+                    );
+                }
+                Ok::<_, BoxError>(outcome)
+            })
+        };
+        let outcome = AssertUnwindSafe(running).catch_unwind().map(|caught| match caught {
+            Ok(result) => result.unwrap_or_else(Outcome::retry),
+            Err(payload) => Outcome::retry(Panicked::new(payload)),
+        });
+        CURRENT.scope(message.clone(), outcome)
+    }
+
+    /// Ends `message`, which withdraws it from every layer that waits with it. Only the first call
+    /// for a delivery counts.
+    pub fn settle(message: &Message, settlement: Settlement) {
+        message.set_settlement(settlement);
+    }
 }
 
-pub fn is_fatal(outcome: &Outcome) -> bool {
-    outcome.is_fatal()
+/// A retry layer that saw the timeout would have sent the message back, or given up on it.
+fn has_misplaced_timeout(outcome: &Outcome, message: &Message) -> bool {
+    outcome.verdict() == Verdict::Retry
+        && message.expects_retries()
+        && outcome.is_dead_letter()
+        && !outcome.is_final()
+        && outcome.find_error::<Elapsed>().is_some()
 }
 
-pub fn child(shutdown: &Shutdown, bound: Option<Duration>) -> Shutdown {
-    shutdown.child(bound)
-}
-
+/// Resolves when `shutdown` reaches `stage`. Dropping it has no effect.
 pub fn reached(shutdown: &Shutdown, stage: Stage) -> WaitForCancellationFutureOwned {
     shutdown.reached(stage)
 }
 
+/// Resolves when no [guard](Shutdown::hold) holds `shutdown` open. Dropping it has no effect.
 pub async fn released(shutdown: &Shutdown) {
     shutdown.released().await;
-}
-
-pub fn source(queue: String, prefetch: u16, shutdown: &Shutdown, marks_starts: Latch) -> Source {
-    Source::of_stack(queue, prefetch, shutdown, marks_starts)
 }

@@ -1,10 +1,22 @@
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::{
+    sync::LazyLock,
+    time::{Instant, SystemTime, UNIX_EPOCH},
+};
 
-/// The wall clock, moved on by however far tokio's paused clock has been advanced, so that ages
-/// and age limits work in tests.
+static FIRST_READING: LazyLock<(Instant, SystemTime)> =
+    LazyLock::new(|| (Instant::now(), SystemTime::now()));
+
+/// The wall clock. Where a test has paused tokio's clock it follows that instead, to the
+/// nanosecond, so that ages and long waits work there and come out the same in every run.
 pub fn now() -> SystemTime {
+    let before = Instant::now();
     let tokio_now = tokio::time::Instant::now().into_std();
-    SystemTime::now() + tokio_now.saturating_duration_since(Instant::now())
+    if (before..=Instant::now()).contains(&tokio_now) {
+        return SystemTime::now();
+    }
+    let (instant, wall) = *FIRST_READING;
+    wall + tokio_now.saturating_duration_since(instant)
+        - instant.saturating_duration_since(tokio_now)
 }
 
 /// A time as headers carry it: milliseconds since the Unix epoch.

@@ -1,8 +1,14 @@
 //! What AMQP can carry. One publish past these limits would close the channel or the connection
 //! under its neighbours, so it is refused before it is sent.
 
+use std::time::Duration;
+
 use crate::{HeaderValue, Headers, Properties, PublishError, PublishErrorKind};
 
+/// No message waits longer for its next run. RabbitMQ refuses a time to live of over ten years.
+pub const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// RabbitMQ's default limit on the size of a body.
+pub const DEFAULT_MAX_BODY_SIZE: usize = 16 << 20;
 const LONGEST_NAME: usize = 255;
 /// How deep tables and arrays may nest in a header.
 ///

@@ -7,13 +7,17 @@ pub mod names;
 pub mod trace;
 
 mod clock;
+mod labels;
 mod topic;
 
 pub use self::{
     clock::{epoch_millis, now},
+    labels::ByRoute,
     topic::topic_matches,
 };
 pub use crate::outcome::classify::describe;
 
 /// The delivery mode of a message that outlives a restart of the broker.
 pub const PERSISTENT: u8 = 2;
+/// What stands in a reason where there is no error, or it has no text.
+pub const NO_REASON: &str = "no reason given";

@@ -24,6 +24,14 @@ pub const USER_ID: &str = "tower-rabbitmq-user-id";
 pub const EXPIRATION: &str = "tower-rabbitmq-expiration";
 pub const CC: &str = "tower-rabbitmq-cc";
 pub const RAW_PROPERTIES: &str = "tower-rabbitmq-raw-properties";
+pub const DEFERRALS: &str = "tower-rabbitmq-deferrals";
+pub const TIMEOUTS: &str = "tower-rabbitmq-timeouts";
+pub const NOT_BEFORE: &str = "tower-rabbitmq-not-before";
+pub const DUE_ON: &str = "tower-rabbitmq-due-on";
+pub const RUNG: &str = "tower-rabbitmq-rung";
+
+/// What records a message's waits on one queue, and means nothing once it has left that queue.
+pub const OF_WAITING: [&str; 5] = [DEFERRALS, TIMEOUTS, NOT_BEFORE, DUE_ON, RUNG];
 
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
 

@@ -1,15 +1,20 @@
 //! Async functions as services.
 
+mod error;
 mod future;
 
 use std::{
+    borrow::Borrow,
     marker::PhantomData,
     task::{Context, Poll},
 };
 
 use tower::{BoxError, Service};
 
-pub use self::future::ResponseFuture;
+pub use self::{
+    error::{Panicked, box_error},
+    future::ResponseFuture,
+};
 use crate::{Message, Outcome, accessors::opaque_debug, extract::FromMessage};
 
 /// Makes a service of an async function whose arguments are [extractors](crate::extract).
@@ -94,6 +99,18 @@ pub trait HandlerOutput {
     /// # Errors
     /// The handler's own.
     fn into_result(self) -> Result<Outcome, BoxError>;
+
+    /// As [`into_result`](Self::into_result), with the error boxed by [`box_error`], which takes a
+    /// value that borrows nothing. This is the one that handlers use.
+    ///
+    /// # Errors
+    /// The handler's own.
+    fn into_unwrapped_result(self) -> Result<Outcome, BoxError>
+    where
+        Self: Sized + 'static,
+    {
+        self.into_result()
+    }
 }
 
 impl HandlerOutput for () {
@@ -111,6 +128,13 @@ impl HandlerOutput for Outcome {
 impl<T: HandlerOutput, E: Into<BoxError>> HandlerOutput for Result<T, E> {
     fn into_result(self) -> Result<Outcome, BoxError> {
         self.map_err(Into::into)?.into_result()
+    }
+
+    fn into_unwrapped_result(self) -> Result<Outcome, BoxError>
+    where
+        Self: 'static,
+    {
+        self.map_err(box_error)?.into_unwrapped_result()
     }
 }
 
@@ -136,11 +160,28 @@ impl<F: Clone, Args, N, S: Clone> Clone for HandlerService<F, Args, N, S> {
 
 opaque_debug!(HandlerService<F, Args, N, S>);
 
-impl<F, Args, S> Service<Message> for HandlerService<F, Args, S, S>
+/// Holds for the state that a handler or a batch has been given, if it is the `S` that it needs.
+#[diagnostic::on_unimplemented(
+    message = "this handler takes `State<{S}>`, and has been given `{Self}`",
+    label = "the handler in this stack lacks its state",
+    note = "call `.with_state(..)` on what `handler(..)` or `batch(..)` returns, before any layer wraps it"
+)]
+pub trait ProvidesState<S>: Borrow<S> + sealed::Same<S> {}
+
+impl<S> ProvidesState<S> for S {}
+
+mod sealed {
+    pub trait Same<S> {}
+
+    impl<S> Same<S> for S {}
+}
+
+impl<F, Args, S, Given> Service<Message> for HandlerService<F, Args, S, Given>
 where
     F: Handler<Args>,
     Args: FromMessage<S>,
     S: Clone,
+    Given: ProvidesState<S>,
 {
     type Response = Outcome;
     type Error = BoxError;
@@ -151,6 +192,10 @@ where
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
-        ResponseFuture::new(self.function.clone(), message, self.state.clone())
+        ResponseFuture::new(
+            self.function.clone(),
+            message,
+            Borrow::<S>::borrow(&self.state).clone(),
+        )
     }
 }

@@ -1,10 +1,11 @@
 use std::{hash::Hash, sync::Arc, time::Duration};
 
-use super::{DEFAULT_PATIENCE, KeyOf, queues::Queues};
+use super::KeyOf;
 use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
-    dispatch::{always_ready, dispatch},
+    dispatch::always_ready,
+    turns::{DEFAULT_PATIENCE, Queues, run_in_turn},
 };
 
 /// Runs at most so many messages of one key at once.
@@ -20,17 +21,19 @@ use crate::{
 pub struct ConcurrencyLimitByKeyLayer<K> {
     key_of: KeyOf<K>,
     queues: Arc<Queues<K>>,
+    max: usize,
     patience: Duration,
 }
 
 impl<K: Hash + Eq + Clone + Send + 'static> ConcurrencyLimitByKeyLayer<K> {
     /// At most `max`, and at least one, for each key that `key_of` gives.
     pub fn new(max: usize, key_of: impl Fn(&Message) -> K + Send + Sync + 'static) -> Self {
-        Self { key_of: Arc::new(key_of), queues: Queues::new(max), patience: DEFAULT_PATIENCE }
+        Self { key_of: Arc::new(key_of), queues: Queues::new(), max, patience: DEFAULT_PATIENCE }
     }
 
-    /// How long a message waits for its turn; 100 ms by default. Longer means fewer trips through
-    /// the queue, and a longer wait for other keys behind a slow one's backlog.
+    /// How long a message first waits for its turn; 100 ms by default. That doubles each time it is
+    /// deferred, up to 2 s. Longer means fewer trips through the queue, and a longer wait for other
+    /// keys behind this one's backlog.
     #[must_use]
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.patience = wait;
@@ -47,20 +50,10 @@ pub struct ConcurrencyLimitByKey<S, K> {
 
 impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> ConcurrencyLimitByKey<S, K> {
     fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<S, K> {
-        let ConcurrencyLimitByKeyLayer { key_of, queues, patience } = &self.layer;
-        let (turn, inner) =
-            (tokio::time::timeout(*patience, queues.join(key_of(&message))), self.inner.clone());
-        async move {
-            let turn = tokio::select! {
-                biased;
-                turn = turn => turn,
-                () = message.withdrawn() => return Outcome::requeue(),
-            };
-            match turn {
-                Ok(_turn) => dispatch(inner, &message).await,
-                Err(_) => Outcome::defer().with_delay(Duration::ZERO),
-            }
-        }
+        let turn = self.layer.queues.join((self.layer.key_of)(&message), self.layer.max);
+        let patience = self.layer.patience;
+        let inner = self.inner.clone();
+        async move { run_in_turn(turn, patience, inner, &message).await }
     }
 }
 

@@ -6,7 +6,6 @@
 
 mod concurrency;
 mod order;
-mod queues;
 #[cfg(feature = "governor")]
 mod rate;
 
@@ -18,6 +17,3 @@ pub use self::{
 };
 
 type KeyOf<K> = std::sync::Arc<dyn Fn(&crate::Message) -> K + Send + Sync>;
-
-/// How long a throttled message waits for its turn before it goes to the back of the queue.
-const DEFAULT_PATIENCE: std::time::Duration = std::time::Duration::from_millis(100);

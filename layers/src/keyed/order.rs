@@ -1,14 +1,15 @@
-use std::{hash::Hash, sync::Arc, time::Duration};
+use std::{hash::Hash, sync::Arc};
 
-use super::{KeyOf, queues::Queues};
+use tokio::sync::oneshot;
+
+use super::KeyOf;
 use crate::{
-    Destination, Message, Outcome, Stack, Verdict,
+    Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::{always_ready, dispatch},
+    settle::{Plan, Purpose, Then},
+    turns::Queues,
 };
-
-const DEFER_PAUSE: Duration = Duration::from_millis(100);
-const REQUEUE_PAUSE: Duration = Duration::from_secs(1);
 
 /// Runs the messages of one key one at a time, in the order they arrived, and those of different
 /// keys side by side.
@@ -17,6 +18,9 @@ const REQUEUE_PAUSE: Duration = Duration::from_secs(1);
 /// in place, so nothing overtakes it; such a wait holds a prefetch slot, and should add up to less
 /// than the broker's consumer timeout (30 minutes). Only a dead-lettered or parked message is
 /// passed. Attempts made in place are not stored, so a restart begins them again.
+///
+/// A message that [publishes](Outcome::and_publish) keeps its key's turn until that is confirmed. One
+/// whose publish is unroutable is held until it can be routed.
 ///
 /// Across replicas, declare the queue with a single active consumer. On a quorum queue two things
 /// still reorder: lowering the prefetch while messages that were handed back are waiting, and a
@@ -36,7 +40,7 @@ pub struct OrderByKeyLayer<K> {
 impl<K: Hash + Eq + Clone + Send + 'static> OrderByKeyLayer<K> {
     /// Orders by the key that `key_of` gives.
     pub fn new(key_of: impl Fn(&Message) -> K + Send + Sync + 'static) -> Self {
-        Self { key_of: Arc::new(key_of), queues: Queues::new(1) }
+        Self { key_of: Arc::new(key_of), queues: Queues::new() }
     }
 }
 
@@ -50,16 +54,18 @@ pub struct OrderByKey<S, K> {
 impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
     fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<S, K> {
         message.source().keep_order();
-        let (turn, inner) =
-            (self.layer.queues.join((self.layer.key_of)(&message)), self.inner.clone());
+        let turn = self.layer.queues.join((self.layer.key_of)(&message), 1);
+        let inner = self.inner.clone();
         async move {
+            message.mark_waiting();
             // A message gives up its turn unfinished only when it is withdrawn, and then so are its successors.
-            let _turn = tokio::select! {
+            let turn = tokio::select! {
                 biased;
                 () = message.withdrawn() => return Outcome::requeue(),
                 turn = turn => turn,
             };
-            run_in_place(inner, message).await
+            let outcome = run_in_place(inner, message.clone()).await;
+            if outcome.may_fall_back() { keep_turn(outcome, turn, message) } else { outcome }
         }
     }
 }
@@ -67,28 +73,52 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
 async fn run_in_place(inner: impl Stack + Clone, mut message: Message) -> Outcome {
     let first_attempt = message.envelope().attempt();
     loop {
-        let (outcome, attempt) =
-            (dispatch(inner.clone(), &message).await, message.envelope().attempt());
-        let Some(wait) = wait_before_it_returns(&outcome) else {
+        let attempt = message.envelope().attempt();
+        let plan = Plan::of(dispatch(inner.clone(), &message).await, &message);
+        let Some(wait) = plan.wait_in_place() else {
+            let outcome = plan.into_outcome();
             return if attempt == first_attempt { outcome } else { outcome.with_attempt(attempt) };
         };
-        message.rerun_as(attempt.saturating_add((outcome.verdict() == Verdict::Retry).into()));
+        become_the_copy(&mut message, plan);
+        message.mark_waiting();
         if tokio::time::timeout(wait, message.withdrawn()).await.is_ok() {
             return Outcome::requeue();
         }
     }
 }
 
-/// `None` if the outcome takes the message off its queue for good.
-fn wait_before_it_returns(outcome: &Outcome) -> Option<Duration> {
-    match (outcome.verdict(), outcome.destination()) {
-        (_, Some(&Destination::Rung(delay))) => Some(delay),
-        (Verdict::Defer, None) | (_, Some(Destination::Source)) => {
-            Some(outcome.delay().filter(|delay| !delay.is_zero()).unwrap_or(DEFER_PAUSE))
-        }
-        (Verdict::Requeue, None) => Some(REQUEUE_PAUSE),
-        _ => None,
+/// Makes `message` what would have come back through the queue.
+fn become_the_copy(message: &mut Message, plan: Plan) {
+    let Then::Republish(copy) = plan.then() else { return };
+    for (name, value) in &copy.header_edits {
+        let headers = &mut message.properties_mut().headers;
+        match value {
+            Some(value) => headers.insert(name, value.clone()),
+            None => headers.remove(name),
+        };
     }
+    if copy.purpose == Purpose::Retry {
+        message.rerun_as(message.envelope().attempt().saturating_add(1));
+    }
+}
+
+/// Keeps the turn until the delivery is settled. With no consumer, as in a test of the stack alone,
+/// that never happens, so it also ends when the outcome is dropped.
+fn keep_turn(outcome: Outcome, turn: impl Send + 'static, message: Message) -> Outcome {
+    let (lives_with_outcome, outcome_dropped) = oneshot::channel::<()>();
+    tokio::spawn(async move {
+        tokio::select! {
+            biased;
+            () = message.settled() => {}
+            _ = outcome_dropped => {}
+        }
+        drop(turn);
+    });
+    outcome.on_fallback(move |failure| {
+        let _kept = &lives_with_outcome;
+        // The stack has returned, so it cannot run in place, and a retry would lose its place.
+        if failure.is_dead_letter() || failure.is_final() { failure } else { Outcome::requeue() }
+    })
 }
 
 always_ready!([S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static] OrderByKey<S, K>);

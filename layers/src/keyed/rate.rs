@@ -12,11 +12,12 @@ use governor::{
     Quota, RateLimiter, clock::Clock, middleware::NoOpMiddleware, state::keyed::HashMapStateStore,
 };
 
-use super::{DEFAULT_PATIENCE, KeyOf};
+use super::KeyOf;
 use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
-    dispatch::{always_ready, dispatch},
+    dispatch::always_ready,
+    turns::{DEFAULT_PATIENCE, run_in_turn},
 };
 
 /// Starts at most so many messages of one key in a period, in this process.
@@ -78,8 +79,9 @@ impl<K: Hash + Eq + Clone + Send + 'static> RateLimitByKeyLayer<K> {
         Self { key_of: Arc::new(key_of), limiter: Arc::new(check), patience: DEFAULT_PATIENCE }
     }
 
-    /// How long a message waits for its turn; 100 ms by default. Longer means fewer trips through
-    /// the queue, and a longer wait for other keys behind a throttled one's backlog.
+    /// How long a message first waits for its turn; 100 ms by default. That doubles each time it is
+    /// deferred, up to 2 s. Longer means fewer trips through the queue, and a longer wait for other
+    /// keys behind this one's backlog.
     #[must_use]
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.patience = wait;
@@ -96,21 +98,15 @@ pub struct RateLimitByKey<S, K> {
 
 impl<S: Stack + Clone, K: Clone + Send + 'static> RateLimitByKey<S, K> {
     fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<S, K> {
-        let Self { inner, layer: RateLimitByKeyLayer { key_of, limiter, mut patience } } =
-            self.clone();
+        let Self { inner, layer: RateLimitByKeyLayer { key_of, limiter, patience } } = self.clone();
         async move {
             let key = key_of(&message);
-            while let Err(wait) = limiter(&key) {
-                let wait = wait.max(Duration::from_millis(1));
-                if wait > patience {
-                    return Outcome::defer().with_delay(patience);
+            let turn = async move {
+                while let Err(wait) = limiter(&key) {
+                    tokio::time::sleep(wait.max(Duration::from_millis(1))).await;
                 }
-                if tokio::time::timeout(wait, message.withdrawn()).await.is_ok() {
-                    return Outcome::requeue();
-                }
-                patience -= wait;
-            }
-            dispatch(inner, &message).await
+            };
+            run_in_turn(turn, patience, inner, &message).await
         }
     }
 }

@@ -82,15 +82,16 @@ impl MessageBuilder {
             source: self.source.unwrap_or_else(|| Source::new("test", 100, &Shutdown::new())),
             fallback_id: Default::default(),
             fallback_first_seen: Default::default(),
-            started: Default::default(),
-            settled: Default::default(),
+            progress: Default::default(),
+            expects_retries: Default::default(),
+            settlement: Default::default(),
         };
         Message {
             envelope: Envelope::new(Arc::new(delivery)),
             replaced_body: None,
             extensions: None,
-            is_husk: false,
-            inside_retry_layer: false,
+            is_stand_in: false,
+            is_provisional: false,
         }
     }
 }

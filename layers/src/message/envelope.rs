@@ -4,7 +4,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{Delivery, HeaderValue};
+use super::{Delivery, HeaderValue, Properties};
 use crate::format::{self, names};
 
 /// What a message says about itself: its id, type, attempt and first route.
@@ -13,20 +13,20 @@ use crate::format::{self, names};
 #[derive(Clone)]
 pub struct Envelope {
     pub(super) delivery: Arc<Delivery>,
+    pub(super) replaced_properties: Option<Arc<Properties>>,
     pub(super) attempt: u32,
 }
 
 impl Envelope {
     pub(super) fn new(delivery: Arc<Delivery>) -> Self {
-        let mut envelope = Self { delivery, attempt: 1 };
+        let mut envelope = Self { delivery, replaced_properties: None, attempt: 1 };
         envelope.attempt = envelope.count(names::ATTEMPT, 1);
         envelope
     }
 
     /// The `x-acemq-id` header, else the `message_id` property, else a new UUID that retries keep.
     pub fn id(&self) -> &str {
-        let property =
-            || self.delivery.properties.message_id.as_deref().filter(|id| !id.is_empty());
+        let property = || self.properties().message_id.as_deref().filter(|id| !id.is_empty());
         self.text(names::ID).or_else(property).unwrap_or_else(|| {
             self.delivery.fallback_id.get_or_init(|| uuid::Uuid::new_v4().to_string())
         })
@@ -99,8 +99,12 @@ impl Envelope {
         first.unwrap_or(&self.delivery.routing_key)
     }
 
+    pub(super) fn properties(&self) -> &Properties {
+        self.replaced_properties.as_deref().unwrap_or(&self.delivery.properties)
+    }
+
     pub(super) fn header(&self, name: &str) -> Option<&HeaderValue> {
-        self.delivery.properties.headers.get(name)
+        self.properties().headers.get(name)
     }
 
     fn text(&self, name: &str) -> Option<&str> {

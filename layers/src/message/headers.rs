@@ -1,9 +1,9 @@
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, ops::Index};
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::format::{binary, names::intern};
+use super::HeaderValue;
+use crate::format::names::intern;
 
 /// An AMQP field table: a message's headers, or a queue's arguments.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,16 @@ impl Headers {
     /// The value under `name`.
     pub fn get(&self, name: &str) -> Option<&HeaderValue> {
         self.0.get(name)
+    }
+
+    /// The value under `name`, to change.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut HeaderValue> {
+        self.0.get_mut(name)
+    }
+
+    /// Whether there is a value under `name`.
+    pub fn contains_key(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     /// Sets `name`, and returns the value that it had.
@@ -45,107 +55,83 @@ impl Headers {
         self.0.iter().map(|(name, value)| (&**name, value))
     }
 
+    /// The entries, sorted by name, with values to change.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&str, &mut HeaderValue)> {
+        self.0.iter_mut().map(|(name, value)| (&**name, value))
+    }
+
+    /// The names, sorted.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.iter().map(|(name, _)| name)
+    }
+
+    /// The values, sorted by name.
+    pub fn values(&self) -> impl Iterator<Item = &HeaderValue> {
+        self.0.values()
+    }
+
+    /// Removes every entry.
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// How many entries there are.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// Whether there are no entries.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 }
 
+impl<K: AsRef<str>, V: Into<HeaderValue>> Extend<(K, V)> for Headers {
+    fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, entries: I) {
+        for (name, value) in entries {
+            self.insert(name, value);
+        }
+    }
+}
+
 impl<K: AsRef<str>, V: Into<HeaderValue>> FromIterator<(K, V)> for Headers {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
-        Self(
-            entries
-                .into_iter()
-                .map(|(name, value)| (intern(name.as_ref()), value.into()))
-                .collect(),
-        )
+        let mut headers = Self::new();
+        headers.extend(entries);
+        headers
     }
 }
 
-/// A header's value. There is a variant for each type that RabbitMQ carries, so a message that is
-/// forwarded keeps its headers bit for bit.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the numbers are named for their types")]
-pub enum HeaderValue {
-    /// No value.
-    Void,
-    Bool(bool),
-    I8(i8),
-    U8(u8),
-    I16(i16),
-    U16(u16),
-    I32(i32),
-    U32(u32),
-    I64(i64),
-    F32(f32),
-    F64(f64),
-    /// `value` divided by ten to the power of `scale`.
-    Decimal {
-        scale: u8,
-        value: u32,
-    },
-    /// Seconds since the Unix epoch.
-    Timestamp(u64),
-    /// A long string, which AMQP does not require to be UTF-8.
-    String(#[serde(with = "binary")] Bytes),
-    /// A byte array.
-    Bytes(#[serde(with = "binary")] Bytes),
-    /// A list of values.
-    Array(Vec<HeaderValue>),
-    /// A nested table.
-    Table(Headers),
-}
-
-impl HeaderValue {
-    /// The text of a string or a byte array, if it is UTF-8.
-    pub fn as_str(&self) -> Option<&str> {
-        match self {
-            Self::String(bytes) | Self::Bytes(bytes) => std::str::from_utf8(bytes).ok(),
-            _ => None,
-        }
-    }
-
-    /// The value of an integer of any width, or of a decimal number in text.
-    pub fn as_i64(&self) -> Option<i64> {
-        match *self {
-            Self::I8(n) => Some(n.into()),
-            Self::U8(n) => Some(n.into()),
-            Self::I16(n) => Some(n.into()),
-            Self::U16(n) => Some(n.into()),
-            Self::I32(n) => Some(n.into()),
-            Self::U32(n) => Some(n.into()),
-            Self::I64(n) => Some(n),
-            _ => self.as_str()?.trim().parse().ok(),
-        }
+impl<K: AsRef<str>, V: Into<HeaderValue>, const N: usize> From<[(K, V); N]> for Headers {
+    fn from(entries: [(K, V); N]) -> Self {
+        Self::from_iter(entries)
     }
 }
 
-macro_rules! header_value_from {
-    ($($variant:ident($from:ty)),*) => {$(
-        impl From<$from> for HeaderValue {
-            fn from(value: $from) -> Self {
-                Self::$variant(value.into())
-            }
-        }
-    )*};
+/// Panics if there is no value under the name, as a map does.
+impl Index<&str> for Headers {
+    type Output = HeaderValue;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &HeaderValue {
+        &self.0[name]
+    }
 }
 
-header_value_from!(
-    Bool(bool),
-    I32(i32),
-    U32(u32),
-    I64(i64),
-    F64(f64),
-    String(String),
-    Bytes(Bytes),
-    Array(Vec<HeaderValue>),
-    Table(Headers)
-);
+impl<'a> IntoIterator for &'a Headers {
+    type Item = (&'a str, &'a HeaderValue);
+    type IntoIter = Box<dyn Iterator<Item = Self::Item> + Send + Sync + 'a>;
 
-impl From<&str> for HeaderValue {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.iter())
+    }
+}
+
+impl IntoIterator for Headers {
+    type Item = (String, HeaderValue);
+    type IntoIter = Box<dyn Iterator<Item = Self::Item> + Send + Sync>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.0.into_iter().map(|(name, value)| (name.into_owned(), value)))
     }
 }

@@ -2,15 +2,17 @@
 
 mod builder;
 mod envelope;
+mod header_value;
 mod headers;
+mod progress;
 mod properties;
-pub(crate) mod source;
+mod source;
 
 use std::{
     fmt,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU8},
     },
     time::SystemTime,
 };
@@ -19,14 +21,16 @@ use bytes::Bytes;
 use http::Extensions;
 use tokio::sync::SetOnce;
 
+pub(crate) use self::progress::Progress;
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,
-    headers::{HeaderValue, Headers},
+    header_value::HeaderValue,
+    headers::Headers,
     properties::Properties,
     source::{Degradation, Source},
 };
-use crate::format::names;
+use crate::{format::names, settle::Settlement};
 
 /// One delivery: the request of a stack. A clone shares the body and the properties.
 ///
@@ -40,8 +44,8 @@ pub struct Message {
     envelope: Envelope,
     replaced_body: Option<Arc<Bytes>>,
     extensions: Option<Arc<Extensions>>,
-    is_husk: bool,
-    pub(crate) inside_retry_layer: bool,
+    is_stand_in: bool,
+    is_provisional: bool,
 }
 
 /// The delivery as it arrived, which is what the consumer forwards.
@@ -54,8 +58,10 @@ struct Delivery {
     source: Source,
     fallback_id: OnceLock<String>,
     fallback_first_seen: OnceLock<SystemTime>,
-    started: AtomicBool,
-    settled: SetOnce<()>,
+    /// A [`Progress`].
+    progress: AtomicU8,
+    expects_retries: AtomicBool,
+    settlement: SetOnce<Settlement>,
 }
 
 impl Message {
@@ -83,7 +89,7 @@ impl Message {
     /// Readies the message for another run in place: the services further in see this attempt, and
     /// it counts as not yet [started](Self::try_start).
     pub fn rerun_as(&mut self, attempt: u32) {
-        self.delivery().started.store(false, Ordering::Release);
+        self.mark_unstarted();
         self.envelope.attempt = attempt.max(1);
     }
 
@@ -97,9 +103,17 @@ impl Message {
         self.properties().headers.iter().filter(|(name, _)| !names::is_reserved(name))
     }
 
-    /// The AMQP properties as they arrived.
+    /// The AMQP properties: as they arrived, unless a layer further out has changed them.
     pub fn properties(&self) -> &Properties {
-        &self.delivery().properties
+        self.envelope.properties()
+    }
+
+    /// Changes the headers and properties for the services further in, whose
+    /// [envelope](Self::envelope) follows them in all but the attempt. A retried, dead-lettered or
+    /// parked copy still has those that arrived.
+    pub fn properties_mut(&mut self) -> &mut Properties {
+        let Envelope { delivery, replaced_properties, .. } = &mut self.envelope;
+        Arc::make_mut(replaced_properties.get_or_insert_with(|| delivery.properties.clone().into()))
     }
 
     /// Whether the broker has delivered this copy before.
@@ -126,60 +140,6 @@ impl Message {
     /// The consumer: its queue, prefetch and shutdown.
     pub fn source(&self) -> &Source {
         &self.delivery().source
-    }
-
-    /// Claims the start of the work on this message. If this is false, the drain has begun or the
-    /// delivery's channel is gone, and the answer should be [`Outcome::requeue`](crate::Outcome::requeue).
-    ///
-    /// [`handler`](crate::handler()) calls this. Call it in a service of your own that ends a stack:
-    /// once one message of a consumer has been started this way, a timeout on a message that has
-    /// not counts as queueing, and costs no attempt.
-    #[must_use]
-    pub fn try_start(&self) -> bool {
-        self.source().marks_starts().set();
-        let may_start = !self.is_withdrawn();
-        if may_start {
-            self.delivery().started.store(true, Ordering::Release);
-        }
-        may_start
-    }
-
-    /// Whether work on this message should no longer begin: the drain has, or it is [settled](Self::settled).
-    pub fn is_withdrawn(&self) -> bool {
-        self.is_husk
-            || self.delivery().settled.initialized()
-            || self.source().shutdown().is_draining()
-    }
-
-    /// Resolves when [`is_withdrawn`](Self::is_withdrawn) turns true. A layer that waits before it
-    /// calls the inner service should also wait on this. Dropping it has no effect.
-    pub async fn withdrawn(&self) {
-        tokio::select! {
-            biased;
-            () = self.source().shutdown().draining() => {}
-            () = self.settled() => {}
-        }
-    }
-
-    /// Resolves when the consumer is done with this delivery: it was acked or handed back, or its
-    /// channel died and the broker has it again. Dropping it has no effect.
-    pub async fn settled(&self) {
-        self.delivery().settled.wait().await;
-    }
-
-    /// The message with no body, and withdrawn.
-    pub(crate) fn into_husk(mut self) -> Self {
-        self.set_body(Bytes::new());
-        self.is_husk = true;
-        self
-    }
-
-    pub(crate) fn mark_settled(&self) {
-        let _ = self.delivery().settled.set(());
-    }
-
-    pub(crate) fn has_started(&self) -> bool {
-        self.delivery().started.load(Ordering::Acquire)
     }
 
     fn delivery(&self) -> &Delivery {

@@ -15,33 +15,30 @@ pub struct Source(Arc<Inner>);
 struct Inner {
     queue: String,
     prefetch: u16,
+    subscriptions: usize,
     shutdown: Shutdown,
-    ordered: Latch,
-    marks_starts: Latch,
-    has_retry_layer: Latch,
+    is_ordered: AtomicBool,
     degradations: Mutex<Vec<Weak<str>>>,
 }
 
 impl Source {
     /// A source for messages that a test builds.
     pub fn new(queue: impl Into<String>, prefetch: u16, shutdown: &Shutdown) -> Self {
-        Self::of_stack(queue.into(), prefetch, shutdown, Latch::default())
+        Self::in_group(queue.into(), prefetch, 1, shutdown.clone())
     }
 
-    /// Consumers that run clones of one stack share `marks_starts`.
-    pub(crate) fn of_stack(
+    pub(crate) fn in_group(
         queue: String,
         prefetch: u16,
-        shutdown: &Shutdown,
-        marks_starts: Latch,
+        subscriptions: usize,
+        shutdown: Shutdown,
     ) -> Self {
         Self(Arc::new(Inner {
             queue,
             prefetch,
-            shutdown: shutdown.clone(),
-            ordered: Latch::default(),
-            marks_starts,
-            has_retry_layer: Latch::default(),
+            subscriptions,
+            shutdown,
+            is_ordered: AtomicBool::new(false),
             degradations: Mutex::default(),
         }))
     }
@@ -56,6 +53,12 @@ impl Source {
         self.0.prefetch
     }
 
+    /// How many deliveries the consumer and the rest of its group may hold at once. They run clones
+    /// of one stack, so this is what a layer that shares state among its clones can be given.
+    pub fn group_prefetch(&self) -> usize {
+        usize::from(self.0.prefetch).saturating_mul(self.0.subscriptions)
+    }
+
     /// The consumer's shutdown. It follows the shared one; triggering it stops this consumer alone.
     pub fn shutdown(&self) -> &Shutdown {
         &self.0.shutdown
@@ -66,12 +69,15 @@ impl Source {
     /// It then never pauses, stays subscribed until the end of the drain, and hands deliveries
     /// back all at once, in order, by closing its channel.
     pub fn keep_order(&self) {
-        self.0.ordered.set();
+        // This runs for every message, and a write would bounce the cache line between cores.
+        if !self.is_ordered() {
+            self.0.is_ordered.store(true, Relaxed);
+        }
     }
 
     /// Whether a layer has called [`keep_order`](Self::keep_order).
     pub fn is_ordered(&self) -> bool {
-        self.0.ordered.get()
+        self.0.is_ordered.load(Relaxed)
     }
 
     /// Makes health report this consumer as degraded, with `reason`, until the guard is dropped.
@@ -88,15 +94,6 @@ impl Source {
         let degradations = self.0.degradations.lock();
         degradations.iter().filter_map(Weak::upgrade).map(|reason| reason.to_string()).collect()
     }
-
-    /// Set once the stack is known to end in a service that says when it starts a message.
-    pub(crate) fn marks_starts(&self) -> &Latch {
-        &self.0.marks_starts
-    }
-
-    pub(crate) fn has_retry_layer(&self) -> &Latch {
-        &self.0.has_retry_layer
-    }
 }
 
 /// Keeps a consumer degraded until it is dropped. See [`Source::degrade`].
@@ -104,21 +101,4 @@ impl Source {
 #[must_use = "the consumer is degraded only while this lives"]
 pub struct Degradation {
     _reason: Arc<str>,
-}
-
-/// A flag that is only ever set. Clones share it.
-#[derive(Clone, Debug, Default)]
-pub struct Latch(Arc<AtomicBool>);
-
-impl Latch {
-    pub(crate) fn get(&self) -> bool {
-        self.0.load(Relaxed)
-    }
-
-    /// Reads first: this runs for every message, and a write would bounce the cache line.
-    pub(crate) fn set(&self) {
-        if !self.get() {
-            self.0.store(true, Relaxed);
-        }
-    }
 }

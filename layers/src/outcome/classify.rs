@@ -1,7 +1,6 @@
 //! From errors and panics to verdicts, and to the words of a reason.
 
 use std::{
-    any::Any,
     error::Error,
     panic::{AssertUnwindSafe, catch_unwind},
 };
@@ -17,7 +16,16 @@ use super::{
     Outcome, Verdict,
     mark::{Mark, Marker},
 };
-use crate::Message;
+use crate::{
+    Message,
+    codec::JsonError,
+    format::{NO_REASON, names},
+    handler::Panicked,
+    message::Progress,
+};
+
+/// A service that marks no start looks like a queue, so a hang in one must not be deferred for ever.
+const MOST_DEFERRED_TIMEOUTS: u32 = 10;
 
 type DynError = dyn Error + 'static;
 
@@ -25,29 +33,31 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
     let mark =
         chain(&*error).find_map(|link| link.downcast_ref::<Marker>()).map(|marker| marker.mark);
     // The same errors can come out of a client that the handler called, and then it did run.
-    let never_ran = !message.has_started();
-    let has = |test: fn(&DynError) -> bool| never_ran && chain(&*error).any(test);
+    let progress = message.progress();
+    let before_the_start =
+        |test: fn(&DynError) -> bool| progress != Progress::Started && chain(&*error).any(test);
+    let buffer_failed = before_the_start(|link| link.is::<ServiceError>() || link.is::<Closed>());
+    let was_shed = before_the_start(|link| link.is::<Overloaded>());
+    let timed_out = before_the_start(|link| link.is::<Elapsed>());
 
-    let (verdict, delay) = match mark {
-        _ if has(|link| link.is::<ServiceError>() || link.is::<Closed>()) => {
-            (Verdict::Requeue, None)
-        }
-        Some(Mark::Fatal) => return Outcome::retry(error).into_fatal(),
+    let failure = Outcome::retry(error);
+    match mark {
+        _ if buffer_failed => failure.with_verdict(Verdict::Requeue),
+        Some(Mark::Fatal) => failure.into_fatal(),
         Some(Mark::Unreadable) => {
-            let reason = format!("could not be decoded: {}", describe(&*error));
-            return Outcome::park(error).with_reason(reason);
+            let reason = format!("could not be decoded: {}", failure.error_text());
+            failure.with_verdict(Verdict::Park).with_reason(reason)
         }
-        _ if message.source().shutdown().is_cancelled() => (Verdict::Requeue, None),
-        Some(Mark::RetryAfter(delay)) => (Verdict::Retry, Some(delay)),
-        None if has(|link| link.is::<Overloaded>()) => (Verdict::Defer, None),
-        None if message.source().marks_starts().get() && has(|link| link.is::<Elapsed>()) => {
-            (Verdict::Defer, None)
+        _ if message.source().shutdown().is_cancelled() => failure.with_verdict(Verdict::Requeue),
+        Some(Mark::RetryAfter(delay)) => failure.with_delay(delay),
+        None if was_shed || (timed_out && progress == Progress::Waiting) => {
+            failure.with_verdict(Verdict::Defer)
         }
-        None => (Verdict::Retry, None),
-    };
-    let mut outcome = Outcome::retry(error).with_verdict(verdict);
-    outcome.detail_mut().delay = delay;
-    outcome
+        None if timed_out && message.deferred_timeouts() < MOST_DEFERRED_TIMEOUTS => failure
+            .with_verdict(Verdict::Defer)
+            .with_header(names::TIMEOUTS, i64::from(message.deferred_timeouts()) + 1),
+        None => failure,
+    }
 }
 
 /// An error and its sources. Bounded, since nothing stops a chain from being a loop.
@@ -57,27 +67,24 @@ pub(crate) fn chain(error: &DynError) -> impl Iterator<Item = &DynError> {
 
 /// An error's text, followed by that of each source that adds something.
 pub fn describe(error: &DynError) -> String {
+    // serde's own text quotes the body, and the `JsonError` above it has said the rest.
+    let shown = chain(error).scan(false, |is_hidden, link| {
+        (!std::mem::replace(is_hidden, link.is::<JsonError>())).then_some(link)
+    });
     let joined = || {
-        chain(error).map(ToString::to_string).reduce(|text, link| {
+        shown.map(ToString::to_string).reduce(|text, link| {
             if text.contains(&link) { text } else { format!("{text}: {link}") }
         })
     };
     let text = catch_unwind(AssertUnwindSafe(joined)).ok().flatten();
-    text.filter(|text| !text.is_empty()).unwrap_or_else(|| super::NO_REASON.to_owned())
+    text.filter(|text| !text.is_empty()).unwrap_or_else(|| NO_REASON.to_owned())
 }
 
-/// Runs `f`, and turns a panic into an error with the panic's text, as the library does around
+/// Runs `f`, and turns a panic into a [`Panicked`] error, as the library does around
 /// handlers. For a service that runs its user's code outside the message's own future.
 ///
 /// # Errors
 /// If `f` panics.
 pub fn catch_panic<T>(f: impl FnOnce() -> T) -> Result<T, BoxError> {
-    catch_unwind(AssertUnwindSafe(f)).map_err(panic_error)
-}
-
-/// A caught panic as an error.
-pub fn panic_error(payload: Box<dyn Any + Send>) -> BoxError {
-    let text = payload.downcast_ref::<&str>().copied();
-    let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
-    format!("panicked: {}", text.unwrap_or(super::NO_REASON)).into()
+    catch_unwind(AssertUnwindSafe(f)).map_err(|payload| Panicked::new(payload).into())
 }

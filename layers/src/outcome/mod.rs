@@ -1,16 +1,25 @@
 //! The response: what should become of a delivery.
 
 pub(crate) mod classify;
+mod follow_up;
 mod mark;
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
+use http::Extensions;
+use serde::{Deserialize, Serialize};
 use tower::BoxError;
 
+use self::follow_up::FollowUps;
 pub use self::mark::{MarkedError, fatal, retry_after, unreadable};
-use crate::{HeaderValue, Message, dead_letter::DeadLetterLayer, format::names};
-
-const NO_REASON: &str = "no reason given";
+use crate::{
+    HeaderValue, Message,
+    format::{NO_REASON, names},
+};
 
 /// What happened to a message, in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +41,8 @@ pub enum Verdict {
 }
 
 /// Where a message is forwarded. The consumer resolves it, so one stack can serve several queues.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Destination {
     /// The back of the queue that it came from.
@@ -73,15 +83,17 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Detail {
+struct Detail {
     error: Option<Arc<dyn Error + Send + Sync>>,
     reason: Option<String>,
     delay: Option<Duration>,
     destination: Option<Destination>,
     header_edits: Vec<(String, Option<HeaderValue>)>,
-    pub(crate) fatal: bool,
-    /// A dead-letter layer inside a retry layer, which runs if that one gives up.
-    pub(crate) pending_dead_letter: Option<DeadLetterLayer>,
+    least_wait: Option<Duration>,
+    is_fatal: bool,
+    is_final: bool,
+    extensions: Extensions,
+    follow_ups: FollowUps,
 }
 
 impl Outcome {
@@ -95,7 +107,8 @@ impl Outcome {
         Self::ack().with_verdict(Verdict::Retry).with_error(error)
     }
 
-    /// Not now. The pause is 100 ms unless [set](Self::with_delay).
+    /// Not now. Unless it is [set](Self::with_delay), the pause is 100 ms, and doubles each time in
+    /// a row that the message is deferred, up to 2 s.
     pub fn defer() -> Self {
         Self::ack().with_verdict(Verdict::Defer)
     }
@@ -121,7 +134,7 @@ impl Outcome {
     /// |---|---|
     /// | marked [`fatal`] | `Reject` |
     /// | marked [`unreadable`] | `Park` |
-    /// | tower's `Overloaded` or `Elapsed`, before the handler started | `Defer` |
+    /// | tower's `Overloaded` or `Elapsed`, before the work [started](Message::try_start) | `Defer` |
     /// | a failed or closed `Buffer`; any other once shutdown has cancelled the handler | `Requeue` |
     /// | any other | `Retry` |
     pub fn from_result<T, E>(result: Result<T, E>, message: &Message) -> Self
@@ -143,6 +156,12 @@ impl Outcome {
     }
 
     /// The first error of type `E` among the error and its sources.
+    ///
+    /// A wrapper hides the type of the error inside it, unless its `source()` gives that error. An
+    /// `anyhow::Error` that a handler, a batch or a `from_fn` returns is unwrapped for you. These still
+    /// hide one: `eyre`, thiserror's `#[error(transparent)]`, and an `anyhow::Error` that your code
+    /// has boxed, with `?` or by passing it to [`fatal`] or [`Outcome::retry`]. Pass that through
+    /// [`box_error`](crate::handler::box_error) first.
     pub fn find_error<E: Error + 'static>(&self) -> Option<&E> {
         classify::chain(self.error()?).find_map(|link| link.downcast_ref())
     }
@@ -163,7 +182,7 @@ impl Outcome {
         edits.map(|(name, value)| (name.as_str(), value.as_ref()))
     }
 
-    /// Whether the message failed and will not come back: rejected, or retried with no way home.
+    /// Whether the message failed and will not come back: rejected, or retried with no way back.
     pub fn is_dead_letter(&self) -> bool {
         match self.verdict {
             Verdict::Reject => true,
@@ -191,8 +210,53 @@ impl Outcome {
         }
     }
 
-    /// Changes the verdict, and keeps the rest.
+    /// The error's text, followed by that of each source that adds something.
+    pub fn error_text(&self) -> String {
+        self.error().map_or_else(|| NO_REASON.to_owned(), |error| classify::describe(error))
+    }
+
+    /// Whether it was rejected for an error that no retry will cure, as one marked [`fatal`] is.
+    pub fn is_fatal(&self) -> bool {
+        self.verdict == Verdict::Reject && self.detail.as_ref().is_some_and(|it| it.is_fatal)
+    }
+
+    /// Whether the message failed, and no retry layer further out should give it another attempt:
+    /// it was rejected or parked, or a retry layer has [given up](Self::into_final) on it.
+    pub fn is_final(&self) -> bool {
+        match self.verdict {
+            Verdict::Reject | Verdict::Park => true,
+            Verdict::Retry => {
+                self.is_dead_letter() && self.detail.as_ref().is_some_and(|it| it.is_final)
+            }
+            _ => false,
+        }
+    }
+
+    /// The time before which the message must not run again, counted from now.
+    pub fn least_wait(&self) -> Option<Duration> {
+        self.detail.as_ref()?.least_wait
+    }
+
+    /// The notes, one of each type, that layers further in have left for those further out.
+    pub fn extensions(&self) -> &Extensions {
+        static NONE: LazyLock<Extensions> = LazyLock::new(Extensions::new);
+        self.detail.as_ref().map_or_else(|| &*NONE, |detail| &detail.extensions)
+    }
+
+    /// The [notes](Self::extensions), to change. The consumer does not read them.
+    pub fn extensions_mut(&mut self) -> &mut Extensions {
+        &mut self.detail_mut().extensions
+    }
+
+    /// Changes the verdict, and keeps the rest. Only what depended on a success is dropped when an
+    /// ack becomes anything else: its [publishes](Self::and_publish) and its [work before the ack](Self::before_ack).
     pub fn with_verdict(mut self, verdict: Verdict) -> Self {
+        if self.verdict == Verdict::Ack
+            && verdict != Verdict::Ack
+            && let Some(detail) = &mut self.detail
+        {
+            detail.follow_ups = FollowUps::default();
+        }
         self.verdict = verdict;
         self
     }
@@ -211,13 +275,39 @@ impl Outcome {
 
     /// Sets the wait before the forward. On a retry it replaces the policy's wait.
     pub fn with_delay(mut self, delay: Duration) -> Self {
-        self.detail_mut().delay = Some(delay);
+        let detail = self.detail_mut();
+        detail.delay = Some(delay);
+        detail.least_wait = None;
+        self
+    }
+
+    /// Clears the [delay](Self::delay), and with it any [least wait](Self::least_wait).
+    pub fn without_delay(mut self) -> Self {
+        if let Some(detail) = &mut self.detail {
+            detail.delay = None;
+            detail.least_wait = None;
+        }
+        self
+    }
+
+    /// Keeps a message that goes to a rung, or back to its queue, from running again before `wait`
+    /// has passed. If it arrives early, the consumer sends it round again at no cost in attempts.
+    pub fn with_least_wait(mut self, wait: Duration) -> Self {
+        self.detail_mut().least_wait = Some(wait);
         self
     }
 
     /// Sets where the message is forwarded. It is acked once the broker has confirmed the copy.
     pub fn with_destination(mut self, destination: Destination) -> Self {
         self.detail_mut().destination = Some(destination);
+        self
+    }
+
+    /// Clears the [destination](Self::destination), so that the verdict decides again.
+    pub fn without_destination(mut self) -> Self {
+        if let Some(detail) = &mut self.detail {
+            detail.destination = None;
+        }
         self
     }
 
@@ -238,26 +328,19 @@ impl Outcome {
         self.with_header(names::ATTEMPT, i32::try_from(attempt).unwrap_or(i32::MAX))
     }
 
-    pub(crate) fn into_fatal(mut self) -> Self {
-        self.detail_mut().fatal = true;
+    /// Rejects the message as if its error were marked [`fatal`].
+    pub fn into_fatal(mut self) -> Self {
+        self.detail_mut().is_fatal = true;
         self.with_verdict(Verdict::Reject)
     }
 
-    /// The rung does the waiting, so the consumer does none.
-    pub(crate) fn on_rung(mut self, delay: Duration) -> Self {
-        self.detail_mut().delay = None;
-        self.with_destination(Destination::Rung(delay))
+    /// Gives up on a failed message, so that no retry layer further out tries it again.
+    pub fn into_final(mut self) -> Self {
+        self.detail_mut().is_final = true;
+        self
     }
 
-    pub(crate) fn is_fatal(&self) -> bool {
-        self.detail.as_ref().is_some_and(|detail| detail.fatal)
-    }
-
-    pub(crate) fn error_text(&self) -> String {
-        self.error().map_or_else(|| NO_REASON.to_owned(), |error| classify::describe(error))
-    }
-
-    pub(crate) fn detail_mut(&mut self) -> &mut Detail {
+    fn detail_mut(&mut self) -> &mut Detail {
         self.detail.get_or_insert_default()
     }
 }

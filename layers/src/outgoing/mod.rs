@@ -5,6 +5,7 @@ mod error;
 use std::time::Duration;
 
 use bytes::Bytes;
+use uuid::Uuid;
 
 pub use self::error::{PublishError, PublishErrorKind};
 use crate::{
@@ -31,6 +32,8 @@ pub struct Outgoing {
     properties: Properties,
     body: Bytes,
     is_mandatory: bool,
+    /// The random id that it was made with. `None` for a raw message.
+    default_id: Option<Uuid>,
     mistake: Option<PublishError>,
 }
 
@@ -65,7 +68,8 @@ impl Outgoing {
         properties.headers.insert(names::ATTEMPT, 1);
         properties.headers.insert(names::FIRST_SEEN, epoch_millis(now()));
 
-        let mut this = this.id(uuid::Uuid::new_v4());
+        let default_id = Uuid::new_v4();
+        let mut this = Self { default_id: Some(default_id), ..this.id(default_id) };
         if let Ok(cause) = CURRENT.try_with(Message::clone) {
             this = this.caused_by(&cause);
         }
@@ -87,6 +91,7 @@ impl Outgoing {
             properties,
             body: body.into(),
             is_mandatory: true,
+            default_id: None,
             mistake: None,
         }
     }
@@ -210,6 +215,40 @@ impl Outgoing {
         self.mistake.map_or(Ok(()), Err)?;
         limits::check(&self.exchange, &self.routing_key, &self.properties, usize::MAX)?;
         Ok((self.exchange, self.routing_key, self.properties, self.body))
+    }
+
+    /// Makes it the same message in every run of `cause`. `place` tells it from the others of that run.
+    pub(crate) fn derived_from(mut self, cause: &Message, place: &str) -> Self {
+        // A raw message has no envelope to fill in.
+        let Some(default_id) = self.default_id.take() else { return self };
+        let headers = &self.properties.headers;
+        let has_default_id =
+            headers.get(names::ID).and_then(HeaderValue::as_str) == Some(&default_id.to_string());
+        let chosen_correlation = headers
+            .get(names::CORRELATION)
+            .filter(|&correlation| Some(correlation) != headers.get(names::ID))
+            .cloned();
+
+        // A batch function runs outside any one message's task, so it could not know the cause.
+        if !headers.contains_key(names::CAUSATION) {
+            self = self.caused_by(cause);
+            if let Some(correlation) = chosen_correlation {
+                self = self.set(names::CORRELATION, correlation);
+            }
+        }
+        if !has_default_id {
+            return self;
+        }
+        // Two queues may each get the same message, and what they publish must not look alike.
+        let parts = [
+            cause.source().queue(),
+            cause.envelope().id(),
+            place,
+            &self.exchange,
+            &self.routing_key,
+        ];
+        let id = parts.iter().fold(Uuid::nil(), |id, part| Uuid::new_v5(&id, part.as_bytes()));
+        self.id(id)
     }
 
     fn set(mut self, name: &str, value: impl Into<HeaderValue>) -> Self {

@@ -11,23 +11,33 @@
 
 mod policy;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use pin_project::pin_project;
+use tower::{BoxError, Layer, Service};
 
 pub use self::policy::RetryPolicy;
 use crate::{
     Destination, Message, Outcome, Verdict,
-    decide::{Decide, deciding_service},
+    accessors::{accessors, opaque_debug},
+    decide::{Decide, Deciding},
 };
-
-/// The longest that a handler's own wait holds a delivery: half of RabbitMQ's consumer timeout.
-const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
 
 /// Gives a failed message its next attempt, or lets it fall to the dead-letter queue with the reason.
 ///
 /// A wait that the handler asked for ([`retry_after`](crate::retry_after), or a long
 /// [`Outcome::defer`]) is kept as it is under the policy's threshold. From there on it is rounded
-/// up to one of the policy's rungs, or down to the longest, so that computed waits make no new
-/// queues. With no rungs it is held in the consumer, for 15 minutes at most.
+/// up to one of the policy's rungs, so that computed waits make no new queues. If it is longer than
+/// the longest rung, the message takes that rung as often as it needs to, at the cost of one
+/// attempt. With no rungs it is held in the consumer.
+///
+/// When retry layers are nested, as with a route that has a policy of its own, the innermost decides.
 #[derive(Clone)]
 pub struct RetryRungLayer(Arc<Config>);
 
@@ -70,7 +80,7 @@ impl RetryRungLayer {
         }
         match (outcome.delay(), policy.rung_for(delay)) {
             (Some(own), _) => self.own_wait(outcome, own),
-            (None, Some(rung)) => outcome.on_rung(rung),
+            (None, Some(rung)) => outcome.with_destination(Destination::Rung(rung)),
             (None, None) => outcome
                 .with_delay(policy.jittered(delay, fastrand::f64()))
                 .with_destination(Destination::Source),
@@ -78,39 +88,34 @@ impl RetryRungLayer {
     }
 
     fn own_wait(&self, outcome: Outcome, delay: Duration) -> Outcome {
-        match self.0.policy.rung_for(delay) {
-            Some(rung) => outcome.on_rung(rung),
-            None => {
-                outcome.with_delay(delay.min(LONGEST_HOLD)).with_destination(Destination::Source)
-            }
-        }
+        let outcome = match self.0.policy.rung_for(delay) {
+            // The rung does the waiting, so the consumer does none.
+            Some(rung) => outcome.without_delay().with_destination(Destination::Rung(rung)),
+            None => outcome.with_destination(Destination::Source),
+        };
+        outcome.with_least_wait(delay)
     }
 }
 
 fn give_up(outcome: Outcome, why: fmt::Arguments<'_>) -> Outcome {
     let reason = format!("{why}: {}", outcome.error_text());
-    outcome.with_reason(reason)
+    outcome.with_reason(reason).into_final()
 }
 
 impl Decide for RetryRungLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        message.source().has_retry_layer().set();
-        message.inside_retry_layer = true;
+        message.expect_retries();
+        message.mark_provisional();
         None
     }
 
     fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
-        match (outcome.verdict(), outcome.destination(), outcome.delay()) {
-            (Verdict::Retry, None, _) => {
-                let mut outcome = self.retry(outcome, message);
-                match outcome.detail_mut().pending_dead_letter.take() {
-                    Some(dead_letter) => dead_letter.after(outcome, message),
-                    None => outcome,
-                }
-            }
+        let outcome = match (outcome.verdict(), outcome.destination(), outcome.delay()) {
+            (Verdict::Retry, None, _) if !outcome.is_final() => self.retry(outcome, message),
             (Verdict::Defer, None, Some(delay)) => self.own_wait(outcome, delay),
             _ => outcome,
-        }
+        };
+        outcome.apply_postponed(message)
     }
 }
 
@@ -120,4 +125,53 @@ impl fmt::Debug for RetryRungLayer {
     }
 }
 
-deciding_service!(RetryRungLayer, RetryRung);
+impl<S> Layer<S> for RetryRungLayer {
+    type Service = RetryRung<S>;
+
+    fn layer(&self, inner: S) -> RetryRung<S> {
+        RetryRung { inner, layer: self.clone() }
+    }
+}
+
+/// The service of [`RetryRungLayer`].
+#[derive(Clone, Debug)]
+pub struct RetryRung<S> {
+    inner: S,
+    layer: RetryRungLayer,
+}
+
+accessors!(RetryRung);
+
+impl<S> Service<Message> for RetryRung<S>
+where
+    S: Service<Message, Response: Into<Outcome>, Error: Into<BoxError>>,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture(Deciding::call(&mut self.inner, &self.layer, message))
+    }
+}
+
+/// The future of [`RetryRung`].
+#[pin_project]
+pub struct ResponseFuture<F>(#[pin] Deciding<F, RetryRungLayer>);
+
+opaque_debug!(ResponseFuture<F>);
+
+impl<F, T: Into<Outcome>, E: Into<BoxError>> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+{
+    type Output = Result<Outcome, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().0.poll(cx)
+    }
+}

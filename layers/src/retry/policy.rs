@@ -1,7 +1,6 @@
 use std::time::Duration;
 
-/// No wait is longer. RabbitMQ refuses a time to live of over ten years.
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+use crate::format::limits::LONGEST_WAIT;
 
 /// How often a message is tried, and how long it waits in between.
 ///
@@ -105,7 +104,8 @@ impl RetryPolicy {
         std::iter::successors(first, |&rung| self.first_wait_from(rung + Duration::from_millis(1)))
     }
 
-    /// The rung for a wait at or over the threshold: the next one up, else the longest there is.
+    /// The rung for a wait at or over the threshold: the next one up, else the longest there is,
+    /// which the message then takes more than once.
     pub(super) fn rung_for(&self, delay: Duration) -> Option<Duration> {
         let threshold = self.threshold.filter(|&threshold| delay >= threshold)?;
         let longest = || self.rungs().next().map(|_| self.wait(self.max_attempts - 1));

@@ -1,23 +1,25 @@
 //! One queue, several kinds of message.
 
-use std::{sync::Arc, time::Duration};
+mod with_state;
 
-use tokio::sync::Semaphore;
+use std::{error::Error, fmt, sync::Arc};
+
 use tower::{BoxError, ServiceExt, util::BoxCloneService};
 
+pub use self::with_state::RouterWithState;
 use crate::{
     Message, Outcome, Stack,
-    dispatch::{always_ready, dispatch},
+    dispatch::always_ready,
     format::topic_matches,
+    handler::box_error,
+    turns::{DEFAULT_PATIENCE, Queues, run_in_turn},
 };
 
-/// How long a message waits for its busy route before it goes to the back of the queue.
-const PATIENCE: Duration = Duration::from_millis(100);
-
-/// Sends each message to the first route that matches it, and parks one that none does.
+/// Sends each message to the first route that matches it, and parks one that none does, as [`NoRoute`].
 ///
 /// A route is any stack, so it can have layers of its own. The router is always ready. A route
-/// takes at most half the prefetch; past that its messages are deferred, so it stalls no other.
+/// takes at most half the prefetch, or half of a whole group's; past that its messages are deferred,
+/// so it stalls no other.
 ///
 /// ```
 /// # use tower::ServiceBuilder;
@@ -43,19 +45,43 @@ enum Matcher {
     Key(Arc<str>),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Route {
     service: BoxCloneService<Message, Outcome, BoxError>,
-    /// Sized by the first message, which is when the prefetch is known.
-    slots: Arc<std::sync::OnceLock<Semaphore>>,
+    /// By queue, since each has a prefetch of its own; or under `None` for a cap that all share.
+    slots: Arc<Queues<Option<String>>>,
 }
 
 impl Route {
     fn new(stack: impl Stack + Clone) -> Self {
-        let service = BoxCloneService::new(stack.map_response(Into::into).map_err(Into::into));
-        Self { service, slots: Arc::default() }
+        let service = BoxCloneService::new(stack.map_response(Into::into).map_err(box_error));
+        Self { service, slots: Queues::new() }
     }
 }
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Route").finish_non_exhaustive()
+    }
+}
+
+/// No route matched a message. [`Outcome::find_error`] finds it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NoRoute {
+    /// The message's [type](crate::Envelope::message_type).
+    pub message_type: String,
+    /// Its [first routing key](crate::Envelope::routing_key).
+    pub routing_key: String,
+}
+
+impl fmt::Display for NoRoute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "no route for type {:?} or key {:?}", self.message_type, self.routing_key)
+    }
+}
+
+impl Error for NoRoute {}
 
 impl Router {
     /// A router with no routes.
@@ -95,23 +121,23 @@ impl Router {
             Matcher::Key(pattern) => topic_matches(pattern, envelope.routing_key()),
         });
         let route = matching.map(|(_, route)| route).or(self.fallback.as_ref()).cloned();
-        let cap = self.cap.unwrap_or(message.source().prefetch() / 2).max(1);
+        let cap = self.cap;
 
         async move {
             let Some(Route { service, slots }) = route else {
-                let envelope = message.envelope();
-                let reason = format!(
-                    "no route for type {:?} or key {:?}",
-                    envelope.message_type(),
-                    envelope.routing_key()
-                );
-                return Outcome::park(reason.clone()).with_reason(reason);
+                let error = NoRoute {
+                    message_type: message.envelope().message_type().to_owned(),
+                    routing_key: message.envelope().routing_key().to_owned(),
+                };
+                let reason = error.to_string();
+                return Outcome::park(error).with_reason(reason);
             };
-            let slots = slots.get_or_init(|| Semaphore::new(cap.into()));
-            match tokio::time::timeout(PATIENCE, slots.acquire()).await {
-                Ok(_slot) => dispatch(service, &message).await,
-                Err(_) => Outcome::defer().with_delay(Duration::ZERO),
-            }
+            let source = message.source();
+            let turn = match cap {
+                Some(cap) => slots.join(None, cap.into()),
+                None => slots.join(Some(source.queue().to_owned()), source.group_prefetch() / 2),
+            };
+            run_in_turn(turn, DEFAULT_PATIENCE, service, &message).await
         }
     }
 }

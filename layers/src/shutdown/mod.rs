@@ -22,11 +22,12 @@ use crate::driver::background;
 const GRACE: Duration = Duration::from_millis(500);
 /// After the grace, how long the last forwards have to be confirmed.
 const LAST_FORWARDS: Duration = Duration::from_secs(2);
-/// After that, how long a channel has to close.
+/// After the last forwards, how long a channel has to close.
 pub const CHANNEL_CLOSE: Duration = Duration::from_secs(2);
 
 /// The moments of a shutdown, in order.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Stage {
     /// Readiness turns false.
     Triggered,

@@ -1,20 +1,13 @@
-use std::collections::HashSet;
-
 use metrics::{counter, gauge};
-
-/// Routing keys often hold ids. Routes past this many share the label `other`.
-const MOST_ROUTES: usize = 100;
+use tower_rabbitmq::format::ByRoute;
 
 #[derive(Default)]
-pub(super) struct Metrics(HashSet<(String, String)>);
+pub(super) struct Metrics(ByRoute<(String, String)>);
 
 impl Metrics {
     pub(super) fn count(&mut self, route: (String, String), published: bool, lag_seconds: f64) {
-        if self.0.len() < MOST_ROUTES {
-            self.0.insert(route.clone());
-        }
-        let (exchange, key) =
-            if self.0.contains(&route) { route } else { ("other".to_owned(), "other".to_owned()) };
+        let labels = |exchange: &str, key: &str| (exchange.to_owned(), key.to_owned());
+        let (exchange, key) = self.0.get(&route.0, &route.1, labels);
         let outcome = if published { "published" } else { "failed" };
         gauge!("acemq.outbox.lag", "exchange" => exchange.clone(), "routing.key" => key.clone())
             .set(lag_seconds);

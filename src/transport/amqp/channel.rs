@@ -20,7 +20,7 @@ use super::{
     multiplexer::{Batch, ConsumerKey, Opened},
 };
 use crate::{
-    transport::{Channel, Event, SettleFrame},
+    transport::{Channel, ChannelEvent, SettleFrame},
     wire::Error,
 };
 
@@ -32,7 +32,7 @@ const LINGER: Duration = Duration::from_millis(250);
 pub(super) struct AmqpChannel {
     key: ConsumerKey,
     queue: String,
-    events: mpsc::UnboundedReceiver<Event>,
+    events: mpsc::UnboundedReceiver<ChannelEvent>,
     shared: Arc<Shared>,
     /// Whether a subscription was asked for, and its end has not been told.
     is_subscribed: bool,
@@ -87,13 +87,15 @@ impl Channel for AmqpChannel {
         }
     }
 
-    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<ChannelEvent> {
         let event = match ready!(self.events.poll_recv(cx)) {
             Some(event) => event,
-            None if self.is_subscribed => Event::Lost(Error::connection("the channel was closed")),
+            None if self.is_subscribed => {
+                ChannelEvent::Lost(Error::connection("the channel was closed"))
+            }
             None => return Poll::Pending,
         };
-        self.is_subscribed &= !matches!(event, Event::Cancelled | Event::Lost(_));
+        self.is_subscribed &= !matches!(event, ChannelEvent::Cancelled | ChannelEvent::Lost(_));
         Poll::Ready(event)
     }
 

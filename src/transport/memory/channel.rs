@@ -15,7 +15,7 @@ use super::{
     state::State,
 };
 use crate::{
-    transport::{Channel, Event, SettleFrame, Settlement},
+    transport::{Acknowledgement, Channel, ChannelEvent, SettleFrame},
     wire::Error,
 };
 
@@ -23,7 +23,7 @@ pub(super) struct ChannelState {
     pub(super) connection: u64,
     pub(super) queue: String,
     pub(super) unacked: BTreeMap<u64, Unacked>,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::UnboundedSender<ChannelEvent>,
     last_tag: u64,
     /// Prefetch is by subscription: tags up to here belong to earlier ones, and take no room.
     last_tag_before_subscribing: u64,
@@ -48,7 +48,7 @@ impl ChannelState {
         self.last_tag
     }
 
-    pub(super) fn send(&self, event: Event) {
+    pub(super) fn send(&self, event: ChannelEvent) {
         let _ = self.events.send(event);
     }
 }
@@ -76,14 +76,14 @@ impl State {
     }
 
     pub(super) fn close_channel(&mut self, id: u64, cause: CloseCause, error: Error) {
-        self.unsubscribe(id, Event::Lost(error));
+        self.unsubscribe(id, ChannelEvent::Lost(error));
         if let Some(channel) = self.channels.remove(&id) {
             self.record.add(|| BrokerEvent::ChannelClosed { channel: id, cause });
             self.requeue(&channel.queue, channel.unacked.into_values());
         }
     }
 
-    pub(super) fn unsubscribe(&mut self, id: u64, event: Event) {
+    pub(super) fn unsubscribe(&mut self, id: u64, event: ChannelEvent) {
         let Some(channel) = self.channels.get(&id) else { return };
         channel.send(event);
         if let Some(queue) = self.queues.get_mut(&channel.queue) {
@@ -99,13 +99,13 @@ impl State {
         match self.queue(&queue) {
             Ok(queue) => {
                 queue.consumers.push_back(id);
-                self.channels[&id].send(Event::Subscribed);
+                self.channels[&id].send(ChannelEvent::Subscribed);
             }
             Err(missing) => self.close_channel(id, CloseCause::MissingQueue, missing),
         }
     }
 
-    fn settle(&mut self, id: u64, SettleFrame { tag, multiple, settlement }: SettleFrame) {
+    fn settle(&mut self, id: u64, SettleFrame { tag, multiple, acknowledgement }: SettleFrame) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
         if !channel.unacked.contains_key(&tag) {
             self.unknown_tags += 1;
@@ -123,14 +123,14 @@ impl State {
         let settled: Vec<_> = tags.iter().filter_map(|tag| channel.unacked.remove(tag)).collect();
         for &Unacked { delivery, .. } in &settled {
             self.record.add(|| {
-                if settlement == Settlement::Requeue {
+                if acknowledgement == Acknowledgement::Requeue {
                     BrokerEvent::Requeued { delivery }
                 } else {
                     BrokerEvent::Acked { delivery }
                 }
             });
         }
-        if settlement == Settlement::Requeue {
+        if acknowledgement == Acknowledgement::Requeue {
             let queue = channel.queue.clone();
             self.requeue(&queue, settled);
         }
@@ -154,7 +154,7 @@ impl State {
 pub(super) struct MemoryChannel {
     broker: MemoryBroker,
     id: u64,
-    events: mpsc::UnboundedReceiver<Event>,
+    events: mpsc::UnboundedReceiver<ChannelEvent>,
 }
 
 impl Channel for MemoryChannel {
@@ -163,11 +163,11 @@ impl Channel for MemoryChannel {
     }
 
     fn cancel(&mut self) {
-        self.broker.change(|state| state.unsubscribe(self.id, Event::Cancelled));
+        self.broker.change(|state| state.unsubscribe(self.id, ChannelEvent::Cancelled));
     }
 
-    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
-        self.events.poll_recv(cx).map(|event| event.unwrap_or_else(|| Event::Lost(closed())))
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<ChannelEvent> {
+        self.events.poll_recv(cx).map(|event| event.unwrap_or_else(|| ChannelEvent::Lost(closed())))
     }
 
     fn is_open(&self) -> bool {

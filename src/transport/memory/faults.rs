@@ -10,7 +10,7 @@ use super::{
     record::{BrokerEvent, CloseCause},
     state::State,
 };
-use crate::{transport::Event, wire::Error};
+use crate::{transport::ChannelEvent, wire::Error};
 
 /// How [`MemoryBroker::refuse_publishes`] refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,7 +135,7 @@ fn cancel_consumers(state: &mut State, queue: &str) {
         state.record.add(|| BrokerEvent::SubscriptionCancelled { channel: id });
         state.unsubscribe(
             id,
-            Event::Lost(Error::connection("the broker cancelled the subscription")),
+            ChannelEvent::Lost(Error::connection("the broker cancelled the subscription")),
         );
     }
 }

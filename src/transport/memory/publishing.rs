@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+use tower_rabbitmq_layers::PublishError;
 
 use super::{
     PublishFault,
@@ -14,8 +14,8 @@ use super::{
     state::State,
 };
 use crate::{
-    transport::PublishRequest,
-    wire::{Content, refusal},
+    transport::{PublishRequest, too_large},
+    wire::refusal,
 };
 
 /// A publish that the broker has not routed yet.
@@ -73,22 +73,26 @@ impl State {
     }
 
     fn route_publish(&self, publish: Unconfirmed) -> Routed {
-        let (remaining_queues, answer) = match self.queues_for(&publish.request.content) {
+        let (remaining_queues, answer) = match self.queues_for(&publish.request) {
             Ok(queues) => (queues, Ok(())),
             Err(error) => (BTreeSet::new(), Err(error)),
         };
         Routed { publish, remaining_queues, answer }
     }
 
-    fn queues_for(&self, content: &Content) -> Result<BTreeSet<String>, PublishError> {
+    fn queues_for(&self, request: &PublishRequest) -> Result<BTreeSet<String>, PublishError> {
+        let content = &*request.content;
         let size = content.body.len();
         if let Some(limit) = self.faults.max_message_size.filter(|&limit| size > limit) {
-            let why = format!("the body has {size} bytes, and the broker's limit is {limit}");
-            return Err(PublishError::new(PublishErrorKind::TooLarge, why));
+            return Err(too_large(size, limit));
         }
         let mut queues = self.route(&content.exchange, content)?;
         queues.retain(|queue| self.faults.by_queue.get(queue) != Some(&PublishFault::Return));
-        if queues.is_empty() { Err(refusal::returned(content)) } else { Ok(queues) }
+        if queues.is_empty() && request.is_mandatory {
+            Err(refusal::returned(content))
+        } else {
+            Ok(queues)
+        }
     }
 
     fn store_and_answer(&mut self, mut routed: Routed, now: Instant) {

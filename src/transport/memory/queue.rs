@@ -5,7 +5,10 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{HeaderValue, format::names};
 
-use crate::{topology::Queue, wire::Content};
+use crate::{
+    topology::{Queue, RETRY_EXCHANGE},
+    wire::Content,
+};
 
 const DEFAULT_DELIVERY_LIMIT: u64 = 20;
 
@@ -64,7 +67,7 @@ impl MemoryQueue {
 
     pub(super) fn is_rung(&self) -> bool {
         self.number("x-message-ttl").is_some()
-            && self.text("x-dead-letter-exchange") == Some("acemq.retry")
+            && self.text("x-dead-letter-exchange") == Some(RETRY_EXCHANGE)
     }
 
     pub(super) fn is_full(&self) -> bool {

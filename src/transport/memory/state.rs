@@ -6,6 +6,7 @@ use std::{
 };
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::format::names;
 
 use super::{
     channel::{ChannelState, Unacked},
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{
     topology::{Binding, Exchange},
-    transport::{Delivery, Event, Status},
+    transport::{ChannelEvent, RawDelivery, Status},
     watched::Watched,
     wire::Error,
 };
@@ -91,6 +92,8 @@ impl State {
             .flat_map(|queue| &mut queue.ready);
         waiting.fold(0, |count, stored| {
             stored.expires_at = Some(now);
+            // Or the consumer would find it early, and send it back to wait.
+            Arc::make_mut(&mut stored.content).properties.headers.remove(names::NOT_BEFORE);
             count + 1
         })
     }
@@ -133,7 +136,12 @@ fn deliver(
             returns: stored.returns,
         });
         let tag = channel.hold(Unacked { delivery, stored });
-        channel.send(Event::Delivery(Delivery { tag, redelivered, content, defect: None }));
+        channel.send(ChannelEvent::Delivery(RawDelivery {
+            tag,
+            redelivered,
+            content,
+            defect: None,
+        }));
         if eligible > 1 {
             queue.consumers.rotate_left(turn + 1);
         }

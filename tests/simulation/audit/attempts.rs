@@ -10,6 +10,8 @@ use crate::probe::{Ending, Worker};
 
 /// A timeout in a queue that does not say so, such as tower's buffer, is free this many times.
 const FREE_TIMEOUTS: u32 = 10;
+/// A timeout outside a batch is free this many times, while the batches narrow down to one message.
+const FREE_BATCH_TIMEOUTS: usize = 3;
 const TIMEOUTS_HEADER: &str = "tower-rabbitmq-timeouts";
 
 /// Something for which an attempt may be charged.
@@ -63,6 +65,9 @@ pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises
             Ending::Failed { error, .. } => failures.push(own(error)),
             Ending::Outage { error } if !promises.outages_are_free => failures.push(own(error)),
             Ending::Panicked if is_alone => failures.push(own("panicked")),
+            Ending::Succeeded { .. } if delivery.has_fallen_back() => {
+                failures.push(own("unroutable"))
+            }
             Ending::Interrupted if is_alone => failures.extend(timeout()),
             // A layer has had the message, so a timeout counts even if no handler has it yet.
             Ending::PassedOn
@@ -92,12 +97,24 @@ fn has_used_its_free_timeouts(delivery: &Delivery, promises: &Promises) -> bool 
     let (Some(timeout), Some(called)) = (promises.timeout, delivery.calls.first()) else {
         return false;
     };
-    let header = delivery.message.properties().headers.get(TIMEOUTS_HEADER);
-    let earlier = header.and_then(HeaderValue::as_i64).and_then(|count| count.try_into().ok());
-    let remaining = FREE_TIMEOUTS.saturating_sub(earlier.unwrap_or(0));
+    let remaining = FREE_TIMEOUTS.saturating_sub(earlier_timeouts(delivery));
     // Only an ordered stack times out more than once in a delivery, and the probe sees only the time.
     let can_reach_the_limit = remaining == 0 || promises.order_by.is_some();
     can_reach_the_limit && delivery.answered.at >= called.at + timeout.after * (remaining + 1)
+}
+
+fn earlier_timeouts(delivery: &Delivery) -> u32 {
+    let header = delivery.message.properties().headers.get(TIMEOUTS_HEADER);
+    header.and_then(HeaderValue::as_i64).and_then(|count| count.try_into().ok()).unwrap_or(0)
+}
+
+fn is_a_free_batch_timeout(work: &Work, delivery: &Delivery, promises: &Promises) -> bool {
+    let in_place = delivery
+        .runs()
+        .filter(|run| run.ending == Ending::Interrupted && run.started < work.started);
+    promises.batches
+        && work.worker != Worker::Layer
+        && earlier_timeouts(delivery) as usize + in_place.count() < FREE_BATCH_TIMEOUTS
 }
 
 fn must_be_charged(work: &Work, delivery: &Delivery, promises: &Promises) -> bool {
@@ -107,7 +124,11 @@ fn must_be_charged(work: &Work, delivery: &Delivery, promises: &Promises) -> boo
             !promises.outages_are_free && !delivery.has_left_the_batch(work, promises)
         }
         Ending::Panicked => is_alone(work) && !delivery.has_left_the_batch(work, promises),
-        Ending::Interrupted => is_alone(work) && promises.timeout.is_some(),
+        Ending::Interrupted => {
+            is_alone(work)
+                && promises.timeout.is_some()
+                && !is_a_free_batch_timeout(work, delivery, promises)
+        }
         _ => false,
     };
     // The drain hands back what fails in it, and a lost channel has done so already.

@@ -21,7 +21,8 @@ pub(super) fn check_delivery(
     for forward in &delivery.forwards {
         // Whatever cannot be carried out may be handed back as a copy.
         let is_handed_back = forward.place == Place::Back && !is_plain_ack;
-        if !is_handed_back && Some(&forward.place) != asked.as_ref() {
+        let is_a_fallback = forward.place == Place::DeadLetters && delivery.has_fallen_back();
+        if !is_handed_back && !is_a_fallback && Some(&forward.place) != asked.as_ref() {
             let what =
                 format_args!("was sent to {:?}, and its stack asked for {asked:?}", forward.place);
             findings.blame(delivery, Breach::WrongQueue, what);

@@ -87,6 +87,7 @@ pub(crate) struct Forward {
     pub(crate) message: Message,
     pub(crate) sent: Moment,
     pub(crate) is_stored: bool,
+    pub(crate) is_unroutable: bool,
     pub(crate) reply: Reply,
     pub(crate) replied: Moment,
 }
@@ -148,6 +149,9 @@ impl Delivery {
     /// Where the stack's answer sends a copy, if it asks for one.
     pub(crate) fn place_asked_for(&self) -> Option<Place> {
         let outcome = self.outcome.as_ref()?;
+        if let Some(hop) = outcome.publishes().first() {
+            return Some(Place::of_queue(hop.routing_key(), &self.queue));
+        }
         match (outcome.destination(), outcome.verdict()) {
             (Some(destination), _) => Some(Place::of_destination(destination, &self.queue)),
             (None, Verdict::Retry | Verdict::Reject) => Some(Place::DeadLetters),
@@ -155,6 +159,12 @@ impl Delivery {
             (None, Verdict::Defer) => Some(Place::Back),
             (None, _) => None,
         }
+    }
+
+    /// Whether its ack turned into a failure, because what it published had no route.
+    pub(crate) fn has_fallen_back(&self) -> bool {
+        let publishes = self.outcome.as_ref().is_some_and(|it| !it.publishes().is_empty());
+        publishes && self.forwards.iter().any(|it| it.is_unroutable)
     }
 
     pub(crate) fn stored_forwards(&self) -> impl Iterator<Item = &Forward> {

@@ -89,12 +89,11 @@ impl fmt::Display for Violation {
 
 pub(crate) struct Audit {
     pub(crate) history: History,
-    /// By the queue that the stack consumes.
-    pub(crate) promises: BTreeMap<String, Promises>,
     pub(crate) violations: Vec<Violation>,
 }
 
 impl Audit {
+    /// `promises` is by the queue that each stack consumes.
     pub(crate) fn of(timeline: &Timeline, promises: BTreeMap<String, Promises>) -> Self {
         let history = reader::read(timeline);
         let mut findings = Findings::default();
@@ -116,7 +115,7 @@ impl Audit {
         }
         ends::check_broker(&history, &mut findings);
         process::check_timeline(timeline, &history, &mut findings);
-        Self { history, promises, violations: findings.0 }
+        Self { history, violations: findings.0 }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use tower_rabbitmq::{
-    ConnectionRole, Message,
+    ConnectionRole, Message, PublishErrorKind,
     memory::{BrokerEvent, CloseCause, Origin, delivery_number},
 };
 
@@ -104,7 +104,12 @@ impl Reader {
                     now,
                 );
             }
-            BrokerEvent::Refused { publish, .. } => self.reply(publish, Reply::Refused, now),
+            BrokerEvent::Refused { publish, ref error, .. } => {
+                self.reply(publish, Reply::Refused, now);
+                if let Some(forward) = self.forward(publish) {
+                    forward.is_unroutable = error.kind() == PublishErrorKind::Unroutable;
+                }
+            }
             BrokerEvent::Stored { copy, ref queue, origin, .. } => self.store(copy, queue, origin),
             BrokerEvent::Delivered { delivery, copy, channel, returns, .. } => {
                 self.held.insert(delivery, channel);
@@ -153,6 +158,7 @@ impl Reader {
             message: message.clone(),
             sent: now,
             is_stored: false,
+            is_unroutable: false,
             reply: Reply::Missing,
             replied: Moment::NEVER,
         });

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::channels::Channels;
 use crate::{
     transport::{
-        Delivery, Event, SettleFrame,
+        ChannelEvent, RawDelivery, SettleFrame,
         amqp::{
             errors::from_close,
             protocol::{BASIC_CANCEL, BASIC_CANCEL_OK, BASIC_CONSUME, BASIC_CONSUME_OK},
@@ -29,7 +29,7 @@ pub(crate) struct ConsumerKey {
 pub(crate) struct Opened {
     pub(crate) key: ConsumerKey,
     /// Closes when the channel does.
-    pub(crate) events: mpsc::UnboundedReceiver<Event>,
+    pub(crate) events: mpsc::UnboundedReceiver<ChannelEvent>,
 }
 
 enum Subscription {
@@ -40,7 +40,7 @@ enum Subscription {
 
 struct Consumer {
     key: ConsumerKey,
-    events: mpsc::UnboundedSender<Event>,
+    events: mpsc::UnboundedSender<ChannelEvent>,
     subscription: Subscription,
     last_tag: u64,
 }
@@ -139,12 +139,12 @@ impl Consumers {
     }
 
     /// A delivery on a closing channel is dropped, since the close hands it back.
-    pub(super) fn on_delivery(&mut self, id: u16, delivery: Delivery, channels: &mut Channels) {
+    pub(super) fn on_delivery(&mut self, id: u16, delivery: RawDelivery, channels: &mut Channels) {
         let Some(consumer) = self.open.get_mut(&id) else { return };
         let expected = consumer.last_tag + 1;
         if delivery.tag == expected {
             consumer.last_tag = expected;
-            return consumer.tell(Event::Delivery(delivery));
+            return consumer.tell(ChannelEvent::Delivery(delivery));
         }
         // A `multiple` ack over the gap would settle a message that no handler saw.
         let gap = format!("the broker sent delivery tag {} in place of {expected}", delivery.tag);
@@ -155,11 +155,11 @@ impl Consumers {
     pub(super) fn on_answer(&mut self, id: u16, answer: &Method) {
         let Some(consumer) = self.open.get_mut(&id) else { return };
         let end = match (answer, &consumer.subscription) {
-            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.tell(Event::Subscribed),
-            (Method::Other(BASIC_CANCEL_OK), Subscription::Cancelling) => Event::Cancelled,
+            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.tell(ChannelEvent::Subscribed),
+            (Method::Other(BASIC_CANCEL_OK), Subscription::Cancelling) => ChannelEvent::Cancelled,
             // If the broker's cancel has crossed ours, ours is still answered.
             (Method::Other(BASIC_CANCEL), Subscription::Active { .. }) => {
-                Event::Lost(Error::connection("the broker cancelled the subscription"))
+                ChannelEvent::Lost(Error::connection("the broker cancelled the subscription"))
             }
             _ => return,
         };
@@ -179,13 +179,13 @@ impl Consumers {
 
     pub(super) fn end(self, cause: &Error) {
         for consumer in self.open.into_values() {
-            consumer.tell(Event::Lost(cause.clone()));
+            consumer.tell(ChannelEvent::Lost(cause.clone()));
         }
     }
 
     fn lose(&mut self, id: u16, cause: Error) {
         if let Some(consumer) = self.open.remove(&id) {
-            consumer.tell(Event::Lost(cause));
+            consumer.tell(ChannelEvent::Lost(cause));
         }
     }
 
@@ -195,7 +195,7 @@ impl Consumers {
 }
 
 impl Consumer {
-    fn tell(&self, event: Event) {
+    fn tell(&self, event: ChannelEvent) {
         let _ = self.events.send(event);
     }
 }

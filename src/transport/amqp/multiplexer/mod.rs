@@ -21,7 +21,7 @@ use super::{
     write::Command,
 };
 use crate::{
-    transport::{Delivery, PublishRequest, SettleFrame},
+    transport::{PublishRequest, RawDelivery, SettleFrame},
     wire::{Error, Result, refusal::not_sent},
 };
 
@@ -121,7 +121,7 @@ impl Multiplexer {
         let Arrived { reason, content, defect } = message;
         match reason {
             Reason::Delivered { tag, redelivered } => {
-                let delivery = Delivery { tag, redelivered, content, defect };
+                let delivery = RawDelivery { tag, redelivered, content, defect };
                 self.consumers.on_delivery(channel, delivery, &mut self.channels);
             }
             Reason::Returned => self.publishing.on_return(channel, &content, &mut self.channels),

@@ -12,7 +12,7 @@ use tower_rabbitmq_layers::{
 use super::*;
 use crate::{
     transport::{
-        Confirm, Event, Outstanding, Settlement, Target, Traffic,
+        Acknowledgement, ChannelEvent, Confirm, Outstanding, Target, Traffic,
         amqp::{protocol::*, read},
     },
     wire::Content,
@@ -122,8 +122,6 @@ async fn failures(confirms: impl IntoIterator<Item = Confirm>) -> Vec<Option<Pub
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
-
     #[test]
     fn confirms_count_in_any_order_and_each_return_goes_to_its_own_publish(
         is_returned in any::<[bool; 12]>(),
@@ -236,10 +234,12 @@ async fn a_gap_in_the_delivery_tags_closes_the_channel_before_an_ack_can_cover_i
     for tag in [1, 3, 4] {
         script.send(Reason::Delivered { tag, redelivered: false }, sized(1));
     }
-    assert!(matches!(events.try_recv(), Ok(Event::Delivery(Delivery { tag: 1, .. }))));
-    assert!(matches!(events.try_recv(), Ok(Event::Lost(_))));
+    assert!(matches!(events.try_recv(), Ok(ChannelEvent::Delivery(RawDelivery { tag: 1, .. }))));
+    assert!(matches!(events.try_recv(), Ok(ChannelEvent::Lost(_))));
     assert!(events.try_recv().is_err());
-    script.0.settle(key, SettleFrame { tag: 1, multiple: true, settlement: Settlement::Ack });
+    script
+        .0
+        .settle(key, SettleFrame { tag: 1, multiple: true, acknowledgement: Acknowledgement::Ack });
     assert_eq!(script.serve(), [(1, CHANNEL_CLOSE)]);
 }
 
@@ -249,7 +249,10 @@ async fn a_late_ack_or_close_does_not_reach_the_next_owner_of_the_id() {
     let first = script.open_consumer();
     script.close(PRECONDITION_FAILED, "timed out");
     let _second = script.open_consumer();
-    script.0.settle(first.key, SettleFrame { tag: 1, multiple: true, settlement: Settlement::Ack });
+    script.0.settle(
+        first.key,
+        SettleFrame { tag: 1, multiple: true, acknowledgement: Acknowledgement::Ack },
+    );
     script.0.close_consumer(first.key, None);
     assert_eq!(script.serve(), []);
 }

@@ -208,8 +208,6 @@ fn any_read_sizes() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded())]
-
     #[test]
     fn properties_read_back_and_have_the_size_we_reckon(sent in any_properties()) {
         let wire = on_the_wire(&sent);

@@ -13,7 +13,7 @@ use super::protocol::{
 };
 use crate::{
     topology::Declaration,
-    transport::{SettleFrame, Settlement},
+    transport::{Acknowledgement, SettleFrame},
     wire::Content,
 };
 
@@ -134,9 +134,9 @@ impl Command {
 }
 
 pub(super) fn settle(out: &mut BytesMut, channel: u16, frame: SettleFrame) {
-    let (id, requeue) = match frame.settlement {
-        Settlement::Ack => (BASIC_ACK, false),
-        Settlement::Requeue => (BASIC_NACK, true),
+    let (id, requeue) = match frame.acknowledgement {
+        Acknowledgement::Ack => (BASIC_ACK, false),
+        Acknowledgement::Requeue => (BASIC_NACK, true),
     };
     method(out, channel, id, |out| {
         out.put_u64(frame.tag);

@@ -1,11 +1,14 @@
 //! Bodies. A codec is a wrapper that implements [`Encode`] for the way out and
 //! [`FromMessage`] for the way in.
 
+mod json_error;
+
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
-use crate::{Message, extract::FromMessage, unreadable};
+pub(crate) use self::json_error::JsonError;
+use crate::{Message, accessors::deref_to_inner, extract::FromMessage, unreadable};
 
 /// A value that can be a message's body.
 #[diagnostic::on_unimplemented(
@@ -23,11 +26,14 @@ pub trait Encode {
     fn encode(self) -> Result<Bytes, BoxError>;
 }
 
-/// A JSON body. One that does not fit `T`, or nests 128 deep or more, is parked.
+/// A JSON body. One that does not fit `T`, or nests 128 deep or more, is parked. The reason says
+/// where and what was expected, and holds none of the body's values.
 ///
 /// The content type is not checked, and a leading byte-order mark is skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Json<T>(pub T);
+
+deref_to_inner!(Json);
 
 impl<T: Serialize> Encode for Json<T> {
     fn content_type(&self) -> &str {
@@ -43,7 +49,7 @@ impl<S, T: DeserializeOwned> FromMessage<S> for Json<T> {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         let body = message.body();
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        Ok(Self(serde_json::from_slice(body).map_err(unreadable)?))
+        Ok(Self(serde_json::from_slice(body).map_err(JsonError).map_err(unreadable)?))
     }
 }
 
@@ -51,6 +57,9 @@ impl<S, T: DeserializeOwned> FromMessage<S> for Json<T> {
 #[cfg(feature = "protobuf")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Protobuf<T>(pub T);
+
+#[cfg(feature = "protobuf")]
+deref_to_inner!(Protobuf);
 
 #[cfg(feature = "protobuf")]
 impl<T: prost::Message> Encode for Protobuf<T> {

@@ -4,15 +4,15 @@
 //! - Every tag that the channel has delivered is in `open`, is in `finished`, or has been sent.
 //! - A tag is sent once, and only from `finished`.
 //! - A `multiple` frame settles every unsent tag up to its own. So it is used only below the lowest
-//!   open tag, in rising order, for a run of one settlement, and it names the run's last tag.
+//!   open tag, in rising order, for a run of one acknowledgement, and it names the run's last tag.
 
 use std::collections::BTreeMap;
 
-use crate::transport::{SettleFrame, Settlement};
+use crate::transport::{Acknowledgement, SettleFrame};
 
 pub(crate) struct Ledger<T> {
     open: BTreeMap<u64, T>,
-    finished: Vec<(u64, Settlement)>,
+    finished: Vec<(u64, Acknowledgement)>,
 }
 
 impl<T> Ledger<T> {
@@ -33,10 +33,15 @@ impl<T> Ledger<T> {
     }
 
     /// Returns `None`, and does nothing, if the tag is not open.
-    pub(crate) fn finish(&mut self, tag: u64, settlement: Settlement) -> Option<T> {
+    pub(crate) fn finish(&mut self, tag: u64, acknowledgement: Acknowledgement) -> Option<T> {
         let entry = self.open.remove(&tag)?;
-        self.finished.push((tag, settlement));
+        self.finished.push((tag, acknowledgement));
         Some(entry)
+    }
+
+    /// The open deliveries, oldest first.
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
+        self.open.values()
     }
 
     pub(crate) fn open_count(&self) -> usize {
@@ -55,11 +60,11 @@ impl<T> Ledger<T> {
             self.finished.split_at(self.finished.partition_point(|&(tag, _)| tag < lowest_open));
 
         for run in below.chunk_by(|one, next| one.1 == next.1) {
-            let (tag, settlement) = run[run.len() - 1];
-            send(SettleFrame { tag, multiple: run.len() > 1, settlement });
+            let (tag, acknowledgement) = run[run.len() - 1];
+            send(SettleFrame { tag, multiple: run.len() > 1, acknowledgement });
         }
-        for &(tag, settlement) in behind {
-            send(SettleFrame { tag, multiple: false, settlement });
+        for &(tag, acknowledgement) in behind {
+            send(SettleFrame { tag, multiple: false, acknowledgement });
         }
         self.finished.clear();
     }
@@ -82,30 +87,28 @@ mod tests {
         let mut ledger = Ledger::new();
         (1..=6).for_each(|tag| ledger.open(tag, ()));
         for tag in [3, 1, 2, 5] {
-            ledger.finish(tag, Settlement::Ack);
+            ledger.finish(tag, Acknowledgement::Ack);
         }
         assert_eq!(frames(&mut ledger), [(3, true), (5, false)]);
         for tag in [6, 4] {
-            ledger.finish(tag, Settlement::Ack);
+            ledger.finish(tag, Acknowledgement::Ack);
         }
         assert_eq!(frames(&mut ledger), [(6, true)]);
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn the_broker_settles_each_tag_once_and_as_asked(steps in prop::collection::vec((0..4u8, 1..40u64, any::<bool>()), 0..300)) {
             let (mut ledger, mut delivered) = (Ledger::new(), 0);
             let (mut asked, mut settled) = (BTreeMap::new(), BTreeMap::new());
             for (step, tag, ack) in steps.into_iter().chain([(0, 0, true)]) {
-                let settlement = if ack { Settlement::Ack } else { Settlement::Requeue };
+                let acknowledgement = if ack { Acknowledgement::Ack } else { Acknowledgement::Requeue };
                 match step {
                     0 => {
                         ledger.flush(|frame| {
                             assert!(frame.tag <= delivered && !settled.contains_key(&frame.tag), "unknown tag in {frame:?}");
                             for tag in if frame.multiple { 1 } else { frame.tag }..=frame.tag {
-                                settled.entry(tag).or_insert(frame.settlement);
+                                settled.entry(tag).or_insert(frame.acknowledgement);
                             }
                         });
                         prop_assert_eq!(&settled, &asked);
@@ -116,8 +119,8 @@ mod tests {
                     }
                     _ => {
                         let is_open = tag <= delivered && !asked.contains_key(&tag);
-                        prop_assert_eq!(ledger.finish(tag, settlement).is_some(), is_open);
-                        asked.extend(is_open.then_some((tag, settlement)));
+                        prop_assert_eq!(ledger.finish(tag, acknowledgement).is_some(), is_open);
+                        asked.extend(is_open.then_some((tag, acknowledgement)));
                     }
                 }
             }

@@ -12,23 +12,28 @@ const PRIME_SUSPECT: u32 = 5;
 
 /// Whether to hand back by publishing a copy to the back of the queue, which starts the count over.
 /// That costs the message its place, so an ordered consumer puts it off.
-pub(super) fn hands_back_by_copy(message: &Message) -> bool {
+pub(crate) fn hands_back_by_copy(message: &Message) -> bool {
     message.delivery_count()
         >= if message.source().is_ordered() { PRIME_SUSPECT } else { HANDED_BACK_BY_COPY }
 }
 
-/// Whether a forward that failed is tried again in place. Only a first delivery is requeued.
-pub(super) fn is_held_after_failure(message: &Message) -> bool {
-    message.redelivered() || message.source().is_ordered()
+/// How likely it is that a message has been crashing the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Suspicion {
+    None,
+    /// It runs with no other handler, so that those before a crashing message get acked.
+    Suspect,
+    /// It runs with nothing else even held, so that those behind a crashing message stop sharing
+    /// its count, and only it reaches the park layer's limit.
+    PrimeSuspect,
 }
 
-/// Whether it runs with no other handler, so that those before a crashing message get acked.
-pub(super) fn is_suspect(message: &Message) -> bool {
-    message.delivery_count() >= SUSPECT
-}
-
-/// Whether it runs with nothing else even held, so that those behind a crashing message stop
-/// sharing its count, and only it reaches the park layer's limit.
-pub(super) fn is_prime_suspect(message: &Message) -> bool {
-    message.delivery_count() >= PRIME_SUSPECT
+impl Suspicion {
+    pub(crate) fn of(message: &Message) -> Self {
+        match message.delivery_count() {
+            PRIME_SUSPECT.. => Self::PrimeSuspect,
+            SUSPECT.. => Self::Suspect,
+            _ => Self::None,
+        }
+    }
 }

@@ -1,13 +1,39 @@
-use std::{collections::HashMap, hash::Hash, sync::Arc};
+//! Waiting for a turn, for the layers that limit or order messages by a key.
+
+use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::MaybeDone};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::coop::unconstrained};
 
+use crate::{Message, Outcome, Stack, dispatch::dispatch};
+
+/// How long a message first waits for its turn, before it goes to the back of its queue.
+pub(crate) const DEFAULT_PATIENCE: Duration = Duration::from_millis(100);
+
+/// Runs `message` in its turn, or defers it, which frees its prefetch slot for other keys.
+pub(crate) async fn run_in_turn(
+    turn: impl Future,
+    patience: Duration,
+    service: impl Stack,
+    message: &Message,
+) -> Outcome {
+    message.mark_waiting();
+    // The backoff is spent waiting in line, not after leaving it, so that no turn goes unused.
+    let turn = tokio::select! {
+        biased;
+        turn = tokio::time::timeout(message.backed_off(patience), turn) => turn,
+        () = message.withdrawn() => return Outcome::requeue(),
+    };
+    match turn {
+        Ok(_turn) => dispatch(service, message).await,
+        Err(_) => Outcome::defer().with_delay(Duration::ZERO),
+    }
+}
+
 /// A first-come, first-served queue for each key, which exists only while someone is in it.
-pub(super) struct Queues<K> {
+pub(crate) struct Queues<K> {
     by_key: Mutex<HashMap<K, (Arc<Semaphore>, usize)>>,
-    permits: usize,
 }
 
 struct Member<K: Hash + Eq> {
@@ -16,23 +42,22 @@ struct Member<K: Hash + Eq> {
 }
 
 impl<K: Hash + Eq + Clone + Send + 'static> Queues<K> {
-    pub(super) fn new(permits: usize) -> Arc<Self> {
-        Arc::new(Self {
-            by_key: Mutex::default(),
-            permits: permits.clamp(1, Semaphore::MAX_PERMITS),
-        })
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { by_key: Mutex::default() })
     }
 
-    /// Takes a place now. The future gives the turn, which lasts until it is dropped.
-    pub(super) fn join(
+    /// Takes a place now. The future gives the turn, which lasts until it is dropped. The first
+    /// in a key's queue sets how many may have a turn at once.
+    pub(crate) fn join(
         self: &Arc<Self>,
         key: K,
+        permits: usize,
     ) -> impl Future<Output = impl Send + use<K>> + Send + use<K> {
         let semaphore = {
             let mut by_key = self.by_key.lock();
-            let (semaphore, members) = by_key
-                .entry(key.clone())
-                .or_insert_with(|| (Semaphore::new(self.permits).into(), 0));
+            let (semaphore, members) = by_key.entry(key.clone()).or_insert_with(|| {
+                (Semaphore::new(permits.clamp(1, Semaphore::MAX_PERMITS)).into(), 0)
+            });
             *members += 1;
             semaphore.clone()
         };
@@ -66,10 +91,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_key_is_forgotten_when_its_last_member_leaves() {
-        let queues = Queues::new(1);
+        let queues = Queues::new();
         for key in 0..1000 {
             let (first, gave_up, mut third) =
-                (queues.join(key), queues.join(key), Box::pin(queues.join(key)));
+                (queues.join(key, 1), queues.join(key, 1), Box::pin(queues.join(key, 1)));
             drop(gave_up);
             assert!((&mut third).now_or_never().is_none());
             drop(first.await);

@@ -1,16 +1,16 @@
 //! The properties of a forwarded copy: the delivery's own, made safe to publish again.
 
 use tower_rabbitmq_layers::{
-    Destination, HeaderValue, Headers, Message, Properties,
+    Destination, HeaderValue, Headers, Message, Outcome, Properties,
     format::{
         epoch_millis,
         limits::{check_name, entry_size, properties_size},
         names,
     },
+    settle::{Purpose, Republish},
 };
 
-use super::action::Forward;
-use crate::{telemetry::Fate, wire::republishable};
+use crate::wire::republishable;
 
 const LONGEST_REASON: usize = 4096;
 /// Room for the delivery count that a queue adds.
@@ -21,35 +21,31 @@ const RUNG_HEADROOM: usize = 4096;
 /// The copy with all that we record, or `None` if the message's own headers leave no room for that.
 pub(super) fn annotated(
     message: &Message,
-    forward: &Forward,
+    republish: &Republish,
+    outcome: &Outcome,
     frame_size: usize,
 ) -> Option<Properties> {
     let mut copy = republishable(message.properties());
     // A parked message keeps the headers it came with: they may be why it could not be read.
-    if forward.fate != Fate::Parked {
+    if republish.purpose != Purpose::Park {
         pin_envelope(&mut copy, message);
     }
     pin_first_route(&mut copy.headers, message);
     copy.headers.remove(names::ERROR);
-    if forward.is_retry() {
-        let next =
-            i32::try_from(message.envelope().attempt().saturating_add(1)).unwrap_or(i32::MAX);
-        copy.headers.insert(names::ATTEMPT, next);
-    }
-    if forward.sets_aside() {
+    if republish.purpose.sets_aside() {
         copy.headers.insert(names::FAILED_ON, message.source().queue());
         copy.headers.insert(names::ERROR, "");
     }
-    apply_edits(&mut copy.headers, forward);
+    apply_edits(&mut copy.headers, republish);
 
-    let headroom = if matches!(forward.destination, Destination::Rung(_)) {
+    let headroom = if matches!(republish.destination, Destination::Rung(_)) {
         RUNG_HEADROOM
     } else {
         QUEUE_HEADROOM
     };
     let room = frame_size.checked_sub(headroom + properties_size(&copy).ok()?)?;
-    if forward.sets_aside() {
-        copy.headers.insert(names::ERROR, shortened(&forward.outcome.reason(), room));
+    if republish.purpose.sets_aside() {
+        copy.headers.insert(names::ERROR, shortened(&outcome.reason(), room));
     }
     Some(copy)
 }
@@ -87,9 +83,9 @@ fn pin_first_route(headers: &mut Headers, message: &Message) {
     }
 }
 
-fn apply_edits(headers: &mut Headers, forward: &Forward) {
-    for (name, value) in forward.outcome.header_edits() {
-        match value.map(|value| entry_size(name, value).map(|_| value)) {
+fn apply_edits(headers: &mut Headers, republish: &Republish) {
+    for (name, value) in &republish.header_edits {
+        match value.as_ref().map(|value| entry_size(name, value).map(|_| value)) {
             Some(Ok(value)) => drop(headers.insert(name, value.clone())),
             Some(Err(why)) => tracing::warn!(why, "left out a header that a layer set"),
             None => drop(headers.remove(name)),

@@ -1,0 +1,80 @@
+use tower::BoxError;
+
+use crate::{
+    Outcome,
+    handler::{HandlerOutput, box_error},
+};
+
+type Results = Result<Vec<Result<Outcome, BoxError>>, BoxError>;
+
+/// What a batch function may return: whatever a handler may, or a `Vec` of that, or a `Result` of such a `Vec`.
+#[diagnostic::on_unimplemented(
+    message = "a batch function cannot return `{Self}`",
+    note = "return `()`, `Outcome`, a `Vec` with a result for each message, or a `Result` of any of these"
+)]
+pub trait BatchOutput {
+    /// The result of each of `count` messages.
+    ///
+    /// # Errors
+    /// If the batch failed as a whole.
+    fn into_results(self, count: usize) -> Results;
+
+    /// As [`into_results`](Self::into_results), with errors boxed by [`box_error`], which takes a
+    /// value that borrows nothing. This is the one that batches use.
+    ///
+    /// # Errors
+    /// If the batch failed as a whole.
+    fn into_unwrapped_results(self, count: usize) -> Results
+    where
+        Self: Sized + 'static,
+    {
+        self.into_results(count)
+    }
+}
+
+impl BatchOutput for () {
+    fn into_results(self, count: usize) -> Results {
+        Outcome::ack().into_results(count)
+    }
+}
+
+impl BatchOutput for Outcome {
+    fn into_results(self, count: usize) -> Results {
+        Ok(std::iter::repeat_n(self, count).map(Ok).collect())
+    }
+}
+
+impl<R: HandlerOutput> BatchOutput for Vec<R> {
+    fn into_results(self, count: usize) -> Results {
+        one_each(self.into_iter().map(HandlerOutput::into_result).collect(), count)
+    }
+
+    fn into_unwrapped_results(self, count: usize) -> Results
+    where
+        Self: 'static,
+    {
+        one_each(self.into_iter().map(HandlerOutput::into_unwrapped_result).collect(), count)
+    }
+}
+
+impl<T: BatchOutput, E: Into<BoxError>> BatchOutput for Result<T, E> {
+    fn into_results(self, count: usize) -> Results {
+        self.map_err(Into::into)?.into_results(count)
+    }
+
+    fn into_unwrapped_results(self, count: usize) -> Results
+    where
+        Self: 'static,
+    {
+        self.map_err(box_error)?.into_unwrapped_results(count)
+    }
+}
+
+fn one_each(results: Vec<Result<Outcome, BoxError>>, count: usize) -> Results {
+    match results.len() {
+        given if given == count => Ok(results),
+        given => {
+            Err(format!("the batch function gave {given} results for {count} messages").into())
+        }
+    }
+}

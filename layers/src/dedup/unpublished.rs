@@ -1,0 +1,84 @@
+use std::{fmt, time::Duration};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Destination, HeaderValue, Outcome, Outgoing, Properties,
+    format::{binary, limits::entry_size},
+};
+
+/// The copy and the publishes that an ack still owes, for a store to [keep](super::DedupStore::keep).
+///
+/// Store it through serde, in a format that describes itself, such as JSON. Every later release
+/// reads what this one writes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unpublished {
+    destination: Option<Destination>,
+    delay: Option<Duration>,
+    header_edits: Vec<(String, Option<HeaderValue>)>,
+    publishes: Vec<Publish>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Publish {
+    exchange: String,
+    routing_key: String,
+    mandatory: bool,
+    properties: Properties,
+    #[serde(with = "binary")]
+    body: Bytes,
+}
+
+impl Unpublished {
+    /// `None` if one of the publishes is not valid.
+    pub(super) fn of(outcome: &Outcome) -> Option<Self> {
+        let publishes = outcome.publishes().iter().map(|outgoing| {
+            let mandatory = outgoing.is_mandatory();
+            let (exchange, routing_key, properties, body) = outgoing.clone().into_parts().ok()?;
+            Some(Publish { exchange, routing_key, mandatory, properties, body })
+        });
+        // The consumer leaves out a header that AMQP cannot carry, and JSON could not hold some.
+        let header_edits = outcome
+            .header_edits()
+            .filter(|(name, value)| value.is_none_or(|value| entry_size(name, value).is_ok()));
+        Some(Self {
+            destination: outcome.destination().cloned(),
+            delay: outcome.delay(),
+            header_edits: header_edits.map(|(name, value)| (name.into(), value.cloned())).collect(),
+            publishes: publishes.collect::<Option<_>>()?,
+        })
+    }
+}
+
+impl From<Unpublished> for Outcome {
+    fn from(kept: Unpublished) -> Self {
+        let mut outcome = Self::ack();
+        if let Some(destination) = kept.destination {
+            outcome = outcome.with_destination(destination);
+        }
+        if let Some(delay) = kept.delay {
+            outcome = outcome.with_delay(delay);
+        }
+        for (name, value) in kept.header_edits {
+            outcome = match value {
+                Some(value) => outcome.with_header(name, value),
+                None => outcome.without_header(name),
+            };
+        }
+        for Publish { exchange, routing_key, mandatory, properties, body } in kept.publishes {
+            let outgoing = Outgoing::raw(exchange, routing_key, properties, body);
+            outcome = outcome.and_publish(outgoing.mandatory(mandatory));
+        }
+        outcome
+    }
+}
+
+impl fmt::Debug for Unpublished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unpublished")
+            .field("destination", &self.destination)
+            .field("publishes", &self.publishes.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,61 @@
+//! Waits that no one rung covers. The copy says when it is due, and goes round until then.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::Plan;
+use crate::{
+    Destination, HeaderValue, Message,
+    format::{epoch_millis, limits::LONGEST_WAIT, names, now},
+};
+
+/// From here on, a wait is written into the copy, so that a drain or a crash cannot cut it short.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
+/// The longest that a delivery is held at a time: half of RabbitMQ's consumer timeout.
+pub(super) const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
+
+/// The headers that keep a copy of `message` from running before `wait` has passed. There are none
+/// if one trip through its rung sees to that.
+pub(super) fn not_before(
+    wait: Duration,
+    destination: &Destination,
+    message: &Message,
+) -> Vec<(String, Option<HeaderValue>)> {
+    let rung = match *destination {
+        Destination::Rung(delay) if delay >= wait => return Vec::new(),
+        Destination::Rung(delay) => i64::try_from(delay.as_millis()).ok(),
+        _ => None,
+    };
+    let due = epoch_millis(now() + wait.min(LONGEST_WAIT));
+    vec![
+        (names::NOT_BEFORE.to_owned(), Some(due.into())),
+        (names::DUE_ON.to_owned(), Some(message.source().queue().into())),
+        (names::RUNG.to_owned(), rung.map(HeaderValue::from)),
+    ]
+}
+
+impl Plan {
+    /// The plan for a message that has arrived before its [least wait](crate::Outcome::with_least_wait)
+    /// is over, and so must not go to the stack. `None` for any other message.
+    pub fn if_early(message: &Message) -> Option<Self> {
+        let headers = &message.properties().headers;
+        // Whoever reads it from a rung, or from a queue that it was moved to, has no reason to wait.
+        if headers.get(names::DUE_ON)?.as_str()? != message.source().queue() {
+            return None;
+        }
+        let millis = |name| {
+            let number = headers.get(name)?.as_i64()?;
+            u64::try_from(number).ok().map(Duration::from_millis)
+        };
+        let due = UNIX_EPOCH.checked_add(millis(names::NOT_BEFORE)?)?;
+        // No wait of ours is longer, so such a header is garbled, and must not stop the message.
+        let is_plausible = |wait: &Duration| !wait.is_zero() && *wait <= LONGEST_WAIT;
+        let left = due.duration_since(now()).ok().filter(is_plausible)?;
+
+        Some(match millis(names::RUNG).filter(is_plausible) {
+            Some(rung) if left >= rung.min(LONG_WAIT) => {
+                Self::unchanged(Destination::Rung(rung), Duration::ZERO)
+            }
+            _ => Self::unchanged(Destination::Source, left.min(LONGEST_HOLD)),
+        })
+    }
+}

@@ -1,0 +1,270 @@
+use std::time::Duration;
+
+use tower::BoxError;
+
+use super::early::{LONG_WAIT, LONGEST_HOLD, not_before};
+use crate::{Destination, HeaderValue, Message, Outcome, Outgoing, Verdict, format::names};
+
+const DEFER_PAUSE: Duration = Duration::from_millis(100);
+
+/// What to do about an outcome: [wait](Self::wait), [publish](Self::publishes), and
+/// [then](Self::then) settle. Every outcome has a plan, so a bare handler is safe.
+///
+/// ```
+/// # use tower_rabbitmq_layers::{Destination, Message, Outcome, settle::{Plan, Then}};
+/// let plan = Plan::of(Outcome::reject("no stock"), &Message::builder().build());
+/// assert!(matches!(plan.then(), Then::Republish(copy) if copy.destination == Destination::DeadLetter));
+/// ```
+#[derive(Debug)]
+#[must_use]
+pub struct Plan {
+    outcome: Outcome,
+    wait: Duration,
+    /// A wait that the copy makes after it is published, on its rung or by its headers.
+    long_wait: Option<Duration>,
+    then: Then,
+}
+
+/// The last step of a [`Plan`]. There is no way to drop a message but to ack it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Then {
+    /// Ack the delivery.
+    Ack,
+    /// Give the delivery back to its queue, untouched.
+    HandBack,
+    /// Publish a copy of the delivery as it arrived, and ack once that is confirmed.
+    Republish(Republish),
+}
+
+/// The copy that a [`Plan`] asks for.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Republish {
+    /// Where it goes.
+    pub destination: Destination,
+    /// Why it is made.
+    pub purpose: Purpose,
+    /// The headers to set (`Some`) or remove (`None`), in order.
+    pub header_edits: Vec<(String, Option<HeaderValue>)>,
+}
+
+/// Why a message is [republished](Republish).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// It succeeded, and was given a destination.
+    PassOn,
+    /// It failed, and comes back at the next attempt.
+    Retry,
+    /// It did not run, and keeps its attempt.
+    Defer,
+    /// It is handed back as a fresh copy.
+    Requeue,
+    /// It is out of attempts, or its error is fatal.
+    DeadLetter,
+    /// The handler rejected it.
+    Reject,
+    /// It cannot be read.
+    Park,
+}
+
+impl Purpose {
+    /// Whether the copy waits for a person, with the reason in a header.
+    pub fn sets_aside(self) -> bool {
+        matches!(self, Self::DeadLetter | Self::Reject | Self::Park)
+    }
+
+    /// `None` for an outcome that makes no copy.
+    fn of(outcome: &Outcome) -> Option<Self> {
+        match outcome.verdict() {
+            Verdict::Ack => outcome.destination().map(|_| Self::PassOn),
+            Verdict::Requeue => outcome.destination().map(|_| Self::Requeue),
+            Verdict::Defer => Some(Self::Defer),
+            Verdict::Park => Some(Self::Park),
+            Verdict::Reject if !outcome.is_fatal() => Some(Self::Reject),
+            Verdict::Retry if !outcome.is_dead_letter() => Some(Self::Retry),
+            Verdict::Reject | Verdict::Retry => Some(Self::DeadLetter),
+        }
+    }
+
+    fn default_destination(self) -> Destination {
+        match self {
+            Self::DeadLetter | Self::Reject => Destination::DeadLetter,
+            Self::Park => Destination::Parked,
+            _ => Destination::Source,
+        }
+    }
+}
+
+impl Plan {
+    /// The pause before a requeue that may well be followed by another, which keeps it from spinning.
+    pub const REQUEUE_PAUSE: Duration = Duration::from_secs(1);
+
+    /// The plan for `outcome`, which is the stack's answer to `message`. It does no I/O.
+    pub fn of(mut outcome: Outcome, message: &Message) -> Self {
+        if !publishes_of(&outcome).is_empty() {
+            derive_ids(&mut outcome, message);
+        }
+        let (then, wait) = match (Purpose::of(&outcome), outcome.verdict()) {
+            (Some(purpose), _) => return Self::republishing(outcome, purpose, message),
+            (None, Verdict::Ack) => (Then::Ack, Duration::ZERO),
+            (None, _) if message.redelivered() => (Then::HandBack, Self::REQUEUE_PAUSE),
+            (None, _) => (Then::HandBack, Duration::ZERO),
+        };
+        Self { outcome, wait, long_wait: None, then }
+    }
+
+    fn republishing(outcome: Outcome, purpose: Purpose, message: &Message) -> Self {
+        let destination = outcome.destination().cloned().unwrap_or(purpose.default_destination());
+        let is_deferred_here = purpose == Purpose::Defer && destination == Destination::Source;
+        let delay = match outcome.delay() {
+            // The delay was for a retry that will not happen.
+            _ if matches!(purpose, Purpose::DeadLetter | Purpose::Reject) => Duration::ZERO,
+            None if is_deferred_here => message.backed_off(DEFER_PAUSE),
+            delay => delay.unwrap_or_default(),
+        };
+        let least_wait = outcome.least_wait().or(is_deferred_here.then_some(delay));
+        let (wait, long_wait) = match (&destination, least_wait) {
+            (Destination::Rung(_), Some(least)) => (delay, Some(least)),
+            (Destination::Source, Some(least)) if least >= LONG_WAIT => {
+                (Duration::ZERO, Some(least))
+            }
+            (Destination::Source, Some(least)) => (delay.max(least), None),
+            _ => (delay, None),
+        };
+
+        let mut header_edits = counts(purpose, &destination, message);
+        header_edits
+            .extend(long_wait.into_iter().flat_map(|wait| not_before(wait, &destination, message)));
+        header_edits
+            .extend(outcome.header_edits().map(|(name, value)| (name.to_owned(), value.cloned())));
+        let then = Then::Republish(Republish { destination, purpose, header_edits });
+        Self { outcome, wait, long_wait, then }
+    }
+
+    /// Sends a message on unchanged, after `wait`.
+    pub(super) fn unchanged(destination: Destination, wait: Duration) -> Self {
+        let copy = Republish { destination, purpose: Purpose::Defer, header_edits: Vec::new() };
+        Self { outcome: Outcome::defer(), wait, long_wait: None, then: Then::Republish(copy) }
+    }
+
+    /// How long to hold the delivery first. A drain may cut that short, and hand it back.
+    pub fn wait(&self) -> Duration {
+        self.wait
+    }
+
+    /// The new messages to publish, in order, each once the one before is confirmed.
+    pub fn publishes(&self) -> &[Outgoing] {
+        publishes_of(&self.outcome)
+    }
+
+    /// The last step.
+    pub fn then(&self) -> &Then {
+        &self.then
+    }
+
+    /// The outcome that it was made of.
+    pub fn outcome(&self) -> &Outcome {
+        &self.outcome
+    }
+
+    /// Gives the outcome back, for a layer that only wanted to look.
+    pub fn into_outcome(self) -> Outcome {
+        self.outcome
+    }
+
+    /// If all that the plan does is to bring the message back to its queue, how long that takes. A
+    /// layer can wait so long and run the message again itself.
+    pub fn wait_in_place(&self) -> Option<Duration> {
+        let on_the_way = match &self.then {
+            _ if !self.publishes().is_empty() => return None,
+            Then::HandBack => return Some(Self::REQUEUE_PAUSE),
+            Then::Republish(Republish { destination: Destination::Source, .. }) => Duration::ZERO,
+            Then::Republish(Republish { destination: Destination::Rung(delay), .. }) => *delay,
+            Then::Ack | Then::Republish(_) => return None,
+        };
+        let wait = self.wait.saturating_add(on_the_way).max(self.long_wait.unwrap_or_default());
+        // With no trip through the queue, nothing else keeps it from spinning.
+        Some(if wait.is_zero() { DEFER_PAUSE } else { wait })
+    }
+
+    /// Whether the copy is to wait after it is published: on a rung, or by a time in its headers.
+    pub fn waits_elsewhere(&self) -> bool {
+        self.long_wait.is_some()
+            || matches!(&self.then, Then::Republish(copy) if matches!(copy.destination, Destination::Rung(_)))
+    }
+
+    /// The plan for when the copy cannot [wait elsewhere](Self::waits_elsewhere): hold the delivery
+    /// instead, for 15 minutes at most, and send it to the back of its queue.
+    pub fn wait_here(&mut self, message: &Message) {
+        let Then::Republish(copy) = &mut self.then else { return };
+        let wait = match std::mem::replace(&mut copy.destination, Destination::Source) {
+            Destination::Rung(delay) => Some(delay),
+            _ => self.long_wait,
+        };
+        self.wait = wait.unwrap_or_default().min(LONGEST_HOLD);
+        if let Some(long_wait) = self.long_wait.take() {
+            copy.header_edits.extend(not_before(long_wait, &Destination::Source, message));
+        }
+    }
+
+    /// Does the outcome's [work before the ack](Outcome::before_ack). Dropping the future drops that.
+    ///
+    /// # Errors
+    /// The work's own, or its panic. The delivery must not be acked then: [fall back](Self::fall_back).
+    pub async fn before_ack(&self) -> Result<(), BoxError> {
+        match self.outcome.verdict() {
+            Verdict::Ack => self.outcome.work_before_ack().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// The plan for when an ack has turned into `failure`, after the layers have
+    /// [had their say](Outcome::on_fallback).
+    pub fn fall_back(&self, failure: Outcome, message: &Message) -> Self {
+        Self::of(self.outcome.fall_back(failure, message), message)
+    }
+}
+
+fn publishes_of(outcome: &Outcome) -> &[Outgoing] {
+    let is_last_run =
+        matches!(outcome.verdict(), Verdict::Ack | Verdict::Park) || outcome.is_dead_letter();
+    if is_last_run { outcome.publishes() } else { &[] }
+}
+
+fn derive_ids(outcome: &mut Outcome, message: &Message) {
+    // A dead letter may be replayed and succeed, and what it publishes then is another message.
+    let end = match outcome.verdict() {
+        Verdict::Ack => "done".to_owned(),
+        _ => format!("failed after {} replays", message.envelope().replay_count()),
+    };
+    let publishes = std::mem::take(outcome.publishes_mut()).into_iter().enumerate();
+    *outcome.publishes_mut() = publishes
+        .map(|(index, outgoing)| outgoing.derived_from(message, &format!("{index} {end}")))
+        .collect();
+}
+
+/// The edits that keep the copy's attempt and its record of waiting true.
+fn counts(
+    purpose: Purpose,
+    destination: &Destination,
+    message: &Message,
+) -> Vec<(String, Option<HeaderValue>)> {
+    let comes_back = matches!(destination, Destination::Source | Destination::Rung(_));
+    let outdated = names::OF_WAITING.into_iter().filter(|&name| match purpose {
+        _ if !comes_back => true,
+        Purpose::Requeue => false,
+        _ => name != names::TIMEOUTS,
+    });
+    let count = match purpose {
+        Purpose::Retry => Some((names::ATTEMPT, message.envelope().attempt())),
+        Purpose::Defer if comes_back => Some((names::DEFERRALS, message.deferrals())),
+        _ => None,
+    };
+    let next = |count: u32| i32::try_from(count.saturating_add(1)).unwrap_or(i32::MAX);
+    outdated
+        .filter(|name| message.properties().headers.contains_key(name))
+        .map(|name| (name.to_owned(), None))
+        .chain(count.map(|(name, count)| (name.to_owned(), Some(next(count).into()))))
+        .collect()
+}

@@ -1,0 +1,158 @@
+//! Gets one copy to its destination, and says so when that fails.
+
+use std::time::Duration;
+
+use tower_rabbitmq_layers::{
+    Destination, Message, Properties, PublishError,
+    format::names,
+    settle::{Plan, Purpose, Republish},
+};
+
+use super::copy;
+use crate::{
+    consumer::{
+        Context,
+        state::remedy::{CopyFailure, is_missing},
+    },
+    link::declared::declare_available,
+    wire::{Content, bare},
+};
+
+/// A layer can compute destinations without limit, and labels must not.
+const OTHER_TARGET: &str = "other";
+
+pub(super) enum SendError {
+    Publish(PublishError),
+    NoRoom,
+}
+
+impl SendError {
+    pub(super) fn failure(&self) -> CopyFailure {
+        match self {
+            Self::Publish(cause) => CopyFailure::Publish(cause.kind()),
+            Self::NoRoom => CopyFailure::NoRoom,
+        }
+    }
+}
+
+impl From<PublishError> for SendError {
+    fn from(error: PublishError) -> Self {
+        Self::Publish(error)
+    }
+}
+
+impl Context {
+    /// A side queue is declared when a copy finds it missing, which covers first use and deletion alike.
+    pub(super) async fn send_declaring(
+        &self,
+        message: &Message,
+        plan: &Plan,
+        republish: &Republish,
+    ) -> Result<(), SendError> {
+        let sent = self.send(message, plan, republish).await;
+        let found_missing =
+            matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind()));
+        let steps = match republish.destination {
+            _ if !found_missing || !self.options.declare => return sent,
+            Destination::DeadLetter | Destination::Parked => self.side.declare_set_aside(),
+            Destination::Rung(delay) => vec![self.side.declare_rung(delay)],
+            _ => return sent,
+        };
+        let declaring = async {
+            let _one_at_a_time = self.declaring.lock().await;
+            let connection = self.broker.consuming().current()?;
+            declare_available(&*connection, &steps).await
+        };
+        match declaring.await {
+            Ok(()) => self.send(message, plan, republish).await,
+            Err(cause) => {
+                tracing::warn!(%cause, "cannot make a missing queue");
+                sent
+            }
+        }
+    }
+
+    pub(super) async fn send(
+        &self,
+        message: &Message,
+        plan: &Plan,
+        republish: &Republish,
+    ) -> Result<(), SendError> {
+        let make = |frame_size| {
+            let properties = match copy::annotated(message, republish, plan.outcome(), frame_size) {
+                Some(properties) => properties,
+                None if plan.waits_elsewhere() || counts_a_failure(republish) => {
+                    return Err(SendError::NoRoom);
+                }
+                None => bare(message, frame_size),
+            };
+            Ok(self.address(message, &republish.destination, properties))
+        };
+        self.broker.outbound().send(true, make).await
+    }
+
+    fn address(
+        &self,
+        message: &Message,
+        destination: &Destination,
+        properties: Properties,
+    ) -> Content {
+        let body = message.body().clone();
+        match destination {
+            Destination::Exchange { name, routing_key } => {
+                let routing_key =
+                    routing_key.as_deref().unwrap_or(message.envelope().routing_key()).to_owned();
+                Content { exchange: name.clone(), routing_key, properties, body }
+            }
+            Destination::Queue(queue) => Content::to_queue(queue, properties, body),
+            own => {
+                let queue = self.own_queue(own).unwrap_or_else(|| self.side.dead_letter());
+                Content::to_queue(queue, properties, body)
+            }
+        }
+    }
+
+    fn own_queue(&self, destination: &Destination) -> Option<String> {
+        match destination {
+            Destination::Source => Some(self.side.source.clone()),
+            Destination::Rung(delay) => Some(self.side.rung(*delay)),
+            Destination::DeadLetter => Some(self.side.dead_letter()),
+            Destination::Parked => Some(self.side.parked()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn note_missing_rung(&self, delay: Duration) {
+        let rung = self.side.rung(delay);
+        tracing::warn!(rung, "the rung is missing, so the message waits in the consumer");
+        self.metrics.rung_missing(rung);
+    }
+
+    pub(super) fn note_failed_copy(
+        &self,
+        message: &Message,
+        copy: &Republish,
+        cause: &PublishError,
+    ) {
+        let queue = self.source().queue();
+        let id = message.envelope().id();
+        let destination = &copy.destination;
+        tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
+        let target = self.own_queue(destination).unwrap_or_else(|| OTHER_TARGET.to_owned());
+        self.metrics.set_aside_failed(target);
+    }
+
+    pub(super) fn note_failed_publish(&self, message: &Message, cause: &PublishError) {
+        let queue = self.source().queue();
+        let id = message.envelope().id();
+        tracing::warn!(queue, id, %cause, "a publish of an outcome failed");
+        self.metrics.set_aside_failed(OTHER_TARGET.to_owned());
+    }
+}
+
+/// Without its count, such a copy could go round for ever.
+fn counts_a_failure(copy: &Republish) -> bool {
+    let counts_a_timeout =
+        || copy.header_edits.iter().any(|(name, value)| name == names::TIMEOUTS && value.is_some());
+    copy.purpose == Purpose::Retry || (copy.purpose == Purpose::Defer && counts_a_timeout())
+}
