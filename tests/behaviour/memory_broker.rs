@@ -77,7 +77,7 @@ async fn a_body_over_the_brokers_limit_is_refused_and_its_neighbours_are_not() {
     let results = broker.publisher().send_all(messages).await;
     let refusal = results[1].as_ref().unwrap_err();
     assert_eq!(refusal.kind(), PublishErrorKind::TooLarge);
-    assert!(refusal.to_string().ends_with("the broker's limit is 4"), "{refusal}");
+    assert!(refusal.to_string().ends_with("the limit is 4"), "{refusal}");
     assert!(results[0].is_ok() && results[2].is_ok());
     assert_eq!(memory.messages("q").iter().map(text).collect::<Vec<_>>(), ["four", "two"]);
 }

@@ -72,6 +72,7 @@ fn every_seed_keeps_the_guarantees() {
     if let Some(seed) = setting("SIMULATION_SEED") {
         let mut scenario = generate::scenario(seed);
         if let Some(first) = violations(&scenario).first() {
+            println!("{first}; shrinking\n{}", serde_json::to_string(&scenario).unwrap());
             scenario =
                 shrink(scenario, |it| violations(it).iter().any(|it| it.breach == first.breach));
         }

@@ -47,7 +47,10 @@ impl OuterTimeout {
     }
 
     pub(super) fn wait_to_fill(&self, max_wait: Duration) -> Duration {
-        self.0.lock().spare().map_or(max_wait, |spare| max_wait.min(spare / 2))
+        let Some(spare) = self.0.lock().spare() else { return max_wait };
+        // A timer rounds up to a millisecond, which could take all the time that there is.
+        let half = u64::try_from(spare.as_millis() / 2).unwrap_or(u64::MAX);
+        max_wait.min(Duration::from_millis(half))
     }
 
     /// Whether a call that began now would probably outlast a caller that has waited this long.
