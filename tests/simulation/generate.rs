@@ -69,6 +69,12 @@ impl Generator {
         ];
         layers.extend(rarer.into_iter().filter(|_| self.one_in(6)));
         self.0.shuffle(&mut layers);
+        // These of tower's layers keep a shared permit that is inside them, as the guarantees say.
+        let queueing = layers.iter().position(|it| matches!(it, Buffer(_) | LoadShed | RateLimit));
+        let shared = layers.iter().position(|it| matches!(it, SharedLimit(_)));
+        if let Some((queueing, shared)) = queueing.zip(shared).filter(|(one, other)| one < other) {
+            layers.swap(queueing, shared);
+        }
         if self.one_in(5) {
             layers.insert(0, Order);
         }

@@ -3,6 +3,7 @@
 //! It runs the seeds from `SIMULATION_FROM` (0) up to `SIMULATION_SEEDS` (2,000). `SIMULATION_SEED`
 //! replays one, shrinks it if it fails, and prints its scenario and its timeline. To keep a failure
 //! as a test, save that scenario as a file in `scenarios/`, named for what it shows.
+//! `SIMULATION_SCENARIO` prints the timeline of the file of that name.
 
 mod actor;
 mod audit;
@@ -118,8 +119,9 @@ fn every_seed_keeps_the_guarantees() {
 fn stored_scenarios_keep_the_guarantees() {
     let stored = stored_scenarios();
     assert!(!stored.is_empty());
+    let wanted = std::env::var("SIMULATION_SCENARIO").ok();
     for (name, scenario) in stored {
-        if !violations(&scenario).is_empty() {
+        if wanted.as_ref() == Some(&name) || !violations(&scenario).is_empty() {
             replay(&name, &scenario);
         }
     }
