@@ -1,9 +1,10 @@
-//! The record of events that a [`MemoryBroker`](crate::MemoryBroker) keeps on request, for tests
-//! that ask how a message got where it is.
+//! The types that a [`MemoryBroker`](crate::MemoryBroker)'s faults take, and the record of events
+//! that it keeps for tests that ask how a message got where it is.
 //!
-//! [`MemoryBroker::start_recording`](crate::MemoryBroker::start_recording) turns it on. The
+//! [`MemoryBroker::start_recording`](crate::MemoryBroker::start_recording) turns the record on. The
 //! [guide](crate::guide::testing) has an example.
 
-pub use crate::transport::memory::record::{
-    BrokerEvent, CloseCause, Entry, GiveUpCause, Origin, delivery_number,
+pub use crate::transport::memory::{
+    Access, Version,
+    record::{BrokerEvent, CloseCause, Entry, GiveUpCause, Origin, delivery_number},
 };

@@ -112,7 +112,7 @@ impl BrokerBuilder {
         let memory =
             self.connection.urls.expose().strip_prefix("memory://").map(MemoryBroker::named);
         let transport = match memory.clone() {
-            Some(memory) => Arc::new(memory),
+            Some(memory) => Arc::new(memory.client(&self.connection.name)),
             None => self.amqp()?,
         };
         Broker::open(&self, transport, memory, shutdown).await

@@ -61,6 +61,15 @@ pub(crate) trait Connection: Send + Sync {
 
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>>;
 
+    /// Fails with `NotFound` if there is no such exchange.
+    fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>>;
+
+    /// Fails with `AccessRefused` if the login may not publish to a queue by name. Nothing is stored.
+    fn try_publishing(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Whether the queue is known to be classic. RabbitMQ logs the question as a channel error.
+    fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>>;
+
     /// One round trip that changes nothing.
     fn ping(&self) -> BoxFuture<'_, Result<()>>;
 
@@ -123,6 +132,8 @@ pub(crate) struct RawDelivery {
 pub(crate) enum Acknowledgement {
     Ack,
     Requeue,
+    /// To the queue's own dead-letter exchange. Without one, the message is dropped.
+    Reject,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

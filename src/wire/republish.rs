@@ -30,7 +30,7 @@ pub(crate) fn republishable(original: &Properties) -> Properties {
         copy.headers.insert(name, value);
     }
     copy.headers.retain(|name, _| {
-        !(["BCC", "x-death", "x-acquired-count", names::DELIVERY_COUNT].contains(&name)
+        !(["BCC", "x-death", names::ACQUIRED_COUNT, names::DELIVERY_COUNT].contains(&name)
             || name.starts_with("x-first-death-")
             || name.starts_with("x-last-death-"))
     });

@@ -18,6 +18,7 @@ mod isolation;
 mod memory_broker;
 mod outcomes;
 mod publishing;
+mod queue_rules;
 mod recovery;
 mod replay;
 mod retries;

@@ -212,6 +212,48 @@ impl World {
         }
     }
 
+    pub async fn delete_exchange(&self, exchange: &str) {
+        match &self.memory {
+            Some(memory) => memory.delete_exchange(exchange),
+            None => drop(
+                self.manage(Method::DELETE, &format!("exchanges/$/{exchange}"), json!({})).await,
+            ),
+        }
+    }
+
+    /// Grants everything but this. On RabbitMQ it holds for channels that are opened from now on.
+    pub async fn refuse_access(&self, access: memory::Access, name: &str) {
+        if let Some(memory) = &self.memory {
+            return memory.refuse_access(access, name, true);
+        }
+        let mut permissions = json!({"configure": ".*", "write": ".*", "read": ".*"});
+        permissions[format!("{access:?}").to_lowercase()] = json!(format!(r"^(?!\Q{name}\E$)"));
+        self.manage(Method::PUT, "permissions/$/$", permissions).await;
+    }
+
+    /// Has a process take all `count` messages of the queue and die with them, so many times.
+    pub async fn crash_with(&self, queue: &str, count: usize, times: usize) {
+        for _ in 0..times {
+            let broker = self.connect(Shutdown::new()).await;
+            let never_ready = tower::limit::ConcurrencyLimit::new(handler(|| async {}), 0);
+            let consumer = Consumer::new(&broker, queue).declare(false).pause_after(secs(3600));
+            let task = tokio::spawn(consumer.run(never_ready));
+            self.wait_for_depth(queue, 0).await;
+            task.abort();
+            self.wait_for_depth(queue, count).await;
+        }
+    }
+
+    /// Publishes until the queue refuses, and returns how many it took.
+    pub async fn fill(&self, queue: &str) -> usize {
+        let publisher = self.observer().await.publisher();
+        let mut taken = 0;
+        while publisher.send(Outgoing::to_queue(queue, "filler")).await.is_ok() {
+            taken += 1;
+        }
+        taken
+    }
+
     pub async fn cut_connections(&self) {
         match &self.memory {
             Some(memory) => memory.cut_connections(),
@@ -223,4 +265,16 @@ impl World {
 /// A classic queue that nacks what would take it past `length`.
 pub fn capped(name: &str, length: i32) -> Queue {
     Queue::classic(name).argument("x-max-length", length).argument("x-overflow", "reject-publish")
+}
+
+/// Waits until health is degraded with all these words, and returns its detail.
+pub async fn degraded_with(health: &Health, words: &[&str]) -> String {
+    let mut detail = String::new();
+    eventually(&format!("health names {words:?}"), async || {
+        let report = health.report().await;
+        detail = report.detail().to_owned();
+        report.status() == HealthStatus::Degraded && words.iter().all(|word| detail.contains(word))
+    })
+    .await;
+    detail
 }

@@ -34,6 +34,7 @@ pub const RUNG: &str = "tower-rabbitmq-rung";
 pub const OF_WAITING: [&str; 5] = [DEFERRALS, TIMEOUTS, NOT_BEFORE, DUE_ON, RUNG];
 
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
+pub const ACQUIRED_COUNT: &str = "x-acquired-count";
 
 /// Whether `name` belongs to the library and not to the application.
 pub fn is_reserved(name: &str) -> bool {

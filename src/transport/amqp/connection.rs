@@ -21,7 +21,7 @@ use crate::{
     topology::{Declaration, QueueStatus},
     transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status},
     watched::Watched,
-    wire::{Error, Result},
+    wire::{Error, ErrorKind, Result},
 };
 
 /// Only the handshake's frames and heartbeats pass between lapin and the driver.
@@ -117,6 +117,24 @@ impl Connection for AmqpConnection {
             }
         }
         .boxed()
+    }
+
+    fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {
+        self.call(Command::find_exchange(exchange)).map(|answer| answer.map(drop)).boxed()
+    }
+
+    fn try_publishing(&self) -> BoxFuture<'_, Result<()>> {
+        self.call(Command::trial_publish()).map(|answer| answer.map(drop)).boxed()
+    }
+
+    fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
+        let read = |answer: Result<Method>| match answer {
+            Err(refusal) if refusal.kind() == ErrorKind::Conflict => {
+                Ok(refusal.to_string().ends_with("of queue type rabbit_classic_queue"))
+            }
+            other => other.map(|_| false),
+        };
+        self.call(Command::reveal_queue_type(queue)).map(read).boxed()
     }
 
     fn ping(&self) -> BoxFuture<'_, Result<()>> {

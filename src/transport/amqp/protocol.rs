@@ -40,6 +40,9 @@ pub(super) const BASIC_ACK: MethodId = MethodId(60, 80);
 pub(super) const BASIC_NACK: MethodId = MethodId(60, 120);
 pub(super) const CONFIRM_SELECT: MethodId = MethodId(85, 10);
 pub(super) const CONFIRM_SELECT_OK: MethodId = MethodId(85, 11);
+pub(super) const TX_SELECT: MethodId = MethodId(90, 10);
+pub(super) const TX_SELECT_OK: MethodId = MethodId(90, 11);
+pub(super) const TX_ROLLBACK: MethodId = MethodId(90, 30);
 
 pub(super) const REPLY_SUCCESS: u16 = 200;
 pub(super) const ACCESS_REFUSED: u16 = 403;

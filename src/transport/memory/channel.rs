@@ -1,28 +1,33 @@
 //! A consuming channel: what it holds, and what settling does.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet, VecDeque},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{
-    MemoryBroker,
-    queue::Stored,
+    Access, MemoryBroker, Version,
+    queue::{Return, Stored},
     record::{BrokerEvent, CloseCause, GiveUpCause},
     state::State,
 };
 use crate::{
     transport::{Acknowledgement, Channel, ChannelEvent, SettleFrame},
-    wire::Error,
+    wire::{Error, ErrorKind, Result},
 };
 
 pub(super) struct ChannelState {
     pub(super) connection: u64,
     pub(super) queue: String,
     pub(super) unacked: BTreeMap<u64, Unacked>,
+    /// The tags of deliveries that the queue has taken back. Settling one does nothing.
+    timed_out: BTreeSet<u64>,
+    /// The frames that are on their way, and when each arrives.
+    in_flight: VecDeque<(Instant, SettleFrame)>,
     events: mpsc::UnboundedSender<ChannelEvent>,
     last_tag: u64,
     /// Prefetch is by subscription: tags up to here belong to earlier ones, and take no room.
@@ -34,6 +39,7 @@ pub(super) struct Unacked {
     /// Its number in the record.
     pub(super) delivery: u64,
     pub(super) stored: Stored,
+    pub(super) since: Instant,
 }
 
 impl ChannelState {
@@ -51,6 +57,18 @@ impl ChannelState {
     pub(super) fn send(&self, event: ChannelEvent) {
         let _ = self.events.send(event);
     }
+
+    pub(super) fn next_settlement(&self) -> Option<Instant> {
+        self.in_flight.front().map(|&(arrival, _)| arrival)
+    }
+
+    pub(super) fn times_out_at(&self, timeout: Option<Duration>) -> Option<Instant> {
+        self.unacked.first_key_value()?.1.since.checked_add(timeout?)
+    }
+
+    fn covered_by(&self, frame: SettleFrame) -> impl Iterator<Item = (&u64, &Unacked)> {
+        self.unacked.range(if frame.multiple { 0 } else { frame.tag }..=frame.tag)
+    }
 }
 
 impl State {
@@ -66,6 +84,8 @@ impl State {
             connection,
             queue: queue.to_owned(),
             unacked: BTreeMap::new(),
+            timed_out: BTreeSet::new(),
+            in_flight: VecDeque::new(),
             events: sender,
             last_tag: 0,
             last_tag_before_subscribing: 0,
@@ -76,67 +96,130 @@ impl State {
     }
 
     pub(super) fn close_channel(&mut self, id: u64, cause: CloseCause, error: Error) {
+        if cause == CloseCause::Client {
+            self.receive_all_settlements(id);
+        }
         self.unsubscribe(id, ChannelEvent::Lost(error));
         if let Some(channel) = self.channels.remove(&id) {
             self.record.add(|| BrokerEvent::ChannelClosed { channel: id, cause });
-            self.requeue(&channel.queue, channel.unacked.into_values());
+            self.requeue(&channel.queue, channel.unacked.into_values(), Return::WithItsChannel);
         }
     }
 
     pub(super) fn unsubscribe(&mut self, id: u64, event: ChannelEvent) {
         let Some(channel) = self.channels.get(&id) else { return };
         channel.send(event);
-        if let Some(queue) = self.queues.get_mut(&channel.queue) {
-            queue.consumers.retain(|&consumer| consumer != id);
+        let Some(queue) = self.queues.get_mut(&channel.queue) else { return };
+        let was_the_last = queue.consumers == [id];
+        queue.consumers.retain(|&consumer| consumer != id);
+        if was_the_last && queue.declared.auto_delete {
+            self.delete_queue(&channel.queue.clone());
         }
     }
 
     fn subscribe(&mut self, id: u64, prefetch: u16) {
+        self.receive_all_settlements(id);
         let Some(channel) = self.channels.get_mut(&id) else { return };
         channel.last_tag_before_subscribing = channel.last_tag;
         channel.room = prefetch.into();
         let queue = channel.queue.clone();
-        match self.queue(&queue) {
-            Ok(queue) => {
-                queue.consumers.push_back(id);
-                self.channels[&id].send(ChannelEvent::Subscribed);
-            }
-            Err(missing) => self.close_channel(id, CloseCause::MissingQueue, missing),
+        let connection = channel.connection;
+        match self.add_consumer(&queue, id, connection) {
+            Ok(()) => self.channels[&id].send(ChannelEvent::Subscribed),
+            Err(refusal) => self.close_channel(id, CloseCause::RefusedSubscription, refusal),
         }
     }
 
-    fn settle(&mut self, id: u64, SettleFrame { tag, multiple, acknowledgement }: SettleFrame) {
+    fn add_consumer(&mut self, queue: &str, channel: u64, connection: u64) -> Result<()> {
+        self.check_access(Access::Read, queue)?;
+        self.check_lock(queue, connection)?;
+        self.queue(queue)?.consumers.push_back(channel);
+        Ok(())
+    }
+
+    fn send_settlement(&mut self, id: u64, frame: SettleFrame) {
+        let delay = self.faults.ack_delay;
         let Some(channel) = self.channels.get_mut(&id) else { return };
-        if !channel.unacked.contains_key(&tag) {
+        if delay.is_zero() && channel.in_flight.is_empty() {
+            return self.settle(id, frame);
+        }
+        for (_, &Unacked { delivery, .. }) in channel.covered_by(frame) {
+            self.record.add(|| BrokerEvent::SettlementDelayed { delivery });
+        }
+        channel.in_flight.push_back((Instant::now() + delay, frame));
+    }
+
+    pub(super) fn receive_settlements(&mut self, now: Instant) {
+        let is_due = |channel: &ChannelState| channel.next_settlement().is_some_and(|at| at <= now);
+        while let Some((&id, channel)) = self.channels.iter_mut().find(|(_, it)| is_due(it))
+            && let Some((_, frame)) = channel.in_flight.pop_front()
+        {
+            self.settle(id, frame);
+        }
+    }
+
+    /// A channel's frames arrive in order, so any other one brings these in first.
+    fn receive_all_settlements(&mut self, id: u64) {
+        while let Some((_, frame)) =
+            self.channels.get_mut(&id).and_then(|it| it.in_flight.pop_front())
+        {
+            self.settle(id, frame);
+        }
+    }
+
+    fn settle(&mut self, id: u64, frame: SettleFrame) {
+        let Some(channel) = self.channels.get_mut(&id) else { return };
+        let tag = frame.tag;
+        if !channel.unacked.contains_key(&tag) && !channel.timed_out.remove(&tag) {
             self.unknown_tags += 1;
             let error =
                 Error::connection(format_args!("PRECONDITION_FAILED - unknown delivery tag {tag}"));
             return self.close_channel(id, CloseCause::UnknownDelivery, error);
         }
-        let tags: Vec<_> = channel
-            .unacked
-            .range(if multiple { 0 } else { tag }..=tag)
-            .map(|(&tag, _)| tag)
-            .collect();
+        let tags: Vec<_> = channel.covered_by(frame).map(|(&tag, _)| tag).collect();
         channel.room +=
             tags.iter().filter(|&&tag| tag > channel.last_tag_before_subscribing).count();
         let settled: Vec<_> = tags.iter().filter_map(|tag| channel.unacked.remove(tag)).collect();
         for &Unacked { delivery, .. } in &settled {
-            self.record.add(|| {
-                if acknowledgement == Acknowledgement::Requeue {
-                    BrokerEvent::Requeued { delivery }
-                } else {
-                    BrokerEvent::Acked { delivery }
-                }
+            self.record.add(|| match frame.acknowledgement {
+                Acknowledgement::Ack => BrokerEvent::Acked { delivery },
+                Acknowledgement::Requeue => BrokerEvent::Requeued { delivery },
+                Acknowledgement::Reject => BrokerEvent::Rejected { delivery },
             });
         }
-        if acknowledgement == Acknowledgement::Requeue {
-            let queue = channel.queue.clone();
-            self.requeue(&queue, settled);
+        if frame.acknowledgement == Acknowledgement::Ack {
+            return;
+        }
+        let queue = channel.queue.clone();
+        if frame.acknowledgement == Acknowledgement::Requeue {
+            return self.requeue(&queue, settled, Return::Nacked);
+        }
+        for Unacked { stored, .. } in settled {
+            self.dead_letter(&queue, stored, GiveUpCause::Rejected, Instant::now());
         }
     }
 
-    fn requeue(&mut self, name: &str, deliveries: impl IntoIterator<Item = Unacked>) {
+    pub(super) fn time_consumers_out(&mut self, now: Instant) {
+        let timeout = self.faults.consumer_timeout;
+        let is_overdue =
+            |channel: &ChannelState| channel.times_out_at(timeout).is_some_and(|at| at <= now);
+        while let Some((&id, channel)) = self.channels.iter_mut().find(|(_, it)| is_overdue(it)) {
+            let text = "PRECONDITION_FAILED - delivery acknowledgement timed out";
+            let error = Error::new(ErrorKind::Conflict, text);
+            if self.faults.version == Version::V4_2 {
+                self.close_channel(id, CloseCause::ConsumerTimeout, error);
+            } else if let Some((tag, overdue)) = channel.unacked.pop_first() {
+                channel.timed_out.insert(tag);
+                let queue = channel.queue.clone();
+                self.record.add(|| BrokerEvent::SubscriptionCancelled { channel: id });
+                self.record.add(|| BrokerEvent::TimedOut { delivery: overdue.delivery });
+                self.unsubscribe(id, ChannelEvent::Lost(error));
+                self.requeue(&queue, [overdue], Return::TimedOut);
+            }
+        }
+    }
+
+    fn requeue(&mut self, name: &str, deliveries: impl IntoIterator<Item = Unacked>, how: Return) {
         for Unacked { stored, .. } in deliveries {
             let queue =
                 self.queues.get_mut(name).filter(|queue| queue.first_sequence < stored.sequence);
@@ -144,7 +227,7 @@ impl State {
                 self.drop_with_its_queue(&stored);
                 continue;
             };
-            if let Err(spent) = queue.take_back(stored) {
+            if let Err(spent) = queue.take_back(stored, how, self.faults.version) {
                 self.dead_letter(name, spent, GiveUpCause::DeliveryLimit, Instant::now());
             }
         }
@@ -163,7 +246,10 @@ impl Channel for MemoryChannel {
     }
 
     fn cancel(&mut self) {
-        self.broker.change(|state| state.unsubscribe(self.id, ChannelEvent::Cancelled));
+        self.broker.change(|state| {
+            state.receive_all_settlements(self.id);
+            state.unsubscribe(self.id, ChannelEvent::Cancelled);
+        });
     }
 
     fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<ChannelEvent> {
@@ -175,7 +261,7 @@ impl Channel for MemoryChannel {
     }
 
     fn settle(&mut self, frame: SettleFrame) {
-        self.broker.change(|state| state.settle(self.id, frame));
+        self.broker.change(|state| state.send_settlement(self.id, frame));
     }
 
     fn poll_flushed(&mut self, _: &mut Context<'_>) -> Poll<()> {

@@ -4,7 +4,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 
 use super::{
-    MemoryBroker,
+    Access, MemoryBroker,
     publishing::Unconfirmed,
     record::{BrokerEvent, CloseCause},
     state::State,
@@ -13,25 +13,57 @@ use crate::{
     topology::{Declaration, QueueStatus},
     transport::{Channel, Connection, ConnectionRole, PublishRequest, Status, Transport},
     watched::Watched,
-    wire::{Error, Result, refusal},
+    wire::{Error, ErrorKind, Result, refusal},
 };
 
 /// RabbitMQ's default.
 const FRAME_SIZE: usize = 131_072;
 
-impl Transport for MemoryBroker {
+pub(super) struct ConnectionState {
+    pub(super) client: u64,
+    pub(super) status: Arc<Watched<Status>>,
+}
+
+/// One [`Broker`](crate::Broker)'s way in.
+pub(crate) struct Client {
+    broker: MemoryBroker,
+    id: u64,
+}
+
+impl MemoryBroker {
+    pub(crate) fn client(&self, name: &str) -> Client {
+        let id = self.change(|state| {
+            let id = state.clients_made;
+            state.clients_made += 1;
+            state.clients.insert(id, name.to_owned());
+            id
+        });
+        Client { broker: self.clone(), id }
+    }
+}
+
+impl Transport for Client {
     fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
-        let connection = self.change(|state| {
-            if state.faults.unreachable {
+        let connection = self.broker.change(|state| {
+            if state.faults.unreachable || !state.clients.contains_key(&self.id) {
                 return Err(Error::connection(format_args!(
                     "cannot reach {}: connection refused",
-                    self.url()
+                    self.broker.url()
                 )));
             }
-            let (id, status) = (state.next_id(), Arc::<Watched<Status>>::default());
-            state.connections.insert(id, status.clone());
+            if state.faults.refuses_logins {
+                return Err(Error::new(
+                    ErrorKind::AccessRefused,
+                    "ACCESS_REFUSED - Login was refused",
+                ));
+            }
+            let id = state.next_id();
+            let status = Arc::<Watched<Status>>::default();
+            state
+                .connections
+                .insert(id, ConnectionState { client: self.id, status: status.clone() });
             state.record.add(|| BrokerEvent::Connected { connection: id, role });
-            Ok(Arc::new(MemoryConnection { broker: self.clone(), id, status }) as _)
+            Ok(Arc::new(MemoryConnection { broker: self.broker.clone(), id, status }) as _)
         });
         ready(connection).boxed()
     }
@@ -76,17 +108,33 @@ impl Connection for MemoryConnection {
     }
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
-        self.call(|state| state.declare(step))
+        self.call(|state| {
+            state.check_may_declare(step, self.id)?;
+            state.declare(step, self.id)
+        })
     }
 
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>> {
         self.call(|state| {
+            state.check_lock(queue, self.id)?;
             let queue = state.queue(queue)?;
             Ok(QueueStatus {
                 messages: queue.ready.len() as u32,
                 consumers: queue.consumers.len() as u32,
             })
         })
+    }
+
+    fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {
+        self.call(|state| state.find_exchange(exchange))
+    }
+
+    fn try_publishing(&self) -> BoxFuture<'_, Result<()>> {
+        self.call(|state| state.check_access(Access::Write, ""))
+    }
+
+    fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
+        self.call(|state| Ok(!state.queue(queue)?.declared.is_quorum()))
     }
 
     fn ping(&self) -> BoxFuture<'_, Result<()>> {

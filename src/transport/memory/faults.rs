@@ -6,11 +6,14 @@ use std::{
 };
 
 use super::{
-    MemoryBroker,
+    Access, MemoryBroker,
     record::{BrokerEvent, CloseCause},
     state::State,
 };
 use crate::{transport::ChannelEvent, wire::Error};
+
+/// A longer delay could overflow the clock.
+const LONGEST_DELAY: Duration = Duration::from_secs(24 * 3600);
 
 /// How [`MemoryBroker::refuse_publishes`] refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +25,25 @@ pub enum PublishFault {
     Return,
 }
 
+/// A RabbitMQ whose ways [`MemoryBroker::behave_as`] takes on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Version {
+    /// 4.0 to 4.2. Every return raises `x-delivery-count`, and the consumer timeout closes the channel.
+    #[default]
+    V4_2,
+    /// Only a closed channel raises `x-delivery-count` and uses up the delivery limit, while every
+    /// return raises `x-acquired-count`. The consumer timeout cancels the subscription.
+    V4_3,
+}
+
 #[derive(Default)]
 pub(super) struct Faults {
+    pub(super) version: Version,
+    pub(super) refused: BTreeSet<(Access, String)>,
+    pub(super) refuses_logins: bool,
+    pub(super) consumer_timeout: Option<Duration>,
+    pub(super) ack_delay: Duration,
     pub(super) unreachable: bool,
     pub(super) blocked: Option<String>,
     pub(super) confirm_delay: Duration,
@@ -43,6 +63,53 @@ impl MemoryBroker {
                 state.close_connection(id, CloseCause::ConnectionCut, &error);
             }
         });
+    }
+
+    /// Kills the process whose brokers have this [name](crate::BrokerBuilder::name): their
+    /// connections are cut, and never come back. Abort its tasks next. A new broker may take the name.
+    pub fn kill(&self, name: &str) {
+        self.change(|state| {
+            let error = Error::connection("the process was killed");
+            state.clients.retain(|_, client| client != name);
+            let is_dead = |client| !state.clients.contains_key(client);
+            let dead = state.connections.iter().filter(|(_, it)| is_dead(&it.client));
+            for id in dead.map(|(&id, _)| id).collect::<Vec<_>>() {
+                state.close_connection(id, CloseCause::Killed, &error);
+            }
+        });
+    }
+
+    /// Makes each later ack and requeue take this long to arrive, a day at most. Those on their way
+    /// are lost when their connection is cut, and arrive first when it is closed in good order.
+    pub fn delay_acks(&self, delay: Duration) {
+        self.change(|state| state.faults.ack_delay = delay.min(LONGEST_DELAY));
+    }
+
+    /// Takes back the deliveries of a consumer that holds one for this long. At first there is no limit.
+    pub fn set_consumer_timeout(&self, timeout: Duration) {
+        self.change(|state| state.faults.consumer_timeout = Some(timeout));
+    }
+
+    /// Counts returns, and times consumers out, as this version does.
+    pub fn behave_as(&self, version: Version) {
+        self.change(|state| state.faults.version = version);
+    }
+
+    /// Refuses every client this access to the queue or exchange `name`, or with `false` grants it
+    /// again. Publishing to a queue by name is writing to `amq.default`.
+    pub fn refuse_access(&self, access: Access, name: &str, refused: bool) {
+        self.change(|state| {
+            if refused {
+                state.faults.refused.insert((access, name.to_owned()));
+            } else {
+                state.faults.refused.remove(&(access, name.to_owned()));
+            }
+        });
+    }
+
+    /// Refuses new connections as if their password were wrong, or with `false` takes them again.
+    pub fn refuse_logins(&self, refused: bool) {
+        self.change(|state| state.faults.refuses_logins = refused);
     }
 
     /// Whether new connections are accepted. Open ones stay.
@@ -82,7 +149,7 @@ impl MemoryBroker {
 
     /// Makes each later publish, and each health probe, take this long. A day at most.
     pub fn delay_confirms(&self, delay: Duration) {
-        self.change(|state| state.faults.confirm_delay = delay.min(Duration::from_secs(24 * 3600)));
+        self.change(|state| state.faults.confirm_delay = delay.min(LONGEST_DELAY));
     }
 
     /// Raises an alarm: a connection that publishes is blocked, and nothing is confirmed.
@@ -98,7 +165,7 @@ impl MemoryBroker {
             state
                 .connections
                 .values()
-                .for_each(|status| status.update(|status| status.blocked = None));
+                .for_each(|it| it.status.update(|status| status.blocked = None));
         });
     }
 
@@ -111,10 +178,15 @@ impl MemoryBroker {
     pub fn delete_queue(&self, queue: &str) {
         self.change(|state| {
             cancel_consumers(state, queue);
-            for stored in state.queues.remove(queue).into_iter().flat_map(|queue| queue.ready) {
-                state.drop_with_its_queue(&stored);
-            }
-            state.bindings.retain(|binding| binding.queue != queue);
+            state.delete_queue(queue);
+        });
+    }
+
+    /// Deletes `exchange`, with its bindings.
+    pub fn delete_exchange(&self, exchange: &str) {
+        self.change(|state| {
+            state.exchanges.remove(exchange);
+            state.bindings.retain(|binding| binding.exchange != exchange);
         });
     }
 

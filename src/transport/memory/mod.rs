@@ -1,5 +1,6 @@
 //! A broker inside the process, for tests.
 
+mod access;
 mod channel;
 mod connection;
 mod faults;
@@ -20,14 +21,17 @@ use tokio::{runtime::Handle, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::{Message, Shutdown, Source};
 
-pub use self::faults::PublishFault;
 use self::state::State;
+pub use self::{
+    access::Access,
+    faults::{PublishFault, Version},
+};
 use crate::watched::Watched;
 
 static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 /// An in-process broker with routing, prefetch, time to live, dead-lettering, length and delivery
-/// limits, single active consumers, and faults on request.
+/// limits, single active consumers, exclusive and auto-delete queues, and faults on request.
 ///
 /// Each is isolated from the others, and lives as long as a handle or a [`Broker`](crate::Broker)
 /// does. Its clock is tokio's, so under paused time a long retry ladder takes no time at all.
@@ -46,8 +50,7 @@ static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new
 /// # Ok(()) }
 /// ```
 ///
-/// It has no logins, priorities, exchange-to-exchange bindings or headers exchanges, and keeps
-/// exclusive and auto-delete queues like any other.
+/// It has no policies, priorities, exchange-to-exchange bindings or headers exchanges.
 #[derive(Clone)]
 pub struct MemoryBroker(Arc<Shared>);
 
@@ -101,7 +104,7 @@ impl MemoryBroker {
             let queue = state.queues.get(queue)?;
             let as_message = |stored: &queue::Stored| {
                 queue
-                    .content_of(stored)
+                    .content_of(stored, state.faults.version)
                     .into_message()
                     .redelivered(stored.returns > 0)
                     .source(source.clone())

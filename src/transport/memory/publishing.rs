@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tower_rabbitmq_layers::PublishError;
 
 use super::{
-    PublishFault,
+    Access, PublishFault,
     record::{BrokerEvent, Origin},
     state::State,
 };
@@ -82,6 +82,7 @@ impl State {
 
     fn queues_for(&self, request: &PublishRequest) -> Result<BTreeSet<String>, PublishError> {
         let content = &*request.content;
+        self.check_access(Access::Write, &content.exchange).map_err(refusal::not_sent)?;
         let size = content.body.len();
         if let Some(limit) = self.faults.max_message_size.filter(|&limit| size > limit) {
             return Err(too_large(size, limit));

@@ -62,6 +62,15 @@ pub enum BrokerEvent {
     /// A consumer acked a delivery, so its copy is gone.
     #[non_exhaustive]
     Acked { delivery: u64 },
+    /// A consumer's ack or requeue is [on its way](MemoryBroker::delay_acks), and may never arrive.
+    #[non_exhaustive]
+    SettlementDelayed { delivery: u64 },
+    /// A consumer rejected a delivery, so its queue gives it up.
+    #[non_exhaustive]
+    Rejected { delivery: u64 },
+    /// A delivery outlasted the consumer timeout, and its queue took it back with the channel open.
+    #[non_exhaustive]
+    TimedOut { delivery: u64 },
     /// A consumer handed a delivery back.
     #[non_exhaustive]
     Requeued { delivery: u64 },
@@ -97,8 +106,12 @@ pub enum CloseCause {
     Client,
     /// Its connection was [cut](MemoryBroker::cut_connections).
     ConnectionCut,
-    /// It subscribed to a queue that does not exist.
-    MissingQueue,
+    /// Its process was [killed](MemoryBroker::kill).
+    Killed,
+    /// It held a delivery past the [consumer timeout](MemoryBroker::set_consumer_timeout).
+    ConsumerTimeout,
+    /// It subscribed to a queue that does not exist, or that it may not read.
+    RefusedSubscription,
     /// It settled a delivery that it did not hold.
     UnknownDelivery,
 }
@@ -113,6 +126,8 @@ pub enum GiveUpCause {
     DeliveryLimit,
     /// It was the oldest in a full queue.
     LengthLimit,
+    /// A consumer rejected it.
+    Rejected,
     /// The queue was deleted.
     QueueDeleted,
 }

@@ -1,6 +1,6 @@
 //! Declaring, and getting a message from an exchange into queues.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
@@ -18,8 +18,19 @@ use crate::{
     wire::{Content, Error, ErrorKind, Result, refusal},
 };
 
+/// RabbitMQ's default.
+const OFFER_AGAIN_AFTER: Duration = Duration::from_secs(180);
+
+/// A dead letter of a queue that passes them on at least once.
+pub(super) struct Undelivered {
+    pub(super) due: Instant,
+    copy: u64,
+    from: String,
+    content: Arc<Content>,
+}
+
 impl State {
-    pub(super) fn declare(&mut self, step: &Declaration) -> Result<()> {
+    pub(super) fn declare(&mut self, step: &Declaration, connection: u64) -> Result<()> {
         match step {
             Declaration::Exchange(exchange) => {
                 if !["direct", "fanout", "topic"].contains(&exchange.kind.as_str()) {
@@ -40,6 +51,7 @@ impl State {
                 let existing =
                     self.queues.entry(queue.name.clone()).or_insert_with(|| MemoryQueue {
                         declared: queue.clone(),
+                        owner: queue.exclusive.then_some(connection),
                         first_sequence,
                         ready: Default::default(),
                         consumers: Default::default(),
@@ -52,9 +64,7 @@ impl State {
             }
             Declaration::Binding(binding) => {
                 self.queue(&binding.queue)?;
-                if !self.exchanges.contains_key(&binding.exchange) {
-                    return Err(not_found("exchange", &binding.exchange));
-                }
+                self.find_exchange(&binding.exchange)?;
                 if !self.bindings.contains(binding) {
                     self.bindings.push(binding.clone());
                 }
@@ -67,6 +77,17 @@ impl State {
         self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
     }
 
+    pub(super) fn find_exchange(&self, name: &str) -> Result<()> {
+        self.exchanges.get(name).map(drop).ok_or_else(|| not_found("exchange", name))
+    }
+
+    pub(super) fn delete_queue(&mut self, name: &str) {
+        for stored in self.queues.remove(name).into_iter().flat_map(|queue| queue.ready) {
+            self.drop_with_its_queue(&stored);
+        }
+        self.bindings.retain(|binding| binding.queue != name);
+    }
+
     /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
     pub(super) fn dead_letter(
         &mut self,
@@ -77,16 +98,37 @@ impl State {
     ) {
         let copy = stored.sequence;
         self.record.add(|| BrokerEvent::GivenUp { copy, cause });
-        let mut is_kept = false;
-        if let Some(content) = self.as_dead_letter(queue, stored, cause) {
-            for target in self.route(&content.exchange, &content).unwrap_or_default() {
-                // A cycle that no consumer takes part in would never end; RabbitMQ drops it too.
-                if target != queue {
-                    is_kept |= self.enqueue(&target, &content, Origin::DeadLetter(copy), now);
-                }
+        match self.as_dead_letter(queue, stored, cause) {
+            Some(content) => {
+                self.offer(Undelivered { due: now, copy, from: queue.to_owned(), content }, now);
+            }
+            None => self.record.add(|| BrokerEvent::Dropped { copy }),
+        }
+    }
+
+    pub(super) fn offer_dead_letters_again(&mut self, now: Instant) {
+        while self.undelivered.front().is_some_and(|it| it.due <= now)
+            && let Some(dead_letter) = self.undelivered.pop_front()
+        {
+            self.offer(dead_letter, now);
+        }
+    }
+
+    fn offer(&mut self, dead_letter: Undelivered, now: Instant) {
+        let Undelivered { copy, ref from, ref content, .. } = dead_letter;
+        let mut is_taken = false;
+        for target in self.route(&content.exchange, content).unwrap_or_default() {
+            // A cycle that no consumer takes part in would never end; RabbitMQ drops it too.
+            if target != *from {
+                is_taken |= self.enqueue(&target, content, Origin::DeadLetter(copy), now);
             }
         }
-        if !is_kept {
+        if is_taken {
+            return;
+        }
+        if self.queues.get(from).is_some_and(MemoryQueue::dead_letters_at_least_once) {
+            self.undelivered.push_back(Undelivered { due: now + OFFER_AGAIN_AFTER, ..dead_letter });
+        } else {
             self.record.add(|| BrokerEvent::Dropped { copy });
         }
     }
@@ -110,6 +152,7 @@ impl State {
             GiveUpCause::Expired => "expired",
             GiveUpCause::DeliveryLimit => "delivery_limit",
             GiveUpCause::LengthLimit => "maxlen",
+            GiveUpCause::Rejected => "rejected",
             GiveUpCause::QueueDeleted => return None,
         };
         let mut content = Arc::unwrap_or_clone(stored.content);
@@ -179,13 +222,19 @@ impl State {
     ) -> bool {
         let sequence = self.next_id();
         let Some(queue) = self.queues.get_mut(name) else { return false };
-        let was_full = queue.is_full();
-        if was_full && queue.rejects_when_full() {
+        let rejects = queue.rejects_when_full();
+        // A quorum queue's limit is enforced by the publisher's channel, and a dead letter has none.
+        let is_exempt = queue.declared.is_quorum() && matches!(origin, Origin::DeadLetter(_));
+        if rejects && !is_exempt && queue.is_over_its_length(Some(content)) {
             return false;
         }
         queue.push(sequence, content.clone(), now);
         self.record.add(|| BrokerEvent::Stored { copy: sequence, queue: name.to_owned(), origin });
-        if was_full && let Some(oldest) = queue.ready.pop_front() {
+        while let Some(queue) = self.queues.get_mut(name)
+            && !rejects
+            && queue.is_over_its_length(None)
+            && let Some(oldest) = queue.ready.pop_front()
+        {
             self.dead_letter(name, oldest, GiveUpCause::LengthLimit, now);
         }
         true

@@ -10,15 +10,16 @@ use tower_rabbitmq_layers::format::names;
 
 use super::{
     channel::{ChannelState, Unacked},
-    faults::Faults,
+    connection::ConnectionState,
+    faults::{Faults, Version},
     publishing::{Routed, Unconfirmed},
     queue::MemoryQueue,
     record::{BrokerEvent, CloseCause, GiveUpCause, Record},
+    routing::Undelivered,
 };
 use crate::{
     topology::{Binding, Exchange},
-    transport::{ChannelEvent, RawDelivery, Status},
-    watched::Watched,
+    transport::{ChannelEvent, RawDelivery},
     wire::Error,
 };
 
@@ -28,11 +29,16 @@ pub(super) struct State {
     pub(super) exchanges: BTreeMap<String, Exchange>,
     pub(super) queues: BTreeMap<String, MemoryQueue>,
     pub(super) bindings: Vec<Binding>,
-    pub(super) connections: BTreeMap<u64, Arc<Watched<Status>>>,
+    /// The names of those that have not been killed.
+    pub(super) clients: BTreeMap<u64, String>,
+    pub(super) clients_made: u64,
+    pub(super) connections: BTreeMap<u64, ConnectionState>,
     pub(super) channels: BTreeMap<u64, ChannelState>,
     pub(super) unconfirmed: VecDeque<Unconfirmed>,
     /// Publishes that wait for a stalled queue, oldest first.
     pub(super) stalled: Vec<Routed>,
+    /// Dead letters that are kept until their target takes them, oldest first.
+    pub(super) undelivered: VecDeque<Undelivered>,
     pub(super) expected_consumers: Vec<String>,
     pub(super) faults: Faults,
     pub(super) unknown_tags: usize,
@@ -54,6 +60,9 @@ impl State {
 
     pub(super) fn advance(&mut self, now: Instant) {
         self.answer_publishes(now);
+        self.receive_settlements(now);
+        self.time_consumers_out(now);
+        self.offer_dead_letters_again(now);
         while let Some((name, queue)) =
             self.queues.iter_mut().find(|(_, it)| it.next_expiry().is_some_and(|at| at <= now))
             && let Some(expired) = queue.ready.pop_front()
@@ -62,12 +71,17 @@ impl State {
             self.dead_letter(&name, expired, GiveUpCause::Expired, now);
         }
         for queue in self.queues.values_mut() {
-            deliver(queue, &mut self.channels, &mut self.record);
+            deliver(queue, &mut self.channels, &mut self.record, self.faults.version, now);
         }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        self.queues.values().filter_map(MemoryQueue::next_expiry).chain(self.next_confirm()).min()
+        let expiries = self.queues.values().filter_map(MemoryQueue::next_expiry);
+        let of_channels = self.channels.values().flat_map(|channel| {
+            [channel.next_settlement(), channel.times_out_at(self.faults.consumer_timeout)]
+        });
+        let next_offer = self.undelivered.front().map(|it| it.due);
+        expiries.chain(of_channels.flatten()).chain(self.next_confirm()).chain(next_offer).min()
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -80,7 +94,8 @@ impl State {
     }
 
     pub(super) fn has_waiting_retries(&self) -> bool {
-        self.queues.values().any(|queue| queue.is_rung() && !queue.ready.is_empty())
+        !self.undelivered.is_empty()
+            || self.queues.values().any(|queue| queue.is_rung() && !queue.ready.is_empty())
     }
 
     pub(super) fn expire_rungs(&mut self) -> usize {
@@ -99,8 +114,8 @@ impl State {
     }
 
     pub(super) fn close_connection(&mut self, id: u64, cause: CloseCause, error: &Error) {
-        let Some(status) = self.connections.remove(&id) else { return };
-        status.update(|status| status.lost = Some(error.clone()));
+        let Some(connection) = self.connections.remove(&id) else { return };
+        connection.status.update(|status| status.lost = Some(error.clone()));
         self.record.add(|| BrokerEvent::Disconnected { connection: id });
 
         let channels = self.channels.iter().filter(|(_, channel)| channel.connection == id);
@@ -108,6 +123,11 @@ impl State {
             self.close_channel(channel, cause, error.clone());
         }
         self.abandon_publishes(id);
+
+        let owned = self.queues.iter().filter(|(_, queue)| queue.owner == Some(id));
+        for queue in owned.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.delete_queue(&queue);
+        }
     }
 }
 
@@ -115,6 +135,8 @@ fn deliver(
     queue: &mut MemoryQueue,
     channels: &mut BTreeMap<u64, ChannelState>,
     record: &mut Record,
+    version: Version,
+    now: Instant,
 ) {
     let eligible = if queue.has_single_active_consumer() { 1 } else { usize::MAX };
     while !queue.ready.is_empty()
@@ -126,7 +148,7 @@ fn deliver(
         && let Some(channel) = channels.get_mut(&queue.consumers[turn])
         && let Some(stored) = queue.ready.pop_front()
     {
-        let mut content = queue.content_of(&stored);
+        let mut content = queue.content_of(&stored, version);
         let redelivered = stored.returns > 0;
         let delivery = record.number_delivery(&mut content);
         record.add(|| BrokerEvent::Delivered {
@@ -135,7 +157,7 @@ fn deliver(
             channel: queue.consumers[turn],
             returns: stored.returns,
         });
-        let tag = channel.hold(Unacked { delivery, stored });
+        let tag = channel.hold(Unacked { delivery, stored, since: now });
         channel.send(ChannelEvent::Delivery(RawDelivery {
             tag,
             redelivered,

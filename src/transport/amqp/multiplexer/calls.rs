@@ -27,6 +27,7 @@ pub(super) struct Calls {
     waiting: VecDeque<Call>,
     running: BTreeMap<u16, Call>,
     idle: Vec<u16>,
+    spoilt: Vec<u16>,
 }
 
 impl Calls {
@@ -37,6 +38,7 @@ impl Calls {
     }
 
     pub(super) fn start_waiting(&mut self, channels: &mut Channels) {
+        self.spoilt.drain(..).for_each(|id| channels.close(id, None));
         while self.lacks_channel()
             && let Some(id) = self.idle.pop().or_else(|| channels.open())
             && let Some(call) = self.waiting.pop_front()
@@ -67,7 +69,9 @@ impl Calls {
     pub(super) fn on_answer(&mut self, id: u16, answer: Method) {
         if let Some(call) = self.running.remove(&id) {
             let _ = call.reply.send(Ok(answer));
-            self.idle.push(id);
+            let free =
+                if call.command.spoils_its_channel() { &mut self.spoilt } else { &mut self.idle };
+            free.push(id);
         }
     }
 

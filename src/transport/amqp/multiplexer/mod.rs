@@ -16,7 +16,7 @@ use tokio::{sync::oneshot, time::Instant};
 pub(super) use self::consumers::{ConsumerKey, Opened};
 use self::{calls::Calls, channels::Channels, consumers::Consumers, publishing::Publishing};
 use super::{
-    protocol::{CHANNEL_CLOSE_OK, CHANNEL_OPEN_OK},
+    protocol::{CHANNEL_CLOSE_OK, CHANNEL_OPEN_OK, TX_SELECT_OK},
     read::{Arrived, Close, Method, Reason},
     write::Command,
 };
@@ -139,7 +139,7 @@ impl Multiplexer {
                 self.publishing.on_close(channel, &close);
             }
             Method::Other(CHANNEL_CLOSE_OK) => self.channels.on_closed(channel),
-            Method::Other(CHANNEL_OPEN_OK) => {}
+            Method::Other(CHANNEL_OPEN_OK | TX_SELECT_OK) => {}
             answer => {
                 self.consumers.on_answer(channel, &answer);
                 self.publishing.on_answer(channel, &answer);

@@ -2,14 +2,14 @@
 
 pub(super) mod properties;
 
-use bytes::{BufMut, BytesMut};
-use tower_rabbitmq_layers::Headers;
+use bytes::{BufMut, Bytes, BytesMut};
+use tower_rabbitmq_layers::{Headers, Properties};
 
 use super::protocol::{
     BASIC_ACK, BASIC_CANCEL, BASIC_CONSUME, BASIC_NACK, BASIC_PUBLISH, BASIC_QOS, BODY,
     CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CONFIRM_SELECT, CONTENT_HEADER,
     EXCHANGE_DECLARE, FRAME_END, FRAME_OVERHEAD, METHOD, MethodId, QUEUE_BIND, QUEUE_DECLARE,
-    REPLY_SUCCESS,
+    REPLY_SUCCESS, TX_ROLLBACK, TX_SELECT,
 };
 use crate::{
     topology::Declaration,
@@ -71,12 +71,22 @@ impl Command {
     }
 
     pub(super) fn consume(queue: &str, consumer_tag: &str) -> Self {
+        Self::consume_with(queue, consumer_tag, &Headers::new())
+    }
+
+    /// AMQP has no way to ask for a queue's type. But only a stream takes this argument, and the
+    /// broker's refusal names the type. It needs no permission beyond that to consume.
+    pub(super) fn reveal_queue_type(queue: &str) -> Self {
+        Self::consume_with(queue, "", &Headers::from_iter([("x-stream-offset", "next")]))
+    }
+
+    fn consume_with(queue: &str, consumer_tag: &str, arguments: &Headers) -> Self {
         Self::new(BASIC_CONSUME, |out| {
             out.put_u16(RESERVED);
             short_string(out, queue);
             short_string(out, consumer_tag);
             flags(out, []);
-            properties::table(out, &Headers::new());
+            properties::table(out, arguments);
         })
     }
 
@@ -95,6 +105,28 @@ impl Command {
             flags(out, [passive]);
             properties::table(out, &Headers::new());
         })
+    }
+
+    pub(super) fn find_exchange(exchange: &str) -> Self {
+        let passive = true;
+        Self::new(EXCHANGE_DECLARE, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, exchange);
+            short_string(out, "direct");
+            flags(out, [passive]);
+            properties::table(out, &Headers::new());
+        })
+    }
+
+    /// A publish in a transaction that is rolled back. The broker checks the permission, and neither
+    /// stores the message nor counts it as unroutable, which operators alert on.
+    pub(super) fn trial_publish() -> Self {
+        Self::new(TX_ROLLBACK, |_| {})
+    }
+
+    /// Whether its channel is no use for other calls afterwards.
+    pub(super) fn spoils_its_channel(&self) -> bool {
+        matches!(self.id, BASIC_CONSUME | TX_ROLLBACK)
     }
 
     pub(super) fn declare(step: &Declaration) -> Self {
@@ -129,6 +161,11 @@ impl Command {
     }
 
     pub(super) fn write(&self, out: &mut BytesMut, channel: u16) {
+        if self.id == TX_ROLLBACK {
+            method(out, channel, TX_SELECT, |_| {});
+            let empty = Content::to_queue("", Properties::default(), Bytes::new());
+            publish(out, channel, &empty, false, usize::MAX);
+        }
         method(out, channel, self.id, |out| out.put_slice(&self.arguments));
     }
 }
@@ -137,6 +174,7 @@ pub(super) fn settle(out: &mut BytesMut, channel: u16, frame: SettleFrame) {
     let (id, requeue) = match frame.acknowledgement {
         Acknowledgement::Ack => (BASIC_ACK, false),
         Acknowledgement::Requeue => (BASIC_NACK, true),
+        Acknowledgement::Reject => (BASIC_NACK, false),
     };
     method(out, channel, id, |out| {
         out.put_u64(frame.tag);
