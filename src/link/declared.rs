@@ -1,5 +1,6 @@
 use parking_lot::Mutex;
 
+use super::queues::declare_queue;
 use crate::{
     topology::{Declaration, SideQueues, Topology},
     transport::Connection,
@@ -33,10 +34,11 @@ impl Declared {
 
 pub(crate) async fn declare(connection: &dyn Connection, step: &Declaration) -> Result<()> {
     step.check()?;
-    connection
-        .declare(step)
-        .await
-        .map_err(|error| error.context(format_args!("cannot declare {step}")))
+    let declared = match step {
+        Declaration::Queue(queue) => declare_queue(connection, queue).await,
+        _ => connection.declare(step).await,
+    };
+    declared.map_err(|error| error.context(format_args!("cannot declare {step}")))
 }
 
 /// Passes over a classic queue whose node is down, which must not stop work on the others.

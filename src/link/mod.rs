@@ -2,6 +2,8 @@
 
 pub(crate) mod declared;
 mod events;
+pub(crate) mod inspect;
+mod queues;
 
 use std::{sync::Arc, time::Duration};
 

@@ -19,6 +19,7 @@
 mod failure;
 mod filter;
 mod lines;
+mod safety;
 mod scan;
 
 use std::{fmt, io, num::NonZeroU32, sync::Arc, time::Duration};
@@ -27,10 +28,13 @@ use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval};
 use tower_rabbitmq_layers::{PublishError, RetryPolicy};
 
-use self::scan::{Scan, Seen};
 pub use self::{
     failure::{Failure, State},
     filter::Filter,
+};
+use self::{
+    safety::Safety,
+    scan::{Scan, Seen},
 };
 use crate::{
     broker::Broker,
@@ -103,6 +107,10 @@ impl Failures {
 
     /// Allows reading a queue that is not known to be classic. On a quorum queue every look counts
     /// as a delivery, and a message past the delivery limit (20 by default) is dropped.
+    ///
+    /// A queue that drops a message at the first look is refused even so. That is one with a limit
+    /// of 0 or, before RabbitMQ 4.0, of -1. On those versions, a login that lacks the `configure`
+    /// permission cannot rule that out, and so reads only classic queues.
     pub fn risk_delivery_limit(self, risk_delivery_limit: bool) -> Self {
         Self { risk_delivery_limit, ..self }
     }
@@ -167,10 +175,8 @@ impl Failures {
         let _hold = self.broker.shutdown().hold();
         let (mut progress, mut scans) = (Progress::default(), Vec::new());
         for state in self.filter.states() {
-            scans.extend(
-                Scan::prepare(&self.broker, state, self.queue_of(state), self.risk_delivery_limit)
-                    .await?,
-            );
+            let safety = Safety { accepts_risk: self.risk_delivery_limit, shown: None };
+            scans.extend(Scan::prepare(&self.broker, state, self.queue_of(state), safety).await?);
         }
         if scans.is_empty() {
             self.require(&self.side.source).await?;

@@ -8,12 +8,11 @@ use std::{future::poll_fn, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tower_rabbitmq_layers::Source;
 
-use super::{Failure, State};
+use super::{Failure, State, safety::Safety};
 use crate::{
     broker::Broker,
-    topology::{Declaration, QUEUE_TYPE, Queue},
     transport::{Acknowledgement, Channel, ChannelEvent, Connection, SettleFrame},
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, Result},
 };
 
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
@@ -46,12 +45,12 @@ impl Scan {
         broker: &Broker,
         state: State,
         queue: String,
-        risk_delivery_limit: bool,
+        safety: Safety,
     ) -> Result<Option<Self>> {
         let Some(status) = broker.queue_status(&queue).await? else { return Ok(None) };
         let connection = broker.consuming().connected().await?;
-        if status.messages > 0 && !risk_delivery_limit {
-            require_classic(&*connection, &queue).await?;
+        if status.messages > 0 {
+            safety.check(&*connection, &queue).await?;
         }
         let (source, remaining) =
             (Source::new(queue, 1, broker.shutdown()), status.messages.into());
@@ -167,25 +166,5 @@ impl Scan {
         Err(Error::connection(
             "the broker closed a channel, perhaps at its consumer timeout; nothing is lost, so run it again",
         ))
-    }
-}
-
-/// AMQP tells a queue's type only by accepting or refusing a declaration.
-async fn require_classic(connection: &dyn Connection, queue: &str) -> Result<()> {
-    match connection
-        .declare(&Declaration::Queue(Queue::classic(queue).argument(QUEUE_TYPE, "classic")))
-        .await
-    {
-        Err(refusal)
-            if matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused) =>
-        {
-            Err(Error::new(
-                ErrorKind::DeliveryLimit,
-                format_args!(
-                    "{queue:?} may be a quorum queue, where each look counts towards the delivery limit, past which a message is dropped ({refusal})"
-                ),
-            ))
-        }
-        other => other,
     }
 }

@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::RetryPolicy;
 
 pub(crate) use self::{
     declaration::{Binding, Declaration},
-    queue::QUEUE_TYPE,
+    queue::{DELIVERY_LIMIT, QUEUE_TYPE, Role},
     side_queues::{RETRY_EXCHANGE, SideQueues},
 };
 pub use self::{
@@ -64,7 +64,10 @@ impl Topology {
     }
 
     /// Adds a queue with its dead-letter exchange, `{queue}.dlq`, `{queue}.parked` and the rungs of
-    /// `policy` (64 at most). The side queues are classic, as AceMQ's are.
+    /// `policy` (64 at most). The side queues are classic, as AceMQ's are. Unless the queue is shared
+    /// with AceMQ, prefer [`replicated_work_queue`](Self::replicated_work_queue).
+    ///
+    /// A side queue that exists with other arguments is used as it is, with a warning if it is unsafe.
     pub fn work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
         self.with_side_queues(queue.into(), policy, false)
     }

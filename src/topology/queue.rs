@@ -1,6 +1,9 @@
 use tower_rabbitmq_layers::{HeaderValue, Headers};
 
+use crate::wire::BrokerVersion;
+
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
+pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
 
 /// A queue to declare. It is durable.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +14,17 @@ pub struct Queue {
     pub(crate) exclusive: bool,
     pub(crate) auto_delete: bool,
     pub(crate) arguments: Headers,
+    pub(crate) role: Role,
+}
+
+/// What a queue is for, which decides what happens if it exists with other arguments.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// The application chose its arguments.
+    Application,
+    /// A dead-letter or parked queue.
+    SetAside,
+    Rung,
 }
 
 impl Queue {
@@ -19,7 +33,7 @@ impl Queue {
         Self::classic(name).argument(QUEUE_TYPE, "quorum")
     }
 
-    /// A queue on one node.
+    /// A queue on one node, whatever the default type of the virtual host.
     pub fn classic(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -27,6 +41,7 @@ impl Queue {
             exclusive: false,
             auto_delete: false,
             arguments: Headers::new(),
+            role: Role::Application,
         }
     }
 
@@ -54,7 +69,24 @@ impl Queue {
     }
 
     pub(crate) fn is_quorum(&self) -> bool {
-        self.arguments.get(QUEUE_TYPE).and_then(HeaderValue::as_str) == Some("quorum")
+        self.text(QUEUE_TYPE) == Some("quorum")
+    }
+
+    pub(crate) fn is_classic(&self) -> bool {
+        self.text(QUEUE_TYPE).is_none_or(|kind| kind == "classic")
+    }
+
+    pub(crate) fn text(&self, argument: &str) -> Option<&str> {
+        self.arguments.get(argument)?.as_str()
+    }
+
+    pub(crate) fn number(&self, argument: &str) -> Option<i64> {
+        self.arguments.get(argument)?.as_i64()
+    }
+
+    /// How often a message may return to it, unless a policy says otherwise; `None` for no limit.
+    pub(crate) fn delivery_limit(&self, version: BrokerVersion) -> Option<u64> {
+        version.delivery_limit(self.number(DELIVERY_LIMIT)).filter(|_| self.is_quorum())
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tower_rabbitmq_layers::RetryPolicy;
 
-use super::{Declaration, Exchange, Queue};
+use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role};
 use crate::wire::{Error, Result};
 
 const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
@@ -51,12 +51,12 @@ impl SideQueues {
         for name in [self.dead_letter(), self.parked()] {
             // Without a limit, so that looking at a message and putting it back costs nothing.
             let queue = if self.replicated {
-                Queue::quorum(&name).argument("x-delivery-limit", -1)
+                Queue::quorum(&name).argument(DELIVERY_LIMIT, -1)
             } else {
                 Queue::classic(&name)
             };
             steps.extend([
-                Declaration::Queue(queue),
+                Declaration::Queue(Queue { role: Role::SetAside, ..queue }),
                 Declaration::binding(&name, DEAD_LETTER_EXCHANGE, &name),
             ]);
         }
@@ -81,7 +81,8 @@ impl SideQueues {
         };
         let queue =
             queue.argument("x-message-ttl", i64::try_from(delay.as_millis()).unwrap_or(i64::MAX));
-        Declaration::Queue(dead_letter_to(queue, RETRY_EXCHANGE, self.source.clone()))
+        let queue = dead_letter_to(queue, RETRY_EXCHANGE, self.source.clone());
+        Declaration::Queue(Queue { role: Role::Rung, ..queue })
     }
 
     pub(crate) fn declare_rungs(&self, policy: &RetryPolicy) -> Result<Vec<Declaration>> {

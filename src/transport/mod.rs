@@ -22,7 +22,7 @@ pub(crate) use self::{
 use crate::{
     topology::{Declaration, QueueStatus},
     watched::Watched,
-    wire::{Content, Error, Result},
+    wire::{BrokerVersion, Content, Error, Result},
 };
 
 /// Which of a [`Broker`](crate::Broker)'s connections. They are two because a broker under an alarm
@@ -53,6 +53,10 @@ pub(crate) trait Transport: Send + Sync {
 /// One connection, which never recovers. Dropping it releases it.
 pub(crate) trait Connection: Send + Sync {
     fn status(&self) -> &Watched<Status>;
+
+    fn version(&self) -> BrokerVersion {
+        self.status().read(|status| status.version)
+    }
 
     /// The most bytes that a message's properties may take.
     fn frame_size(&self) -> usize;
@@ -86,6 +90,7 @@ pub(crate) trait Connection: Send + Sync {
 pub(crate) struct Status {
     pub(crate) blocked: Option<String>,
     pub(crate) lost: Option<Error>,
+    pub(crate) version: BrokerVersion,
 }
 
 /// A channel that consumes one queue. Its tags count up from 1 without gaps, and mean nothing on

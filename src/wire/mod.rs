@@ -5,6 +5,7 @@ mod error;
 pub(crate) mod refusal;
 mod report;
 mod republish;
+mod version;
 
 use std::time::SystemTime;
 
@@ -13,6 +14,7 @@ pub(crate) use self::{
     error::Result,
     report::Reports,
     republish::{bare, republishable},
+    version::BrokerVersion,
 };
 pub use self::{
     error::{Error, ErrorKind},

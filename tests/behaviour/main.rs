@@ -19,6 +19,7 @@ mod memory_broker;
 mod outcomes;
 mod publishing;
 mod queue_rules;
+mod queue_shapes;
 mod recovery;
 mod replay;
 mod retries;

@@ -25,7 +25,7 @@ fn rungs_are_named_as_acemq_names_them() {
 }
 
 async fn a_clash_is_returned_in_the_brokers_words(world: &World) {
-    let broker = world.with(Topology::new().queue("q").queue(capped("q.dlq", 5))).await;
+    let broker = world.with(Topology::new().queue("q").queue(Queue::classic("q.retry.1m"))).await;
     let error = broker.declare(Topology::new().queue(Queue::classic("q"))).await.unwrap_err();
     assert!(
         error
@@ -33,9 +33,10 @@ async fn a_clash_is_returned_in_the_brokers_words(world: &World) {
             .starts_with(r#"cannot declare classic queue "q": PRECONDITION_FAILED - inequivalent"#),
         "{error}"
     );
-    let error = Consumer::new(&broker, "q").run(handler(|| async {})).await.unwrap_err();
+    let consumer = Consumer::new(&broker, "q").rungs(&RetryPolicy::fixed(2, secs(60)));
+    let error = consumer.run(handler(|| async {})).await.unwrap_err();
     assert!(
-        error.kind() == ErrorKind::Conflict && error.to_string().contains("x-max-length"),
+        error.kind() == ErrorKind::Conflict && error.to_string().contains("q.retry.1m"),
         "{error}"
     );
 }

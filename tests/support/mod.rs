@@ -2,7 +2,9 @@
 #![allow(dead_code, unreachable_pub, unused_imports, unused_macros)]
 
 pub mod ledger;
+pub mod logs;
 pub mod node;
+pub mod operator;
 pub mod process;
 pub mod proxy;
 pub mod raw;

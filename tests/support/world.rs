@@ -15,7 +15,7 @@ pub struct World {
     /// The virtual host, and the login.
     pub name: String,
     pub memory: Option<MemoryBroker>,
-    management: String,
+    pub management: String,
     observer: OnceCell<Broker>,
 }
 

@@ -31,10 +31,7 @@ impl From<Error> for Failed {
             ErrorKind::InvalidInput => Self(Exit::BadInput, error.to_string()),
             ErrorKind::NotFound => Self(Exit::NoSuchQueue, error.to_string()),
             ErrorKind::Shutdown => Self(Exit::Interrupted, error.to_string()),
-            ErrorKind::DeliveryLimit => Self(
-                Exit::Refused,
-                format!("{error}; to read it anyway, pass --risk-delivery-limit"),
-            ),
+            ErrorKind::DeliveryLimit => Self(Exit::Refused, error.to_string()),
             _ => Self(Exit::Failure, error.to_string()),
         }
     }

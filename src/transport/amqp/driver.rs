@@ -24,7 +24,7 @@ use super::{
 use crate::{
     transport::Status,
     watched::Watched,
-    wire::{Error, Result},
+    wire::{BrokerVersion, Error, Result},
 };
 
 const TICK: Duration = Duration::from_secs(1);
@@ -175,6 +175,9 @@ fn dispatch(
         Incoming::Connection(frame, method) => {
             for_lapin.put_slice(&frame);
             match method {
+                Some(Method::ConnectionStart { version }) => {
+                    shared.status.update(|it| it.version = BrokerVersion::parse(&version));
+                }
                 Some(Method::Blocked { reason }) => shared.set_blocked(multiplexer, Some(reason)),
                 Some(Method::Other(CONNECTION_UNBLOCKED)) => shared.set_blocked(multiplexer, None),
                 Some(Method::ConnectionClose(close)) => {

@@ -16,6 +16,7 @@ pub(super) const HEARTBEAT_FRAME: [u8; FRAME_OVERHEAD] = [HEARTBEAT, 0, 0, 0, 0,
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct MethodId(pub(super) u16, pub(super) u16);
 
+pub(super) const CONNECTION_START: MethodId = MethodId(10, 10);
 pub(super) const CONNECTION_CLOSE: MethodId = MethodId(10, 50);
 pub(super) const CONNECTION_BLOCKED: MethodId = MethodId(10, 60);
 pub(super) const CONNECTION_UNBLOCKED: MethodId = MethodId(10, 61);

@@ -206,7 +206,7 @@ impl State {
         while let Some((&id, channel)) = self.channels.iter_mut().find(|(_, it)| is_overdue(it)) {
             let text = "PRECONDITION_FAILED - delivery acknowledgement timed out";
             let error = Error::new(ErrorKind::Conflict, text);
-            if self.faults.version == Version::V4_2 {
+            if self.faults.version != Version::V4_3 {
                 self.close_channel(id, CloseCause::ConsumerTimeout, error);
             } else if let Some((tag, overdue)) = channel.unacked.pop_first() {
                 channel.timed_out.insert(tag);

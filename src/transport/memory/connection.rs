@@ -58,7 +58,8 @@ impl Transport for Client {
                 ));
             }
             let id = state.next_id();
-            let status = Arc::<Watched<Status>>::default();
+            let version = state.faults.version.into();
+            let status = Arc::new(Watched::new(Status { version, ..Status::default() }));
             state
                 .connections
                 .insert(id, ConnectionState { client: self.id, status: status.clone() });

@@ -10,7 +10,10 @@ use super::{
     record::{BrokerEvent, CloseCause},
     state::State,
 };
-use crate::{transport::ChannelEvent, wire::Error};
+use crate::{
+    transport::ChannelEvent,
+    wire::{BrokerVersion, Error},
+};
 
 /// A longer delay could overflow the clock.
 const LONGEST_DELAY: Duration = Duration::from_secs(24 * 3600);
@@ -35,6 +38,18 @@ pub enum Version {
     /// Only a closed channel raises `x-delivery-count` and uses up the delivery limit, while every
     /// return raises `x-acquired-count`. The consumer timeout cancels the subscription.
     V4_3,
+    /// As 4.2, but a quorum queue has no delivery limit by default, and takes one of -1 for 0.
+    V3_13,
+}
+
+impl From<Version> for BrokerVersion {
+    fn from(version: Version) -> Self {
+        match version {
+            Version::V3_13 => Self::new(3, 13),
+            Version::V4_2 => Self::new(4, 2),
+            Version::V4_3 => Self::new(4, 3),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -90,9 +105,14 @@ impl MemoryBroker {
         self.change(|state| state.faults.consumer_timeout = Some(timeout));
     }
 
-    /// Counts returns, and times consumers out, as this version does.
+    /// Counts and limits returns, and times consumers out, as this version does.
     pub fn behave_as(&self, version: Version) {
-        self.change(|state| state.faults.version = version);
+        self.change(|state| {
+            state.faults.version = version;
+            for connection in state.connections.values() {
+                connection.status.update(|status| status.version = version.into());
+            }
+        });
     }
 
     /// Refuses every client this access to the queue or exchange `name`, or with `false` grants it

@@ -1,6 +1,7 @@
 //! A broker inside the process, for tests.
 
 mod access;
+mod arguments;
 mod channel;
 mod connection;
 mod faults;

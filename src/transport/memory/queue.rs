@@ -11,8 +11,6 @@ use crate::{
     wire::Content,
 };
 
-const DEFAULT_DELIVERY_LIMIT: u64 = 20;
-
 pub(super) struct Stored {
     /// Rises over the whole broker.
     pub(super) sequence: u64,
@@ -58,13 +56,13 @@ impl MemoryQueue {
         version: Version,
     ) -> Result<(), Stored> {
         stored.returns += 1;
-        stored.failures += u32::from(version == Version::V4_2 || how == Return::WithItsChannel);
-        let place = match self.delivery_limit() {
+        stored.failures += u32::from(version != Version::V4_3 || how == Return::WithItsChannel);
+        let place = match self.declared.delivery_limit(version.into()) {
             _ if !self.declared.is_quorum() => {
                 self.ready.partition_point(|other| other.sequence < stored.sequence)
             }
             Some(limit) if u64::from(stored.failures) > limit => return Err(stored),
-            None if how == Return::Nacked && version == Version::V4_2 => self.ready.len(),
+            None if how == Return::Nacked && version != Version::V4_3 => self.ready.len(),
             _ => self.ready.iter().take_while(|other| other.returns > 0).count(),
         };
         self.ready.insert(place, stored);
@@ -119,17 +117,10 @@ impl MemoryQueue {
     }
 
     pub(super) fn text(&self, argument: &str) -> Option<&str> {
-        self.declared.arguments.get(argument)?.as_str()
+        self.declared.text(argument)
     }
 
     fn number(&self, argument: &str) -> Option<u64> {
-        self.declared.arguments.get(argument)?.as_i64()?.try_into().ok()
-    }
-
-    fn delivery_limit(&self) -> Option<u64> {
-        match self.declared.arguments.get("x-delivery-limit") {
-            Some(_) => self.number("x-delivery-limit"),
-            None => Some(DEFAULT_DELIVERY_LIMIT),
-        }
+        self.declared.number(argument)?.try_into().ok()
     }
 }

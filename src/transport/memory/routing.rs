@@ -9,12 +9,13 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
+    arguments::{check_equivalent, check_valid},
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, GiveUpCause, Origin},
     state::State,
 };
 use crate::{
-    topology::{Binding, Declaration, QUEUE_TYPE, Queue},
+    topology::{Binding, Declaration},
     wire::{Content, Error, ErrorKind, Result, refusal},
 };
 
@@ -48,19 +49,19 @@ impl State {
             }
             Declaration::Queue(queue) => {
                 let first_sequence = self.next_id();
-                let existing =
-                    self.queues.entry(queue.name.clone()).or_insert_with(|| MemoryQueue {
-                        declared: queue.clone(),
-                        owner: queue.exclusive.then_some(connection),
-                        first_sequence,
-                        ready: Default::default(),
-                        consumers: Default::default(),
-                    });
-                if normalized(&existing.declared) == normalized(queue) {
-                    Ok(())
-                } else {
-                    Err(inequivalent(Declaration::Queue(existing.declared.clone())))
+                if let Some(existing) = self.queues.get(&queue.name) {
+                    return check_equivalent(&existing.declared, queue);
                 }
+                check_valid(queue)?;
+                let made = MemoryQueue {
+                    declared: queue.clone(),
+                    owner: queue.exclusive.then_some(connection),
+                    first_sequence,
+                    ready: Default::default(),
+                    consumers: Default::default(),
+                };
+                self.queues.insert(queue.name.clone(), made);
+                Ok(())
             }
             Declaration::Binding(binding) => {
                 self.queue(&binding.queue)?;
@@ -256,18 +257,6 @@ fn record_death(content: &mut Content, queue: &str, reason: &str) {
         deaths.extend(earlier);
     }
     content.properties.headers.insert("x-death", deaths);
-}
-
-/// To the broker, `classic` and no type are the same, and so are integers of any width.
-fn normalized(queue: &Queue) -> Queue {
-    let arguments = queue
-        .arguments
-        .iter()
-        .filter(|(name, value)| (*name, value.as_str()) != (QUEUE_TYPE, Some("classic")));
-    let arguments = arguments.map(|(name, value)| {
-        (name, value.as_i64().map_or_else(|| value.clone(), HeaderValue::I64))
-    });
-    Queue { arguments: arguments.collect(), ..queue.clone() }
 }
 
 fn inequivalent(existing: Declaration) -> Error {

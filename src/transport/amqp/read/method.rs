@@ -5,13 +5,19 @@ use bytes::Buf;
 use super::{
     super::protocol::{
         BASIC_ACK, BASIC_NACK, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CONNECTION_BLOCKED,
-        CONNECTION_CLOSE, MethodId, QUEUE_DECLARE_OK,
+        CONNECTION_CLOSE, CONNECTION_START, MethodId, QUEUE_DECLARE_OK,
     },
-    Unreadable, method_id, short_string,
+    Unreadable, method_id,
+    properties::readable_entries,
+    short_string,
 };
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Method {
+    ConnectionStart {
+        /// Empty if the broker does not say.
+        version: String,
+    },
     Blocked {
         reason: String,
     },
@@ -51,6 +57,12 @@ impl Method {
                 multiple: arguments.try_get_u8()? & 1 == 1,
                 is_ack: id == BASIC_ACK,
             }),
+            CONNECTION_START => {
+                let _protocol_version = arguments.try_get_u16()?;
+                let server = readable_entries(arguments);
+                let version = server.get("version").and_then(|it| it.as_str());
+                Self::ConnectionStart { version: version.unwrap_or_default().to_owned() }
+            }
             CONNECTION_BLOCKED => Self::Blocked { reason: text(&mut arguments)? },
             CONNECTION_CLOSE => Self::ConnectionClose(Close::read(arguments)?),
             CHANNEL_CLOSE => Self::ChannelClose(Close::read(arguments)?),

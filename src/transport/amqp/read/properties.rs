@@ -95,6 +95,16 @@ impl Reader {
     }
 }
 
+/// Those entries that can be read, of the table that `input` starts with.
+pub(super) fn readable_entries(input: &[u8]) -> Headers {
+    let mut entries = long(&mut Bytes::copy_from_slice(input)).unwrap_or_default();
+    let mut table = Headers::new();
+    while !entries.is_empty() {
+        let _ = read_entry(&mut entries, 0, &mut table);
+    }
+    table
+}
+
 /// Moves past the whole entry, also when it is flawed.
 fn read_entry(input: &mut Bytes, depth: usize, table: &mut Headers) -> Result<(), Flaw> {
     let (name, value) = (short(input), value(input, depth));

@@ -1,0 +1,72 @@
+//! Whether a queue may be read. On a quorum queue each look counts towards the delivery limit, past
+//! which a message is dropped.
+
+use crate::{
+    link::inspect::{Inspected, inspect},
+    topology::Queue,
+    transport::Connection,
+    wire::{Error, ErrorKind, Result},
+};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Safety {
+    pub(super) accepts_risk: bool,
+    /// What the management API has shown. Only it sees policies.
+    pub(super) shown: Option<Looks>,
+}
+
+/// What looking does to the messages of a queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Looks {
+    AreFree,
+    /// There is a limit, or a policy may set one.
+    MayCount,
+    /// The first look is the last.
+    Drop,
+}
+
+impl Looks {
+    /// For a quorum queue, where `None` is no limit that we know of.
+    pub(crate) fn under(limit: Option<u64>) -> Self {
+        if limit == Some(0) { Self::Drop } else { Self::MayCount }
+    }
+}
+
+impl Safety {
+    pub(super) async fn check(self, connection: &dyn Connection, queue: &str) -> Result<()> {
+        let version = connection.version();
+        let looks = match self.shown {
+            Some(looks) => Some(looks),
+            None => ask(connection, queue).await?,
+        };
+        let why = match looks {
+            Some(Looks::AreFree) => return Ok(()),
+            Some(Looks::Drop) => format!(
+                "{queue:?} has a delivery limit at which {version} drops a message after one look, so it is never read; `tower-rabbitmq doctor` has the remedy"
+            ),
+            None if version.takes_negative_limits_literally() => format!(
+                "{queue:?} may have a delivery limit of -1, at which {version} drops a message after one look; finding out takes the configure permission on it, or the command's --management"
+            ),
+            _ if self.accepts_risk => return Ok(()),
+            _ => format!(
+                "{queue:?} may be a quorum queue with a delivery limit, which each look counts towards, and past which a message is dropped; to read it anyway, pass --risk-delivery-limit or call `risk_delivery_limit`"
+            ),
+        };
+        Err(Error::new(ErrorKind::DeliveryLimit, why))
+    }
+}
+
+/// What AMQP can tell; `None` if the queue's arguments cannot be learnt.
+async fn ask(connection: &dyn Connection, queue: &str) -> Result<Option<Looks>> {
+    if connection.is_classic(queue).await? {
+        return Ok(Some(Looks::AreFree));
+    }
+    match inspect(connection, &Queue::quorum(queue)).await {
+        // The answer to `is_classic` is cut off when the name is long.
+        Ok(Inspected::Known(it)) if it.is_classic() => Ok(Some(Looks::AreFree)),
+        Ok(Inspected::Known(it)) => Ok(Some(Looks::under(it.delivery_limit(connection.version())))),
+        Ok(Inspected::Unreadable { .. }) => Ok(None),
+        Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(None),
+        Err(error) => Err(error),
+    }
+}

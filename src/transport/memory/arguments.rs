@@ -1,0 +1,62 @@
+//! Refuses a queue's arguments in RabbitMQ's words, from which a client learns what the queue has.
+
+use std::fmt;
+
+use tower_rabbitmq_layers::HeaderValue;
+
+use crate::{
+    topology::{QUEUE_TYPE, Queue},
+    wire::{Error, ErrorKind, Result},
+};
+
+const LEADER_LOCATOR: &str = "x-queue-leader-locator";
+
+pub(super) fn check_valid(queue: &Queue) -> Result<()> {
+    match queue.text(LEADER_LOCATOR) {
+        None | Some("client-local" | "balanced" | "random" | "least-leaders") => Ok(()),
+        Some(_) => Err(refusal("invalid", LEADER_LOCATOR, queue, "invalid_queue_locator_arg")),
+    }
+}
+
+pub(super) fn check_equivalent(current: &Queue, received: &Queue) -> Result<()> {
+    let arguments = current.arguments.iter().chain(received.arguments.iter());
+    let arguments = arguments.map(|(name, _)| name).filter(|name| *name != LEADER_LOCATOR);
+    for name in ["durable", "auto_delete"].into_iter().chain(arguments).chain([LEADER_LOCATOR]) {
+        let is = value_of(current, name);
+        let asked = value_of(received, name);
+        if is != asked {
+            let detail = format_args!("received {asked} but current is {is}");
+            return Err(refusal("inequivalent", name, current, detail));
+        }
+    }
+    if current.exclusive != received.exclusive {
+        let name = current.name.escape_debug();
+        let text = format_args!("RESOURCE_LOCKED - the exclusive property of '{name}' differs");
+        return Err(Error::new(ErrorKind::Conflict, text));
+    }
+    Ok(())
+}
+
+/// To the broker, `classic` and no type are the same, and so are integers of any width.
+fn value_of(queue: &Queue, name: &str) -> String {
+    match (name, queue.arguments.get(name)) {
+        ("durable", _) => format!("'{}'", queue.durable),
+        ("auto_delete", _) => format!("'{}'", queue.auto_delete),
+        (QUEUE_TYPE, None) => "'classic'".to_owned(),
+        (_, None) => "none".to_owned(),
+        (_, Some(HeaderValue::Bool(flag))) => format!("'{flag}'"),
+        (_, Some(value)) => match (value.as_str(), value.as_i64()) {
+            (Some(text), _) => format!("'{}'", text.replace(char::is_control, " ")),
+            (_, Some(number)) => format!("'{number}'"),
+            _ => format!("'{value:?}'"),
+        },
+    }
+}
+
+fn refusal(fault: &str, argument: &str, queue: &Queue, detail: impl fmt::Display) -> Error {
+    let argument = argument.escape_debug();
+    let name = queue.name.escape_debug();
+    let text =
+        format_args!("PRECONDITION_FAILED - {fault} arg '{argument}' for queue '{name}': {detail}");
+    Error::new(ErrorKind::Conflict, text)
+}
