@@ -1,8 +1,13 @@
 //! For layers that are always ready, and ready the inner service in the message's own future.
 
+use std::time::Duration;
+
 use tower::{BoxError, ServiceExt};
 
-use crate::{Message, Outcome, Stack, handler::box_error};
+use crate::{Message, Outcome, Stack, format::describe, handler::box_error};
+
+/// Longer than the usual time between two health probes.
+const FAILURE_SHOWS_FOR: Duration = Duration::from_secs(60);
 
 /// Waits for `service` and calls it, unless the message is withdrawn first.
 pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outcome {
@@ -18,6 +23,9 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
             error = error.to_string(),
             "a service failed, so its message is handed back"
         );
+        let cause = describe(&*error);
+        let reason = format!("a service failed, so its messages are handed back: {cause:.200}");
+        message.source().degrade_for(reason, FAILURE_SHOWS_FOR);
         return Outcome::requeue().with_error(error);
     }
     message.mark_unstarted();

@@ -2,6 +2,7 @@
 
 mod builder;
 pub(crate) mod registry;
+pub(crate) mod stuck;
 
 use std::{borrow::Borrow, fmt, sync::Arc};
 

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tokio::time::Instant;
 use tower_rabbitmq_layers::Source;
 
+use super::stuck::StuckForwards;
 use crate::{watched::Watched, wire::Error};
 
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ pub(crate) struct Entry {
     /// Present while the consumer runs.
     pub(crate) source: Option<Source>,
     pub(crate) activity: Activity,
-    pub(crate) last_unreadable: Option<(Instant, String)>,
+    pub(crate) stuck: Arc<StuckForwards>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -41,7 +41,7 @@ impl Registry {
                     queue: queue.to_owned(),
                     source: None,
                     activity: Activity::Starting,
-                    last_unreadable: None,
+                    stuck: Arc::default(),
                 },
             );
             id
@@ -82,6 +82,14 @@ pub(crate) struct Registration {
 impl Registration {
     pub(crate) fn update<R: Default>(&self, update: impl FnOnce(&mut Entry) -> R) -> R {
         self.registry.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
+    }
+
+    pub(crate) fn resume(&self) {
+        self.update(|entry| {
+            if matches!(entry.activity, Activity::Paused) {
+                entry.activity = Activity::Subscribed;
+            }
+        });
     }
 
     /// Returns the activity before. A failure is final.

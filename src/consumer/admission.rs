@@ -15,10 +15,7 @@ use super::{
     Context,
     handlers::Handlers,
     session::Session,
-    state::{
-        intake::{First, Holdings, Intake, Step},
-        suspects::{Suspicion, hands_back_by_copy},
-    },
+    state::intake::{Intake, Step},
     timer::Timer,
 };
 use crate::{
@@ -55,13 +52,20 @@ impl<S: Stack> Admission<S> {
         cx: &mut task::Context<'_>,
     ) -> Result<Admitted> {
         let now = Instant::now();
+        let was_paused = intake.is_paused();
         let mut admitted = Admitted::Nothing;
-        while !self.context.source().shutdown().is_draining() {
-            let holdings = self.holdings(session, handlers, cx);
-            let step = match intake.next(&holdings, now) {
+        let resting = self.context.driver.poll_resting(cx);
+        while !self.context.source().shutdown().is_draining() && session.lost.is_none() {
+            let holdings = session.holdings(handlers.running().saturating_sub(resting), cx);
+            let step = intake.next(&holdings, now);
+            if holdings.stuck > 0 {
+                self.context.stuck.set_stalled(intake.is_stalled(&holdings));
+            }
+            let step = match step {
                 Step::Offer if self.poll_ready(cx)?.is_pending() => {
+                    let step = intake.unready(&holdings, now);
                     self.asked_for = session.first().cloned().or(self.asked_for.take());
-                    self.note_unready(intake, &holdings, now)
+                    step
                 }
                 Step::Offer => Step::Offer,
                 other => {
@@ -72,15 +76,18 @@ impl<S: Stack> Admission<S> {
             match step {
                 Step::Subscribe { prefetch } => session.subscribe(prefetch),
                 Step::Cancel => session.cancel(),
-                Step::HandBack { keep } => session.hand_back_waiting(keep),
+                Step::StartOver { prefetch } => session.lost = Some(too_heavy(prefetch)),
+                Step::HandBack(selection) => session.hand_back(selection),
                 Step::Offer => self.start_first(intake, session, handlers, now),
                 Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {
-                    return Ok(Admitted::Something);
+                    admitted = Admitted::Something;
+                    break;
                 }
                 Step::Wait(_) => break,
             }
             admitted = Admitted::Something;
         }
+        self.note_pause(was_paused, intake.is_paused());
         Ok(admitted)
     }
 
@@ -117,40 +124,24 @@ impl<S: Stack> Admission<S> {
     ) {
         let Some(starting) = session.start_first() else { return };
         self.asked_for = None;
-        intake.started(starting.ticket, Suspicion::of(&starting.message), now);
+        intake.started(starting.ticket, &starting.waiter, now);
         handlers.start(&mut self.service, starting);
     }
 
-    fn note_unready(&self, intake: &mut Intake, holdings: &Holdings, now: Instant) -> Step {
-        let was_paused = intake.is_paused();
-        let step = intake.unready(holdings, now);
-        if intake.is_paused() && !was_paused {
+    fn note_pause(&self, was_paused: bool, is_paused: bool) {
+        if is_paused && !was_paused {
             self.context.registration.set(Activity::Paused);
             let queue = self.context.source().queue();
             tracing::warn!(queue, "the service is not ready; pausing");
+        } else if was_paused && !is_paused {
+            self.context.registration.resume();
         }
-        step
     }
+}
 
-    fn holdings(
-        &self,
-        session: &mut Session,
-        handlers: &Handlers,
-        cx: &mut task::Context<'_>,
-    ) -> Holdings {
-        let first = session.first().map(|it| (Suspicion::of(it), hands_back_by_copy(it)));
-        Holdings {
-            first: first.map(|(suspicion, goes_back_by_copy)| First {
-                suspicion,
-                goes_back_by_copy,
-                // Asking sends the acks that have gathered, so it is asked only where it matters.
-                follows_unwritten_acks: suspicion != Suspicion::None
-                    && session.poll_written(cx).is_pending(),
-            }),
-            waiting: session.waiting(),
-            running: handlers.running(),
-            unsettled: session.unsettled(),
-            is_ordered: self.context.source().is_ordered(),
-        }
-    }
+fn too_heavy(prefetch: u16) -> Error {
+    Error::connection(format_args!(
+        "starting over with a prefetch of {prefetch}, since large messages keep coming back and may be \
+         exhausting the memory"
+    ))
 }

@@ -10,7 +10,11 @@ use std::{
 use tokio::time::Instant;
 use tower_rabbitmq_layers::driver::{Stage, reached};
 
-use super::{Worker, state::intake::Step, timer::Timer};
+use super::{
+    Worker,
+    state::{intake::Step, line::Selection},
+    timer::Timer,
+};
 use crate::wire::QueueReport;
 
 /// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go.
@@ -96,7 +100,7 @@ impl Worker {
             session.poll(&mut self.intake, cx);
             // Until the cancel is answered, what went back could come straight here again.
             while !self.intake.is_cancelling() && session.waiting() > 0 {
-                session.hand_back_waiting(0);
+                session.hand_back(Selection::Everyone);
                 session.flush();
                 session.poll(&mut self.intake, cx);
             }

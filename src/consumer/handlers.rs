@@ -38,7 +38,7 @@ impl Handlers {
     pub(super) fn start(
         &mut self,
         service: &mut impl Stack,
-        Starting { ticket, message, span }: Starting,
+        Starting { ticket, message, span, .. }: Starting,
     ) {
         self.context.metrics.started(&message);
         self.context.metrics.in_flight.increment(1);

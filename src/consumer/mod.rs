@@ -5,8 +5,10 @@
 //! decisions, `admission` carries out those about starting, and `settle` those about ending.
 
 mod admission;
+mod check;
 mod drain;
 mod handlers;
+mod receive;
 mod serve;
 mod session;
 mod settle;
@@ -16,13 +18,16 @@ mod timer;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tower_rabbitmq_layers::{RetryPolicy, Source, Stack, driver::Driver};
+use tower_rabbitmq_layers::{
+    RetryPolicy, Source, Stack, driver::Driver, format::limits::DEFAULT_CONSUMER_TIMEOUT,
+};
 
-use self::{handlers::Handlers, session::Session, state::intake::Intake};
+use self::{handlers::Handlers, session::Session, settle::ReturnRoute, state::intake::Intake};
 use crate::{
     broker::{
         Broker,
         registry::{Activity, Registration},
+        stuck::StuckForwards,
     },
     link::Event,
     telemetry::ConsumeMetrics,
@@ -53,6 +58,9 @@ struct Options {
     drain_bound: Option<Duration>,
     wait_out_backoff: bool,
     pause_after: Duration,
+    consumer_timeout: Duration,
+    reject_uncopyable: bool,
+    check_at_start: bool,
     drains_others: bool,
     /// How many consumers its group has.
     subscriptions: usize,
@@ -66,7 +74,9 @@ struct Context {
     options: Options,
     metrics: ConsumeMetrics,
     registration: Registration,
+    stuck: Arc<StuckForwards>,
     declaring: tokio::sync::Mutex<()>,
+    return_route: ReturnRoute,
 }
 
 struct Worker {
@@ -74,6 +84,8 @@ struct Worker {
     intake: Intake,
     handlers: Handlers,
     session: Option<Session>,
+    /// How many it has begun.
+    sessions: u64,
 }
 
 impl Consumer {
@@ -87,6 +99,9 @@ impl Consumer {
             drain_bound: None,
             wait_out_backoff: false,
             pause_after: Duration::from_secs(5),
+            consumer_timeout: DEFAULT_CONSUMER_TIMEOUT,
+            reject_uncopyable: false,
+            check_at_start: true,
             drains_others: true,
             subscriptions: 1,
         };
@@ -140,6 +155,43 @@ impl Consumer {
         self
     }
 
+    /// The broker's consumer timeout, if that is not RabbitMQ's 30 minutes. It counts from the
+    /// delivery, so a message that has waited for half of it without starting is handed back, and
+    /// the prefetch is narrowed. The least is 1 s.
+    pub fn consumer_timeout(mut self, timeout: Duration) -> Self {
+        self.options.consumer_timeout = timeout.max(Duration::from_secs(1));
+        self
+    }
+
+    /// Whether a message that is too large to be copied to the dead-letter or parked queue is rejected.
+    /// By default it is held, and named in health.
+    ///
+    /// The broker sends a rejected message to the queue's own dead-letter exchange, with no reason.
+    /// **If the queue has none, the message is dropped.**
+    pub fn reject_uncopyable(mut self, reject: bool) -> Self {
+        self.options.reject_uncopyable = reject;
+        self
+    }
+
+    /// Whether it makes its [check](Self::check) when it starts, as it does by default. What that
+    /// finds is logged and degrades health until it is mended, and the consumer runs all the same.
+    /// Turn it off if the consumer declares nothing, and its stack uses no `{queue}.dlq` or `{queue}.parked`.
+    pub fn check_at_start(mut self, check: bool) -> Self {
+        self.options.check_at_start = check;
+        self
+    }
+
+    /// Looks for what would keep failed messages from leaving the queue, and changes nothing. Call it
+    /// before [`run`](Self::run) to refuse to start in that case. Dropping the future has no effect.
+    ///
+    /// # Errors
+    /// If the login may not publish to a queue by name. If the consumer does not
+    /// [declare](Self::declare), also if its dead-letter or parked queue is missing, or the exchange
+    /// that its [rungs](Self::rungs) need. The error names each, and its remedy.
+    pub async fn check(&self) -> Result<()> {
+        check::check(&self.broker, &self.queue, &self.options).await
+    }
+
     /// Whether its failure triggers the shared shutdown, as it does by default.
     pub fn shutdown_on_failure(mut self, trigger: bool) -> Self {
         self.options.drains_others = trigger;
@@ -169,7 +221,9 @@ impl Consumer {
         let context = Arc::new(Context {
             side: broker.declared().side_queues(&queue),
             metrics: ConsumeMetrics::new(&queue),
+            stuck: registration.update(|entry| entry.stuck.clone()),
             declaring: Default::default(),
+            return_route: ReturnRoute::default(),
             broker,
             driver,
             options,
@@ -177,10 +231,15 @@ impl Consumer {
         });
 
         let mut worker = Worker {
-            intake: Intake::new(context.options.prefetch, context.options.pause_after),
+            intake: Intake::new(
+                context.options.prefetch,
+                context.options.pause_after,
+                context.options.consumer_timeout,
+            ),
             handlers: Handlers::new(context.clone()),
             context: context.clone(),
             session: None,
+            sessions: 0,
         };
         let mut reports = Reports::default();
         tokio::select! {
@@ -194,6 +253,7 @@ impl Consumer {
                 }
                 reports.add(Err(failure));
             }
+            never = context.check_until_mended() => match never {},
         }
         reports.add(Ok(worker.drain().await.into()));
         reports.into_result()
@@ -210,8 +270,8 @@ impl Consumer {
         stack: impl Stack + Clone,
     ) -> impl Future<Output = Result<Report>> {
         self.options.subscriptions = subscriptions.max(1);
-        let another =
-            |_| Self { options: self.options.clone(), ..Self::new(&self.broker, &self.queue) };
+        let options = Options { check_at_start: false, ..self.options.clone() };
+        let another = |_| Self { options: options.clone(), ..Self::new(&self.broker, &self.queue) };
         let others: Vec<_> = (1..subscriptions).map(another).collect();
         let mut members: FuturesUnordered<_> =
             others.into_iter().chain([self]).map(|it| it.run(stack.clone())).collect();

@@ -35,10 +35,10 @@ impl Worker {
         let mut admission = Admission::new(self.context.clone(), service);
         let mut backoff = Backoff::new();
         let mut has_subscribed = false;
-        for number in 0.. {
+        loop {
             let since = Instant::now();
             let Ended { cause, was_subscribed } =
-                self.run_session(&mut admission, number, has_subscribed).await?;
+                self.run_session(&mut admission, has_subscribed).await?;
 
             has_subscribed |= was_subscribed;
             // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
@@ -53,14 +53,12 @@ impl Worker {
             }
             between_sessions(&mut admission, sleep(backoff.next())).await?;
         }
-        unreachable!("sessions are numbered without end")
     }
 
     /// Fails only if the service does.
     async fn run_session(
         &mut self,
         admission: &mut Admission<impl Stack>,
-        number: u64,
         has_subscribed: bool,
     ) -> Result<Ended> {
         let opening = self.context.open_channel(has_subscribed);
@@ -69,7 +67,8 @@ impl Worker {
             Err(cause) => return Ok(Ended { cause, was_subscribed: false }),
         };
         self.intake.new_channel();
-        self.session = Some(Session::new(self.context.clone(), number, channel));
+        self.session = Some(Session::new(self.context.clone(), self.sessions, channel));
+        self.sessions += 1;
         let ended = poll_fn(|cx| self.poll_session(admission, cx)).await?;
         if let Some(session) = self.session.take() {
             between_sessions(admission, session.close()).await?;

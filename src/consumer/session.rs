@@ -4,7 +4,6 @@
 //! has them all again, so a tag never outlives its channel.
 
 use std::{
-    collections::VecDeque,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
@@ -22,33 +21,52 @@ use tracing::{Instrument, Span};
 use super::{
     Context,
     handlers::Finished,
-    settle::Ending,
+    receive::Reception,
+    settle::{Ending, Forward, Forwarded},
     state::{
-        intake::{Intake, Ticket},
+        intake::{Holdings, Intake, Ticket},
         ledger::Ledger,
-        suspects::hands_back_by_copy,
+        line::{Line, Selection, Waiter},
+        suspects::{Suspicion, hands_back_by_copy},
     },
 };
 use crate::{
-    telemetry::process_span,
+    telemetry::{Disposition, process_span},
     transport::{Acknowledgement, Channel, ChannelEvent, RawDelivery},
     wire::Error,
 };
 
+/// How long a message whose properties could not be read shows in health.
+const UNREADABLE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
+
 pub(super) struct Starting {
     pub(super) ticket: Ticket,
+    pub(super) waiter: Waiter,
     pub(super) message: Message,
     pub(super) span: Span,
 }
 
 struct Held {
     message: Message,
+    arrived: Instant,
     span: Span,
     took: Option<Duration>,
     /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
     carried_out: Option<Plan>,
     /// How it ends if it is still open when the channel closes.
     at_close: Settlement,
+}
+
+impl Held {
+    fn as_waiter(&self, tag: u64, channels_lost: u64) -> Waiter {
+        Waiter {
+            tag,
+            arrived: self.arrived,
+            suspicion: Suspicion::of(self.message.delivery_count(), channels_lost),
+            body_size: self.message.body().len(),
+            may_go_back: true,
+        }
+    }
 }
 
 struct Deliveries(Ledger<Held>);
@@ -64,12 +82,18 @@ impl Drop for Deliveries {
 
 pub(super) struct Session {
     context: Arc<Context>,
+    /// How many channels the consumer has had before this one.
     number: u64,
+    reception: Reception,
     /// Dropped before `forwards`, whose plans may hold turns too.
     deliveries: Deliveries,
-    waiting: VecDeque<u64>,
-    forwards: FuturesUnordered<BoxFuture<'static, (u64, Ending, Option<Plan>)>>,
+    line: Line,
+    forwards: FuturesUnordered<BoxFuture<'static, (u64, Forwarded)>>,
     channel: Box<dyn Channel>,
+    last_tag: u64,
+    /// The first tag of the latest subscription.
+    window_start: u64,
+    is_auto_delete: bool,
     pub(super) has_subscribed: bool,
     /// Why the session must end, once it must.
     pub(super) lost: Option<Error>,
@@ -80,13 +104,18 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new(context: Arc<Context>, number: u64, channel: Box<dyn Channel>) -> Self {
+        let declared = context.broker.declared().queue(context.source().queue());
         Self {
+            reception: Reception::new(context.clone()),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),
-            waiting: VecDeque::new(),
+            line: Line::default(),
             forwards: FuturesUnordered::new(),
             channel,
+            last_tag: 0,
+            window_start: 1,
+            is_auto_delete: declared.is_some_and(|queue| queue.auto_delete),
             has_subscribed: false,
             lost: None,
             requeued: 0,
@@ -95,6 +124,7 @@ impl Session {
     }
 
     pub(super) fn subscribe(&mut self, prefetch: u16) {
+        self.window_start = self.last_tag + 1;
         self.channel.consume(prefetch);
     }
 
@@ -104,11 +134,12 @@ impl Session {
 
     /// Takes in what the broker has sent, and the forwards that have ended.
     pub(super) fn poll(&mut self, intake: &mut Intake, cx: &mut task::Context<'_>) {
+        let now = Instant::now();
         while self.lost.is_none()
             && let Poll::Ready(event) = self.channel.poll_event(cx)
         {
             match event {
-                ChannelEvent::Delivery(delivery) => self.receive(delivery),
+                ChannelEvent::Delivery(delivery) => self.receive(delivery, now),
                 ChannelEvent::Subscribed => {
                     intake.subscribed();
                     self.has_subscribed = true;
@@ -118,11 +149,19 @@ impl Session {
                 ChannelEvent::Lost(cause) => self.lost = Some(cause),
             }
         }
-        while let Poll::Ready(Some((tag, ending, plan))) = self.forwards.poll_next_unpin(cx) {
-            if let Some(held) = self.deliveries.0.get_mut(tag) {
-                held.carried_out = plan;
+        if self.reception.poll_counts_were_false(cx) {
+            self.forget_counts();
+        }
+        while let Poll::Ready(Some((tag, forwarded))) = self.forwards.poll_next_unpin(cx) {
+            match forwarded {
+                Forwarded::Ended { ending, plan } => {
+                    if let Some(held) = self.deliveries.0.get_mut(tag) {
+                        held.carried_out = plan;
+                    }
+                    self.settle(tag, ending);
+                }
+                Forwarded::Kept { rerun, counts_as } => self.keep(tag, rerun, counts_as),
             }
-            self.settle(tag, ending);
         }
         // With no subscription, nothing else tells of a dead channel.
         if intake.is_stopped() && !self.channel.is_open() {
@@ -130,43 +169,99 @@ impl Session {
         }
     }
 
-    fn receive(&mut self, RawDelivery { tag, redelivered, content, defect }: RawDelivery) {
-        let source = self.context.source().clone();
-        let message = content.into_message().redelivered(redelivered).source(source).build();
-        let plan = match defect {
-            Some(defect) => Some(self.park_unreadable(&message, defect)),
-            None => Plan::if_early(&message),
+    fn receive(&mut self, delivery: RawDelivery, arrived: Instant) {
+        let RawDelivery { tag, redelivered, content, defect } = delivery;
+        let message = self.reception.receive(content, redelivered);
+        let held = Held {
+            message,
+            arrived,
+            span: Span::none(),
+            took: None,
+            carried_out: None,
+            at_close: Settlement::Lost,
         };
-        let span = if plan.is_some() { process_span(&message) } else { Span::none() };
-        self.deliveries.0.open(
-            tag,
-            Held { message, span, took: None, carried_out: None, at_close: Settlement::Lost },
-        );
-        match plan {
-            Some(plan) => self.carry_out(tag, plan),
-            None => self.waiting.push_back(tag),
+        let plan = match defect {
+            Some(defect) => Some(park_unreadable(&held.message, defect)),
+            None => Plan::if_early(&held.message),
+        };
+        let waiter = held.as_waiter(tag, self.number);
+        self.last_tag = tag;
+        self.deliveries.0.open(tag, held);
+        self.line_up(waiter, plan);
+    }
+
+    /// Puts a delivery whose queue has refused its copy back in line.
+    fn keep(&mut self, tag: u64, rerun: Message, counts_as: Option<Disposition>) {
+        let Some(held) = self.deliveries.0.get_mut(tag) else { return };
+        let mut waiter = Waiter { may_go_back: false, ..held.as_waiter(tag, self.number) };
+        if let Some(disposition) = counts_as {
+            self.context.metrics.settled(disposition, held.took.take(), &held.span);
+            // It has had its run, and the process is still here.
+            waiter.suspicion = Suspicion::None;
+        }
+        let plan = Plan::if_early(&rerun);
+        held.message = rerun;
+        self.line_up(waiter, plan);
+    }
+
+    /// A delivery that has a plan already does not go to the stack.
+    fn line_up(&mut self, waiter: Waiter, plan: Option<Plan>) {
+        let Some(plan) = plan else { return self.line.join(waiter) };
+        if let Some(held) = self.deliveries.0.get_mut(waiter.tag) {
+            held.span = process_span(&held.message);
+        }
+        self.carry_out(waiter.tag, plan);
+    }
+
+    fn forget_counts(&mut self) {
+        for waiter in self.line.take(Selection::Everyone) {
+            if let Some(held) = self.deliveries.0.get_mut(waiter.tag) {
+                Driver::set_delivery_count(&mut held.message, 0);
+            }
+            self.line.join(Waiter { suspicion: Suspicion::None, ..waiter });
         }
     }
 
-    fn park_unreadable(&self, message: &Message, defect: String) -> Plan {
-        let noted = Some((Instant::now(), defect.clone()));
-        self.context.registration.update(|entry| entry.last_unreadable = noted);
-        let reason = format!("could not be decoded: {defect}");
-        Plan::of(Outcome::park(defect).with_reason(reason), message)
+    /// The delivery that starts next. There is none on a dead channel, whatever it had buffered.
+    fn first_waiter(&self) -> Option<Waiter> {
+        let first = *self.line.first()?;
+        let may_start =
+            self.lost.is_none() && self.channel.is_open() && !self.reception.is_in_doubt();
+        may_start.then_some(first)
     }
 
-    /// The delivery that starts next. There is none on a dead channel, whatever it had buffered.
     pub(super) fn first(&self) -> Option<&Message> {
-        let held = self.deliveries.0.get(*self.waiting.front()?)?;
-        (self.lost.is_none() && self.channel.is_open()).then_some(&held.message)
+        Some(&self.deliveries.0.get(self.first_waiter()?.tag)?.message)
+    }
+
+    pub(super) fn holdings(&mut self, running: usize, cx: &mut task::Context<'_>) -> Holdings<'_> {
+        let first = self.first_waiter();
+        // Asking sends the acks that have gathered, so it is asked only where it matters.
+        let has_unwritten_acks = first.is_some_and(|first| first.suspicion != Suspicion::None)
+            && self.poll_written(cx).is_pending();
+        let stuck_from =
+            |tag| if self.forwards.is_empty() { 0 } else { self.context.stuck.count_from(tag) };
+        Holdings {
+            line: &self.line,
+            first,
+            has_unwritten_acks,
+            running,
+            forwarding: self.forwards.len(),
+            stuck: stuck_from(0),
+            stuck_in_window: stuck_from(self.window_start),
+            unsettled: self.unsettled(),
+            is_ordered: self.context.source().is_ordered(),
+            is_auto_delete: self.is_auto_delete,
+        }
     }
 
     pub(super) fn start_first(&mut self) -> Option<Starting> {
-        let tag = self.waiting.pop_front()?;
-        let held = self.deliveries.0.get_mut(tag)?;
+        let waiter = self.line.take_first()?;
+        let held = self.deliveries.0.get_mut(waiter.tag)?;
         held.span = process_span(&held.message);
         Some(Starting {
-            ticket: Ticket { session: self.number, tag },
+            ticket: Ticket { session: self.number, tag: waiter.tag },
+            waiter,
             message: held.message.clone(),
             span: held.span.clone(),
         })
@@ -183,41 +278,33 @@ impl Session {
         }
     }
 
-    fn carry_out(&mut self, tag: u64, mut plan: Plan) {
+    fn carry_out(&mut self, tag: u64, plan: Plan) {
         match plan.then() {
             Then::Ack if !plan.outcome().may_fall_back() => self.settle(tag, Ending::ACKED),
             Then::HandBack if plan.wait().is_zero() => self.settle(tag, Ending::REQUEUED),
-            _ => self.settle_later(tag, |context, message| async move {
-                (context.carry_out(&message, &mut plan).await, Some(plan))
-            }),
+            _ => self.settle_later(tag, |forward| forward.carry_out(plan)),
         }
     }
 
-    /// Hands back, unrun, every waiting delivery after the first `keep`.
-    pub(super) fn hand_back_waiting(&mut self, keep: usize) {
-        let source = self.context.source();
-        // An ordered consumer's requeue closes the channel, which would count against those it keeps.
-        let must_copy = source.is_ordered() && !source.shutdown().is_draining();
-        for tag in self.waiting.split_off(keep.min(self.waiting.len())) {
-            let held = self.deliveries.0.get(tag);
-            if must_copy || held.is_some_and(|held| hands_back_by_copy(&held.message)) {
-                self.settle_later(tag, |context, message| async move {
-                    (context.hand_back_by_copy(&message).await, None)
-                });
+    /// Hands back waiting deliveries, unrun.
+    pub(super) fn hand_back(&mut self, selection: Selection) {
+        for Waiter { tag, .. } in self.line.take(selection) {
+            if self.deliveries.0.get(tag).is_some_and(|held| hands_back_by_copy(&held.message)) {
+                self.settle_later(tag, Forward::hand_back_unrun);
             } else {
                 self.settle(tag, Ending::REQUEUED);
             }
         }
     }
 
-    fn settle_later<F>(&mut self, tag: u64, work: impl FnOnce(Arc<Context>, Message) -> F)
+    fn settle_later<F>(&mut self, tag: u64, work: impl FnOnce(Forward) -> F)
     where
-        F: Future<Output = (Ending, Option<Plan>)> + Send + 'static,
+        F: Future<Output = Forwarded> + Send + 'static,
     {
         if let Some(held) = self.deliveries.0.get(tag) {
-            let work =
-                work(self.context.clone(), held.message.clone()).instrument(held.span.clone());
-            self.forwards.push(work.map(move |(ending, plan)| (tag, ending, plan)).boxed());
+            let forward = Forward::new(self.context.clone(), tag, held.message.clone());
+            let work = work(forward).instrument(held.span.clone());
+            self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
         }
     }
 
@@ -247,7 +334,7 @@ impl Session {
         self.deliveries.0.flush(|frame| self.channel.settle(frame));
     }
 
-    pub(super) fn poll_written(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll_written(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
         self.flush();
         self.channel.poll_flushed(cx)
     }
@@ -261,7 +348,7 @@ impl Session {
     }
 
     pub(super) fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.line.len()
     }
 
     pub(super) fn forwarding(&self) -> usize {
@@ -274,4 +361,10 @@ impl Session {
         drop(self.deliveries);
         self.channel.close()
     }
+}
+
+fn park_unreadable(message: &Message, defect: String) -> Plan {
+    message.source().degrade_for(format!("parked a message with {defect}"), UNREADABLE_SHOWS_FOR);
+    let reason = format!("could not be decoded: {defect}");
+    Plan::of(Outcome::park(defect).with_reason(reason), message)
 }

@@ -8,8 +8,6 @@ use super::{HealthReport, HealthStatus};
 use crate::broker::{Broker, registry::Activity};
 
 const PROBE_BOUND: Duration = Duration::from_secs(3);
-/// How long a message whose properties could not be read shows in health.
-const UNREADABLE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
 /// Alerts match this text.
 const BLOCKED: &str = "the broker has blocked this connection; publishing is paused";
 
@@ -40,9 +38,11 @@ pub(super) async fn broker(broker: &Broker) -> HealthReport {
     report.with_fact("consumers", broker.registry().entries().len())
 }
 
-/// Never down: an outage that every replica shares must not take them all out of rotation.
-pub(super) fn consumers(broker: &Broker) -> HealthReport {
+/// Not down unless `when_stalled` says so: an outage that every replica shares must not take them
+/// all out of rotation.
+pub(super) fn consumers(broker: &Broker, when_stalled: HealthStatus) -> HealthReport {
     let mut concerns = Vec::new();
+    let mut is_stalled = false;
     for entry in broker.registry().entries() {
         let activity = match entry.activity {
             Activity::Starting | Activity::Subscribed => None,
@@ -50,14 +50,16 @@ pub(super) fn consumers(broker: &Broker) -> HealthReport {
             Activity::Resubscribing(cause) => Some(format!("subscribing again: {cause}")),
             Activity::Failed(cause) => Some(format!("stopped: {cause}")),
         };
-        let unreadable =
-            entry.last_unreadable.filter(|(at, _)| at.elapsed() < UNREADABLE_SHOWS_FOR);
-        let unreadable = unreadable.map(|(_, defect)| format!("parked a message with {defect}"));
+        is_stalled |= entry.stuck.is_stalled();
         let from_layers = entry.source.iter().flat_map(|source| source.degradations());
-        let all = activity.into_iter().chain(unreadable).chain(from_layers);
+        let all = activity.into_iter().chain(entry.stuck.describe()).chain(from_layers);
         concerns.extend(all.map(|concern| format!("{:?}: {concern}", entry.queue)));
     }
     concerns.dedup();
-    let status = if concerns.is_empty() { HealthStatus::Up } else { HealthStatus::Degraded };
+    let status = match concerns.is_empty() {
+        true => HealthStatus::Up,
+        false if is_stalled => when_stalled,
+        false => HealthStatus::Degraded,
+    };
     HealthReport::new(status, concerns.join("; "))
 }

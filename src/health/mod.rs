@@ -48,14 +48,25 @@ impl Health {
             #[cfg(feature = "http")]
             routes: routes::Routes::default(),
         };
-        let (probed, listed) = (broker.clone(), broker.clone());
-        this.check("consumers", move || std::future::ready(checks::consumers(&listed))).check(
-            "broker",
-            move || {
-                let broker = probed.clone();
-                async move { checks::broker(&broker).await }
-            },
-        )
+        let broker = broker.clone();
+        this.check_consumers(HealthStatus::Degraded).check("broker", move || {
+            let broker = broker.clone();
+            async move { checks::broker(&broker).await }
+        })
+    }
+
+    /// Makes the `consumers` check down, and so the service unready, while forwards that keep
+    /// failing hold every slot of a consumer. By default it is only degraded, since one full queue
+    /// would otherwise take every replica out of service.
+    pub fn down_when_stalled(self) -> Self {
+        self.check_consumers(HealthStatus::Down)
+    }
+
+    fn check_consumers(self, when_stalled: HealthStatus) -> Self {
+        let broker = self.broker.clone();
+        self.check("consumers", move || {
+            std::future::ready(checks::consumers(&broker, when_stalled))
+        })
     }
 
     /// Adds a check, or replaces the one of that name. It gives a [`HealthReport`] or a `Result`.

@@ -2,7 +2,7 @@ use parking_lot::Mutex;
 
 use super::queues::declare_queue;
 use crate::{
-    topology::{Declaration, SideQueues, Topology},
+    topology::{Declaration, Queue, SideQueues, Topology},
     transport::Connection,
     wire::{ErrorKind, Result},
 };
@@ -20,6 +20,10 @@ impl Declared {
     pub(crate) async fn restore(&self, connection: &dyn Connection) -> Result<()> {
         let topology = self.0.lock().clone();
         declare_available(connection, topology.checked_steps()?).await
+    }
+
+    pub(crate) fn queue(&self, name: &str) -> Option<Queue> {
+        self.0.lock().queues().find(|queue| queue.name == name).cloned()
     }
 
     /// The side queues of `source`, in the shape that the application gave them.

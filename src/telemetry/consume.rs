@@ -87,6 +87,7 @@ pub(crate) struct ConsumeMetrics {
     attempts: Histogram,
     age: Histogram,
     pub(crate) in_flight: Gauge,
+    pub(crate) held: Gauge,
 }
 
 impl ConsumeMetrics {
@@ -107,6 +108,7 @@ impl ConsumeMetrics {
             attempts: histogram!("acemq.consume.attempts", &by_queue),
             age: histogram!("acemq.consume.message.age", &by_queue),
             in_flight: gauge!("acemq.consume.in.flight", &by_queue),
+            held: gauge!("acemq.consume.held", &by_queue),
         }
     }
 

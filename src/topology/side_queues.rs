@@ -10,6 +10,8 @@ use crate::wire::{Error, Result};
 
 const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
+const DEAD_LETTER_SUFFIX: &str = ".dlq";
+const PARKED_SUFFIX: &str = ".parked";
 const MOST_RUNGS: usize = 64;
 
 #[derive(Clone, Debug)]
@@ -24,11 +26,16 @@ impl SideQueues {
     }
 
     pub(crate) fn dead_letter(&self) -> String {
-        format!("{}.dlq", self.source)
+        format!("{}{DEAD_LETTER_SUFFIX}", self.source)
     }
 
     pub(crate) fn parked(&self) -> String {
-        format!("{}.parked", self.source)
+        format!("{}{PARKED_SUFFIX}", self.source)
+    }
+
+    /// Whether `queue` is named as some queue's dead-letter or parked queue is.
+    pub(crate) fn is_for_set_aside(queue: &str) -> bool {
+        queue.ends_with(DEAD_LETTER_SUFFIX) || queue.ends_with(PARKED_SUFFIX)
     }
 
     pub(crate) fn rung(&self, delay: Duration) -> String {

@@ -16,6 +16,7 @@ use crate::support::*;
 
 on_both!(
     a_breaker_sees_an_outage_under_anyhow,
+    a_breaker_defers_an_outage_that_comes_after_the_stack_has_acked,
     a_breaker_outside_the_dead_letter_layer_dead_letters_no_outage,
     an_inner_retry_layer_that_gives_up_is_final,
     a_layer_that_hangs_costs_attempts_whatever_ran_before,
@@ -274,4 +275,34 @@ impl<S: Stack> tower::Service<Message> for Announcing<S> {
     fn call(&mut self, message: Message) -> S::Future {
         self.0.call(message)
     }
+}
+
+async fn a_breaker_defers_an_outage_that_comes_after_the_stack_has_acked(world: &World) {
+    let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
+    world.send_numbers("q", 1).await;
+    let stack = ServiceBuilder::new().layer(breaker()).service(service);
+    let consumer = consume(&broker, full_stack(once(), 1, stack));
+    calls.next().await.answer(Outcome::ack().before_ack(async { Err(outage().into()) }));
+    tokio::select! {
+        call = calls.next() => assert_eq!(call.ack().envelope().attempt(), 1),
+        () = world.wait_for_depth("q.dlq", 1) => panic!("the outage was dead-lettered"),
+    }
+    consumer.stop().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_breaker_counts_timeouts_that_nothing_marked_and_keeps_them_free() {
+    let is_timeout =
+        |outcome: &Outcome| outcome.find_error::<tower::timeout::error::Elapsed>().is_some();
+    let hangs = tower::service_fn(|_: Message| std::future::pending::<Result<(), BoxError>>());
+    let stack = ServiceBuilder::new()
+        .layer(CircuitBreakerLayer::new(is_timeout).threshold(1))
+        .timeout(secs(1))
+        .service(hangs);
+    let message = Message::builder().build();
+    let outcome = stack.clone().oneshot(message.clone()).await.unwrap();
+
+    assert_eq!(outcome.verdict(), Verdict::Defer);
+    assert_eq!(outcome.header_edits().last().unwrap().1.unwrap().as_i64(), Some(0));
+    assert_eq!(message.source().degradations(), ["the circuit breaker is open"]);
 }

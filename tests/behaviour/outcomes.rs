@@ -17,6 +17,8 @@ on_both!(
     a_layer_learns_how_each_delivery_ended,
     changed_properties_reach_the_handler_and_no_copy,
     parking_has_redaction_and_a_hook,
+    a_batchs_work_before_the_ack_holds_back_every_member,
+    work_before_an_ordered_ack_that_fails_is_retried_in_place,
 );
 
 async fn with_next(world: &World, policy: &RetryPolicy) -> Broker {
@@ -253,4 +255,50 @@ async fn parking_has_redaction_and_a_hook(world: &World) {
         assert_eq!(reasons.recv().await.unwrap(), reason);
     }
     consumer.stop().await;
+}
+
+async fn a_batchs_work_before_the_ack_holds_back_every_member(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 3).await;
+    let fails = batch(|_: Vec<Bytes>| async {
+        Outcome::ack().before_ack(async { Err("no commit".into()) })
+    });
+    let consumer = consume(&broker, fails.max_size(3).max_wait(secs(60)));
+    for dead in world.take("q.dlq", 3).await {
+        assert_eq!(dead.envelope().error(), Some("exhausted 1 attempt: no commit"));
+    }
+    consumer.stop().await;
+}
+
+async fn work_before_an_ordered_ack_that_fails_is_retried_in_place(world: &World) {
+    let policy = RetryPolicy::fixed(2, ms(1));
+    let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
+    world.send_numbers("q", 2).await;
+    let stack = ServiceBuilder::new()
+        .layer(OrderByKeyLayer::new(|_| ()))
+        .service(full_stack(policy, 1, service));
+    let consumer = consume(&broker, stack);
+    for attempt in 1..=2 {
+        let failed =
+            calls.next().await.answer(Outcome::ack().before_ack(async { Err("no".into()) }));
+        assert_eq!((text(&failed), failed.envelope().attempt()), ("0", attempt));
+    }
+    assert_eq!(text(&calls.next().await.ack()), "1");
+    assert_eq!(world.take_one("q.dlq").await.envelope().error(), Some("exhausted 2 attempts: no"));
+    consumer.stop().await;
+}
+
+#[test]
+fn a_derived_id_does_not_depend_on_what_goes_elsewhere() {
+    let message = Message::builder().id("cause").build();
+    let id_of_the_last = |outcome| {
+        let plan = settle::Plan::of(outcome, &message);
+        let (_, _, properties, _) = plan.publishes().last().unwrap().clone().into_parts().unwrap();
+        properties.message_id.unwrap()
+    };
+    let after_another = Outcome::ack().and_publish(Outgoing::to_queue("other", "a"));
+    assert_eq!(
+        id_of_the_last(after_another.and_publish(next("b"))),
+        id_of_the_last(Outcome::ack().and_publish(next("b")))
+    );
 }

@@ -21,7 +21,9 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Layer, Service};
 
 use self::circuit::{Circuit, Pass};
-use crate::{Message, Outcome, Stack, Verdict, accessors::opaque_debug, handler::box_error};
+use crate::{
+    Message, Outcome, Stack, Verdict, accessors::opaque_debug, format::names, handler::box_error,
+};
 
 /// Opens after some outage failures in a row, and then lets one message through now and again until
 /// one succeeds. Every service made from one layer, or its clones, shares the circuit.
@@ -63,24 +65,53 @@ impl CircuitBreakerLayer {
     }
 
     fn judge(&self, pass: Pass, outcome: Outcome, message: &Message) -> Outcome {
-        match outcome.verdict() {
-            Verdict::Retry if (self.is_outage)(&outcome) => {
-                pass.failed(message.source(), self.threshold, || {
-                    outcome.error().map(ToString::to_string).unwrap_or_default()
-                });
-                return deferred(outcome);
-            }
-            Verdict::Ack => pass.succeeded(message.source()),
+        let outcome = if self.shows_outage(&outcome) {
+            pass.failed(message.source(), self.threshold, || {
+                outcome.error().map(ToString::to_string).unwrap_or_default()
+            });
+            deferred(outcome, message)
+        } else {
             // Any other end may have come before the dependency was reached.
-            _ => {}
-        }
-        outcome
+            if outcome.verdict() == Verdict::Ack {
+                pass.succeeded(message.source());
+            }
+            self.guard_fallback(outcome, message)
+        };
+        outcome.apply_postponed(message)
     }
+
+    /// The outage may show only in the work before the ack, when the stack has returned.
+    fn guard_fallback(&self, outcome: Outcome, message: &Message) -> Outcome {
+        if !outcome.may_fall_back() {
+            return outcome;
+        }
+        let layer = self.clone();
+        let message = message.clone();
+        outcome.on_fallback(move |failure| {
+            let failure =
+                if layer.shows_outage(&failure) { deferred(failure, &message) } else { failure };
+            failure.apply_postponed(&message)
+        })
+    }
+
+    fn shows_outage(&self, outcome: &Outcome) -> bool {
+        (outcome.verdict() == Verdict::Retry || may_have_hung(outcome)) && (self.is_outage)(outcome)
+    }
+}
+
+/// Whether it was deferred for a timeout in a service that does not say when its work starts.
+fn may_have_hung(outcome: &Outcome) -> bool {
+    outcome.verdict() == Verdict::Defer
+        && outcome.header_edits().any(|(name, _)| name == names::TIMEOUTS)
 }
 
 /// A layer further in may have chosen where and when the failure goes, and that no longer holds.
 /// Only a wait that the handler itself asked for stays.
-fn deferred(failure: Outcome) -> Outcome {
+fn deferred(mut failure: Outcome, message: &Message) -> Outcome {
+    if may_have_hung(&failure) {
+        // An outage must not use up the message's free timeouts.
+        failure = failure.with_header(names::TIMEOUTS, message.deferred_timeouts());
+    }
     let asked_for = match failure.destination() {
         Some(_) => failure.least_wait(),
         None => failure.delay(),
@@ -136,7 +167,7 @@ impl<S: Stack> Service<Message> for CircuitBreaker<S> {
         inward.mark_provisional();
         let judged = self.inner.call(inward).map(move |result| {
             let outcome = Outcome::from_result(result.map_err(box_error), &message);
-            Ok(layer.judge(pass, outcome, &message).apply_postponed(&message))
+            Ok(layer.judge(pass, outcome, &message))
         });
         judged.boxed()
     }

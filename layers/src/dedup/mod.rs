@@ -1,7 +1,8 @@
 //! Runs a message once, however often it is delivered.
 //!
 //! Put it inside the concurrency limit and outside the timeout, so that a claim is short and is
-//! released when the handler times out.
+//! released when the handler times out. The retry and dead-letter layers go outside it, where they
+//! also decide for a duplicate that only publishes what its first run still owed.
 //!
 //! ```
 //! # use tower_rabbitmq_layers::{dedup::MemoryStore, *};
@@ -73,6 +74,8 @@ pub trait DedupStore: Send + Sync + 'static {
     /// that commits the handler's effects has to commit first, or others could hear of effects that
     /// are then rolled back. It writes `unpublished` in that commit, and answers
     /// [`Claim::Unpublished`] until it is told to [`forget`](Self::forget) it.
+    ///
+    /// It is not asked about an ack with [work before it](Outcome::before_ack), which cannot be kept.
     fn keep(&self, token: &mut Self::Token, unpublished: &Unpublished) -> bool {
         let _ = (token, unpublished);
         false
@@ -180,7 +183,6 @@ impl<D: DedupStore> DedupLayer<D> {
             return self.store.commit(token).await.map(|()| outcome);
         }
 
-        // What can never be published is not kept: the ack is about to turn into a dead letter.
         if Unpublished::of(&outcome).is_some_and(|owed| self.store.keep(&mut token, &owed)) {
             self.store.commit(token).await?;
             return Ok(self.then_forget(outcome, key, message.clone()));

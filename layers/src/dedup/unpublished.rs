@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Destination, HeaderValue, Outcome, Outgoing, Properties,
-    format::{binary, limits::entry_size},
+    format::{
+        binary,
+        limits::{DEFAULT_MAX_BODY_SIZE, entry_size},
+    },
 };
 
 /// The copy and the publishes that an ack still owes, for a store to [keep](super::DedupStore::keep).
@@ -31,8 +34,13 @@ struct Publish {
 }
 
 impl Unpublished {
-    /// `None` if one of the publishes is not valid.
+    /// `None` if the outcome owes work that cannot be written down. Also if one of its publishes is
+    /// invalid or too large, since the ack is then about to turn into a dead letter.
     pub(super) fn of(outcome: &Outcome) -> Option<Self> {
+        let is_too_large = |outgoing: &Outgoing| outgoing.body().len() > DEFAULT_MAX_BODY_SIZE;
+        if outcome.has_work_before_ack() || outcome.publishes().iter().any(is_too_large) {
+            return None;
+        }
         let publishes = outcome.publishes().iter().map(|outgoing| {
             let mandatory = outgoing.is_mandatory();
             let (exchange, routing_key, properties, body) = outgoing.clone().into_parts().ok()?;

@@ -1,5 +1,5 @@
 //! For whoever feeds a stack with messages and settles them, as `tower-rabbitmq`'s consumer does.
-//! An application needs none of this, and neither does a layer.
+//! An application needs none of this. A layer may use [`reached`], to wait for a stage of the shutdown.
 
 mod background;
 
@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::Context,
     time::Duration,
 };
 
@@ -102,6 +103,16 @@ impl Driver {
             Err(payload) => Outcome::retry(Panicked::new(payload)),
         });
         CURRENT.scope(message.clone(), outcome)
+    }
+
+    /// Sets the [delivery count](Message::delivery_count), where `x-delivery-count` does not hold it.
+    pub fn set_delivery_count(message: &mut Message, count: u32) {
+        message.delivery_count = Some(count);
+    }
+
+    /// How many of the stack's futures are [at rest](Source::rest). The task is woken when another is.
+    pub fn poll_resting(&self, cx: &mut Context<'_>) -> usize {
+        self.source.poll_resting(cx)
     }
 
     /// Ends `message`, which withdraws it from every layer that waits with it. Only the first call

@@ -7,6 +7,10 @@ use crate::{HeaderValue, Headers, Properties, PublishError, PublishErrorKind};
 
 /// No message waits longer for its next run. RabbitMQ refuses a time to live of over ten years.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
+/// From here on, a wait is made outside the consumer, so that a drain or a crash cannot cut it short.
+pub const LONG_WAIT: Duration = Duration::from_secs(30);
+/// How long RabbitMQ lets a consumer hold a delivery, unless it is set up otherwise.
+pub const DEFAULT_CONSUMER_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// RabbitMQ's default limit on the size of a body.
 pub const DEFAULT_MAX_BODY_SIZE: usize = 16 << 20;
 const LONGEST_NAME: usize = 255;
@@ -15,8 +19,10 @@ const LONGEST_NAME: usize = 255;
 /// lapin writes 64 levels. At two levels of JSON each, 60 keep an export readable by serde_json.
 pub const DEEPEST_NESTING: usize = 60;
 const LONGEST_EXPIRATION: u64 = 10 * 365 * 24 * 3600 * 1000;
-/// A frame's head and end, and a content header's class, weight, body size and flags.
-const FRAME_OVERHEAD: usize = 8 + 14;
+/// The bytes of a frame that are not its payload: the type, channel and size, and the end mark.
+pub const FRAME_OVERHEAD: usize = 8;
+/// A content header's class, weight, body size and flags.
+const CONTENT_HEADER_OVERHEAD: usize = 14;
 
 /// Checks a whole publish, but for the size of its body.
 ///
@@ -92,7 +98,7 @@ pub fn properties_size(it: &Properties) -> Result<usize, String> {
     let numbers = it.delivery_mode.map_or(0, |_| 1)
         + it.priority.map_or(0, |_| 1)
         + it.timestamp.map_or(0, |_| 8);
-    Ok(FRAME_OVERHEAD + texts + numbers + table_size(&it.headers)?)
+    Ok(FRAME_OVERHEAD + CONTENT_HEADER_OVERHEAD + texts + numbers + table_size(&it.headers)?)
 }
 
 /// The size of a table on the wire.

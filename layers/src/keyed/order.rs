@@ -1,5 +1,6 @@
-use std::{hash::Hash, sync::Arc};
+use std::{hash::Hash, pin::pin, sync::Arc};
 
+use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::KeyOf;
@@ -7,7 +8,7 @@ use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::{always_ready, dispatch},
-    settle::{Plan, Purpose, Then},
+    settle::{Plan, Then},
     turns::Queues,
 };
 
@@ -19,13 +20,12 @@ use crate::{
 /// than the broker's consumer timeout (30 minutes). Only a dead-lettered or parked message is
 /// passed. Attempts made in place are not stored, so a restart begins them again.
 ///
-/// A message that [publishes](Outcome::and_publish) keeps its key's turn until that is confirmed. One
-/// whose publish is unroutable is held until it can be routed.
+/// A message that is acked and [publishes](Outcome::and_publish) keeps its key's turn until that is
+/// confirmed. One whose publish is unroutable is held until it can be routed.
 ///
 /// Across replicas, declare the queue with a single active consumer. On a quorum queue two things
 /// still reorder: lowering the prefetch while messages that were handed back are waiting, and a
-/// message that has been handed back five times, which is then moved to the back so that the
-/// delivery limit cannot drop it.
+/// message's fifth hand-back, which moves it to the back so that the delivery limit cannot drop it.
 ///
 /// ```
 /// # use tower_rabbitmq_layers::*;
@@ -62,7 +62,7 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
             let turn = tokio::select! {
                 biased;
                 () = message.withdrawn() => return Outcome::requeue(),
-                turn = turn => turn,
+                turn = wait_at_rest(turn, &message) => turn,
             };
             let outcome = run_in_place(inner, message.clone()).await;
             if outcome.may_fall_back() { keep_turn(outcome, turn, message) } else { outcome }
@@ -70,35 +70,43 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
     }
 }
 
+async fn wait_at_rest<T>(wait: impl Future<Output = T>, message: &Message) -> T {
+    let mut wait = pin!(wait);
+    if let Some(done) = wait.as_mut().now_or_never() {
+        return done;
+    }
+    let _rest = message.source().rest();
+    wait.await
+}
+
 async fn run_in_place(inner: impl Stack + Clone, mut message: Message) -> Outcome {
     let first_attempt = message.envelope().attempt();
     loop {
         let attempt = message.envelope().attempt();
-        let plan = Plan::of(dispatch(inner.clone(), &message).await, &message);
+        let plan = run_once(inner.clone(), &message).await;
         let Some(wait) = plan.wait_in_place() else {
             let outcome = plan.into_outcome();
             return if attempt == first_attempt { outcome } else { outcome.with_attempt(attempt) };
         };
-        become_the_copy(&mut message, plan);
+        plan.prepare_rerun(&mut message);
+        drop(plan);
         message.mark_waiting();
-        if tokio::time::timeout(wait, message.withdrawn()).await.is_ok() {
+        if wait_at_rest(tokio::time::timeout(wait, message.withdrawn()), &message).await.is_ok() {
             return Outcome::requeue();
         }
     }
 }
 
-/// Makes `message` what would have come back through the queue.
-fn become_the_copy(message: &mut Message, plan: Plan) {
-    let Then::Republish(copy) = plan.then() else { return };
-    for (name, value) in &copy.header_edits {
-        let headers = &mut message.properties_mut().headers;
-        match value {
-            Some(value) => headers.insert(name, value.clone()),
-            None => headers.remove(name),
-        };
+/// Work before the ack that waits for no confirm is done here, where its failure can still be
+/// retried in place.
+async fn run_once(inner: impl Stack, message: &Message) -> Plan {
+    let plan = Plan::of(dispatch(inner, message).await, message);
+    if *plan.then() != Then::Ack || !plan.publishes().is_empty() {
+        return plan;
     }
-    if copy.purpose == Purpose::Retry {
-        message.rerun_as(message.envelope().attempt().saturating_add(1));
+    match plan.before_ack().await {
+        Ok(()) => plan,
+        Err(error) => plan.fall_back(Outcome::retry(error), message),
     }
 }
 

@@ -90,6 +90,7 @@ impl MessageBuilder {
             envelope: Envelope::new(Arc::new(delivery)),
             replaced_body: None,
             extensions: None,
+            delivery_count: None,
             is_stand_in: false,
             is_provisional: false,
         }

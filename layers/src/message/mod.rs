@@ -44,6 +44,8 @@ pub struct Message {
     envelope: Envelope,
     replaced_body: Option<Arc<Bytes>>,
     extensions: Option<Arc<Extensions>>,
+    /// Set where the header does not tell the truth.
+    pub(crate) delivery_count: Option<u32>,
     is_stand_in: bool,
     is_provisional: bool,
 }
@@ -123,8 +125,12 @@ impl Message {
 
     /// How often a quorum queue has had this copy back. Other queues do not count, and give 0.
     pub fn delivery_count(&self) -> u32 {
-        // On a first delivery the header is the publisher's, not the broker's.
-        if self.redelivered() { self.envelope.count(names::DELIVERY_COUNT, 0) } else { 0 }
+        match self.delivery_count {
+            Some(count) => count,
+            // On a first delivery the header is the publisher's, not the broker's.
+            None if self.redelivered() => self.envelope.count(names::DELIVERY_COUNT, 0),
+            None => 0,
+        }
     }
 
     /// The value of type `T` that a layer further out attached.

@@ -1,11 +1,21 @@
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::Context,
+    time::Duration,
 };
 
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::Shutdown;
+
+/// A reason may quote an error, so there is no end to the different ones.
+const MOST_INCIDENTS: usize = 8;
 
 /// The consumer that a message came from, as layers see it. It owns no channel.
 #[derive(Clone, Debug)]
@@ -19,6 +29,16 @@ struct Inner {
     shutdown: Shutdown,
     is_ordered: AtomicBool,
     degradations: Mutex<Vec<Weak<str>>>,
+    incidents: Mutex<VecDeque<Incident>>,
+    resting: AtomicUsize,
+    on_rest: AtomicWaker,
+}
+
+#[derive(Debug)]
+struct Incident {
+    reason: String,
+    since: Instant,
+    shows_for: Duration,
 }
 
 impl Source {
@@ -40,6 +60,9 @@ impl Source {
             shutdown,
             is_ordered: AtomicBool::new(false),
             degradations: Mutex::default(),
+            incidents: Mutex::default(),
+            resting: AtomicUsize::new(0),
+            on_rest: AtomicWaker::new(),
         }))
     }
 
@@ -80,6 +103,22 @@ impl Source {
         self.0.is_ordered.load(Relaxed)
     }
 
+    /// Says that one message's future does no work until the guard is dropped.
+    ///
+    /// A message that may be crashing the process runs with no other. A layer that can keep a
+    /// message waiting for long rests meanwhile, so that it holds up no such message, and no others
+    /// if it is one.
+    pub fn rest(&self) -> impl Drop + Send + use<> {
+        self.0.resting.fetch_add(1, Relaxed);
+        self.0.on_rest.wake();
+        Rest(self.clone())
+    }
+
+    pub(crate) fn poll_resting(&self, cx: &mut Context<'_>) -> usize {
+        self.0.on_rest.register(cx.waker());
+        self.0.resting.load(Relaxed)
+    }
+
     /// Makes health report this consumer as degraded, with `reason`, until the guard is dropped.
     pub fn degrade(&self, reason: impl Into<String>) -> Degradation {
         let reason: Arc<str> = reason.into().into();
@@ -89,10 +128,33 @@ impl Source {
         Degradation { _reason: reason }
     }
 
-    /// The reasons of the [`degrade`](Self::degrade) guards that are alive.
+    /// Makes health report this consumer as degraded, with `reason`, for `duration` from now. It is
+    /// for trouble that has no end to tell of. The latest eight reasons are kept.
+    pub fn degrade_for(&self, reason: impl Into<String>, duration: Duration) {
+        let reason = reason.into();
+        let mut incidents = self.0.incidents.lock();
+        incidents.retain(|incident| incident.reason != reason);
+        if incidents.len() == MOST_INCIDENTS {
+            incidents.pop_front();
+        }
+        incidents.push_back(Incident { reason, since: Instant::now(), shows_for: duration });
+    }
+
+    /// The reasons for which the consumer is [degraded](Self::degrade) now.
     pub fn degradations(&self) -> Vec<String> {
-        let degradations = self.0.degradations.lock();
-        degradations.iter().filter_map(Weak::upgrade).map(|reason| reason.to_string()).collect()
+        let guards = self.0.degradations.lock();
+        let lasting = guards.iter().filter_map(Weak::upgrade).map(|reason| reason.to_string());
+        let incidents = self.0.incidents.lock();
+        let recent = incidents.iter().filter(|it| it.since.elapsed() < it.shows_for);
+        lasting.chain(recent.map(|incident| incident.reason.clone())).collect()
+    }
+}
+
+struct Rest(Source);
+
+impl Drop for Rest {
+    fn drop(&mut self) {
+        self.0.0.resting.fetch_sub(1, Relaxed);
     }
 }
 

@@ -1,17 +1,22 @@
 //! What an outcome asks for after the stack has answered.
 
-use std::{fmt, panic::AssertUnwindSafe, sync::Arc};
+use std::{error::Error, fmt, panic::AssertUnwindSafe, sync::Arc};
 
-use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::Mutex;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use tower::BoxError;
 
 use super::{Outcome, Verdict};
 use crate::{Message, Outgoing, catch_panic, handler::Panicked};
 
 type Amendment = Arc<dyn Fn(Outcome) -> Outcome + Send + Sync>;
-/// Clones of an outcome share the work, and the first to reach its ack does it.
-type Work = Arc<Mutex<Option<BoxFuture<'static, Result<(), BoxError>>>>>;
+/// Clones of an outcome, such as those of a batch's members, share the work and its result.
+type Work = Shared<BoxFuture<'static, Result<(), SharedError>>>;
+
+#[derive(Clone, Debug)]
+struct SharedError(Arc<dyn Error + Send + Sync>);
 
 /// Each list is in the order of the layers, innermost first.
 #[derive(Clone, Default)]
@@ -34,8 +39,8 @@ impl Outcome {
     /// }
     /// ```
     ///
-    /// - Unless you set its [id](Outgoing::id), that is derived from the delivery's, so a second run
-    ///   after a crash makes a duplicate that deduplication recognises.
+    /// - Unless you set its [id](Outgoing::id), that is derived from the delivery's. If the delivery
+    ///   came with an id, a second run after a crash makes a duplicate that deduplication recognises.
     /// - If it is unroutable, an ack turns into a failure and follows the retry policy. If it is
     ///   invalid or too large, an ack turns into a dead letter. Through any other trouble the
     ///   consumer keeps the delivery and tries again.
@@ -62,17 +67,23 @@ impl Outcome {
         mut self,
         work: impl Future<Output = Result<(), BoxError>> + Send + 'static,
     ) -> Self {
-        self.detail_mut().follow_ups.before_ack.push(Arc::new(Mutex::new(Some(work.boxed()))));
+        let work = AssertUnwindSafe(work).catch_unwind().map(|caught| {
+            let result = caught.unwrap_or_else(|payload| Err(Panicked::new(payload).into()));
+            result.map_err(|error| SharedError(error.into()))
+        });
+        self.detail_mut().follow_ups.before_ack.push(work.boxed().shared());
         self
+    }
+
+    /// Whether a layer further in, or the handler, has added [work before the ack](Self::before_ack).
+    pub fn has_work_before_ack(&self) -> bool {
+        self.follow_ups().is_some_and(|follow_ups| !follow_ups.before_ack.is_empty())
     }
 
     /// Whether this is an ack that may yet turn into a failure, through a publish or through work
     /// before the ack.
     pub fn may_fall_back(&self) -> bool {
-        self.verdict == Verdict::Ack
-            && self
-                .follow_ups()
-                .is_some_and(|it| !it.publishes.is_empty() || !it.before_ack.is_empty())
+        self.verdict == Verdict::Ack && (!self.publishes().is_empty() || self.has_work_before_ack())
     }
 
     /// Has `amend` applied to the failure that this ack [may turn into](Self::may_fall_back). The
@@ -92,8 +103,7 @@ impl Outcome {
 
     pub(crate) async fn work_before_ack(&self) -> Result<(), BoxError> {
         for work in self.follow_ups().map_or(&[][..], |it| &it.before_ack) {
-            let Some(work) = work.lock().take() else { continue };
-            AssertUnwindSafe(work).catch_unwind().await.map_err(Panicked::new)??;
+            work.clone().await?;
         }
         Ok(())
     }
@@ -129,5 +139,17 @@ impl fmt::Debug for FollowUps {
         f.debug_struct("FollowUps")
             .field("publishes", &self.publishes.len())
             .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Display for SharedError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl Error for SharedError {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&*self.0)
     }
 }

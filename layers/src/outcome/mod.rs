@@ -64,6 +64,13 @@ pub enum Destination {
     },
 }
 
+impl Destination {
+    /// Whether a message that is sent there returns to the queue that it came from.
+    pub fn leads_back(&self) -> bool {
+        matches!(self, Self::Source | Self::Rung(_))
+    }
+}
+
 /// A verdict, with its error and what the layers decided to do about it.
 ///
 /// Layers only build outcomes. The consumer carries them out.
@@ -186,9 +193,7 @@ impl Outcome {
     pub fn is_dead_letter(&self) -> bool {
         match self.verdict {
             Verdict::Reject => true,
-            Verdict::Retry => {
-                !matches!(self.destination(), Some(Destination::Source | Destination::Rung(_)))
-            }
+            Verdict::Retry => !self.destination().is_some_and(Destination::leads_back),
             _ => false,
         }
     }

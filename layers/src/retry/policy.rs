@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::format::limits::LONGEST_WAIT;
+use crate::format::limits::{LONG_WAIT, LONGEST_WAIT};
 
 /// How often a message is tried, and how long it waits in between.
 ///
@@ -43,7 +43,7 @@ impl RetryPolicy {
             jitter: 0.0,
             max_delay: LONGEST_WAIT,
             max_age: None,
-            threshold: Some(Duration::from_secs(30)),
+            threshold: Some(LONG_WAIT),
         }
     }
 

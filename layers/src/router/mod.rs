@@ -19,7 +19,7 @@ use crate::{
 ///
 /// A route is any stack, so it can have layers of its own. The router is always ready. A route
 /// takes at most half the prefetch, or half of a whole group's; past that its messages are deferred,
-/// so it stalls no other.
+/// so it delays the others by 2 s at most.
 ///
 /// ```
 /// # use tower::ServiceBuilder;

@@ -5,13 +5,16 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::Plan;
 use crate::{
     Destination, HeaderValue, Message,
-    format::{epoch_millis, limits::LONGEST_WAIT, names, now},
+    format::{
+        epoch_millis,
+        limits::{DEFAULT_CONSUMER_TIMEOUT, LONG_WAIT, LONGEST_WAIT},
+        names, now,
+    },
 };
 
-/// From here on, a wait is written into the copy, so that a drain or a crash cannot cut it short.
-pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
-/// The longest that a delivery is held at a time: half of RabbitMQ's consumer timeout.
-pub(super) const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
+/// The longest that a delivery is held at a time.
+pub(super) const LONGEST_HOLD: Duration =
+    Duration::from_secs(DEFAULT_CONSUMER_TIMEOUT.as_secs() / 2);
 
 /// The headers that keep a copy of `message` from running before `wait` has passed. There are none
 /// if one trip through its rung sees to that.

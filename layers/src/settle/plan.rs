@@ -1,9 +1,12 @@
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use tower::BoxError;
 
-use super::early::{LONG_WAIT, LONGEST_HOLD, not_before};
-use crate::{Destination, HeaderValue, Message, Outcome, Outgoing, Verdict, format::names};
+use super::early::{LONGEST_HOLD, not_before};
+use crate::{
+    Destination, HeaderValue, Message, Outcome, Outgoing, Verdict,
+    format::{limits::LONG_WAIT, names},
+};
 
 const DEFER_PAUSE: Duration = Duration::from_millis(100);
 
@@ -188,6 +191,22 @@ impl Plan {
         Some(if wait.is_zero() { DEFER_PAUSE } else { wait })
     }
 
+    /// Makes `message` what would have come back through the queue, for a run in place.
+    pub fn prepare_rerun(&self, message: &mut Message) {
+        let mut attempt = message.envelope().attempt();
+        if let Then::Republish(copy) = &self.then {
+            for (name, value) in &copy.header_edits {
+                let headers = &mut message.properties_mut().headers;
+                match value {
+                    Some(value) => headers.insert(name, value.clone()),
+                    None => headers.remove(name),
+                };
+            }
+            attempt = attempt.saturating_add((copy.purpose == Purpose::Retry).into());
+        }
+        message.rerun_as(attempt);
+    }
+
     /// Whether the copy is to wait after it is published: on a rung, or by a time in its headers.
     pub fn waits_elsewhere(&self) -> bool {
         self.long_wait.is_some()
@@ -238,10 +257,17 @@ fn derive_ids(outcome: &mut Outcome, message: &Message) {
         Verdict::Ack => "done".to_owned(),
         _ => format!("failed after {} replays", message.envelope().replay_count()),
     };
-    let publishes = std::mem::take(outcome.publishes_mut()).into_iter().enumerate();
-    *outcome.publishes_mut() = publishes
-        .map(|(index, outgoing)| outgoing.derived_from(message, &format!("{index} {end}")))
-        .collect();
+    // Counted by route, so that a run which also publishes elsewhere gives the same ids.
+    let mut counts: HashMap<(String, String), usize> = HashMap::new();
+    let derive = |outgoing: Outgoing| {
+        let route = (outgoing.exchange().to_owned(), outgoing.routing_key().to_owned());
+        let count = counts.entry(route).or_default();
+        let place = format!("{count} {end}");
+        *count += 1;
+        outgoing.derived_from(message, &place)
+    };
+    let publishes = std::mem::take(outcome.publishes_mut());
+    *outcome.publishes_mut() = publishes.into_iter().map(derive).collect();
 }
 
 /// The edits that keep the copy's attempt and its record of waiting true.
@@ -250,7 +276,7 @@ fn counts(
     destination: &Destination,
     message: &Message,
 ) -> Vec<(String, Option<HeaderValue>)> {
-    let comes_back = matches!(destination, Destination::Source | Destination::Rung(_));
+    let comes_back = destination.leads_back();
     let outdated = names::OF_WAITING.into_iter().filter(|&name| match purpose {
         _ if !comes_back => true,
         Purpose::Requeue => false,

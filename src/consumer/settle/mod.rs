@@ -1,10 +1,12 @@
 //! Carries out a plan. The one rule: a delivery is acked only after all that its plan publishes has
-//! been confirmed. Any other end hands it back.
+//! been confirmed. Any other end keeps it or hands it back, unless the user has chosen a reject.
 
 mod copy;
+mod hold;
+mod return_route;
 mod send;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 use tower_rabbitmq_layers::{
@@ -13,7 +15,8 @@ use tower_rabbitmq_layers::{
     settle::{Plan, Purpose, Republish, Settlement, Then},
 };
 
-use self::send::SendError;
+use self::hold::Hold;
+pub(super) use self::return_route::ReturnRoute;
 use super::{
     Context,
     state::{
@@ -21,7 +24,7 @@ use super::{
         suspects::hands_back_by_copy,
     },
 };
-use crate::{backoff::Backoff, telemetry::Disposition, transport::Acknowledgement};
+use crate::{telemetry::Disposition, transport::Acknowledgement};
 
 /// How a delivery ends: for the broker, for the layers, and in the metrics.
 #[derive(Clone, Copy)]
@@ -42,6 +45,11 @@ impl Ending {
         settlement: Settlement::HandedBack,
         disposition: Disposition::Requeued,
     };
+    const REJECTED: Self = Self {
+        acknowledgement: Acknowledgement::Reject,
+        settlement: Settlement::Forwarded,
+        disposition: Disposition::Rejected,
+    };
 
     fn after(confirmed: &Republish) -> Self {
         let settlement = match confirmed.purpose {
@@ -52,54 +60,93 @@ impl Ending {
     }
 }
 
+/// How a [`Forward`] came out.
+pub(super) enum Forwarded {
+    Ended {
+        ending: Ending,
+        plan: Option<Plan>,
+    },
+    /// Its own queue refused the copy, so the delivery stays open, to run as `rerun`.
+    Kept {
+        rerun: Message,
+        /// What the run before counts as, if there was one.
+        counts_as: Option<Disposition>,
+    },
+}
+
 /// Why a plan did not reach its ack.
 enum Halt {
     HandBack,
+    RunInPlace,
     /// The ack has turned into this failure.
     FallBack(Outcome),
 }
 
-impl Context {
-    pub(super) async fn carry_out(&self, message: &Message, plan: &mut Plan) -> Ending {
+/// The settling of one delivery, where that takes time.
+pub(super) struct Forward {
+    context: Arc<Context>,
+    tag: u64,
+    message: Message,
+}
+
+impl Forward {
+    pub(super) fn new(context: Arc<Context>, tag: u64, message: Message) -> Self {
+        Self { context, tag, message }
+    }
+
+    pub(super) async fn carry_out(self, mut first: Plan) -> Forwarded {
         let mut fallback = None;
-        loop {
-            let plan = fallback.as_mut().unwrap_or(&mut *plan);
-            match self.try_plan(message, plan).await {
-                Ok(ending) => return ending,
-                Err(Halt::FallBack(failure)) => fallback = Some(plan.fall_back(failure, message)),
-                Err(Halt::HandBack) if hands_back_by_copy(message) => {
-                    return self.hand_back_by_copy(message).await;
+        let ending = loop {
+            let plan = fallback.as_mut().unwrap_or(&mut first);
+            match self.try_plan(plan).await {
+                Ok(ending) => break Some(ending),
+                Err(Halt::FallBack(failure)) => {
+                    fallback = Some(plan.fall_back(failure, &self.message));
                 }
-                Err(Halt::HandBack) => return Ending::REQUEUED,
+                Err(Halt::RunInPlace) => return self.run_in_place(plan),
+                Err(Halt::HandBack) if self.goes_to_the_back() => {
+                    break self.hand_back_by_copy().await;
+                }
+                Err(Halt::HandBack) => break Some(Ending::REQUEUED),
             }
+        };
+        match ending {
+            Some(ending) => Forwarded::Ended { ending, plan: Some(first) },
+            None => self.run_in_place(&Plan::of(Outcome::requeue(), &self.message)),
         }
     }
 
-    async fn try_plan(&self, message: &Message, plan: &mut Plan) -> Result<Ending, Halt> {
+    pub(super) async fn hand_back_unrun(self) -> Forwarded {
+        match self.hand_back_by_copy().await {
+            Some(ending) => Forwarded::Ended { ending, plan: None },
+            None => Forwarded::Kept { rerun: self.message, counts_as: None },
+        }
+    }
+
+    async fn try_plan(&self, plan: &mut Plan) -> Result<Ending, Halt> {
         if *plan.then() == Then::HandBack {
             self.pause(plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
         self.wait(plan).await?;
         for outgoing in plan.publishes() {
-            self.publish(message, outgoing, plan.outcome().verdict()).await?;
+            self.publish(outgoing, plan.outcome().verdict()).await?;
         }
-        let ending = self.republish(message, plan).await?;
+        let ending = self.republish(plan).await?;
         plan.before_ack().await.map_err(|error| Halt::FallBack(Outcome::retry(error)))?;
         Ok(ending)
     }
 
-    async fn publish(
-        &self,
-        message: &Message,
-        outgoing: &Outgoing,
-        verdict: Verdict,
-    ) -> Result<(), Halt> {
-        let mut backoff = Backoff::new();
-        while let Err(cause) = self.broker.publisher().send(outgoing.clone()).await {
-            self.note_failed_publish(message, &cause);
-            match remedy::for_publish(cause.kind(), verdict, history(message)) {
-                PublishRemedy::Hold => self.pause(backoff.next(), Stage::Draining).await?,
+    async fn publish(&self, outgoing: &Outgoing, verdict: Verdict) -> Result<(), Halt> {
+        let mut hold = self.hold();
+        while let Err(cause) = self.context.broker.publisher().send(outgoing.clone()).await {
+            self.context.note_failed_publish(&self.message, &cause);
+            match remedy::for_publish(cause.kind(), verdict, self.history()) {
+                PublishRemedy::Hold => {
+                    let target = self.context.describe(&destination_of(outgoing));
+                    self.pause(hold.failed(&self.message, target, &cause.into()), Stage::Draining)
+                        .await?;
+                }
                 PublishRemedy::Retry => return Err(Halt::FallBack(Outcome::retry(cause))),
                 PublishRemedy::Reject => {
                     return Err(Halt::FallBack(Outcome::retry(cause).into_fatal()));
@@ -111,61 +158,100 @@ impl Context {
     }
 
     /// Sends the plan's copy, if it has one.
-    async fn republish(&self, message: &Message, plan: &mut Plan) -> Result<Ending, Halt> {
-        let mut backoff = Backoff::new();
+    async fn republish(&self, plan: &mut Plan) -> Result<Ending, Halt> {
+        let Self { context, message, .. } = self;
+        let mut hold = self.hold();
         while let Then::Republish(copy) = plan.then() {
-            let Err(error) = self.send_declaring(message, plan, copy).await else {
+            let Err(error) = context.send_declaring(message, plan, copy).await else {
                 log_forward(copy, plan.outcome());
                 return Ok(Ending::after(copy));
             };
-            let remedy = remedy::for_copy(error.failure(), plan, history(message));
-            match (&error, &copy.destination) {
-                (SendError::Publish(_), &Destination::Rung(delay))
-                    if remedy == CopyRemedy::WaitHere =>
-                {
-                    self.note_missing_rung(delay);
-                }
-                (SendError::Publish(cause), _) => self.note_failed_copy(message, copy, cause),
-                (SendError::NoRoom, _) => {}
-            }
-            match remedy {
+            context.note_unsent(message, copy, &error);
+            match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
                     plan.wait_here(message);
+                    drop(hold);
                     self.wait(plan).await?;
+                    hold = self.hold();
                 }
-                CopyRemedy::DeadLetter => *plan = Plan::of(no_room_to_count(), message),
                 CopyRemedy::Requeue => {
                     self.pause(Plan::REQUEUE_PAUSE, Stage::Draining).await?;
                     return Err(Halt::HandBack);
                 }
-                CopyRemedy::Hold => self.pause(backoff.next(), Stage::Draining).await?,
+                CopyRemedy::RunInPlace => {
+                    context.note_run_in_place(&error);
+                    // With no trip through the queue, nothing else keeps it from spinning.
+                    let pause = if plan.wait().is_zero() { plan.wait_in_place() } else { None };
+                    self.pause(pause.unwrap_or_default(), Stage::Draining).await?;
+                    return Err(Halt::RunInPlace);
+                }
+                CopyRemedy::Reject => {
+                    tracing::warn!(
+                        id = message.envelope().id(),
+                        "rejected a message that is too large to copy"
+                    );
+                    return Ok(Ending::REJECTED);
+                }
+                CopyRemedy::Hold => {
+                    let target = context.describe(&copy.destination);
+                    self.pause(hold.failed(message, target, &error), Stage::Draining).await?;
+                }
+                CopyRemedy::DeadLetter => *plan = Plan::of(no_room_to_count(), message),
             }
         }
         Ok(Ending::ACKED)
     }
 
-    /// A hand-back that starts the broker's delivery count over. It falls back to a requeue only in
-    /// the drain.
-    pub(super) async fn hand_back_by_copy(&self, message: &Message) -> Ending {
-        let plan = Plan::of(Outcome::requeue().with_destination(Destination::Source), message);
-        let mut backoff = Backoff::new();
-        while let Then::Republish(copy) = plan.then() {
-            match self.send(message, &plan, copy).await {
-                Ok(()) => return Ending::after(copy),
-                Err(SendError::Publish(cause)) => self.note_failed_copy(message, copy, &cause),
-                Err(SendError::NoRoom) => break,
+    fn run_in_place(&self, plan: &Plan) -> Forwarded {
+        let counts_as = match plan.then() {
+            Then::Republish(copy) => {
+                log_forward(copy, plan.outcome());
+                Disposition::of(copy)
             }
-            if self.pause(backoff.next(), Stage::Draining).await.is_err() {
+            Then::Ack | Then::HandBack => Disposition::Requeued,
+        };
+        let mut rerun = self.message.clone();
+        plan.prepare_rerun(&mut rerun);
+        Forwarded::Kept { rerun, counts_as: Some(counts_as) }
+    }
+
+    /// A requeued message stays at the head of its queue. One that is requeued again and again would
+    /// keep the rest waiting, on a queue that does not count too.
+    fn goes_to_the_back(&self) -> bool {
+        let source = self.message.source();
+        let may_loop =
+            self.message.redelivered() && !source.is_ordered() && !source.shutdown().is_draining();
+        may_loop || hands_back_by_copy(&self.message)
+    }
+
+    /// A hand-back that starts the broker's delivery count over. It falls back to a requeue only in
+    /// the drain. `None` if the queue refuses the copy.
+    async fn hand_back_by_copy(&self) -> Option<Ending> {
+        let Self { context, message, .. } = self;
+        let plan = Plan::of(Outcome::requeue().with_destination(Destination::Source), message);
+        let mut hold = self.hold();
+        while let Then::Republish(copy) = plan.then() {
+            let Err(error) = context.send(message, &plan, copy).await else {
+                return Some(Ending::after(copy));
+            };
+            context.note_unsent(message, copy, &error);
+            if error.failure().is_refusal() && !message.source().shutdown().is_draining() {
+                return None;
+            }
+            let pause = hold.failed(message, context.describe(&copy.destination), &error);
+            if self.pause(pause, Stage::Draining).await.is_err() {
                 break;
             }
         }
-        Ending::REQUEUED
+        Some(Ending::REQUEUED)
     }
 
     async fn wait(&self, plan: &Plan) -> Result<(), Halt> {
         match plan.wait() {
             Duration::ZERO => Ok(()),
-            wait if self.options.wait_out_backoff => self.pause(wait, Stage::Cancelled).await,
+            wait if self.context.options.wait_out_backoff => {
+                self.pause(wait, Stage::Cancelled).await
+            }
             wait => self.pause(wait, Stage::Draining).await,
         }
     }
@@ -173,14 +259,29 @@ impl Context {
     async fn pause(&self, duration: Duration, unless: Stage) -> Result<(), Halt> {
         tokio::select! {
             biased;
-            () = reached(self.source().shutdown(), unless) => Err(Halt::HandBack),
+            () = reached(self.context.source().shutdown(), unless) => Err(Halt::HandBack),
             () = sleep(duration) => Ok(()),
+        }
+    }
+
+    fn hold(&self) -> Hold {
+        Hold::new(self.context.clone(), self.tag)
+    }
+
+    fn history(&self) -> History {
+        History {
+            is_redelivered: self.message.redelivered(),
+            is_ordered: self.message.source().is_ordered(),
+            may_reject: self.context.options.reject_uncopyable,
         }
     }
 }
 
-fn history(message: &Message) -> History {
-    History { is_redelivered: message.redelivered(), is_ordered: message.source().is_ordered() }
+fn destination_of(outgoing: &Outgoing) -> Destination {
+    match outgoing.exchange() {
+        "" => Destination::Queue(outgoing.routing_key().to_owned()),
+        name => Destination::Exchange { name: name.to_owned(), routing_key: None },
+    }
 }
 
 /// The error's own text is left out, as no layer has redacted it.

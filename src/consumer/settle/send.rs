@@ -1,6 +1,6 @@
 //! Gets one copy to its destination, and says so when that fails.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use tower_rabbitmq_layers::{
     Destination, Message, Properties, PublishError,
@@ -15,15 +15,18 @@ use crate::{
         state::remedy::{CopyFailure, is_missing},
     },
     link::declared::declare_available,
-    wire::{Content, bare},
+    wire::{Content, Error, bare},
 };
 
 /// A layer can compute destinations without limit, and labels must not.
 const OTHER_TARGET: &str = "other";
+/// How long health tells of a copy that could not take its usual way.
+const DETOUR_SHOWS_FOR: Duration = Duration::from_secs(60);
 
 pub(super) enum SendError {
     Publish(PublishError),
     NoRoom,
+    NoReturnRoute(Error),
 }
 
 impl SendError {
@@ -31,6 +34,17 @@ impl SendError {
         match self {
             Self::Publish(cause) => CopyFailure::Publish(cause.kind()),
             Self::NoRoom => CopyFailure::NoRoom,
+            Self::NoReturnRoute(_) => CopyFailure::NoReturnRoute,
+        }
+    }
+}
+
+impl fmt::Display for SendError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Publish(cause) => cause.fmt(f),
+            Self::NoRoom => f.write_str("the message's headers leave no room for ours"),
+            Self::NoReturnRoute(cause) => write!(f, "the rung has no way back: {cause}"),
         }
     }
 }
@@ -49,6 +63,9 @@ impl Context {
         plan: &Plan,
         republish: &Republish,
     ) -> Result<(), SendError> {
+        if matches!(republish.destination, Destination::Rung(_)) {
+            self.ensure_return_route().await.map_err(SendError::NoReturnRoute)?;
+        }
         let sent = self.send(message, plan, republish).await;
         let found_missing =
             matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind()));
@@ -122,24 +139,45 @@ impl Context {
         }
     }
 
-    pub(super) fn note_missing_rung(&self, delay: Duration) {
-        let rung = self.side.rung(delay);
-        tracing::warn!(rung, "the rung is missing, so the message waits in the consumer");
-        self.metrics.rung_missing(rung);
+    /// Where a copy goes, as words for a sentence.
+    pub(super) fn describe(&self, destination: &Destination) -> String {
+        match destination {
+            Destination::Exchange { name, .. } => format!("the exchange {name:?}"),
+            Destination::Queue(queue) => format!("the queue {queue:?}"),
+            own => format!("the queue {:?}", self.own_queue(own).unwrap_or_default()),
+        }
     }
 
-    pub(super) fn note_failed_copy(
-        &self,
-        message: &Message,
-        copy: &Republish,
-        cause: &PublishError,
-    ) {
+    pub(super) fn note_unsent(&self, message: &Message, copy: &Republish, cause: &SendError) {
         let queue = self.source().queue();
-        let id = message.envelope().id();
         let destination = &copy.destination;
-        tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
         let target = self.own_queue(destination).unwrap_or_else(|| OTHER_TARGET.to_owned());
-        self.metrics.set_aside_failed(target);
+        match (cause, destination) {
+            (SendError::NoRoom, _) => {}
+            (SendError::NoReturnRoute(_), _) => {
+                tracing::warn!(rung = target, %cause, "the message waits in the consumer");
+                let reason = format!("a retry waits in the consumer: {cause}");
+                self.source().degrade_for(reason, DETOUR_SHOWS_FOR);
+                self.metrics.rung_missing(target);
+            }
+            (SendError::Publish(cause), Destination::Rung(_)) if is_missing(cause.kind()) => {
+                tracing::warn!(
+                    rung = target,
+                    "the rung is missing, so the message waits in the consumer"
+                );
+                self.metrics.rung_missing(target);
+            }
+            (SendError::Publish(_), _) => {
+                let id = message.envelope().id();
+                tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
+                self.metrics.set_aside_failed(target);
+            }
+        }
+    }
+
+    pub(super) fn note_run_in_place(&self, cause: &SendError) {
+        self.source()
+            .degrade_for(format!("a message runs again in place: {cause}"), DETOUR_SHOWS_FOR);
     }
 
     pub(super) fn note_failed_publish(&self, message: &Message, cause: &PublishError) {

@@ -2,8 +2,8 @@
 //!
 //! Invariants:
 //! - It subscribes only when it is stopped, and cancels only when it is not.
-//! - A stopped consumer keeps one delivery waiting at most. Its service may be in line for a permit
-//!   of a shared limit, and that delivery is what will use the permit.
+//! - A paused consumer keeps one delivery waiting, beside those that may not go back. Its service may
+//!   be in line for a permit of a shared limit, and that delivery is what will use the permit.
 //! - A suspect starts only when no other handler runs, and nothing starts beside it, unless one of
 //!   the two has outlasted [`PATIENCE`].
 //! - It never waits without a deadline, unless an event that it is told of will end the wait.
@@ -12,10 +12,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::suspects::Suspicion;
+use super::{
+    line::{Line, Selection, Waiter},
+    suspects::Suspicion,
+    window::Window,
+};
 
 /// How long a suspect waits for other handlers, and they for it. Either may never return.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a prime suspect waits for the others, which the broker sends right behind it.
+const GATHERING: Duration = Duration::from_secs(1);
+/// Up to this many stuck forwards are held on top of the prefetch.
+const MOST_STUCK_WITHOUT_A_SLOT: usize = 100;
 
 /// Names a delivery across channels, each of which counts its tags from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,19 +45,11 @@ enum Why {
     NewChannel,
     /// The service stayed unready with no handler running.
     Unready,
-    /// A prime suspect must be all that the consumer holds.
-    Isolating,
-    /// A prefetch is fixed when subscribing, so changing it takes a new subscription.
+    /// What waits would not start before the broker's consumer timeout.
+    Overdue,
+    /// Only a new subscription can have another prefetch, or a window free of stuck forwards.
     Resizing,
     Draining,
-}
-
-/// How many deliveries to ask for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Window {
-    Full,
-    /// One at a time, from a pause until the first ack after it.
-    Narrow,
 }
 
 /// What stands between the first delivery in line and its start.
@@ -64,6 +64,8 @@ enum Gate {
     AwaitingService {
         idle_since: Option<Instant>,
     },
+    /// The same, and it has been so for long enough to call it a pause.
+    Paused,
     /// Another delivery runs, and must run alone.
     Behind {
         ticket: Ticket,
@@ -73,23 +75,30 @@ enum Gate {
 
 /// What the consumer holds at this moment.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Holdings {
-    /// The first delivery in line, if its channel is alive.
-    pub(crate) first: Option<First>,
-    pub(crate) waiting: usize,
+pub(crate) struct Holdings<'a> {
+    pub(crate) line: &'a Line,
+    /// The first in line, if nothing about its channel keeps it from starting.
+    pub(crate) first: Option<Waiter>,
+    /// Whether the acks before a suspect may still be unwritten, so that a crash would undo them.
+    pub(crate) has_unwritten_acks: bool,
+    /// The handlers that are not at rest.
     pub(crate) running: usize,
+    pub(crate) forwarding: usize,
+    /// The forwards that keep failing.
+    pub(crate) stuck: usize,
+    /// Those of them that came with the latest subscription, and so take up its prefetch.
+    pub(crate) stuck_in_window: usize,
     /// The deliveries of this channel that are waiting, running or being forwarded.
     pub(crate) unsettled: usize,
     pub(crate) is_ordered: bool,
+    pub(crate) is_auto_delete: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct First {
-    pub(crate) suspicion: Suspicion,
-    /// Whether one more return would bring it nearer to being a suspect.
-    pub(crate) goes_back_by_copy: bool,
-    /// Whether the acks before it may still be unwritten, so that a crash would undo them.
-    pub(crate) follows_unwritten_acks: bool,
+impl Holdings<'_> {
+    /// A cancel lets another consumer overtake an ordered one, and deletes an auto-delete queue.
+    fn may_cancel(&self) -> bool {
+        !self.is_ordered && !self.is_auto_delete
+    }
 }
 
 /// What the consumer does next.
@@ -99,10 +108,12 @@ pub(crate) enum Step {
         prefetch: u16,
     },
     Cancel,
-    /// Hand back, unrun, every waiting delivery after the first `keep`.
-    HandBack {
-        keep: usize,
+    /// Close the channel, which alone stops what the broker is still sending, and come back with this prefetch.
+    StartOver {
+        prefetch: u16,
     },
+    /// Hand these back, unrun.
+    HandBack(Selection),
     /// Ask the service whether it is ready, and report [`Intake::started`] or [`Intake::unready`].
     Offer,
     /// Nothing, until an event or this time.
@@ -112,59 +123,140 @@ pub(crate) enum Step {
 /// It outlives channels, as the handlers do.
 #[derive(Debug)]
 pub(crate) struct Intake {
-    prefetch: u16,
     pause_after: Duration,
+    /// Half of the consumer timeout, which leaves the other half for the run.
+    longest_wait: Duration,
     phase: Phase,
     window: Window,
     gate: Gate,
 }
 
 impl Intake {
-    pub(crate) fn new(prefetch: u16, pause_after: Duration) -> Self {
+    pub(crate) fn new(prefetch: u16, pause_after: Duration, consumer_timeout: Duration) -> Self {
         Self {
-            prefetch,
             pause_after,
+            longest_wait: consumer_timeout / 2,
             phase: Phase::Stopped(Why::NewChannel),
-            window: Window::Full,
+            window: Window::new(prefetch),
             gate: Gate::Unchecked,
         }
     }
 
     /// Not for use in the drain.
-    pub(crate) fn next(&mut self, holdings: &Holdings, now: Instant) -> Step {
-        match self.phase {
-            Phase::Stopped(_) if holdings.waiting > 1 => return Step::HandBack { keep: 1 },
-            Phase::Open { prefetch } if prefetch != self.wanted_prefetch() => {
-                return self.stop(Why::Resizing);
+    pub(crate) fn next(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
+        match self.gate {
+            Gate::Behind { since, .. } if now >= since + PATIENCE => {
+                self.gate = Gate::AwaitingService { idle_since: None };
             }
+            Gate::Behind { .. } if holdings.running == 0 => self.gate = Gate::Unchecked,
             _ => {}
         }
-        if let Gate::Behind { since, .. } = self.gate {
-            if now < since + PATIENCE {
-                return Step::Wait(Some(since + PATIENCE));
+        let step = match self.phase {
+            Phase::Open { prefetch } => self.adjust_subscription(prefetch, holdings, now),
+            Phase::Stopped(why) => self.clear_and_subscribe(why, holdings, now),
+            Phase::Subscribing { .. } | Phase::Cancelling(_) => None,
+        };
+        let step = step.unwrap_or_else(|| self.admit(holdings, now));
+        self.waking_when_overdue(step, holdings, now)
+    }
+
+    fn adjust_subscription(
+        &mut self,
+        prefetch: u16,
+        holdings: &Holdings<'_>,
+        now: Instant,
+    ) -> Option<Step> {
+        if let Some(prefetch) = self.window.narrow_for_size(holdings.line.suspects(), prefetch) {
+            return Some(Step::StartOver { prefetch });
+        }
+        if let Some(overdue) = self.overdue(holdings, now) {
+            if !holdings.may_cancel() {
+                // They come straight back, but with the broker's clock started over.
+                return Some(Step::HandBack(overdue));
             }
-            self.gate = Gate::AwaitingService { idle_since: None };
+            self.window.narrow_for_time(holdings.running);
+            return Some(self.stop(Why::Overdue));
+        }
+        let can_free_slots =
+            holdings.stuck_in_window > 0 && holdings.stuck <= MOST_STUCK_WITHOUT_A_SLOT;
+        let needs_resizing = can_free_slots || prefetch != self.window.prefetch();
+        (needs_resizing && holdings.may_cancel()).then(|| self.stop(Why::Resizing))
+    }
+
+    fn clear_and_subscribe(
+        &mut self,
+        why: Why,
+        holdings: &Holdings<'_>,
+        now: Instant,
+    ) -> Option<Step> {
+        let surplus = match why {
+            Why::Unready => Some(Selection::BehindTheFirst),
+            Why::Overdue => Some(Selection::ArrivedBy(now)),
+            _ => None,
+        };
+        let surplus = surplus.filter(|&surplus| holdings.line.has(surplus));
+        if let Some(selection) = surplus.or_else(|| self.overdue(holdings, now)) {
+            return Some(Step::HandBack(selection));
+        }
+
+        let is_still_paused = why == Why::Unready
+            && (holdings.line.len() > 0 || matches!(self.gate, Gate::Behind { .. }));
+        // A new subscription has a window of its own, on top of all that the channel still holds.
+        let taking_slots = holdings.unsettled - holdings.stuck.min(MOST_STUCK_WITHOUT_A_SLOT);
+        if is_still_paused || taking_slots >= self.window.full().into() {
+            return None;
+        }
+        let prefetch = self.window.prefetch();
+        self.phase = Phase::Subscribing { prefetch };
+        if self.gate == Gate::Paused {
+            self.gate = Gate::Unchecked;
+        }
+        Some(Step::Subscribe { prefetch })
+    }
+
+    /// An ordered consumer can hand nothing back, so none of its deliveries is ever overdue.
+    fn overdue_at(&self, holdings: &Holdings<'_>) -> Option<Instant> {
+        let oldest = holdings.line.oldest_arrival().filter(|_| !holdings.is_ordered)?;
+        oldest.checked_add(self.longest_wait)
+    }
+
+    fn overdue(&self, holdings: &Holdings<'_>, now: Instant) -> Option<Selection> {
+        let overdue_at = self.overdue_at(holdings)?;
+        (now >= overdue_at).then(|| Selection::ArrivedBy(now - self.longest_wait))
+    }
+
+    fn waking_when_overdue(&self, step: Step, holdings: &Holdings<'_>, now: Instant) -> Step {
+        let Step::Wait(until) = step else { return step };
+        let overdue_at = self.overdue_at(holdings).filter(|&at| at > now);
+        Step::Wait(until.into_iter().chain(overdue_at).min())
+    }
+
+    fn admit(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
+        if let Gate::Behind { since, .. } = self.gate {
+            return Step::Wait(Some(since + PATIENCE));
         }
         match holdings.first {
-            Some(first) if first.suspicion == Suspicion::PrimeSuspect && self.is_subscribed() => {
-                self.stop(Why::Isolating)
-            }
-            Some(first) => self.admit(first, holdings, now),
-            None => self.subscribe_if_clear(holdings),
+            Some(first) if first.suspicion == Suspicion::None => Step::Offer,
+            Some(first) => self.admit_suspect(first, holdings, now),
+            None => Step::Wait(None),
         }
     }
 
-    fn admit(&mut self, first: First, holdings: &Holdings, now: Instant) -> Step {
+    fn admit_suspect(&mut self, first: Waiter, holdings: &Holdings<'_>, now: Instant) -> Step {
+        let is_prime = first.suspicion == Suspicion::PrimeSuspect;
+        if is_prime && holdings.line.has(Selection::PrimeSuspectsBehindTheFirst) {
+            return Step::HandBack(Selection::PrimeSuspectsBehindTheFirst);
+        }
+        if is_prime && now < first.arrived + GATHERING {
+            return Step::Wait(Some(first.arrived + GATHERING));
+        }
         let since = match self.gate {
-            _ if first.suspicion == Suspicion::None => return Step::Offer,
-            Gate::AwaitingService { .. } => return Step::Offer,
+            Gate::AwaitingService { .. } | Gate::Paused => return Step::Offer,
             Gate::AwaitingQuiet { since } => since,
             Gate::Unchecked | Gate::Behind { .. } => now,
         };
-        let holds_nothing_else = self.is_stopped() && holdings.unsettled == 1;
-        let is_quiet = holdings.running == 0
-            && !first.follows_unwritten_acks
-            && (first.suspicion == Suspicion::Suspect || holds_nothing_else);
+        let awaits_copies = is_prime && holdings.forwarding > holdings.stuck;
+        let is_quiet = holdings.running == 0 && !holdings.has_unwritten_acks && !awaits_copies;
         if is_quiet || now >= since + PATIENCE {
             return Step::Offer;
         }
@@ -172,30 +264,26 @@ impl Intake {
         Step::Wait(Some(since + PATIENCE))
     }
 
-    fn subscribe_if_clear(&mut self, holdings: &Holdings) -> Step {
-        // A new subscription has a window of its own, on top of all that the channel still holds.
-        let has_room = holdings.waiting == 0 && holdings.unsettled < self.prefetch.into();
-        if !self.is_stopped() || !has_room {
-            return Step::Wait(None);
-        }
-        let prefetch = self.wanted_prefetch();
-        self.phase = Phase::Subscribing { prefetch };
-        self.gate = Gate::Unchecked;
-        Step::Subscribe { prefetch }
-    }
-
     /// The service was ready for the first delivery, which now runs.
-    pub(crate) fn started(&mut self, ticket: Ticket, suspicion: Suspicion, now: Instant) {
-        // What runs while it is stopped decides whether it is worth subscribing again.
-        let runs_alone = suspicion != Suspicion::None || self.is_stopped();
+    pub(crate) fn started(&mut self, ticket: Ticket, waiter: &Waiter, now: Instant) {
+        // What runs during a pause decides whether it is worth subscribing again.
+        let runs_alone =
+            waiter.suspicion != Suspicion::None || self.phase == Phase::Stopped(Why::Unready);
         self.gate = if runs_alone { Gate::Behind { ticket, since: now } } else { Gate::Unchecked };
+        self.window.started(waiter.body_size, now - waiter.arrived, self.longest_wait);
     }
 
     /// The service was not ready for the first delivery. Never gives [`Step::Offer`].
-    pub(crate) fn unready(&mut self, holdings: &Holdings, now: Instant) -> Step {
+    pub(crate) fn unready(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
+        let step = self.pause_if_due(holdings, now);
+        self.waking_when_overdue(step, holdings, now)
+    }
+
+    fn pause_if_due(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
         // A service whose handlers are running is only busy. A pause would break an ordered one's order.
         let is_idle = holdings.running == 0 && !holdings.is_ordered;
         let idle_since = match self.gate {
+            Gate::Paused => return Step::Wait(None),
             Gate::AwaitingService { idle_since: Some(since) } => since,
             _ => now,
         };
@@ -205,13 +293,16 @@ impl Intake {
             later_or_never => return Step::Wait(later_or_never),
         }
 
-        self.window = Window::Narrow;
-        let step = self.stop(Why::Unready);
-        // Over a long pause, consumer timeouts would add to the count of the one delivery that is kept.
-        if self.is_stopped() && holdings.first.is_some_and(|first| first.goes_back_by_copy) {
-            return Step::HandBack { keep: 0 };
+        self.gate = Gate::Paused;
+        if !holdings.may_cancel() {
+            return Step::Wait(None);
         }
-        step
+        self.window.set_probing(true);
+        match self.stop(Why::Unready) {
+            // It was stopped for another reason, and now has deliveries to hand back.
+            Step::Wait(_) if self.is_stopped() => Step::HandBack(Selection::BehindTheFirst),
+            step => step,
+        }
     }
 
     pub(crate) fn finished(&mut self, ticket: Ticket, succeeded: bool) {
@@ -220,7 +311,7 @@ impl Intake {
         }
         // The delivery that was kept through a pause does not count: it may be all that can succeed.
         if succeeded && matches!(self.phase, Phase::Open { .. }) {
-            self.window = Window::Full;
+            self.window.set_probing(false);
         }
     }
 
@@ -247,7 +338,16 @@ impl Intake {
     }
 
     pub(crate) fn is_paused(&self) -> bool {
-        matches!(self.phase, Phase::Cancelling(Why::Unready) | Phase::Stopped(Why::Unready))
+        self.gate == Gate::Paused
+            || matches!(self.phase, Phase::Cancelling(Why::Unready) | Phase::Stopped(Why::Unready))
+    }
+
+    /// Whether stuck forwards hold every slot, so that no other message can come.
+    pub(crate) fn is_stalled(&self, holdings: &Holdings<'_>) -> bool {
+        match self.phase {
+            Phase::Open { prefetch } => holdings.stuck_in_window >= prefetch.into(),
+            _ => holdings.stuck >= MOST_STUCK_WITHOUT_A_SLOT + usize::from(self.window.full()),
+        }
     }
 
     pub(crate) fn is_cancelling(&self) -> bool {
@@ -258,22 +358,11 @@ impl Intake {
         matches!(self.phase, Phase::Stopped(_))
     }
 
-    fn is_subscribed(&self) -> bool {
-        matches!(self.phase, Phase::Subscribing { .. } | Phase::Open { .. })
-    }
-
-    fn wanted_prefetch(&self) -> u16 {
-        match self.window {
-            Window::Full => self.prefetch,
-            Window::Narrow => 1,
-        }
-    }
-
     /// If it is stopping or stopped already, only the reason changes.
     fn stop(&mut self, why: Why) -> Step {
-        let step = if self.is_subscribed() { Step::Cancel } else { Step::Wait(None) };
+        let is_subscribed = matches!(self.phase, Phase::Subscribing { .. } | Phase::Open { .. });
         self.phase = if self.is_stopped() { Phase::Stopped(why) } else { Phase::Cancelling(why) };
-        step
+        if is_subscribed { Step::Cancel } else { Step::Wait(None) }
     }
 }
 

@@ -8,6 +8,7 @@ use super::*;
 
 const PREFETCH: u16 = 4;
 const PAUSE_AFTER: Duration = Duration::from_secs(5);
+const CONSUMER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug)]
 enum Happening {
@@ -17,6 +18,10 @@ enum Happening {
     Finish {
         succeeded: bool,
     },
+    /// A handler returns, and its forward keeps failing.
+    GetStuck,
+    /// A handler returns, and its queue refuses the copy.
+    RunInPlace,
     SetReady(bool),
     Pass(u64),
     LoseChannel,
@@ -40,38 +45,62 @@ struct Model {
     intake: Intake,
     now: Instant,
     subscription: Subscription,
-    waiting: VecDeque<(Ticket, Suspicion, Instant)>,
+    line: Line,
     running: VecDeque<Running>,
+    stuck: Vec<u64>,
+    window_start: u64,
     last_ticket: Ticket,
+    is_auto_delete: bool,
     is_ready: bool,
 }
 
 impl Model {
-    fn new() -> Self {
+    fn new(is_auto_delete: bool) -> Self {
         Self {
-            intake: Intake::new(PREFETCH, PAUSE_AFTER),
+            intake: Intake::new(PREFETCH, PAUSE_AFTER, CONSUMER_TIMEOUT),
             now: Instant::now(),
             subscription: Subscription::None,
-            waiting: VecDeque::new(),
+            line: Line::default(),
+            stuck: Vec::new(),
+            window_start: 1,
+            is_auto_delete,
             running: VecDeque::new(),
             last_ticket: Ticket { session: 0, tag: 0 },
             is_ready: true,
         }
     }
 
-    fn holdings(&self) -> Holdings {
+    fn next_step(&mut self) -> Step {
         let on_channel = |it: &&Running| it.ticket.session == self.last_ticket.session;
-        Holdings {
-            first: self.waiting.front().map(|&(_, suspicion, _)| First {
-                suspicion,
-                goes_back_by_copy: suspicion != Suspicion::None,
-                follows_unwritten_acks: false,
-            }),
-            waiting: self.waiting.len(),
+        let holdings = Holdings {
+            line: &self.line,
+            first: self.line.first().copied(),
+            has_unwritten_acks: false,
             running: self.running.len(),
-            unsettled: self.waiting.len() + self.running.iter().filter(on_channel).count(),
+            forwarding: self.stuck.len(),
+            stuck: self.stuck.len(),
+            stuck_in_window: self.stuck.iter().filter(|&&tag| tag >= self.window_start).count(),
+            unsettled: self.line.len()
+                + self.stuck.len()
+                + self.running.iter().filter(on_channel).count(),
             is_ordered: false,
+            is_auto_delete: self.is_auto_delete,
+        };
+        match self.intake.next(&holdings, self.now) {
+            Step::Offer if !self.is_ready => self.intake.unready(&holdings, self.now),
+            step => step,
         }
+    }
+
+    /// The tag of the oldest handler, which has now returned, if its channel is still there.
+    fn finish(&mut self, succeeded: bool) -> Option<u64> {
+        let Running { ticket, .. } = self.running.pop_front()?;
+        self.intake.finished(ticket, succeeded);
+        (ticket.session == self.last_ticket.session).then_some(ticket.tag)
+    }
+
+    fn line_up(&mut self, tag: u64, suspicion: Suspicion, may_go_back: bool) {
+        self.line.join(Waiter { tag, arrived: self.now, suspicion, body_size: 0, may_go_back });
     }
 
     fn undergo(&mut self, happening: Happening) {
@@ -86,18 +115,24 @@ impl Model {
             }
             (Happening::Deliver(suspicion), Subscription::Open(_) | Subscription::Cancelled) => {
                 self.last_ticket.tag += 1;
-                self.waiting.push_back((self.last_ticket, suspicion, self.now));
+                self.line_up(self.last_ticket.tag, suspicion, true);
             }
-            (Happening::Finish { succeeded }, _) => {
-                if let Some(finished) = self.running.pop_front() {
-                    self.intake.finished(finished.ticket, succeeded);
+            (Happening::Finish { succeeded }, _) => drop(self.finish(succeeded)),
+            (Happening::GetStuck, _) => {
+                let tag = self.finish(false);
+                self.stuck.extend(tag);
+            }
+            (Happening::RunInPlace, _) => {
+                if let Some(tag) = self.finish(false) {
+                    self.line_up(tag, Suspicion::None, false);
                 }
             }
             (Happening::SetReady(is_ready), _) => self.is_ready = is_ready,
             (Happening::Pass(seconds), _) => self.now += Duration::from_secs(seconds),
             (Happening::LoseChannel, _) => {
                 self.subscription = Subscription::None;
-                self.waiting.clear();
+                self.line = Line::default();
+                self.stuck.clear();
                 self.last_ticket = Ticket { session: self.last_ticket.session + 1, tag: 0 };
                 self.intake.new_channel();
             }
@@ -108,30 +143,30 @@ impl Model {
 
     fn take_steps(&mut self) {
         for _ in 0..1000 {
-            let holdings = self.holdings();
-            let step = match self.intake.next(&holdings, self.now) {
-                Step::Offer if !self.is_ready => self.intake.unready(&holdings, self.now),
-                step => step,
-            };
-            match step {
+            match self.next_step() {
                 Step::Subscribe { prefetch } => {
                     assert_eq!(self.subscription, Subscription::None);
                     self.subscription = Subscription::Asked(prefetch);
+                    self.window_start = self.last_ticket.tag + 1;
                 }
+                Step::StartOver { .. } => panic!("no message here is heavy"),
                 Step::Cancel => {
+                    assert!(!self.is_auto_delete, "that deletes the queue");
                     assert!(matches!(
                         self.subscription,
                         Subscription::Asked(_) | Subscription::Open(_)
                     ));
                     self.subscription = Subscription::Cancelled;
                 }
-                Step::HandBack { keep } => {
-                    assert_eq!(
-                        self.subscription,
-                        Subscription::None,
+                Step::HandBack(selection) => {
+                    let goes_to_the_back = selection == Selection::PrimeSuspectsBehindTheFirst;
+                    assert!(
+                        self.subscription == Subscription::None
+                            || goes_to_the_back
+                            || self.is_auto_delete,
                         "it would come straight back"
                     );
-                    self.waiting.truncate(keep);
+                    self.line.take(selection);
                 }
                 Step::Offer => self.start_first(),
                 Step::Wait(until) => return self.check_wait(until),
@@ -141,7 +176,12 @@ impl Model {
     }
 
     fn start_first(&mut self) {
-        let (ticket, suspicion, arrived) = self.waiting.pop_front().unwrap();
+        assert!(
+            self.line.first().unwrap().suspicion != Suspicion::PrimeSuspect
+                || !self.line.has(Selection::PrimeSuspectsBehindTheFirst)
+        );
+        let waiter @ Waiter { tag, suspicion, arrived, .. } = self.line.take_first().unwrap();
+        let ticket = Ticket { tag, ..self.last_ticket };
         let is_suspect = suspicion != Suspicion::None;
         let lost_patience = |since: Instant| self.now >= since + PATIENCE;
         for other in &self.running {
@@ -151,23 +191,26 @@ impl Model {
                 "a suspect joined"
             );
         }
-        if suspicion == Suspicion::PrimeSuspect
-            && self.running.is_empty()
-            && !lost_patience(arrived)
-        {
-            assert!(self.waiting.is_empty() && self.subscription == Subscription::None);
-        }
-        self.intake.started(ticket, suspicion, self.now);
+        self.intake.started(ticket, &waiter, self.now);
         self.running.push_back(Running { ticket, is_suspect, since: self.now });
     }
 
     fn check_wait(&self, until: Option<Instant>) {
-        assert!(self.subscription != Subscription::None || self.waiting.len() <= 1);
+        if self.subscription == Subscription::None && self.intake.is_paused() {
+            assert!(!self.line.has(Selection::BehindTheFirst));
+        }
+        if matches!(self.subscription, Subscription::None | Subscription::Open(_)) {
+            let oldest = self.line.oldest_arrival();
+            assert!(oldest.is_none_or(|arrived| self.now < arrived + CONSUMER_TIMEOUT / 2));
+        }
+        if matches!(self.subscription, Subscription::Open(_)) && !self.is_auto_delete {
+            assert!(self.stuck.iter().all(|&tag| tag < self.window_start), "one takes a slot");
+        }
         assert!(until.is_none_or(|until| until > self.now));
         let is_open = matches!(self.subscription, Subscription::Open(_));
         let awaits_an_event = !self.running.is_empty()
             || matches!(self.subscription, Subscription::Asked(_) | Subscription::Cancelled)
-            || (is_open && self.waiting.is_empty())
+            || (is_open && self.line.len() == 0)
             || (!self.is_ready && self.intake.is_paused());
         assert!(until.is_some() || awaits_an_event, "it is stuck: {:?}", self.intake);
     }
@@ -180,6 +223,8 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => Just(Happening::Deliver(Suspicion::Suspect)),
         1 => Just(Happening::Deliver(Suspicion::PrimeSuspect)),
         5 => any::<bool>().prop_map(|succeeded| Happening::Finish { succeeded }),
+        1 => Just(Happening::GetStuck),
+        1 => Just(Happening::RunInPlace),
         2 => any::<bool>().prop_map(Happening::SetReady),
         2 => (0..20_u64).prop_map(Happening::Pass),
         1 => Just(Happening::LoseChannel),
@@ -190,19 +235,24 @@ proptest! {
     #[test]
     fn it_keeps_its_invariants_and_comes_back_to_its_full_prefetch(
         happenings in prop::collection::vec(happening(), 0..200),
+        is_auto_delete in prop::bool::weighted(0.2),
     ) {
-        let mut model = Model::new();
+        let mut model = Model::new(is_auto_delete);
         happenings.into_iter().for_each(|happening| model.undergo(happening));
 
         model.undergo(Happening::SetReady(true));
         let succeed = Happening::Finish { succeeded: true };
         for _ in 0..200 {
-            [Happening::Answer, succeed].into_iter().for_each(|happening| model.undergo(happening));
+            for happening in [Happening::Answer, Happening::Pass(1), succeed] {
+                model.undergo(happening);
+            }
         }
-        for happening in [Happening::Deliver(Suspicion::None), succeed, Happening::Answer, Happening::Answer] {
-            model.undergo(happening);
+        for _ in 0..10 {
+            for happening in [Happening::Deliver(Suspicion::None), succeed, Happening::Answer, Happening::Answer] {
+                model.undergo(happening);
+            }
         }
         prop_assert_eq!(model.subscription, Subscription::Open(PREFETCH));
-        prop_assert!(model.waiting.is_empty() && model.running.is_empty());
+        prop_assert!(model.line.len() == 0 && model.running.is_empty());
     }
 }

@@ -2,5 +2,7 @@
 
 pub(super) mod intake;
 pub(super) mod ledger;
+pub(super) mod line;
 pub(super) mod remedy;
 pub(super) mod suspects;
+mod window;

@@ -10,6 +10,8 @@ use tower_rabbitmq_layers::{
 pub(crate) struct History {
     pub(crate) is_redelivered: bool,
     pub(crate) is_ordered: bool,
+    /// The user has chosen to reject what is too large to copy.
+    pub(crate) may_reject: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,18 @@ pub(crate) enum CopyFailure {
     Publish(PublishErrorKind),
     /// The message's own headers leave no room for those that the copy needs.
     NoRoom,
+    /// Nothing would bring the copy back from its rung.
+    NoReturnRoute,
+}
+
+impl CopyFailure {
+    /// Whether the copy certainly did not arrive, and for a reason that waiting may never cure.
+    pub(crate) fn is_refusal(self) -> bool {
+        matches!(
+            self,
+            Self::NoRoom | Self::Publish(PublishErrorKind::Nacked | PublishErrorKind::TooLarge)
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,22 +41,36 @@ pub(crate) enum CopyRemedy {
     DeadLetter,
     /// Hand the delivery back, as AceMQ does, so that another replica may have better luck.
     Requeue,
+    /// The copy would only have come back to this queue, so do without the trip.
+    RunInPlace,
+    /// Leave it to the queue's own dead-letter exchange, which needs no copy from us.
+    Reject,
     /// Keep the delivery, and send the copy again.
     Hold,
 }
 
 pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> CopyRemedy {
-    let is_for_a_rung = matches!(
-        plan.then(),
-        Then::Republish(copy) if matches!(copy.destination, Destination::Rung(_))
-    );
+    use PublishErrorKind::TooLarge;
+    let destination = match plan.then() {
+        Then::Republish(copy) => Some(&copy.destination),
+        Then::Ack | Then::HandBack => None,
+    };
+    let is_for_a_rung = matches!(destination, Some(Destination::Rung(_)));
+    // An ack that is sent back has nothing left to run.
+    let comes_back = destination.is_some_and(Destination::leads_back)
+        && plan.outcome().verdict() != Verdict::Ack;
     // Requeues use up a quorum queue's delivery limit, break order, and repeat what was published.
     let may_requeue = !history.is_redelivered && !history.is_ordered && plan.publishes().is_empty();
     match failure {
         CopyFailure::NoRoom if plan.waits_elsewhere() => CopyRemedy::WaitHere,
         CopyFailure::NoRoom => CopyRemedy::DeadLetter,
+        CopyFailure::NoReturnRoute => CopyRemedy::WaitHere,
         CopyFailure::Publish(kind) if is_for_a_rung && is_missing(kind) => CopyRemedy::WaitHere,
-        CopyFailure::Publish(_) if may_requeue => CopyRemedy::Requeue,
+        // No other replica could copy it either.
+        CopyFailure::Publish(kind) if may_requeue && kind != TooLarge => CopyRemedy::Requeue,
+        _ if failure.is_refusal() && plan.waits_elsewhere() => CopyRemedy::WaitHere,
+        _ if failure.is_refusal() && comes_back => CopyRemedy::RunInPlace,
+        CopyFailure::Publish(TooLarge) if history.may_reject => CopyRemedy::Reject,
         CopyFailure::Publish(_) => CopyRemedy::Hold,
     }
 }

@@ -1,15 +1,15 @@
 //! The numbers of AMQP 0-9-1 that reading and writing share.
 
+pub(super) use tower_rabbitmq_layers::format::limits::FRAME_OVERHEAD;
+
 pub(super) const METHOD: u8 = 1;
 pub(super) const CONTENT_HEADER: u8 = 2;
 pub(super) const BODY: u8 = 3;
 pub(super) const HEARTBEAT: u8 = 8;
 
 /// The bytes of a frame's type, channel and size.
-pub(super) const FRAME_HEAD: usize = 7;
+pub(super) const FRAME_HEAD: usize = FRAME_OVERHEAD - 1;
 pub(super) const FRAME_END: u8 = 0xCE;
-/// The bytes of a frame that are not its payload.
-pub(super) const FRAME_OVERHEAD: usize = FRAME_HEAD + 1;
 pub(super) const HEARTBEAT_FRAME: [u8; FRAME_OVERHEAD] = [HEARTBEAT, 0, 0, 0, 0, 0, 0, FRAME_END];
 
 /// A class, and a method of it.

@@ -1,0 +1,102 @@
+//! Turns deliveries into messages, whose counts are the broker's and not a publisher's.
+
+use std::{
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::timeout;
+use tower_rabbitmq_layers::{HeaderValue, Headers, Message, driver::Driver, format::names};
+
+use super::{Context, state::suspects::Suspicion};
+use crate::{topology::SideQueues, wire::Content};
+
+/// Nothing starts while the broker is being asked for the queue's type.
+const QUESTION_BOUND: Duration = Duration::from_secs(5);
+
+/// Whether the queue counts a message's returns. A classic one passes on whatever count the
+/// publisher set, as when the message was moved there from a quorum queue.
+enum Counting {
+    /// The broker logs the question as an error, so it is put off until a count matters.
+    Unasked,
+    Asking(BoxFuture<'static, bool>),
+    Known(bool),
+}
+
+/// It lasts as long as a channel, since the queue may be made again with another type.
+pub(super) struct Reception {
+    context: Arc<Context>,
+    counting: Counting,
+}
+
+impl Reception {
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        let counting = match context.broker.declared().queue(context.source().queue()) {
+            Some(queue) if queue.is_quorum() => Counting::Known(true),
+            _ => Counting::Unasked,
+        };
+        Self { context, counting }
+    }
+
+    pub(super) fn receive(&mut self, mut content: Content, is_redelivered: bool) -> Message {
+        let source = self.context.source().clone();
+        if was_moved_back(&content.properties.headers, source.queue()) {
+            content.properties.headers.remove(names::ATTEMPT);
+        }
+        let mut message = content.into_message().redelivered(is_redelivered).source(source).build();
+        if is_redelivered {
+            let count = self.count_of(&message.properties().headers);
+            Driver::set_delivery_count(&mut message, count);
+        }
+        message
+    }
+
+    fn count_of(&mut self, headers: &Headers) -> u32 {
+        // From RabbitMQ 4.3 on, only the first of these counts every return.
+        let header = headers.get(names::ACQUIRED_COUNT).or(headers.get(names::DELIVERY_COUNT));
+        let count = header.and_then(HeaderValue::as_i64).unwrap_or(0);
+        let count = u32::try_from(count.max(0)).unwrap_or(u32::MAX);
+        match self.counting {
+            Counting::Known(false) => return 0,
+            Counting::Unasked if Suspicion::of(count, 0) != Suspicion::None => {
+                self.counting = Counting::Asking(queue_counts(self.context.clone()).boxed());
+            }
+            _ => {}
+        }
+        count
+    }
+
+    /// Whether the counts of the messages so far may yet turn out to be false.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        matches!(self.counting, Counting::Asking(_))
+    }
+
+    /// True once, when they have.
+    pub(super) fn poll_counts_were_false(&mut self, cx: &mut task::Context<'_>) -> bool {
+        let Counting::Asking(answer) = &mut self.counting else { return false };
+        let Poll::Ready(counts) = answer.poll_unpin(cx) else { return false };
+        self.counting = Counting::Known(counts);
+        !counts
+    }
+}
+
+/// With no answer the counts are believed, which at worst parks a message.
+async fn queue_counts(context: Arc<Context>) -> bool {
+    let Ok(connection) = context.broker.consuming().current() else { return true };
+    let answer = timeout(QUESTION_BOUND, connection.is_classic(context.source().queue())).await;
+    !matches!(answer, Ok(Ok(true)))
+}
+
+/// Whether it is a dead letter that a shovel or the management UI has put back, headers and all.
+fn was_moved_back(headers: &Headers, queue: &str) -> bool {
+    if !headers.contains_key(names::ERROR) {
+        return false;
+    }
+    match headers.get(names::FAILED_ON) {
+        Some(failed_on) => failed_on.as_str() == Some(queue),
+        // AceMQ does not say where a message failed.
+        None => !SideQueues::is_for_set_aside(queue),
+    }
+}

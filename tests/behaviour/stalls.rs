@@ -1,0 +1,329 @@
+//! A message that cannot move does not stop those behind it, and a process that cannot work says so.
+
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    task::{Context, Poll},
+};
+
+use reqwest::Method;
+use serde_json::json;
+use tokio::{sync::mpsc, time::Instant};
+use tower::{Service, ServiceBuilder};
+use tower_rabbitmq::{memory::Access, *};
+
+use crate::support::*;
+
+on_both!(
+    a_retry_that_a_full_queue_refuses_runs_again_in_place,
+    messages_that_cannot_be_copied_cost_the_others_no_slot,
+    a_message_that_cannot_be_copied_is_rejected_if_the_user_has_chosen_so,
+    a_dead_letter_queue_that_is_full_stops_no_healthy_message,
+    past_a_hundred_held_messages_a_stall_shows_in_health,
+    a_missing_side_queue_shows_in_health_from_the_start,
+    a_login_that_may_not_publish_shows_in_health_from_the_start,
+    a_route_that_fails_shows_in_health,
+    connections_that_the_process_saw_fail_leave_its_batches_full,
+    a_key_that_retries_in_place_through_restarts_holds_up_no_other,
+    suspects_that_are_large_narrow_the_prefetch,
+    a_message_that_is_always_requeued_lets_the_next_one_run,
+);
+
+async fn a_retry_that_a_full_queue_refuses_runs_again_in_place(world: &World) {
+    for (name, kind) in [("replicated", "quorum"), ("plain", "classic")] {
+        let queue = capped(name, 4).argument("x-queue-type", kind);
+        let broker = world.with(Topology::new().queue(queue)).await;
+        world.send_numbers(name, 3).await;
+        let (service, mut calls) = scripted();
+        let stack = full_stack(RetryPolicy::fixed(3, ms(10)), 3, service);
+        let consumer = start(&broker, Consumer::new(&broker, name).prefetch(3), stack);
+        let first = calls.take(3).await;
+        let total = 3 + world.fill(name).await;
+        first.into_iter().for_each(|call| drop(call.fail("not yet")));
+
+        let mut done = BTreeSet::new();
+        while done.len() < total {
+            let call = calls.next().await;
+            match call.attempt() {
+                1 | 2 => drop(call.fail("not yet")),
+                _ => assert!(done.insert(call.ack().envelope().id().to_owned())),
+            }
+        }
+        consumer.stop().await;
+        assert_eq!(world.resting_depth(name).await + world.depth(&format!("{name}.dlq")).await, 0);
+    }
+}
+
+const LARGE: usize = 140_000;
+
+/// On RabbitMQ its headers are larger than a frame, and in memory its body is over a limit that fell.
+async fn send_uncopyable(world: &World, queue: &str, id: &str) {
+    let large = "x".repeat(LARGE);
+    if let Some(memory) = &world.memory {
+        memory.set_max_message_size(LARGE);
+        world.send([Outgoing::to_queue(queue, large).id(id)]).await;
+        return memory.set_max_message_size(LARGE - 1);
+    }
+    let properties = json!({"message_id": id, "headers": {"large": large}});
+    let message = json!({"routing_key": queue, "properties": properties, "payload": "", "payload_encoding": "string"});
+    world.manage(Method::POST, "exchanges/$/amq.default/publish", message).await;
+}
+
+fn size_of(message: &Message) -> usize {
+    message.header("large").and_then(HeaderValue::as_str).map_or(message.body().len(), str::len)
+}
+
+/// Rejects what is large, and tells of each other message that it acks.
+fn reject_the_large() -> (impl Stack + Clone, mpsc::UnboundedReceiver<()>) {
+    let (acked, acks) = mpsc::unbounded_channel();
+    let service = handler(move |message: Message| async move {
+        if size_of(&message) == LARGE {
+            return Outcome::reject("too much");
+        }
+        acked.send(()).unwrap();
+        Outcome::ack()
+    });
+    (service, acks)
+}
+
+async fn messages_that_cannot_be_copied_cost_the_others_no_slot(world: &World) {
+    let queue = world.unique("q");
+    let broker = world.with(Topology::new().queue(&queue)).await;
+    for number in 0..5 {
+        send_uncopyable(world, &queue, &format!("large-{number}")).await;
+    }
+    world.send_numbers(&queue, 10).await;
+    let (service, mut acks) = reject_the_large();
+    let consumer = start(&broker, Consumer::new(&broker, &queue).prefetch(2), service);
+
+    for _ in 0..10 {
+        acks.recv().await.unwrap();
+    }
+    let health = Health::new(&broker);
+    degraded_with(&health, &["5 messages", ".dlq", "large-0", "too large"]).await;
+    assert!(health.is_ready().await);
+    assert_eq!(metric("acemq_consume_held", &[&queue]), 5.0);
+
+    consumer.stop().await;
+    assert_eq!(metric("acemq_consume_held", &[&queue]), 0.0);
+    assert!(world.take(&queue, 5).await.iter().all(|message| size_of(message) == LARGE));
+}
+
+async fn a_message_that_cannot_be_copied_is_rejected_if_the_user_has_chosen_so(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    send_uncopyable(world, "q", "large").await;
+    let consumer = Consumer::new(&broker, "q").reject_uncopyable(true);
+    let consumer = start(&broker, consumer, reject_the_large().0);
+    assert_eq!(size_of(&world.take_one("q.dlq").await), LARGE);
+    consumer.stop().await;
+    assert_eq!(world.resting_depth("q").await, 0);
+}
+
+async fn past_a_hundred_held_messages_a_stall_shows_in_health(world: &World) {
+    let broker = world.with(Topology::new().queue("q").queue("q.parked")).await;
+    world.send_numbers("q", 300).await;
+    let consumer = Consumer::new(&broker, "q").prefetch(60).declare(false);
+    let consumer = start(&broker, consumer, handler(|| async { Outcome::reject("no") }));
+
+    let health = Health::new(&broker);
+    degraded_with(&health, &["messages are held", r#""q.dlq""#, "no slot is left"]).await;
+    assert!(health.is_ready().await);
+    let strict = health.down_when_stalled();
+    assert!(!strict.is_ready().await);
+    assert!((80..200).contains(&world.depth("q").await));
+
+    broker.declare(Topology::new().queue("q.dlq")).await.unwrap();
+    world.wait_for_depth("q.dlq", 300).await;
+    eventually("it is ready", async || strict.is_ready().await).await;
+    consumer.stop().await;
+}
+
+async fn a_dead_letter_queue_that_is_full_stops_no_healthy_message(world: &World) {
+    let broker = world.with(Topology::new().queue("q").queue(capped("q.dlq", 2))).await;
+    world.fill("q.dlq").await;
+    world
+        .send([Outgoing::to_queue("q", "x".repeat(LARGE)), Outgoing::to_queue("q", "healthy")])
+        .await;
+    let (service, mut acks) = reject_the_large();
+    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1).declare(false), service);
+
+    acks.recv().await.unwrap();
+    let health = Health::new(&broker);
+    degraded_with(&health, &["1 message is held", r#""q.dlq""#, "full"]).await;
+
+    world.take_only_the_first("q.dlq").await;
+    eventually("nothing is held", async || !health.report().await.detail().contains("held")).await;
+    consumer.stop().await;
+    assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 2));
+}
+
+async fn a_missing_side_queue_shows_in_health_from_the_start(world: &World) {
+    let broker = world.with(Topology::new().queue("q")).await;
+    let policy = RetryPolicy::fixed(2, secs(60));
+    let fault =
+        Consumer::new(&broker, "q").declare(false).rungs(&policy).check().await.unwrap_err();
+    assert_eq!(fault.kind(), ErrorKind::NotFound);
+    assert!(fault.to_string().contains(r#"the exchange "acemq.retry" is missing"#), "{fault}");
+    Consumer::new(&broker, "q").check().await.unwrap();
+
+    let consumer = start(&broker, Consumer::new(&broker, "q").declare(false), handler(|| async {}));
+    let health = Health::new(&broker);
+    degraded_with(&health, &[r#""q.dlq""#, r#""q.parked""#, "declare"]).await;
+    assert!(health.is_ready().await);
+
+    broker.declare(Topology::new().queue("q.dlq").queue("q.parked")).await.unwrap();
+    eventually("it is up", async || health.report().await.status() == HealthStatus::Up).await;
+    consumer.stop().await;
+}
+
+async fn a_login_that_may_not_publish_shows_in_health_from_the_start(world: &World) {
+    world.refuse_access(Access::Write, "amq.default").await;
+    let broker = world.with_queue(&once()).await;
+    let consumer = consume(&broker, handler(|| async {}));
+    degraded_with(&Health::new(&broker), &["write", "amq.default", "ACCESS_REFUSED"]).await;
+    consumer.stop().await;
+}
+
+#[derive(Clone)]
+struct Broken;
+
+impl Service<Message> for Broken {
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = std::future::Ready<Result<Outcome, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Err("the pool is closed".into()))
+    }
+
+    fn call(&mut self, _: Message) -> Self::Future {
+        unreachable!("it is never ready")
+    }
+}
+
+async fn a_route_that_fails_shows_in_health(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 1).await;
+    let consumer = consume(&broker, Router::new().fallback(Broken));
+    degraded_with(&Health::new(&broker), &[r#""q""#, "the pool is closed"]).await;
+    consumer.stop().await;
+    assert_eq!(world.resting_depth("q").await, 1);
+}
+
+async fn connections_that_the_process_saw_fail_leave_its_batches_full(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 10).await;
+    let (began, mut batches) = mpsc::unbounded_channel();
+    let hangs = Arc::new(AtomicBool::new(true));
+    let write = {
+        let hangs = hangs.clone();
+        move |members: Vec<Message>| {
+            let hangs = hangs.load(SeqCst);
+            began.send(members.len()).unwrap();
+            async move {
+                if hangs {
+                    members[0].settled().await;
+                }
+            }
+        }
+    };
+    let consumer = consume(&broker, batch(write).max_size(10).max_wait(secs(20)));
+
+    for cut in 1..=4 {
+        assert_eq!(batches.recv().await, Some(10));
+        hangs.store(cut < 4, SeqCst);
+        let mut events = broker.events();
+        let is_cut =
+            next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. }));
+        // The management API knows of a connection only a moment after it opens.
+        let cutting = async {
+            loop {
+                world.cut_connections().await;
+                tokio::time::sleep(secs(1)).await;
+            }
+        };
+        tokio::select! { biased; _ = is_cut => {}, () = cutting => {} }
+    }
+    assert_eq!(batches.recv().await, Some(10));
+    consumer.stop().await;
+}
+
+async fn a_key_that_retries_in_place_through_restarts_holds_up_no_other(world: &World) {
+    let policy = RetryPolicy::fixed(3, secs(600));
+    world.with_queue(&policy).await;
+    world.send(["a0", "a1", "a2"].map(|body| Outgoing::to_queue("q", body))).await;
+
+    for life in 0..8 {
+        let broker = world.connect(Shutdown::new()).await;
+        let (service, mut calls) = scripted();
+        let stack = ServiceBuilder::new()
+            .layer(OrderByKeyLayer::new(|message| message.body()[0]))
+            .service(full_stack(policy.clone(), 2, service));
+        let consumer = consume(&broker, stack);
+        let first = calls.next().await.fail("not yet");
+        // The fifth hand-back moves all three to the back, in no set order.
+        assert!(text(&first).starts_with(if life < 5 { "a0" } else { "a" }));
+
+        let sent = Instant::now();
+        world.send([Outgoing::to_queue("q", "b")]).await;
+        let other = calls.next().await.ack();
+        assert_eq!(text(&other), "b");
+        assert!(
+            !world.is_paused() || sent.elapsed() < secs(1),
+            "life {life}: {:?}",
+            sent.elapsed()
+        );
+        other.settled().await;
+        consumer.stop().await;
+        world.wait_for_depth("q", 3).await;
+    }
+}
+
+async fn suspects_that_are_large_narrow_the_prefetch(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    world.send((0..24).map(|_| Outgoing::to_queue("q", vec![0_u8; 2 << 20]))).await;
+    world.crash_with("q", 24, 3).await;
+
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, full_stack(once(), 8, service));
+    // The first may have started before the consumer saw how large the rest are.
+    let first = calls.next().await;
+    eventually("it holds only 8 MiB", async || world.depth("q").await == 20).await;
+    let mut done = BTreeSet::new();
+    let mut call = first;
+    loop {
+        if !call.is_withdrawn() {
+            done.insert(call.envelope().id().to_owned());
+        }
+        call.ack();
+        if done.len() == 24 {
+            break;
+        }
+        call = calls.next().await;
+    }
+    consumer.stop().await;
+    assert_eq!(world.resting_depth("q").await + world.depth("q.parked").await, 0);
+}
+
+async fn a_message_that_is_always_requeued_lets_the_next_one_run(world: &World) {
+    for queue in [Queue::quorum("q"), Queue::classic("q")] {
+        let broker = world.with(Topology::new().queue(queue)).await;
+        always_requeue_the_first(world, &broker).await;
+        world.delete_queue("q").await;
+    }
+}
+
+pub(crate) async fn always_requeue_the_first(world: &World, broker: &Broker) {
+    world.send_numbers("q", 2).await;
+    let (service, mut calls) = scripted();
+    let consumer = start(broker, Consumer::new(broker, "q").prefetch(1), service);
+    for _ in 0..2 {
+        assert_eq!(text(&calls.next().await.answer(Outcome::requeue())), "0");
+    }
+    assert_eq!(text(&calls.next().await.ack()), "1");
+    assert_eq!(calls.next().await.ack().envelope().attempt(), 1);
+    consumer.stop().await;
+}
