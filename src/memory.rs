@@ -5,6 +5,6 @@
 //! [guide](crate::guide::testing) has an example.
 
 pub use crate::transport::memory::{
-    Access, Version,
+    Access, Overflow, Version,
     record::{BrokerEvent, CloseCause, Entry, GiveUpCause, Origin, delivery_number},
 };

@@ -58,7 +58,8 @@ struct Options {
     drain_bound: Option<Duration>,
     wait_out_backoff: bool,
     pause_after: Duration,
-    consumer_timeout: Duration,
+    /// Half of the consumer timeout, which leaves the other half for the run.
+    longest_wait: Duration,
     reject_uncopyable: bool,
     check_at_start: bool,
     drains_others: bool,
@@ -99,7 +100,7 @@ impl Consumer {
             drain_bound: None,
             wait_out_backoff: false,
             pause_after: Duration::from_secs(5),
-            consumer_timeout: DEFAULT_CONSUMER_TIMEOUT,
+            longest_wait: DEFAULT_CONSUMER_TIMEOUT / 2,
             reject_uncopyable: false,
             check_at_start: true,
             drains_others: true,
@@ -159,7 +160,7 @@ impl Consumer {
     /// delivery, so a message that has waited for half of it without starting is handed back, and
     /// the prefetch is narrowed. The least is 1 s.
     pub fn consumer_timeout(mut self, timeout: Duration) -> Self {
-        self.options.consumer_timeout = timeout.max(Duration::from_secs(1));
+        self.options.longest_wait = timeout.max(Duration::from_secs(1)) / 2;
         self
     }
 
@@ -234,7 +235,7 @@ impl Consumer {
             intake: Intake::new(
                 context.options.prefetch,
                 context.options.pause_after,
-                context.options.consumer_timeout,
+                context.options.longest_wait,
             ),
             handlers: Handlers::new(context.clone()),
             context: context.clone(),

@@ -11,7 +11,10 @@ use tokio::time::timeout;
 use tower_rabbitmq_layers::{HeaderValue, Headers, Message, driver::Driver, format::names};
 
 use super::{Context, state::suspects::Suspicion};
-use crate::{topology::SideQueues, wire::Content};
+use crate::{
+    topology::SideQueues,
+    wire::{BrokerVersion, Content},
+};
 
 /// Nothing starts while the broker is being asked for the queue's type.
 const QUESTION_BOUND: Duration = Duration::from_secs(5);
@@ -29,6 +32,7 @@ enum Counting {
 pub(super) struct Reception {
     context: Arc<Context>,
     counting: Counting,
+    version: BrokerVersion,
 }
 
 impl Reception {
@@ -37,7 +41,10 @@ impl Reception {
             Some(queue) if queue.is_quorum() => Counting::Known(true),
             _ => Counting::Unasked,
         };
-        Self { context, counting }
+        let connection = context.broker.consuming().current();
+        let version =
+            connection.map(|it| it.status().read(|status| status.version)).unwrap_or_default();
+        Self { context, counting, version }
     }
 
     pub(super) fn receive(&mut self, mut content: Content, is_redelivered: bool) -> Message {
@@ -54,9 +61,12 @@ impl Reception {
     }
 
     fn count_of(&mut self, headers: &Headers) -> u32 {
-        // From RabbitMQ 4.3 on, only the first of these counts every return.
-        let header = headers.get(names::ACQUIRED_COUNT).or(headers.get(names::DELIVERY_COUNT));
-        let count = header.and_then(HeaderValue::as_i64).unwrap_or(0);
+        // From 4.3 on, a nack or a consumer timeout raises only this one.
+        let acquired = headers.get(names::ACQUIRED_COUNT).filter(|_| !self.version.is_before(4, 3));
+        let count = acquired
+            .or(headers.get(names::DELIVERY_COUNT))
+            .and_then(HeaderValue::as_i64)
+            .unwrap_or(0);
         let count = u32::try_from(count.max(0)).unwrap_or(u32::MAX);
         match self.counting {
             Counting::Known(false) => return 0,

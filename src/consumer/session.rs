@@ -182,7 +182,7 @@ impl Session {
         };
         let plan = match defect {
             Some(defect) => Some(park_unreadable(&held.message, defect)),
-            None => Plan::if_early(&held.message),
+            None => Plan::if_early(&held.message, self.context.options.longest_wait),
         };
         let waiter = held.as_waiter(tag, self.number);
         self.last_tag = tag;
@@ -199,7 +199,7 @@ impl Session {
             // It has had its run, and the process is still here.
             waiter.suspicion = Suspicion::None;
         }
-        let plan = Plan::if_early(&rerun);
+        let plan = Plan::if_early(&rerun, self.context.options.longest_wait);
         held.message = rerun;
         self.line_up(waiter, plan);
     }

@@ -3,13 +3,16 @@
 use fastrand::Rng;
 
 use crate::scenario::{
-    Fault, FaultKind, Layer, Life, Millis, Policy, QueueKind, Scenario, Script, Step, Then,
+    Fault, FaultKind, Layer, LengthLimit, Life, Millis, Policy, QueueKind, Scenario, Script, Setup,
+    Step, Then,
 };
 
 /// The longest wait that a handler asks for.
 pub(crate) const LONGEST_WAIT: Millis = 3_600_000;
 /// Longer than any timeout.
 const HANG: Millis = 600_000;
+/// Long enough for a publish with no confirm to be given up, and to show in health.
+const LONG_FAULT: Millis = 100_000;
 
 pub(crate) fn scenario(seed: u64) -> Scenario {
     Generator(Rng::with_seed(seed)).scenario()
@@ -23,18 +26,36 @@ impl Generator {
         let policy = self.policy();
         let layers = self.layers(policy);
         let has_faults = self.one_in(2);
-        let mut lives = self.up_to(4, |this| this.life(has_faults));
+        let queue = if self.one_in(10) {
+            self.choose([Exclusive, AutoDelete])
+        } else {
+            self.choose([WorkQueue, QuorumWithNoDeadLetterExchange, Classic])
+        };
+        let most_restarts = match self.one_in(10) {
+            _ if queue.is_temporary() => 0,
+            true => 12,
+            false => 4,
+        };
+        let mut lives = self.up_to(most_restarts, |this| Life {
+            is_killed: has_faults && this.one_in(3),
+            ..this.life(has_faults)
+        });
         lives.push(self.life(has_faults));
         if layers.contains(&Layer::Order) {
             // The conditions of order: one subscription, and a prefetch that is never lowered.
-            lives.sort_by_key(|life| life.prefetch);
-            lives.iter_mut().for_each(|life| life.subscriptions = 1);
+            let mut prefetches: Vec<_> = lives.iter().map(|life| life.prefetch).collect();
+            prefetches.sort_unstable();
+            for (life, prefetch) in lives.iter_mut().zip(prefetches) {
+                life.prefetch = prefetch;
+                life.subscriptions = 1;
+            }
         }
         let has_neighbours =
             layers.iter().any(|it| matches!(it, Layer::SharedLimit(_))) || self.one_in(6);
         Scenario {
             jitter_seed: self.0.u64(..),
-            queue: self.choose([WorkQueue, QuorumWithNoDeadLetterExchange, Classic]),
+            queue,
+            setup: self.setup(queue),
             policy,
             batch_size: self.one_in(5).then(|| self.small()),
             uses_anyhow: self.one_in(3),
@@ -42,6 +63,18 @@ impl Generator {
             neighbours: self.up_to(if has_neighbours { 6 } else { 0 }, |this| this.script(&[])),
             layers,
             lives,
+        }
+    }
+
+    fn setup(&mut self, queue: QueueKind) -> Setup {
+        let length_limit =
+            LengthLimit { messages: self.choose([1, 2, 5]), drops_head: self.one_in(4) };
+        Setup {
+            counts_as_4_3: self.one_in(3),
+            consumer_timeout: self.one_in(4).then(|| self.choose([30_000, 120_000, 1_800_000])),
+            delivery_limit: (queue.is_quorum() && self.one_in(4))
+                .then(|| self.choose([0, 1, 1, 2, 5])),
+            length_limit: self.one_in(5).then_some(length_limit),
         }
     }
 
@@ -135,6 +168,8 @@ impl Generator {
             subscriptions: self.choose([1, 1, 2]),
             wait_out_backoff: self.one_in(4),
             confirm_delay: self.choose([0, 1, 30]),
+            ack_delay: self.choose([0, 0, 1, 30]),
+            is_killed: false,
             shutdown_at: self.time() + self.time(),
             bound: self.choose([0, 1000, 20_000]),
             faults: self.up_to(if has_faults { 4 } else { 0 }, Self::fault),
@@ -155,8 +190,11 @@ impl Generator {
             Block,
             CancelConsumer,
             SlowConfirms,
+            RefuseWriting,
+            LowerSizeLimit,
         ]);
-        Fault { begins: self.time(), lasts: self.time(), kind }
+        let lasts = if self.one_in(8) { LONG_FAULT } else { self.time() };
+        Fault { begins: self.time(), lasts, kind }
     }
 
     fn work_time(&mut self, may_hang: bool) -> Millis {

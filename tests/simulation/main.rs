@@ -7,8 +7,8 @@
 
 mod actor;
 mod audit;
+mod faults;
 mod generate;
-mod known_faults;
 mod planted;
 mod probe;
 mod run;
@@ -27,13 +27,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use self::{
-    audit::Violation,
-    known_faults::{KNOWN_FAULTS, unexplained},
-    run::Run,
-    scenario::Scenario,
-    shrink::shrink,
-};
+use self::{audit::Violation, run::Run, scenario::Scenario, shrink::shrink};
 
 const DEFAULT_SEEDS: u64 = 2000;
 /// A search stops when this many seeds have failed.
@@ -45,15 +39,14 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 fn violations(scenario: &Scenario) -> Vec<Violation> {
-    unexplained(scenario, &Run::of(scenario).audit())
+    Run::of(scenario).violations()
 }
 
 /// Prints all that is known of a scenario, and fails if it does.
 fn replay(name: &str, scenario: &Scenario) {
     let run = Run::of(scenario);
     println!("{name}\n{}\n{}", serde_json::to_string(scenario).unwrap(), run.timeline);
-    let violations: Vec<_> =
-        unexplained(scenario, &run.audit()).iter().map(Violation::to_string).collect();
+    let violations: Vec<_> = run.violations().iter().map(Violation::to_string).collect();
     assert!(violations.is_empty(), "{name}:\n{}", violations.join("\n"));
 }
 
@@ -125,23 +118,6 @@ fn stored_scenarios_keep_the_guarantees() {
             replay(&name, &scenario);
         }
     }
-}
-
-#[test]
-fn each_known_fault_still_occurs() {
-    let mut unseen: Vec<_> = KNOWN_FAULTS.iter().collect();
-    let stored = stored_scenarios().into_iter().map(|(_, scenario)| scenario);
-    for scenario in stored.chain((0..DEFAULT_SEEDS).map(generate::scenario)) {
-        let audit = Run::of(&scenario).audit();
-        unseen.retain(|fault| {
-            !audit.violations.iter().any(|it| fault.explains(it, &scenario, &audit))
-        });
-        if unseen.is_empty() {
-            return;
-        }
-    }
-    let fixed: Vec<_> = unseen.iter().map(|fault| fault.description).collect();
-    panic!("take these off the list of known faults: {fixed:#?}");
 }
 
 #[test]

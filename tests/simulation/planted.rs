@@ -55,7 +55,7 @@ macro_rules! last {
 
 impl Run {
     fn breaches(&self) -> Vec<Breach> {
-        self.audit().violations.iter().map(|violation| violation.breach).collect()
+        self.violations().iter().map(|violation| violation.breach).collect()
     }
 
     #[track_caller]
@@ -152,7 +152,7 @@ fn a_fault_excuses_only_the_duplicates_of_the_delivery_that_it_touched() {
     if let Event::Broker(BrokerEvent::ChannelClosed { cause, .. }) = run.event(cut) {
         *cause = CloseCause::Client;
     }
-    let violations = run.audit().violations;
+    let violations = run.violations();
     assert_eq!(run.breaches(), [Breach::RepeatedRun]);
     assert!(violations[0].detail.starts_with("message 1 "), "{}", violations[0]);
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::Service;
 use tower_rabbitmq::{
-    BoxError, Destination, MemoryBroker, Message, Outcome, Stack,
+    BoxError, Destination, HealthStatus, MemoryBroker, Message, Outcome, Stack,
     memory::{BrokerEvent, delivery_number},
 };
 
@@ -26,6 +26,7 @@ pub(crate) enum Event {
     /// The consumer called the stack.
     Called {
         delivery: u64,
+        attempt: u32,
     },
     Answered {
         delivery: u64,
@@ -44,6 +45,13 @@ pub(crate) enum Event {
     WorkEnded {
         work: usize,
         ending: Ending,
+    },
+    /// What health said at the end of a fault, and how many messages waited in `queue` then.
+    HealthChecked {
+        status: HealthStatus,
+        detail: String,
+        queue: &'static str,
+        waiting: usize,
     },
     DrainBegan {
         bound: Duration,
@@ -221,7 +229,7 @@ struct Call {
 impl Call {
     fn begin(probe: &Probe, message: &Message) -> Self {
         let delivery = number_of(message);
-        probe.add(Event::Called { delivery });
+        probe.add(Event::Called { delivery, attempt: message.envelope().attempt() });
         Self { probe: probe.clone(), delivery, outcome: None }
     }
 }

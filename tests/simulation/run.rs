@@ -7,18 +7,23 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tower_rabbitmq::*;
+use tower_rabbitmq::{
+    memory::{Overflow, Version},
+    *,
+};
 
 use crate::{
     actor::{Actor, FORWARD_QUEUE},
-    audit::{Audit, Promises},
+    audit::{Promises, QueueRules, Violation, audit},
+    faults::inflict,
     generate::LONGEST_WAIT,
     probe::{Event, Probe, Timeline},
-    scenario::{Fault, FaultKind, Layer, Life, Policy, QueueKind, Scenario, Then, duration},
+    scenario::{Layer, Life, Policy, QueueKind, Scenario, Then, duration},
     stack::Blueprint,
 };
 
-const QUEUE: &str = "q";
+pub(crate) const QUEUE: &str = "q";
+const PROCESS: &str = "worker";
 const NEIGHBOUR_QUEUE: &str = "neighbour";
 const NEIGHBOUR_POLICY: Policy = Policy { max_attempts: 2, first_wait: 1000, rung_threshold: 1000 };
 const KEYS: usize = 3;
@@ -41,13 +46,14 @@ impl Run {
         runtime.enable_time().start_paused(true).build().unwrap().block_on(play(scenario))
     }
 
-    pub(crate) fn audit(&self) -> Audit {
-        Audit::of(&self.timeline, self.promises.clone())
+    pub(crate) fn violations(&self) -> Vec<Violation> {
+        audit(&self.timeline, &self.promises)
     }
 }
 
 /// What outlives the processes.
-struct World {
+struct World<'a> {
+    scenario: &'a Scenario,
     memory: MemoryBroker,
     probe: Probe,
     stack: Blueprint,
@@ -57,28 +63,52 @@ struct World {
 
 async fn play(scenario: &Scenario) -> Run {
     let world = World::new(scenario);
-    fill_queues(&world.memory, scenario).await;
+    if !scenario.queue.is_temporary() {
+        let producer = Broker::connect(world.memory.url(), &Shutdown::new()).await.unwrap();
+        fill_queues(&world.memory, &producer, scenario).await;
+        producer.close().await.unwrap();
+    }
 
     let (last, earlier) = scenario.lives.split_last().expect("a scenario has a process");
     for life in earlier {
-        world.live(life, sleep(duration(life.shutdown_at))).await;
+        world.live(life, life.is_killed, sleep(duration(life.shutdown_at))).await;
     }
     let finishing = async {
         sleep(duration(last.shutdown_at)).await;
         world.finish_the_work().await
     };
-    let is_finished = world.live(last, finishing).await;
+    let is_finished = world.live(last, false, finishing).await;
 
-    let mut promises = BTreeMap::from([(QUEUE.to_owned(), world.stack.promises())]);
-    promises.extend(world.neighbour_stack.map(|it| (NEIGHBOUR_QUEUE.to_owned(), it.promises())));
+    let mut promises =
+        BTreeMap::from([(QUEUE.to_owned(), world.stack.promises(rules_of(scenario)))]);
+    if let Some(stack) = world.neighbour_stack {
+        promises.insert(NEIGHBOUR_QUEUE.to_owned(), stack.promises(QueueRules::default()));
+    }
     Run { timeline: world.probe.finish(is_finished), promises }
 }
 
-async fn fill_queues(memory: &MemoryBroker, scenario: &Scenario) {
+fn rules_of(scenario: &Scenario) -> QueueRules {
+    let drops_head = scenario.setup.length_limit.map(|limit| limit.drops_head);
+    QueueRules {
+        allows_no_return: scenario.setup.delivery_limit == Some(0),
+        drops_head: drops_head == Some(true),
+        refuses_what_expires: drops_head == Some(false) && !scenario.queue.is_quorum(),
+        is_temporary: scenario.queue.is_temporary(),
+        is_auto_delete: scenario.queue == QueueKind::AutoDelete,
+    }
+}
+
+async fn fill_queues(memory: &MemoryBroker, producer: &Broker, scenario: &Scenario) {
+    let quorum = match scenario.setup.delivery_limit {
+        Some(limit) => Queue::quorum(QUEUE).argument("x-delivery-limit", i32::from(limit)),
+        None => Queue::quorum(QUEUE),
+    };
     let mut topology = match scenario.queue {
-        QueueKind::WorkQueue => Topology::new().work_queue(QUEUE, &scenario.policy.build()),
-        QueueKind::QuorumWithNoDeadLetterExchange => Topology::new().queue(QUEUE),
+        QueueKind::WorkQueue => Topology::new().work_queue(quorum, &scenario.policy.build()),
+        QueueKind::QuorumWithNoDeadLetterExchange => Topology::new().queue(quorum),
         QueueKind::Classic => Topology::new().queue(Queue::classic(QUEUE)),
+        QueueKind::Exclusive => Topology::new().queue(Queue::classic(QUEUE).exclusive()),
+        QueueKind::AutoDelete => Topology::new().queue(Queue::classic(QUEUE).auto_delete()),
     };
     let scripts = scenario.messages.iter().chain(&scenario.neighbours);
     if scripts
@@ -98,15 +128,23 @@ async fn fill_queues(memory: &MemoryBroker, scenario: &Scenario) {
     let messages = numbered(QUEUE, scenario.messages.len())
         .chain(numbered(NEIGHBOUR_QUEUE, scenario.neighbours.len()));
 
-    let producer = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
     producer.declare(topology).await.unwrap();
     assert!(producer.publisher().send_all(messages).await.iter().all(Result::is_ok));
-    producer.close().await.unwrap();
+    if let Some(limit) = scenario.setup.length_limit {
+        let overflow = if limit.drops_head { Overflow::DropHead } else { Overflow::RejectPublish };
+        memory.limit_length(QUEUE, limit.messages, overflow);
+    }
 }
 
-impl World {
-    fn new(scenario: &Scenario) -> Self {
+impl<'a> World<'a> {
+    fn new(scenario: &'a Scenario) -> Self {
         let memory = MemoryBroker::new();
+        if scenario.setup.counts_as_4_3 {
+            memory.behave_as(Version::V4_3);
+        }
+        if let Some(timeout) = scenario.setup.consumer_timeout {
+            memory.set_consumer_timeout(duration(timeout));
+        }
         let probe = Probe::new(&memory);
         let blueprint = |layers, batch_size, scripts| Blueprint {
             layers,
@@ -125,29 +163,41 @@ impl World {
             neighbour_stack: (!scenario.neighbours.is_empty())
                 .then(|| blueprint(neighbour_layers, None, &scenario.neighbours)),
             shared_permits: shared_permits.unwrap_or(0),
+            scenario,
             memory,
             probe,
         }
     }
 
-    /// Runs one process, and shuts it down when `until` resolves.
-    async fn live<T>(&self, life: &Life, until: impl Future<Output = T>) -> T {
-        self.memory.delay_confirms(duration(life.confirm_delay));
+    /// Runs one process, and shuts it down or kills it when `until` resolves.
+    async fn live<T>(&self, life: &Life, is_killed: bool, until: impl Future<Output = T>) -> T {
         let bound = duration(life.bound);
         let shutdown = Shutdown::builder().bound(bound).build();
-        let broker = Broker::connect(self.memory.url(), &shutdown).await.unwrap();
+        let broker =
+            Broker::builder(self.memory.url()).name(PROCESS).connect(&shutdown).await.unwrap();
+        if self.scenario.queue.is_temporary() {
+            fill_queues(&self.memory, &broker, self.scenario).await;
+        }
+        self.memory.delay_confirms(duration(life.confirm_delay));
+        self.memory.delay_acks(duration(life.ack_delay));
         let running = tokio::spawn(self.supervisor(&broker, life).run());
 
+        let health = Health::new(&broker).without("broker");
         let mut faults = JoinSet::new();
         for &fault in &life.faults {
-            faults.spawn(inflict(self.memory.clone(), self.probe.clone(), fault));
+            faults.spawn(inflict(self.memory.clone(), self.probe.clone(), health.clone(), fault));
         }
 
         let result = until.await;
-        self.probe.add(Event::DrainBegan { bound });
-        shutdown.trigger();
-        let failure =
-            running.await.unwrap().err().filter(|it| it.kind() != ErrorKind::DrainCutShort);
+        let failure = if is_killed {
+            self.memory.kill(PROCESS);
+            running.abort();
+            running.await.ok().and_then(Result::err)
+        } else {
+            self.probe.add(Event::DrainBegan { bound });
+            shutdown.trigger();
+            running.await.unwrap().err().filter(|it| it.kind() != ErrorKind::DrainCutShort)
+        };
         self.probe.add(Event::ProcessEnded { failure: failure.map(|error| error.to_string()) });
         faults.join_all().await;
         result
@@ -157,9 +207,13 @@ impl World {
         let shared_limit = Arc::new(Semaphore::new(self.shared_permits));
         let probed = |blueprint: &Blueprint| self.probe.around(blueprint.build(&shared_limit));
         let consumer = |queue| {
-            Consumer::new(broker, queue)
+            let consumer = Consumer::new(broker, queue)
                 .prefetch(life.prefetch)
-                .wait_out_backoff(life.wait_out_backoff)
+                .wait_out_backoff(life.wait_out_backoff);
+            match self.scenario.setup.consumer_timeout {
+                Some(timeout) => consumer.consumer_timeout(duration(timeout)),
+                None => consumer,
+            }
         };
         let supervisor =
             Supervisor::new(broker).group(consumer(QUEUE), life.subscriptions, probed(&self.stack));
@@ -180,39 +234,5 @@ impl World {
                 return false;
             }
         }
-    }
-}
-
-async fn inflict(memory: MemoryBroker, probe: Probe, Fault { begins, lasts, kind }: Fault) {
-    sleep(duration(begins)).await;
-    probe.add(Event::Note(format!("Fault: {kind:?} for {lasts} ms")));
-    let mut queues = memory.queues();
-    queues.retain(|queue| queue.starts_with(QUEUE));
-    let queue = |index: usize| &queues[index % queues.len()];
-    match kind {
-        FaultKind::Cut => memory.cut_connections(),
-        FaultKind::CancelConsumer => memory.cancel_consumers(QUEUE),
-        FaultKind::Outage => {
-            memory.set_reachable(false);
-            memory.cut_connections();
-        }
-        FaultKind::Nack(index) => memory.refuse_publishes(queue(index), Some(PublishFault::Nack)),
-        FaultKind::Return(index) => {
-            memory.refuse_publishes(queue(index), Some(PublishFault::Return))
-        }
-        FaultKind::Stall(index) => memory.stall_queue(queue(index), true),
-        FaultKind::Block => memory.block("low on memory"),
-        FaultKind::SlowConfirms => memory.delay_confirms(duration(lasts)),
-    }
-    sleep(duration(lasts)).await;
-    match kind {
-        FaultKind::Cut | FaultKind::CancelConsumer => {}
-        FaultKind::Outage => memory.set_reachable(true),
-        FaultKind::Nack(index) | FaultKind::Return(index) => {
-            memory.refuse_publishes(queue(index), None)
-        }
-        FaultKind::Stall(index) => memory.stall_queue(queue(index), false),
-        FaultKind::Block => memory.unblock(),
-        FaultKind::SlowConfirms => memory.delay_confirms(Duration::ZERO),
     }
 }

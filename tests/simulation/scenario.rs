@@ -16,6 +16,8 @@ pub(crate) struct Scenario {
     /// Seeds the library's jitter.
     pub(crate) jitter_seed: u64,
     pub(crate) queue: QueueKind,
+    #[serde(default)]
+    pub(crate) setup: Setup,
     /// The policy whose rungs a work queue is declared with.
     pub(crate) policy: Policy,
     /// Outermost first.
@@ -35,6 +37,36 @@ pub(crate) enum QueueKind {
     WorkQueue,
     QuorumWithNoDeadLetterExchange,
     Classic,
+    /// These two last only as long as one process, which declares and fills them.
+    Exclusive,
+    AutoDelete,
+}
+
+impl QueueKind {
+    pub(crate) fn is_quorum(self) -> bool {
+        matches!(self, Self::WorkQueue | Self::QuorumWithNoDeadLetterExchange)
+    }
+
+    pub(crate) fn is_temporary(self) -> bool {
+        matches!(self, Self::Exclusive | Self::AutoDelete)
+    }
+}
+
+/// What the broker's operator has chosen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Setup {
+    pub(crate) counts_as_4_3: bool,
+    pub(crate) consumer_timeout: Option<Millis>,
+    /// These two are the first queue's.
+    pub(crate) delivery_limit: Option<u8>,
+    pub(crate) length_limit: Option<LengthLimit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LengthLimit {
+    pub(crate) messages: u64,
+    pub(crate) drops_head: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +143,11 @@ pub(crate) struct Life {
     pub(crate) subscriptions: usize,
     pub(crate) wait_out_backoff: bool,
     pub(crate) confirm_delay: Millis,
+    #[serde(default)]
+    pub(crate) ack_delay: Millis,
+    /// Whether it dies where it would shut down. The last process never does.
+    #[serde(default)]
+    pub(crate) is_killed: bool,
     /// The last process shuts down no earlier than this.
     pub(crate) shutdown_at: Millis,
     pub(crate) bound: Millis,
@@ -135,4 +172,7 @@ pub(crate) enum FaultKind {
     Block,
     CancelConsumer,
     SlowConfirms,
+    RefuseWriting,
+    /// Every message is too large to copy.
+    LowerSizeLimit,
 }

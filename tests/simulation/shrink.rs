@@ -1,6 +1,6 @@
 //! Takes out of a failing scenario all that it fails without.
 
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, Setup};
 
 pub(crate) fn shrink(mut scenario: Scenario, fails: impl Fn(&Scenario) -> bool) -> Scenario {
     while let Some(smaller) = smaller_than(&scenario).into_iter().find(&fails) {
@@ -28,6 +28,15 @@ fn smaller_than(scenario: &Scenario) -> Vec<Scenario> {
     for message in 0..scenario.neighbours.len() {
         smaller.extend(without_each(scenario, |it| &mut it.neighbours[message].steps));
     }
+    let setup = scenario.setup;
+    let plainer = [
+        Setup { counts_as_4_3: false, ..setup },
+        Setup { consumer_timeout: None, ..setup },
+        Setup { delivery_limit: None, ..setup },
+        Setup { length_limit: None, ..setup },
+    ];
+    let plainer = plainer.into_iter().filter(|plainer| *plainer != setup);
+    smaller.extend(plainer.map(|setup| Scenario { setup, ..scenario.clone() }));
     if scenario.batch_size.is_some() {
         smaller.push(Scenario { batch_size: None, ..scenario.clone() });
     }

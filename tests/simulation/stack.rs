@@ -10,7 +10,7 @@ use tower_rabbitmq::{dedup::MemoryStore, *};
 
 use crate::{
     actor::Actor,
-    audit::{Promises, Timeout},
+    audit::{Promises, QueueRules, Timeout},
     scenario::{Layer, duration},
 };
 
@@ -32,7 +32,7 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(crate) fn promises(&self) -> Promises {
+    pub(crate) fn promises(&self, queue: QueueRules) -> Promises {
         // A failure belongs to the nearest retry layer outside the place where it arises.
         let attempts_within = |outer: &[Layer]| {
             let nearest = outer.iter().rev().find_map(|layer| match layer {
@@ -49,6 +49,7 @@ impl Blueprint {
             _ => None,
         });
         Promises {
+            queue,
             max_attempts: attempts_within(&self.layers),
             timeout,
             order_by: self.layers.contains(&Layer::Order).then_some(key_of),

@@ -7,14 +7,10 @@ use crate::{
     Destination, HeaderValue, Message,
     format::{
         epoch_millis,
-        limits::{DEFAULT_CONSUMER_TIMEOUT, LONG_WAIT, LONGEST_WAIT},
+        limits::{LONG_WAIT, LONGEST_WAIT},
         names, now,
     },
 };
-
-/// The longest that a delivery is held at a time.
-pub(super) const LONGEST_HOLD: Duration =
-    Duration::from_secs(DEFAULT_CONSUMER_TIMEOUT.as_secs() / 2);
 
 /// The headers that keep a copy of `message` from running before `wait` has passed. There are none
 /// if one trip through its rung sees to that.
@@ -39,7 +35,9 @@ pub(super) fn not_before(
 impl Plan {
     /// The plan for a message that has arrived before its [least wait](crate::Outcome::with_least_wait)
     /// is over, and so must not go to the stack. `None` for any other message.
-    pub fn if_early(message: &Message) -> Option<Self> {
+    ///
+    /// With no rung to take, the plan holds the delivery for `longest_hold` at most.
+    pub fn if_early(message: &Message, longest_hold: Duration) -> Option<Self> {
         let headers = &message.properties().headers;
         // Whoever reads it from a rung, or from a queue that it was moved to, has no reason to wait.
         if headers.get(names::DUE_ON)?.as_str()? != message.source().queue() {
@@ -58,7 +56,7 @@ impl Plan {
             Some(rung) if left >= rung.min(LONG_WAIT) => {
                 Self::unchanged(Destination::Rung(rung), Duration::ZERO)
             }
-            _ => Self::unchanged(Destination::Source, left.min(LONGEST_HOLD)),
+            _ => Self::unchanged(Destination::Source, left.min(longest_hold)),
         })
     }
 }

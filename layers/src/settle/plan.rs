@@ -2,7 +2,7 @@ use std::{collections::HashMap, time::Duration};
 
 use tower::BoxError;
 
-use super::early::{LONGEST_HOLD, not_before};
+use super::early::not_before;
 use crate::{
     Destination, HeaderValue, Message, Outcome, Outgoing, Verdict,
     format::{limits::LONG_WAIT, names},
@@ -214,14 +214,14 @@ impl Plan {
     }
 
     /// The plan for when the copy cannot [wait elsewhere](Self::waits_elsewhere): hold the delivery
-    /// instead, for 15 minutes at most, and send it to the back of its queue.
-    pub fn wait_here(&mut self, message: &Message) {
+    /// instead, for `longest_hold` at most, and send it to the back of its queue.
+    pub fn wait_here(&mut self, message: &Message, longest_hold: Duration) {
         let Then::Republish(copy) = &mut self.then else { return };
         let wait = match std::mem::replace(&mut copy.destination, Destination::Source) {
             Destination::Rung(delay) => Some(delay),
             _ => self.long_wait,
         };
-        self.wait = wait.unwrap_or_default().min(LONGEST_HOLD);
+        self.wait = wait.unwrap_or_default().min(longest_hold);
         if let Some(long_wait) = self.long_wait.take() {
             copy.header_edits.extend(not_before(long_wait, &Destination::Source, message));
         }

@@ -169,7 +169,7 @@ impl Forward {
             context.note_unsent(message, copy, &error);
             match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
-                    plan.wait_here(message);
+                    plan.wait_here(message, context.options.longest_wait);
                     drop(hold);
                     self.wait(plan).await?;
                     hold = self.hold();

@@ -124,7 +124,7 @@ pub(crate) enum Step {
 #[derive(Debug)]
 pub(crate) struct Intake {
     pause_after: Duration,
-    /// Half of the consumer timeout, which leaves the other half for the run.
+    /// How long a delivery may wait in line.
     longest_wait: Duration,
     phase: Phase,
     window: Window,
@@ -132,10 +132,10 @@ pub(crate) struct Intake {
 }
 
 impl Intake {
-    pub(crate) fn new(prefetch: u16, pause_after: Duration, consumer_timeout: Duration) -> Self {
+    pub(crate) fn new(prefetch: u16, pause_after: Duration, longest_wait: Duration) -> Self {
         Self {
             pause_after,
-            longest_wait: consumer_timeout / 2,
+            longest_wait,
             phase: Phase::Stopped(Why::NewChannel),
             window: Window::new(prefetch),
             gate: Gate::Unchecked,

@@ -8,7 +8,7 @@ use super::*;
 
 const PREFETCH: u16 = 4;
 const PAUSE_AFTER: Duration = Duration::from_secs(5);
-const CONSUMER_TIMEOUT: Duration = Duration::from_secs(120);
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
 enum Happening {
@@ -57,7 +57,7 @@ struct Model {
 impl Model {
     fn new(is_auto_delete: bool) -> Self {
         Self {
-            intake: Intake::new(PREFETCH, PAUSE_AFTER, CONSUMER_TIMEOUT),
+            intake: Intake::new(PREFETCH, PAUSE_AFTER, LONGEST_WAIT),
             now: Instant::now(),
             subscription: Subscription::None,
             line: Line::default(),
@@ -201,7 +201,7 @@ impl Model {
         }
         if matches!(self.subscription, Subscription::None | Subscription::Open(_)) {
             let oldest = self.line.oldest_arrival();
-            assert!(oldest.is_none_or(|arrived| self.now < arrived + CONSUMER_TIMEOUT / 2));
+            assert!(oldest.is_none_or(|arrived| self.now < arrived + LONGEST_WAIT));
         }
         if matches!(self.subscription, Subscription::Open(_)) && !self.is_auto_delete {
             assert!(self.stuck.iter().all(|&tag| tag < self.window_start), "one takes a slot");

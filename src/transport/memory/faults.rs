@@ -28,6 +28,16 @@ pub enum PublishFault {
     Return,
 }
 
+/// What a queue does at its [length limit](MemoryBroker::limit_length).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overflow {
+    /// It gives up its oldest message to make room.
+    DropHead,
+    /// It nacks the new one.
+    RejectPublish,
+}
+
 /// A RabbitMQ whose ways [`MemoryBroker::behave_as`] takes on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -135,6 +145,15 @@ impl MemoryBroker {
     /// Whether new connections are accepted. Open ones stay.
     pub fn set_reachable(&self, reachable: bool) {
         self.change(|state| state.faults.unreachable = !reachable);
+    }
+
+    /// Limits how many messages wait in `queue`, as a policy does. It holds from the next publish on.
+    pub fn limit_length(&self, queue: &str, messages: u64, overflow: Overflow) {
+        self.change(|state| {
+            if let Some(queue) = state.queues.get_mut(queue) {
+                queue.length_policy = Some((messages, overflow));
+            }
+        });
     }
 
     /// Refuses every publish to `queue` in the given way, or with `None` takes them again.

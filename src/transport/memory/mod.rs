@@ -25,7 +25,7 @@ use tower_rabbitmq_layers::{Message, Shutdown, Source};
 use self::state::State;
 pub use self::{
     access::Access,
-    faults::{PublishFault, Version},
+    faults::{Overflow, PublishFault, Version},
 };
 use crate::watched::Watched;
 

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{HeaderValue, format::names};
 
-use super::Version;
+use super::{Overflow, Version};
 use crate::{
     topology::{Queue, RETRY_EXCHANGE},
     wire::Content,
@@ -31,6 +31,8 @@ pub(super) enum Return {
 
 pub(super) struct MemoryQueue {
     pub(super) declared: Queue,
+    /// A policy's limit, which takes the place of the declared one.
+    pub(super) length_policy: Option<(u64, Overflow)>,
     /// The connection of an exclusive queue.
     pub(super) owner: Option<u64>,
     /// Lower sequences belong to a deleted queue of the same name.
@@ -99,12 +101,16 @@ impl MemoryQueue {
             let contents = self.ready.iter().map(|stored| &*stored.content).chain(more);
             contents.map(|content| content.body.len()).sum::<usize>()
         };
-        self.number("x-max-length").is_some_and(|most| count as u64 > most)
+        let most = self.length_policy.map(|(most, _)| most).or(self.number("x-max-length"));
+        most.is_some_and(|most| count as u64 > most)
             || self.number("x-max-length-bytes").is_some_and(|most| bytes() as u64 > most)
     }
 
     pub(super) fn rejects_when_full(&self) -> bool {
-        self.text("x-overflow").is_some_and(|overflow| overflow.starts_with("reject-publish"))
+        match self.length_policy {
+            Some((_, overflow)) => overflow == Overflow::RejectPublish,
+            None => self.text("x-overflow").is_some_and(|it| it.starts_with("reject-publish")),
+        }
     }
 
     /// Whether it keeps a dead letter until a target has taken it.

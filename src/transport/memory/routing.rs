@@ -55,6 +55,7 @@ impl State {
                 check_valid(queue)?;
                 let made = MemoryQueue {
                     declared: queue.clone(),
+                    length_policy: None,
                     owner: queue.exclusive.then_some(connection),
                     first_sequence,
                     ready: Default::default(),

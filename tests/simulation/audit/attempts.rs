@@ -1,6 +1,6 @@
 //! An attempt is charged for work that ran and failed, for nothing else, and within the policy.
 
-use tower_rabbitmq::{HeaderValue, Verdict};
+use tower_rabbitmq::{HeaderValue, PublishErrorKind, Verdict};
 
 use super::{
     Breach, Findings, Promises,
@@ -24,6 +24,9 @@ pub(super) struct Failure {
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
     let first = delivery.message.envelope().attempt();
+    if delivery.call.is_some_and(|(_, attempt)| attempt < first) {
+        findings.blame(delivery, Breach::FailedWithoutCharge, "was run as an earlier attempt");
+    }
     let copied = delivery.forwards.iter().map(|forward| forward.message.envelope().attempt());
     if copied.clone().any(|attempt| attempt < first) {
         findings.blame(delivery, Breach::FailedWithoutCharge, "was copied with an earlier attempt");
@@ -65,7 +68,9 @@ pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises
             Ending::Failed { error, .. } => failures.push(own(error)),
             Ending::Outage { error } if !promises.outages_are_free => failures.push(own(error)),
             Ending::Panicked if is_alone => failures.push(own("panicked")),
-            Ending::Succeeded { .. } if delivery.has_fallen_back() => {
+            Ending::Succeeded { .. }
+                if delivery.fallback() == Some(PublishErrorKind::Unroutable) =>
+            {
                 failures.push(own("unroutable"))
             }
             Ending::Interrupted if is_alone => failures.extend(timeout()),
@@ -94,7 +99,7 @@ fn is_alone(work: &Work) -> bool {
 }
 
 fn has_used_its_free_timeouts(delivery: &Delivery, promises: &Promises) -> bool {
-    let (Some(timeout), Some(called)) = (promises.timeout, delivery.calls.first()) else {
+    let (Some(timeout), Some(called)) = (promises.timeout, delivery.called()) else {
         return false;
     };
     let remaining = FREE_TIMEOUTS.saturating_sub(earlier_timeouts(delivery));

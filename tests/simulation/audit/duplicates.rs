@@ -6,12 +6,13 @@ use tower_rabbitmq::Verdict;
 
 use super::{
     Breach, Findings, Promises,
-    history::{Delivery, End, Place, Reply, Work},
+    history::{Delivery, End, Forward, Place, Reply, Work},
 };
 use crate::probe::{Ending, Worker};
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    if delivery.calls.len() > 1 {
+    let may_run_in_place = delivery.forwards.last().is_some_and(Forward::is_a_refused_return);
+    if delivery.end == End::RanInPlace && !may_run_in_place {
         findings.blame(delivery, Breach::RepeatedRun, "was given to the stack twice");
     }
     check_runs_in_place(delivery, promises, findings);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tower_rabbitmq::{Verdict, memory::GiveUpCause};
+use tower_rabbitmq::Verdict;
 
 use super::{
     Breach, Findings, Promises,
@@ -21,7 +21,7 @@ pub(super) fn check_delivery(
     for forward in &delivery.forwards {
         // Whatever cannot be carried out may be handed back as a copy.
         let is_handed_back = forward.place == Place::Back && !is_plain_ack;
-        let is_a_fallback = forward.place == Place::DeadLetters && delivery.has_fallen_back();
+        let is_a_fallback = forward.place == Place::DeadLetters && delivery.fallback().is_some();
         if !is_handed_back && !is_a_fallback && Some(&forward.place) != asked.as_ref() {
             let what =
                 format_args!("was sent to {:?}, and its stack asked for {asked:?}", forward.place);
@@ -99,7 +99,9 @@ pub(super) fn check_messages(
 ) {
     let completed = deliveries.iter().filter(|it| it.runs().any(|run| is_complete(run, it)));
     let queued = history.copies.values().filter(|copy| {
-        copy.is_queued() && !matches!(Place::of_queue(&copy.queue, queue), Place::Elsewhere(_))
+        // Whether the broker had grounds to take it is checked apart.
+        (copy.is_queued() || copy.taken_by_the_broker().is_some())
+            && !matches!(Place::of_queue(&copy.queue, queue), Place::Elsewhere(_))
     });
     let accounted_for: BTreeSet<_> = completed
         .map(|it| it.id())
@@ -115,20 +117,6 @@ pub(super) fn check_messages(
                     findings.add(Breach::Lost, format_args!("message {id} is gone, undelivered"))
                 }
             }
-        }
-    }
-}
-
-/// The broker itself gives up only what has waited out its rung.
-pub(super) fn check_broker(history: &History, findings: &mut Findings) {
-    for (number, copy) in &history.copies {
-        let Some(cause) = copy.given_up else { continue };
-        let id = copy.message.envelope().id();
-        let what = format_args!("{} gave up message {id} (copy {number}): {cause:?}", copy.queue);
-        if copy.is_dropped {
-            findings.add(Breach::Lost, what);
-        } else if cause != GiveUpCause::Expired {
-            findings.add(Breach::UndeservedDeadLetter, what);
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{
 };
 
 /// The default of `BrokerBuilder::confirm_timeout`.
-const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Delivery {
     /// Whether a fault kept the consumer from carrying out the stack's answer.
@@ -48,7 +48,7 @@ impl Delivery {
     pub(crate) fn has_left_the_batch(&self, run: &Work, promises: &Promises) -> bool {
         let timed_out = promises
             .timeout
-            .zip(self.calls.first())
+            .zip(self.called())
             .is_some_and(|(timeout, called)| run.ended.at >= called.at + timeout.after);
         promises.batches && (timed_out || (promises.interrupts && self.drain < run.ended))
     }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use tower_rabbitmq::{
-    Destination, Message, Outcome, Verdict,
+    Destination, Message, Outcome, PublishErrorKind, Verdict,
     memory::{GiveUpCause, delivery_number},
 };
 
@@ -23,15 +23,21 @@ impl Moment {
 #[derive(Default)]
 pub(crate) struct History {
     pub(crate) copies: BTreeMap<u64, StoredCopy>,
-    pub(crate) deliveries: BTreeMap<u64, Delivery>,
+    /// In the order in which they began.
+    pub(crate) deliveries: Vec<Delivery>,
+    /// By number, the index of each delivery's last round.
+    pub(crate) last_rounds: BTreeMap<u64, usize>,
+    /// When a fault ended a channel or a subscription.
+    pub(crate) channel_faults: Vec<Duration>,
 }
 
 /// A message in one queue.
 pub(crate) struct StoredCopy {
     pub(crate) queue: String,
     pub(crate) message: Message,
+    pub(crate) stored: Moment,
     pub(crate) is_acked: bool,
-    pub(crate) given_up: Option<GiveUpCause>,
+    pub(crate) given_up: Option<(GiveUpCause, Moment)>,
     pub(crate) is_dropped: bool,
 }
 
@@ -39,8 +45,15 @@ impl StoredCopy {
     pub(crate) fn is_queued(&self) -> bool {
         !self.is_acked && self.given_up.is_none()
     }
+
+    /// Why and when the broker gave it up, unless that was only the end of its wait on a rung.
+    pub(crate) fn taken_by_the_broker(&self) -> Option<(GiveUpCause, Moment)> {
+        self.given_up.filter(|&(cause, _)| cause != GiveUpCause::Expired || self.is_dropped)
+    }
 }
 
+/// A delivery whose queue refuses its copy runs again in place. Each such round is one of these, and
+/// its message is the copy that was refused.
 pub(crate) struct Delivery {
     pub(crate) number: u64,
     pub(crate) copy: u64,
@@ -49,16 +62,22 @@ pub(crate) struct Delivery {
     pub(crate) message: Message,
     pub(crate) returns: u32,
     pub(crate) delivered: Moment,
-    pub(crate) calls: Vec<Moment>,
+    /// When the stack was called, and with which attempt.
+    pub(crate) call: Option<(Moment, u32)>,
     pub(crate) work: Vec<Work>,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) answered: Moment,
     /// The copies that the consumer published.
     pub(crate) forwards: Vec<Forward>,
     pub(crate) end: End,
+    /// When the consumer let go of it, or lost it.
     pub(crate) ended: Moment,
-    /// Whether its connection was cut, or its subscription cancelled, while it was held.
+    /// When the broker knew that, which is later if acks are slow.
+    pub(crate) released: Moment,
+    /// Whether a fault ended its channel, or its subscription, while it was held.
     pub(crate) lost_its_channel: bool,
+    /// Whether it is the one that outlasted the consumer timeout.
+    pub(crate) timed_out: bool,
     /// Whether its process had no connection that could publish at some time between the stack's
     /// answer and its end.
     pub(crate) could_not_publish: bool,
@@ -72,6 +91,8 @@ pub(crate) enum End {
     StillHeld,
     Acked,
     HandedBack,
+    /// The next round began.
+    RanInPlace,
 }
 
 pub(crate) struct Work {
@@ -83,13 +104,22 @@ pub(crate) struct Work {
 }
 
 pub(crate) struct Forward {
+    pub(crate) queue: String,
     pub(crate) place: Place,
     pub(crate) message: Message,
     pub(crate) sent: Moment,
     pub(crate) is_stored: bool,
-    pub(crate) is_unroutable: bool,
+    pub(crate) refusal: Option<PublishErrorKind>,
     pub(crate) reply: Reply,
     pub(crate) replied: Moment,
+}
+
+impl Forward {
+    /// Whether its own queue, or a rung, refused it in a way that lets the delivery run in place.
+    pub(crate) fn is_a_refused_return(&self) -> bool {
+        self.place == Place::Back
+            && matches!(self.refusal, Some(PublishErrorKind::Nacked | PublishErrorKind::TooLarge))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,6 +163,37 @@ impl Place {
 }
 
 impl Delivery {
+    pub(crate) fn new(
+        number: u64,
+        copy: u64,
+        queue: &str,
+        message: &Message,
+        returns: u32,
+        now: Moment,
+    ) -> Self {
+        Self {
+            number,
+            copy,
+            queue: queue.to_owned(),
+            message: message.clone(),
+            returns,
+            delivered: now,
+            call: None,
+            work: Vec::new(),
+            outcome: None,
+            answered: Moment::NEVER,
+            forwards: Vec::new(),
+            end: End::StillHeld,
+            ended: Moment::NEVER,
+            released: Moment::NEVER,
+            lost_its_channel: false,
+            timed_out: false,
+            could_not_publish: false,
+            drain: Moment::NEVER,
+            bound: Duration::MAX,
+        }
+    }
+
     pub(crate) fn id(&self) -> &str {
         self.message.envelope().id()
     }
@@ -161,10 +222,18 @@ impl Delivery {
         }
     }
 
-    /// Whether its ack turned into a failure, because what it published had no route.
-    pub(crate) fn has_fallen_back(&self) -> bool {
-        let publishes = self.outcome.as_ref().is_some_and(|it| !it.publishes().is_empty());
-        publishes && self.forwards.iter().any(|it| it.is_unroutable)
+    pub(crate) fn called(&self) -> Option<Moment> {
+        self.call.map(|(moment, _)| moment)
+    }
+
+    /// Why its ack turned into a failure, if what it published was refused for good.
+    pub(crate) fn fallback(&self) -> Option<PublishErrorKind> {
+        let hop =
+            Place::of_queue(self.outcome.as_ref()?.publishes().first()?.routing_key(), &self.queue);
+        let refusal = self.forwards.iter().rfind(|forward| forward.place == hop)?.refusal;
+        refusal.filter(|kind| {
+            matches!(kind, PublishErrorKind::Unroutable | PublishErrorKind::TooLarge)
+        })
     }
 
     pub(crate) fn stored_forwards(&self) -> impl Iterator<Item = &Forward> {
@@ -180,7 +249,8 @@ impl Delivery {
 impl History {
     /// The delivery that a copy was made from, before any rung passed it on.
     pub(crate) fn source_of(&self, copy: u64) -> Option<&Delivery> {
-        self.deliveries.get(&delivery_number(&self.copies[&copy].message)?)
+        let number = delivery_number(&self.copies[&copy].message)?;
+        Some(&self.deliveries[self.last_rounds[&number]])
     }
 
     /// The messages that were sent to `queue` from outside, in the order in which they arrived.

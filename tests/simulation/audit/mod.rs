@@ -7,24 +7,27 @@
 mod attempts;
 mod duplicates;
 mod ends;
-pub(crate) mod excuses;
-pub(crate) mod history;
-pub(crate) mod order;
+mod excuses;
+mod give_ups;
+mod history;
+mod order;
 mod process;
+mod progress;
 mod reader;
 mod set_aside;
-pub(crate) mod waits;
+mod waits;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use tower_rabbitmq::Message;
 
-use self::history::{Delivery, History};
+use self::history::Delivery;
 use crate::probe::Timeline;
 
 /// What a stack says that it does.
 #[derive(Clone, Debug)]
 pub(crate) struct Promises {
+    pub(crate) queue: QueueRules,
     /// How often a message whose handler fails is tried.
     pub(crate) max_attempts: u32,
     pub(crate) timeout: Option<Timeout>,
@@ -38,6 +41,20 @@ pub(crate) struct Promises {
     pub(crate) outages_are_free: bool,
     /// Work that is running when the drain begins is dropped.
     pub(crate) interrupts: bool,
+}
+
+/// The ways in which the queue itself gives messages up, each of which the guarantees list.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct QueueRules {
+    /// Its delivery limit is 0.
+    pub(crate) allows_no_return: bool,
+    /// It drops its oldest message when it is full.
+    pub(crate) drops_head: bool,
+    /// It is classic, and refuses messages when it is full, those from a classic rung too.
+    pub(crate) refuses_what_expires: bool,
+    /// It goes with its consumer's channel or connection.
+    pub(crate) is_temporary: bool,
+    pub(crate) is_auto_delete: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,13 +88,14 @@ pub(crate) enum Breach {
     LeftOpen,
     ConsumerFailed,
     Unfinished,
+    Stalled,
+    HiddenStall,
+    TimedOutWaiting,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Violation {
     pub(crate) breach: Breach,
-    /// The delivery that is at fault, if it is one.
-    pub(crate) delivery: Option<u64>,
     pub(crate) detail: String,
 }
 
@@ -87,36 +105,31 @@ impl fmt::Display for Violation {
     }
 }
 
-pub(crate) struct Audit {
-    pub(crate) history: History,
-    pub(crate) violations: Vec<Violation>,
-}
-
-impl Audit {
-    /// `promises` is by the queue that each stack consumes.
-    pub(crate) fn of(timeline: &Timeline, promises: BTreeMap<String, Promises>) -> Self {
-        let history = reader::read(timeline);
-        let mut findings = Findings::default();
-        for (queue, promises) in &promises {
-            let deliveries: Vec<_> =
-                history.deliveries.values().filter(|delivery| delivery.queue == *queue).collect();
-            for delivery in &deliveries {
-                ends::check_delivery(delivery, &deliveries, promises, &mut findings);
-                duplicates::check_delivery(delivery, promises, &mut findings);
-                attempts::check_delivery(delivery, promises, &mut findings);
-                set_aside::check_delivery(delivery, promises, &mut findings);
-                waits::check_not_late(delivery, &mut findings);
-                process::check_delivery(delivery, promises, &mut findings);
-            }
-            ends::check_messages(queue, &history, &deliveries, &mut findings);
-            duplicates::check_deduplication(&deliveries, promises, &mut findings);
-            waits::check_not_early(&history, &deliveries, promises, &mut findings);
-            order::check(queue, &history, &deliveries, promises, &mut findings);
+/// `promises` is by the queue that each stack consumes.
+pub(crate) fn audit(timeline: &Timeline, promises: &BTreeMap<String, Promises>) -> Vec<Violation> {
+    let history = reader::read(timeline);
+    let mut findings = Findings::default();
+    for (queue, promises) in promises {
+        let deliveries: Vec<_> =
+            history.deliveries.iter().filter(|it| it.queue == *queue).collect();
+        for delivery in &deliveries {
+            ends::check_delivery(delivery, &deliveries, promises, &mut findings);
+            duplicates::check_delivery(delivery, promises, &mut findings);
+            attempts::check_delivery(delivery, promises, &mut findings);
+            set_aside::check_delivery(delivery, promises, &mut findings);
+            waits::check_not_late(delivery, &mut findings);
+            process::check_delivery(delivery, promises, &mut findings);
+            progress::check_timeout(delivery, promises, &mut findings);
         }
-        ends::check_broker(&history, &mut findings);
-        process::check_timeline(timeline, &history, &mut findings);
-        Self { history, violations: findings.0 }
+        give_ups::check(queue, &history, promises, &mut findings);
+        ends::check_messages(queue, &history, &deliveries, &mut findings);
+        duplicates::check_deduplication(&deliveries, promises, &mut findings);
+        waits::check_not_early(&history, &deliveries, promises, &mut findings);
+        order::check(queue, &history, &deliveries, promises, &mut findings);
+        progress::check_health(queue, timeline, &deliveries, promises, &mut findings);
     }
+    process::check_timeline(timeline, &history, &mut findings);
+    findings.0
 }
 
 #[derive(Default)]
@@ -124,12 +137,12 @@ struct Findings(Vec<Violation>);
 
 impl Findings {
     fn add(&mut self, breach: Breach, detail: impl fmt::Display) {
-        self.0.push(Violation { breach, delivery: None, detail: detail.to_string() });
+        self.0.push(Violation { breach, detail: detail.to_string() });
     }
 
     /// `what` continues a sentence about the delivery.
     fn blame(&mut self, delivery: &Delivery, breach: Breach, what: impl fmt::Display) {
         let detail = format!("message {} (delivery {}) {what}", delivery.id(), delivery.number);
-        self.0.push(Violation { breach, delivery: Some(delivery.number), detail });
+        self.0.push(Violation { breach, detail });
     }
 }

@@ -11,8 +11,8 @@ use super::{
     history::{Delivery, History, Moment, Place},
 };
 
-/// After this many returns a message is moved to the back, so that no delivery limit can drop it.
-pub(crate) const MOVED_BACK_AFTER_RETURNS: u32 = 5;
+/// A message's fifth hand-back moves it to the back, so that no delivery limit can drop it.
+const MOVED_BACK_AFTER_RETURNS: u32 = 4;
 
 pub(super) fn check(
     queue: &str,
@@ -27,7 +27,12 @@ pub(super) fn check(
     for message in history.originals(queue) {
         let id = message.envelope().id();
         let own = || deliveries.iter().filter(|delivery| delivery.id() == id);
-        let done = own().filter_map(|it| gives_way(it)).min().unwrap_or(Moment::NEVER);
+        let copies = history
+            .copies
+            .values()
+            .filter(|copy| copy.queue == queue && copy.message.envelope().id() == id);
+        let taken = copies.filter_map(|copy| copy.taken_by_the_broker()).map(|(_, when)| when);
+        let done = own().filter_map(|it| gives_way(it)).chain(taken).min().unwrap_or(Moment::NEVER);
 
         let key = key_of(message);
         if let Some(&(earlier_done, earlier)) = latest.get(&key) {

@@ -15,8 +15,7 @@ const ALLOWED_OVERRUN: Duration = Duration::from_millis(2500);
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
     // A batch that has been gathered runs when the drain begins.
-    let may_run =
-        promises.batches && delivery.calls.first().is_some_and(|&call| call < delivery.drain);
+    let may_run = promises.batches && delivery.called().is_some_and(|call| call < delivery.drain);
     if !may_run && delivery.runs().any(|run| run.started > delivery.drain) {
         findings.blame(delivery, Breach::StartedInDrain, "started in the drain");
     }
@@ -47,18 +46,15 @@ pub(super) fn check_timeline(timeline: &Timeline, history: &History, findings: &
                         format_args!("it closed {:?} late", *at - latest_close),
                     );
                 }
+                latest_close = Duration::MAX;
                 if open_connections > 0 {
                     findings.add(Breach::LeftOpen, "a connection outlived its process");
                 }
             }
-            Event::RunEnded { is_finished: false } => {
-                match history.deliveries.values().next_back() {
-                    Some(last) => {
-                        findings.blame(last, Breach::Unfinished, "came last, with work left")
-                    }
-                    None => findings.add(Breach::Unfinished, "nothing was ever delivered"),
-                }
-            }
+            Event::RunEnded { is_finished: false } => match history.deliveries.last() {
+                Some(last) => findings.blame(last, Breach::Unfinished, "came last, with work left"),
+                None => findings.add(Breach::Unfinished, "nothing was ever delivered"),
+            },
             _ => {}
         }
     }

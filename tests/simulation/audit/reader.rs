@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use tower_rabbitmq::{
-    ConnectionRole, Message, PublishErrorKind,
+    ConnectionRole, Message,
     memory::{BrokerEvent, CloseCause, Origin, delivery_number},
 };
 
@@ -15,7 +15,7 @@ pub(super) fn read(timeline: &Timeline) -> History {
     for (step, (at, event)) in timeline.0.iter().enumerate() {
         reader.read(event, Moment { step, at: *at });
     }
-    for delivery in reader.history.deliveries.values_mut() {
+    for delivery in &mut reader.history.deliveries {
         let from = if delivery.outcome.is_some() { delivery.answered } else { delivery.delivered };
         let overlaps = |gap: &Range<Moment>| gap.start < delivery.ended && from < gap.end;
         delivery.could_not_publish = reader.publishing_gaps.iter().any(overlaps);
@@ -27,12 +27,13 @@ pub(super) fn read(timeline: &Timeline) -> History {
 struct Reader {
     history: History,
     published: BTreeMap<u64, Message>,
-    /// By publish, and by piece of work: its delivery, and its index there.
-    forwards: BTreeMap<u64, (u64, usize)>,
-    work: BTreeMap<usize, (u64, usize)>,
+    /// By publish, and by piece of work: the index of its delivery, and its own index there.
+    forwards: BTreeMap<u64, (usize, usize)>,
+    work: BTreeMap<usize, (usize, usize)>,
     /// The channel of each delivery that is held.
     held: BTreeMap<u64, u64>,
-    of_this_process: Vec<u64>,
+    /// The index of the running process's first delivery.
+    process_start: usize,
     drain: Option<(Moment, Duration)>,
     publishing_connection: Option<u64>,
     /// The times at which that connection was missing or blocked.
@@ -43,7 +44,7 @@ impl Reader {
     fn read(&mut self, event: &Event, now: Moment) {
         match *event {
             Event::Broker(ref event) => self.read_broker(event, now),
-            Event::Called { delivery } => self.delivery(delivery).calls.push(now),
+            Event::Called { delivery, attempt } => self.call(delivery, attempt, now),
             Event::Answered { delivery, ref outcome } => {
                 let delivery = self.delivery(delivery);
                 delivery.outcome = Some(outcome.clone());
@@ -54,24 +55,27 @@ impl Reader {
                 let index = all.len();
                 let ending = Ending::Interrupted;
                 all.push(Work { worker, attempt, started: now, ending, ended: Moment::NEVER });
-                self.work.insert(work, (delivery, index));
+                self.work.insert(work, (self.history.last_rounds[&delivery], index));
             }
             Event::WorkEnded { work, ref ending } => {
                 let (delivery, index) = self.work[&work];
-                let work = &mut self.delivery(delivery).work[index];
+                let work = &mut self.history.deliveries[delivery].work[index];
                 work.ending = ending.clone();
                 work.ended = now;
             }
             Event::DrainBegan { bound } => self.drain = Some((now, now.at + bound)),
             Event::ProcessEnded { .. } => {
                 let (drain, bound) = self.drain.take().unwrap_or((Moment::NEVER, Duration::MAX));
-                for number in std::mem::take(&mut self.of_this_process) {
-                    let delivery = self.delivery(number);
+                for delivery in &mut self.history.deliveries[self.process_start..] {
                     delivery.drain = drain;
                     delivery.bound = bound;
                 }
+                self.process_start = self.history.deliveries.len();
             }
-            Event::CallDropped { .. } | Event::RunEnded { .. } | Event::Note(_) => {}
+            Event::CallDropped { .. }
+            | Event::HealthChecked { .. }
+            | Event::RunEnded { .. }
+            | Event::Note(_) => {}
         }
     }
 
@@ -107,10 +111,12 @@ impl Reader {
             BrokerEvent::Refused { publish, ref error, .. } => {
                 self.reply(publish, Reply::Refused, now);
                 if let Some(forward) = self.forward(publish) {
-                    forward.is_unroutable = error.kind() == PublishErrorKind::Unroutable;
+                    forward.refusal = Some(error.kind());
                 }
             }
-            BrokerEvent::Stored { copy, ref queue, origin, .. } => self.store(copy, queue, origin),
+            BrokerEvent::Stored { copy, ref queue, origin, .. } => {
+                self.store(copy, queue, origin, now)
+            }
             BrokerEvent::Delivered { delivery, copy, channel, returns, .. } => {
                 self.held.insert(delivery, channel);
                 self.add_delivery(delivery, copy, returns, now);
@@ -121,21 +127,53 @@ impl Reader {
                 self.copy(copy).is_acked = true;
             }
             BrokerEvent::Requeued { delivery, .. } => self.end(delivery, End::HandedBack, now),
-            BrokerEvent::SubscriptionCancelled { channel, .. } => {
-                for delivery in self.held_by(channel) {
-                    self.delivery(delivery).lost_its_channel = true;
-                }
+            BrokerEvent::SettlementDelayed { delivery, .. } => self.delivery(delivery).ended = now,
+            BrokerEvent::TimedOut { delivery, .. } => {
+                self.delivery(delivery).timed_out = true;
+                self.end(delivery, End::HandedBack, now);
             }
-            BrokerEvent::ChannelClosed { channel, cause, .. } => {
-                for delivery in self.held_by(channel) {
-                    self.delivery(delivery).lost_its_channel |= cause == CloseCause::ConnectionCut;
-                    self.end(delivery, End::HandedBack, now);
-                }
+            BrokerEvent::SubscriptionCancelled { channel, .. } => self.lose(channel, now),
+            BrokerEvent::ChannelClosed { channel, cause, .. } => self.close(channel, cause, now),
+            BrokerEvent::GivenUp { copy, cause, .. } => {
+                self.copy(copy).given_up = Some((cause, now))
             }
-            BrokerEvent::GivenUp { copy, cause, .. } => self.copy(copy).given_up = Some(cause),
             BrokerEvent::Dropped { copy, .. } => self.copy(copy).is_dropped = true,
             _ => {}
         }
+    }
+
+    fn lose(&mut self, channel: u64, now: Moment) {
+        self.history.channel_faults.push(now.at);
+        for delivery in self.held_by(channel) {
+            self.delivery(delivery).lost_its_channel = true;
+        }
+    }
+
+    fn close(&mut self, channel: u64, cause: CloseCause, now: Moment) {
+        use CloseCause::{ConnectionCut, ConsumerTimeout, Killed};
+        if matches!(cause, ConnectionCut | ConsumerTimeout | Killed) {
+            self.lose(channel, now);
+        }
+        for (place, delivery) in self.held_by(channel).into_iter().enumerate() {
+            self.delivery(delivery).timed_out = cause == ConsumerTimeout && place == 0;
+            self.end(delivery, End::HandedBack, now);
+        }
+    }
+
+    fn call(&mut self, number: u64, attempt: u32, now: Moment) {
+        let last = self.delivery(number);
+        if last.call.is_some() || !last.forwards.is_empty() {
+            let message = last.forwards.last().map_or(&last.message, |forward| &forward.message);
+            let next = Delivery {
+                lost_its_channel: last.lost_its_channel,
+                ..Delivery::new(number, last.copy, &last.queue, message, last.returns, now)
+            };
+            last.end = End::RanInPlace;
+            last.ended = now;
+            last.released = now;
+            self.add_round(next);
+        }
+        self.delivery(number).call = Some((now, attempt));
     }
 
     fn add_forward(
@@ -154,15 +192,16 @@ impl Reader {
         };
         let index = delivery.forwards.len();
         delivery.forwards.push(Forward {
+            queue: key.to_owned(),
             place,
             message: message.clone(),
             sent: now,
             is_stored: false,
-            is_unroutable: false,
+            refusal: None,
             reply: Reply::Missing,
             replied: Moment::NEVER,
         });
-        self.forwards.insert(publish, (number, index));
+        self.forwards.insert(publish, (self.history.last_rounds[&number], index));
     }
 
     fn reply(&mut self, publish: u64, reply: Reply, now: Moment) {
@@ -172,7 +211,7 @@ impl Reader {
         }
     }
 
-    fn store(&mut self, copy: u64, queue: &str, origin: Origin) {
+    fn store(&mut self, copy: u64, queue: &str, origin: Origin, now: Moment) {
         let message = match origin {
             Origin::Publish(publish) => {
                 if let Some(forward) = self.forward(publish) {
@@ -184,41 +223,34 @@ impl Reader {
             unknown => panic!("the audit does not know the origin {unknown:?}"),
         };
         let queue = queue.to_owned();
-        let stored =
-            StoredCopy { queue, message, is_acked: false, given_up: None, is_dropped: false };
+        let stored = StoredCopy {
+            queue,
+            message,
+            stored: now,
+            is_acked: false,
+            given_up: None,
+            is_dropped: false,
+        };
         self.history.copies.insert(copy, stored);
     }
 
     fn add_delivery(&mut self, number: u64, copy: u64, returns: u32, now: Moment) {
         let stored = self.copy(copy);
-        let delivery = Delivery {
-            number,
-            copy,
-            queue: stored.queue.clone(),
-            message: stored.message.clone(),
-            returns,
-            delivered: now,
-            calls: Vec::new(),
-            work: Vec::new(),
-            outcome: None,
-            answered: Moment::NEVER,
-            forwards: Vec::new(),
-            end: End::StillHeld,
-            ended: Moment::NEVER,
-            lost_its_channel: false,
-            could_not_publish: false,
-            drain: Moment::NEVER,
-            bound: Duration::MAX,
-        };
-        self.history.deliveries.insert(number, delivery);
-        self.of_this_process.push(number);
+        let delivery = Delivery::new(number, copy, &stored.queue, &stored.message, returns, now);
+        self.add_round(delivery);
+    }
+
+    fn add_round(&mut self, delivery: Delivery) {
+        self.history.last_rounds.insert(delivery.number, self.history.deliveries.len());
+        self.history.deliveries.push(delivery);
     }
 
     fn end(&mut self, number: u64, end: End, now: Moment) {
         self.held.remove(&number);
         let delivery = self.delivery(number);
         delivery.end = end;
-        delivery.ended = now;
+        delivery.ended = delivery.ended.min(now);
+        delivery.released = now;
     }
 
     fn begin_publishing_gap(&mut self, now: Moment) {
@@ -239,7 +271,7 @@ impl Reader {
     }
 
     fn delivery(&mut self, number: u64) -> &mut Delivery {
-        self.history.deliveries.get_mut(&number).expect("it was delivered earlier")
+        &mut self.history.deliveries[self.history.last_rounds[&number]]
     }
 
     fn copy(&mut self, number: u64) -> &mut StoredCopy {
@@ -248,6 +280,6 @@ impl Reader {
 
     fn forward(&mut self, publish: u64) -> Option<&mut Forward> {
         let &(delivery, index) = self.forwards.get(&publish)?;
-        Some(&mut self.delivery(delivery).forwards[index])
+        Some(&mut self.history.deliveries[delivery].forwards[index])
     }
 }

@@ -1,5 +1,7 @@
 //! Each dead letter and each parked message was deserved, and says why.
 
+use tower_rabbitmq::PublishErrorKind;
+
 use super::{
     Breach, Findings, Promises,
     attempts::failures_at,
@@ -48,7 +50,9 @@ fn grounds_to_dead_letter(
     let exhaustions = failures
         .filter(|failure| attempt >= failure.max_attempts)
         .map(|it| vec![format!("exhausted {} attempt", it.max_attempts), it.error.to_owned()]);
-    rejections.chain(exhaustions).collect()
+    let is_too_large = delivery.fallback() == Some(PublishErrorKind::TooLarge);
+    let unpublishable = is_too_large.then(|| vec!["too large".to_owned()]);
+    rejections.chain(exhaustions).chain(unpublishable).collect()
 }
 
 fn grounds_to_park(delivery: &Delivery) -> Vec<Vec<String>> {

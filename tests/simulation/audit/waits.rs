@@ -11,7 +11,7 @@ use super::{
 use crate::probe::Ending;
 
 /// The drain cuts a shorter wait short.
-pub(crate) const LONG_WAIT: Duration = Duration::from_secs(30);
+const LONG_WAIT: Duration = Duration::from_secs(30);
 /// In the drain, acks gather for 20 ms.
 const PROMPT: Duration = Duration::from_millis(50);
 
@@ -54,7 +54,7 @@ pub(super) fn check_not_early(
     }
 }
 
-pub(crate) fn wait_asked_by(run: &Work) -> Option<Duration> {
+fn wait_asked_by(run: &Work) -> Option<Duration> {
     match run.ending {
         Ending::Failed { wait, .. } | Ending::Deferred { wait } => wait,
         _ => None,
@@ -65,7 +65,8 @@ pub(crate) fn wait_asked_by(run: &Work) -> Option<Duration> {
 fn may_lose_its_wait(delivery: &Delivery, promises: &Promises) -> bool {
     let Some(wait) = delivery.runs().next_back().and_then(wait_asked_by) else { return false };
     let is_kept_in_the_drain = wait >= LONG_WAIT && promises.order_by.is_none();
-    delivery.is_touched_by_a_fault() || (delivery.drain < delivery.ended && !is_kept_in_the_drain)
+    let is_lost = delivery.is_touched_by_a_fault() && delivery.end != End::RanInPlace;
+    is_lost || (delivery.drain < delivery.ended && !is_kept_in_the_drain)
 }
 
 /// What needs no wait is done at once, whatever is wrong with other messages and other queues.
