@@ -31,6 +31,7 @@
 pub mod outbox;
 
 mod schema;
+mod sql;
 mod store;
 mod transaction;
 

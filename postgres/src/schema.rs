@@ -1,9 +1,11 @@
-use std::time::Duration;
-
 use sqlx::{
     PgPool, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
 };
+
+use crate::sql::{INSUFFICIENT_PRIVILEGE, has_code};
+
+const APPLIED: &str = "SELECT version, checksum FROM tower_rabbitmq_migrations WHERE success";
 
 /// A released file never changes: its checksum is in users' databases.
 const MIGRATIONS: [(&str, &str); 3] = [
@@ -16,7 +18,9 @@ const MIGRATIONS: [(&str, &str); 3] = [
 /// once, and an older release may call it after a newer one.
 ///
 /// It keeps its versions in `tower_rabbitmq_migrations`, apart from your own. Each step is a
-/// transaction, so dropping the future leaves none half done.
+/// transaction, so dropping the future leaves none half done. If the tables are up to date, the role
+/// needs no right to create any, only to read that one. It opens one connection of its own, with
+/// the settings of `pool`.
 ///
 /// # Errors
 /// The database's.
@@ -26,10 +30,28 @@ pub async fn migrate(pool: &PgPool) -> Result<(), MigrateError> {
     });
     let mut migrator = Migrator::with_migrations(steps.collect());
     migrator.set_ignore_missing(true).dangerous_set_table_name("tower_rabbitmq_migrations");
-    migrator.run(pool).await
+
+    // A run that fails or is dropped keeps its advisory lock for as long as its connection lives,
+    // so that connection must not go back to the caller's pool.
+    let options = pool.options().clone().min_connections(0).max_connections(1);
+    let own_pool = options.connect_lazy_with((*pool.connect_options()).clone());
+    let result = match migrator.run(&own_pool).await {
+        // A run begins with `CREATE TABLE IF NOT EXISTS`, which needs the right in any case.
+        Err(MigrateError::Execute(error))
+            if has_code(&error, INSUFFICIENT_PRIVILEGE)
+                && is_up_to_date(&migrator, &own_pool).await =>
+        {
+            Ok(())
+        }
+        result => result,
+    };
+    own_pool.close().await;
+    result
 }
 
-/// For `make_interval(secs => …)`. A century stands in for anything longer, which would overflow.
-pub(crate) fn seconds(duration: Duration) -> f64 {
-    duration.as_secs_f64().min(100.0 * 365.0 * 86_400.0)
+async fn is_up_to_date(migrator: &Migrator, pool: &PgPool) -> bool {
+    let applied = sqlx::query_as::<_, (i64, Vec<u8>)>(APPLIED).fetch_all(pool).await;
+    applied.is_ok_and(|applied| {
+        migrator.iter().all(|step| applied.contains(&(step.version, step.checksum.to_vec())))
+    })
 }

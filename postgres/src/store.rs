@@ -1,23 +1,26 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use sqlx::PgPool;
+use sqlx::{FromRow, PgPool};
 use tokio::time::Instant;
 use tower_rabbitmq::{
     BoxError, Message,
     dedup::{Claim, DedupStore, Unpublished},
 };
 
-use crate::{Transaction, schema::seconds};
+use crate::{
+    Transaction,
+    sql::{PRUNE_EVERY, run_alone, seconds},
+};
 
-const PRUNE_EVERY: Duration = Duration::from_secs(60);
-
+/// A handled key does not expire while it has publishes that were never confirmed.
 const CLAIM: &str = "
     WITH granted AS (
         INSERT INTO tower_rabbitmq_dedup AS record (queue, key_hash, claim, expires_at)
         VALUES ($1, sha256($2), gen_random_uuid(), clock_timestamp() + make_interval(secs => $3))
         ON CONFLICT (queue, key_hash) DO UPDATE SET claim = excluded.claim, expires_at = excluded.expires_at
         WHERE record.expires_at <= clock_timestamp()
+            AND (record.claim IS NOT NULL OR record.unpublished IS NULL)
         RETURNING claim
     )
     SELECT (SELECT claim::text FROM granted), handled.queue IS NOT NULL, handled.unpublished
@@ -38,7 +41,8 @@ const RELEASE: &str = "DELETE FROM tower_rabbitmq_dedup WHERE queue = $1 AND key
 /// A lapsed claim stays a day, since its handler may yet finish.
 const PRUNE: &str = "
     DELETE FROM tower_rabbitmq_dedup
-    WHERE expires_at < now() AND (claim IS NULL OR expires_at < now() - interval '1 day')";
+    WHERE expires_at < now() AND unpublished IS NULL
+        AND (claim IS NULL OR expires_at < now() - interval '1 day')";
 
 /// A [`DedupStore`] that all replicas share. Leases run on the database's clock.
 ///
@@ -71,7 +75,8 @@ impl PgStore {
         Self { pool, retention: Duration::from_secs(24 * 3600), pruned_at: Arc::default() }
     }
 
-    /// How long a handled key is kept. A duplicate that comes later runs again.
+    /// How long a handled key is kept. A duplicate that comes later runs again. A key is kept
+    /// longer if the broker has not yet confirmed its publishes.
     #[must_use]
     pub fn retention(mut self, retention: Duration) -> Self {
         self.retention = retention;
@@ -83,16 +88,18 @@ impl PgStore {
         PgClaim { queue, key, claim, transaction, unpublished }: &PgClaim,
     ) -> Result<(), BoxError> {
         let unpublished = unpublished.as_ref().map(serde_json::to_string).transpose()?;
-        let record = sqlx::query(RECORD)
-            .bind(queue)
-            .bind(key)
-            .bind(claim)
-            .bind(seconds(self.retention))
-            .bind(unpublished);
-        let Some(mut transaction) = transaction.end().await else {
-            return Ok(record.execute(&self.pool).await.map(drop)?);
+        let record = || {
+            sqlx::query(RECORD)
+                .bind(queue)
+                .bind(key)
+                .bind(claim)
+                .bind(seconds(self.retention))
+                .bind(&unpublished)
         };
-        if record.execute(&mut *transaction).await?.rows_affected() == 0 {
+        let Some(mut transaction) = transaction.end().await else {
+            return Ok(run_alone(&self.pool, record).await.map(drop)?);
+        };
+        if record().execute(&mut *transaction).await?.rows_affected() == 0 {
             return Err(
                 "the claim lapsed and passed to another, so the transaction was rolled back".into(),
             );
@@ -106,7 +113,7 @@ impl PgStore {
             *pruned_at = Some(Instant::now());
             let pool = self.pool.clone();
             tokio::spawn(async move {
-                if let Err(error) = sqlx::query(PRUNE).execute(&pool).await {
+                if let Err(error) = run_alone(&pool, || sqlx::query(PRUNE)).await {
                     tracing::warn!(
                         error = error.to_string(),
                         "old deduplication keys were not pruned"
@@ -128,8 +135,9 @@ impl DedupStore for PgStore {
     ) -> Result<Claim<PgClaim>, BoxError> {
         self.prune_if_due();
         let (queue, key) = (message.source().queue().to_owned(), key.as_bytes().to_vec());
-        let query = sqlx::query_as(CLAIM).bind(&queue).bind(&key).bind(seconds(lease));
-        let found: (Option<String>, bool, Option<String>) = query.fetch_one(&self.pool).await?;
+        let query = || sqlx::query(CLAIM).bind(&queue).bind(&key).bind(seconds(lease));
+        let row = run_alone(&self.pool, query).await?.ok_or(sqlx::Error::RowNotFound)?;
+        let found = <(Option<String>, bool, Option<String>)>::from_row(&row)?;
         Ok(match found {
             (Some(claim), ..) => {
                 let transaction = Transaction::new(self.pool.clone());
@@ -157,7 +165,7 @@ impl DedupStore for PgStore {
     ) -> Result<(), BoxError> {
         // Dropping it rolls it back, and frees its connection for the next statement.
         drop(transaction.end().await);
-        sqlx::query(RELEASE).bind(queue).bind(key).bind(claim).execute(&self.pool).await?;
+        run_alone(&self.pool, || sqlx::query(RELEASE).bind(&queue).bind(&key).bind(&claim)).await?;
         Ok(())
     }
 
@@ -168,7 +176,7 @@ impl DedupStore for PgStore {
 
     async fn forget(&self, key: &str, message: &Message) -> Result<(), BoxError> {
         let queue = message.source().queue();
-        sqlx::query(FORGET).bind(queue).bind(key.as_bytes()).execute(&self.pool).await?;
+        run_alone(&self.pool, || sqlx::query(FORGET).bind(queue).bind(key.as_bytes())).await?;
         Ok(())
     }
 }

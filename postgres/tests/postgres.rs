@@ -3,6 +3,9 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[path = "postgres/faults.rs"]
+mod faults;
+
 use std::collections::BTreeSet;
 
 use serde_json::json;

@@ -2,14 +2,14 @@ use std::{fmt, time::Duration};
 
 use sqlx::PgPool;
 use tokio::time::{Instant, timeout};
-use tower_rabbitmq::{Broker, Outgoing, PublishErrorKind};
+use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind};
 
 use super::metrics::Metrics;
-use crate::schema::seconds;
+use crate::sql::{
+    PRUNE_EVERY, UNDEFINED_TABLE, begin_read_committed, has_code, run_alone, seconds,
+};
 
 const BATCH: usize = 100;
-const PRUNE_EVERY: Duration = Duration::from_secs(60);
-const UNDEFINED_TABLE: &str = "42P01";
 
 /// The locks keep other relays off these rows, and go with the connection if this one dies.
 const TAKE: &str = "
@@ -22,11 +22,19 @@ const TAKE: &str = "
 const PUBLISHED: &str =
     "UPDATE tower_rabbitmq_outbox SET published_at = clock_timestamp() WHERE id = ANY($1)";
 
-/// The jitter parts a row that closes the channel from the neighbours that failed with it.
 const FAILED: &str = "
     UPDATE tower_rabbitmq_outbox
     SET attempts = attempts + 1, last_error = left($2, 1000),
         next_attempt_at = clock_timestamp() + make_interval(secs => 2 ^ attempts * (1 + random()))
+    WHERE id = $1";
+
+/// With no attempt to count, the row's age sets the wait. The jitter parts a row that closes the
+/// channel from the neighbours that went unconfirmed with it.
+const POSTPONED: &str = "
+    UPDATE tower_rabbitmq_outbox
+    SET last_error = left($2, 1000),
+        next_attempt_at = clock_timestamp()
+            + least(greatest(now() - created_at, '1 second'), '30 seconds') * (1 + random())
     WHERE id = $1";
 
 const PRUNE: &str =
@@ -39,7 +47,9 @@ type Row = (i64, String, String, String, Vec<u8>, f64);
 ///
 /// A row that fails waits, from a second to some minutes, while later rows go ahead. After ten
 /// failures it is kept with its `last_error` and no longer offered; set its `attempts` to 0 to
-/// offer it again. An outage of the broker costs no attempts. Order is not kept across replicas.
+/// offer it again. A publish that was not sent, or went unconfirmed, costs no attempt, so
+/// neither does an outage of the broker. Such a row waits a minute at most. Order is not kept
+/// across replicas.
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay {
     pool: PgPool,
@@ -103,7 +113,7 @@ impl Relay {
     async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
         let mut transaction = tokio::select! {
             biased;
-            transaction = self.pool.begin() => transaction?,
+            transaction = begin_read_committed(&self.pool) => transaction?,
             () = self.broker.shutdown().draining() => return Ok(0),
         };
         let rows: Vec<Row> =
@@ -116,7 +126,9 @@ impl Relay {
                     messages.push(Outgoing::raw(&exchange, &routing_key, properties, body));
                     offered.push((id, (exchange, routing_key), lag));
                 }
-                Err(error) => failed.push((id, format!("the properties cannot be read: {error}"))),
+                Err(error) => {
+                    failed.push((FAILED, id, format!("the properties cannot be read: {error}")))
+                }
             }
         }
 
@@ -125,19 +137,25 @@ impl Relay {
             offered.into_iter().zip(self.broker.publisher().send_all(messages).await)
         {
             self.metrics.count(route, result.is_ok(), lag);
-            match result {
-                Ok(()) => published.push(id),
-                Err(error) if error.kind() == PublishErrorKind::NotSent => {}
-                Err(error) => failed.push((id, error.to_string())),
-            }
+            let Err(error) = result else {
+                published.push(id);
+                continue;
+            };
+            let statement = match error.kind() {
+                // No later row could go either, so this one keeps its place.
+                PublishErrorKind::NotSent if self.broker.blocked() != Blocked::No => continue,
+                PublishErrorKind::NotSent | PublishErrorKind::Unknown => POSTPONED,
+                _ => FAILED,
+            };
+            failed.push((statement, id, error.to_string()));
         }
 
         if !published.is_empty() {
             sqlx::query(PUBLISHED).bind(&published).execute(&mut *transaction).await?;
         }
-        for (id, error) in &failed {
+        for &(statement, id, ref error) in &failed {
             tracing::warn!(id, error, "outbox.publish_failed");
-            sqlx::query(FAILED)
+            sqlx::query(statement)
                 .bind(id)
                 .bind(error.replace('\0', " "))
                 .execute(&mut *transaction)
@@ -147,15 +165,14 @@ impl Relay {
 
         if self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY) {
             self.pruned_at = Some(Instant::now());
-            sqlx::query(PRUNE).bind(seconds(self.retention)).execute(&self.pool).await?;
+            run_alone(&self.pool, || sqlx::query(PRUNE).bind(seconds(self.retention))).await?;
         }
         Ok(published.len() + failed.len())
     }
 }
 
 fn is_permanent(error: &sqlx::Error) -> bool {
-    let code = error.as_database_error().and_then(|error| error.code());
-    matches!(error, sqlx::Error::PoolClosed) || code.as_deref() == Some(UNDEFINED_TABLE)
+    matches!(error, sqlx::Error::PoolClosed) || has_code(error, UNDEFINED_TABLE)
 }
 
 impl fmt::Debug for Relay {

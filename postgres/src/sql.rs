@@ -1,0 +1,48 @@
+//! What the store and the outbox share in speaking to the database.
+
+use std::time::Duration;
+
+use sqlx::{
+    PgPool, Postgres, Transaction,
+    postgres::{PgArguments, PgRow},
+    query::Query,
+};
+
+/// How often old keys and published rows are deleted.
+pub(crate) const PRUNE_EVERY: Duration = Duration::from_secs(60);
+
+pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
+pub(crate) const UNDEFINED_TABLE: &str = "42P01";
+const SERIALIZATION_FAILURE: &str = "40001";
+
+pub(crate) fn has_code(error: &sqlx::Error, code: &str) -> bool {
+    error.as_database_error().and_then(|error| error.code()).as_deref() == Some(code)
+}
+
+/// Our statements expect to meet rows that another replica has just changed. At a stricter level,
+/// which a database or a role may have as its default, that is an error.
+pub(crate) async fn begin_read_committed(
+    pool: &PgPool,
+) -> Result<Transaction<'static, Postgres>, sqlx::Error> {
+    pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await
+}
+
+/// Runs one statement by itself. Only if it loses a race does it pay for choosing the level.
+pub(crate) async fn run_alone(
+    pool: &PgPool,
+    statement: impl Fn() -> Query<'static, Postgres, PgArguments>,
+) -> Result<Option<PgRow>, sqlx::Error> {
+    match statement().fetch_optional(pool).await {
+        Err(error) if has_code(&error, SERIALIZATION_FAILURE) => {
+            let mut transaction = begin_read_committed(pool).await?;
+            let row = statement().fetch_optional(&mut *transaction).await?;
+            transaction.commit().await.map(|()| row)
+        }
+        result => result,
+    }
+}
+
+/// For `make_interval(secs => …)`. A century stands in for anything longer, which would overflow.
+pub(crate) fn seconds(duration: Duration) -> f64 {
+    duration.as_secs_f64().min(100.0 * 365.0 * 86_400.0)
+}
