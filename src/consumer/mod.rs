@@ -136,7 +136,8 @@ impl Consumer {
         self
     }
 
-    /// A bound for this consumer's drain that is shorter than the shutdown's.
+    /// A bound for this consumer's drain that is shorter than the shutdown's. It counts from the
+    /// start of the drain, and so leaves out any lead time.
     pub fn drain_bound(mut self, bound: Duration) -> Self {
         self.options.drain_bound = Some(bound);
         self

@@ -66,12 +66,11 @@ impl ShutdownBuilder {
         holds.close();
         Shutdown(Arc::new(Inner {
             stages: Default::default(),
-            triggered_at: Default::default(),
+            has_timetable: Default::default(),
             bound: self.bound,
             lead_time: self.lead_time,
             holds,
             clock,
-            parent: None,
         }))
     }
 }

@@ -5,7 +5,10 @@ mod signal;
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -55,12 +58,11 @@ pub struct Shutdown(Arc<Inner>);
 
 struct Inner {
     stages: [CancellationToken; 6],
-    triggered_at: OnceLock<Instant>,
+    has_timetable: AtomicBool,
     bound: Option<Duration>,
     lead_time: Duration,
     holds: TaskTracker,
     clock: Option<Handle>,
-    parent: Option<Shutdown>,
 }
 
 impl Shutdown {
@@ -84,12 +86,9 @@ impl Shutdown {
 
     /// Begins the shutdown and fixes its deadline. Later calls do nothing.
     pub fn trigger(&self) {
-        if self.0.triggered_at.set(Instant::now()).is_err() {
+        if self.0.has_timetable.swap(true, Ordering::Relaxed) {
             return;
         }
-        let inherited = self.0.parent.as_ref().and_then(|parent| parent.0.triggered_at.get());
-        let start = inherited.copied().unwrap_or_else(Instant::now);
-
         let lead_time = self.0.lead_time.min(self.0.bound.unwrap_or(Duration::MAX));
         let mut timetable = vec![(Stage::Triggered, Duration::ZERO), (Stage::Draining, lead_time)];
         if let Some(bound) = self.0.bound {
@@ -99,7 +98,7 @@ impl Shutdown {
             timetable
                 .push((Stage::Closed, bound.saturating_add(GRACE + LAST_FORWARDS + CHANNEL_CLOSE)));
         }
-        self.follow(start, timetable);
+        self.follow(Instant::now(), timetable);
     }
 
     fn follow(&self, start: Instant, timetable: Vec<(Stage, Duration)>) {
@@ -166,15 +165,15 @@ impl Shutdown {
     }
 
     /// A token that follows this one, and can also be triggered alone or have a shorter bound.
+    /// It has no lead time, so that bound counts from its own trigger.
     pub(crate) fn child(&self, bound: Option<Duration>) -> Self {
         Self(Arc::new(Inner {
             stages: self.0.stages.each_ref().map(CancellationToken::child_token),
-            triggered_at: OnceLock::new(),
+            has_timetable: AtomicBool::new(false),
             bound: bound.or(self.0.bound),
             lead_time: Duration::ZERO,
             holds: self.0.holds.clone(),
             clock: self.0.clock.clone(),
-            parent: Some(self.clone()),
         }))
     }
 
