@@ -12,12 +12,17 @@ use tower_rabbitmq_layers::driver::{Stage, reached};
 
 use super::{
     Worker,
-    state::{intake::Step, line::Selection},
+    session::Session,
+    state::{
+        intake::{Intake, Step},
+        line::Selection,
+    },
     timer::Timer,
 };
-use crate::wire::QueueReport;
+use crate::{transport::LastAcks, wire::QueueReport};
 
-/// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go.
+/// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go:
+/// for this long, or longer if the channel asks.
 const ACK_GATHERING: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
@@ -28,11 +33,36 @@ struct Gathering {
 
 impl Gathering {
     /// The first poll starts a gathering, and so does the first after it is over.
-    fn poll_is_over(&mut self, cx: &mut task::Context<'_>) -> bool {
-        let until = self.until.unwrap_or_else(|| Instant::now() + ACK_GATHERING);
+    fn poll_is_over(&mut self, session: &Session, cx: &mut task::Context<'_>) -> bool {
+        let length = || session.channel.gathering_time().max(ACK_GATHERING);
+        let until = self.until.unwrap_or_else(|| Instant::now() + length());
         let is_over = self.timer.poll_at(until, cx);
         self.until = (!is_over).then_some(until);
         is_over
+    }
+}
+
+#[derive(Default)]
+struct Drain {
+    gathering: Gathering,
+    /// Whether the broker may have taken back a delivery whose handler was running.
+    may_repeat: bool,
+}
+
+impl Drain {
+    /// A channel whose subscription the broker has ended still takes acks, so its session goes on.
+    fn poll_session(
+        &mut self,
+        session: &mut Session,
+        intake: &mut Intake,
+        cx: &mut task::Context<'_>,
+    ) {
+        session.poll(intake, cx);
+        while session.channel.is_open() && session.lost.take().is_some() {
+            self.may_repeat = true;
+            intake.cancelled();
+            session.poll(intake, cx);
+        }
     }
 }
 
@@ -40,8 +70,11 @@ impl Worker {
     pub(super) async fn drain(mut self) -> QueueReport {
         let start = Instant::now();
         let context = self.context.clone();
-        // This consumer's own bound, if it has one, starts to count from the shared trigger.
+        // This consumer's own bound, if it has one, starts to count here.
         context.source().shutdown().trigger();
+
+        let may_repeat = self.session.is_none() && self.handlers.running() > 0;
+        let mut drain = Drain { may_repeat, ..Drain::default() };
 
         // 1. Take no more.
         if let Some(session) = &mut self.session {
@@ -53,19 +86,20 @@ impl Worker {
 
         // 2. Hand back what never started; let handlers finish, and carry out their outcomes.
         //    At the bound they are told to stop, and have the grace to answer.
-        self.finish_before(Stage::GraceOver).await;
+        self.finish_before(Stage::GraceOver, &mut drain).await;
 
         // 3. Abort the rest. Their deliveries stay unsettled.
         let stranded = self.handlers.abandon();
 
         // 4. What was decided in time is still filed.
-        let in_time = self.finish_before(Stage::Closing).await;
+        let in_time = self.finish_before(Stage::Closing, &mut drain).await;
 
         // 5. Send the last acks and close the channel, which hands back all that is unsettled.
         let mut requeued = 0;
+        let mut in_doubt = drain.may_repeat;
         if let Some(session) = self.session {
             requeued = session.requeued + session.unsettled().saturating_sub(stranded);
-            session.close().await;
+            in_doubt |= session.close().await == LastAcks::InDoubt;
         }
 
         context.metrics.drained(start.elapsed(), stranded);
@@ -74,40 +108,48 @@ impl Worker {
             finished: in_time && stranded == 0,
             requeued,
             stranded,
+            in_doubt,
         };
-        tracing::info!(queue = report.queue, report.finished, requeued, stranded, "drained");
+        tracing::info!(
+            queue = report.queue,
+            report.finished,
+            requeued,
+            stranded,
+            in_doubt,
+            "drained"
+        );
         report
     }
 
-    async fn finish_before(&mut self, deadline: Stage) -> bool {
+    async fn finish_before(&mut self, deadline: Stage, drain: &mut Drain) -> bool {
         let deadline = reached(self.context.source().shutdown(), deadline);
-        let mut gathering = Gathering::default();
         tokio::select! {
             biased;
-            () = poll_fn(|cx| self.poll_finish(&mut gathering, cx)) => true,
+            () = poll_fn(|cx| self.poll_finish(drain, cx)) => true,
             () = deadline => false,
         }
     }
 
-    fn poll_finish(&mut self, gathering: &mut Gathering, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll_finish(&mut self, drain: &mut Drain, cx: &mut task::Context<'_>) -> Poll<()> {
+        let mut session = self.session.as_mut().filter(|session| session.channel.is_open());
         while let Some(finished) = self.handlers.poll_finished(cx) {
-            if let Some(session) = self.session.as_mut().filter(|session| session.lost.is_none()) {
+            if let Some(session) = &mut session {
                 session.conclude(finished);
             }
         }
         let mut is_done = self.handlers.running() == 0;
-        if let Some(session) = self.session.as_mut().filter(|session| session.lost.is_none()) {
-            session.poll(&mut self.intake, cx);
+        if let Some(session) = session {
+            drain.poll_session(session, &mut self.intake, cx);
             // Until the cancel is answered, what went back could come straight here again.
             while !self.intake.is_cancelling() && session.waiting() > 0 {
                 session.hand_back(Selection::Everyone);
-                session.flush();
-                session.poll(&mut self.intake, cx);
+                session.flush_together();
+                drain.poll_session(session, &mut self.intake, cx);
             }
-            if session.unflushed() > 0 && gathering.poll_is_over(cx) {
-                session.flush();
+            if session.unflushed() > 0 && drain.gathering.poll_is_over(session, cx) {
+                session.flush_together();
             }
-            is_done &= session.lost.is_some()
+            is_done &= !session.channel.is_open()
                 || (session.forwarding() == 0 && !self.intake.is_cancelling());
         }
         if is_done { Poll::Ready(()) } else { Poll::Pending }

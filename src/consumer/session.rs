@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     telemetry::{Disposition, process_span},
-    transport::{Acknowledgement, Channel, ChannelEvent, RawDelivery},
+    transport::{Acknowledgement, Channel, ChannelEvent, LastAcks, RawDelivery},
     wire::Error,
 };
 
@@ -89,7 +89,7 @@ pub(super) struct Session {
     deliveries: Deliveries,
     line: Line,
     forwards: FuturesUnordered<BoxFuture<'static, (u64, Forwarded)>>,
-    channel: Box<dyn Channel>,
+    pub(super) channel: Box<dyn Channel>,
     last_tag: u64,
     /// The first tag of the latest subscription.
     window_start: u64,
@@ -334,6 +334,13 @@ impl Session {
         self.deliveries.0.flush(|frame| self.channel.settle(frame));
     }
 
+    /// As [`flush`](Self::flush), for when a close may soon follow.
+    pub(super) fn flush_together(&mut self) {
+        let mut frames = Vec::new();
+        self.deliveries.0.flush(|frame| frames.push(frame));
+        self.channel.settle_together(&frames);
+    }
+
     fn poll_written(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
         self.flush();
         self.channel.poll_flushed(cx)
@@ -356,8 +363,8 @@ impl Session {
     }
 
     /// Sends what has finished and closes the channel, which hands back the rest.
-    pub(super) fn close(mut self) -> BoxFuture<'static, ()> {
-        self.flush();
+    pub(super) fn close(mut self) -> BoxFuture<'static, LastAcks> {
+        self.flush_together();
         drop(self.deliveries);
         self.channel.close()
     }

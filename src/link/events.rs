@@ -32,7 +32,8 @@ pub enum Event {
     /// A connection is back, with the declared topology.
     #[non_exhaustive]
     Reconnected { role: ConnectionRole },
-    /// The broker refused a reconnect for good. Consumers and publishes now fail with the cause.
+    /// The broker refused a reconnect. Consumers and publishes fail with the cause, until a later
+    /// attempt is [accepted](Self::Reconnected).
     #[non_exhaustive]
     Refused { role: ConnectionRole, cause: Error },
     /// The broker blocked publishing.

@@ -22,7 +22,9 @@ use crate::{
 enum State {
     Up(Arc<dyn Connection>),
     Reconnecting(Error),
-    Ended(Error),
+    /// It is still tried, but only a person can mend it, so nobody waits for that.
+    Refused(Error),
+    Closed(Error),
 }
 
 pub(crate) struct Link {
@@ -45,25 +47,27 @@ impl Link {
                 .status()
                 .read(|it| it.lost.clone())
                 .map_or_else(|| Ok(connection.clone()), Err),
-            State::Reconnecting(cause) | State::Ended(cause) => Err(cause.clone()),
+            State::Reconnecting(cause) | State::Refused(cause) | State::Closed(cause) => {
+                Err(cause.clone())
+            }
         })
     }
 
-    /// Waits through an outage. Fails only if there will never be a connection again.
+    /// Waits through an outage. Fails while the broker refuses us, and after the close.
     pub(crate) async fn connected(&self) -> Result<Arc<dyn Connection>> {
         let settled = |state: &State| match state {
             State::Up(connection) => {
                 connection.status().read(|it| it.lost.is_none()).then(|| Ok(connection.clone()))
             }
             State::Reconnecting(_) => None,
-            State::Ended(cause) => Some(Err(cause.clone())),
+            State::Refused(cause) | State::Closed(cause) => Some(Err(cause.clone())),
         };
         self.state.wait_for(settled).await
     }
 
     pub(crate) async fn close(&self) {
         self.keeper.abort();
-        let closed = State::Ended(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
+        let closed = State::Closed(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
         if let State::Up(connection) = self.state.update(|state| std::mem::replace(state, closed)) {
             connection.close().await;
         }
@@ -99,39 +103,42 @@ impl Dialer {
     }
 
     async fn keep(self, mut connection: Arc<dyn Connection>, state: Arc<Watched<State>>) {
-        let (role, mut backoff) = (self.role, Backoff::new());
-        // An abort takes effect only at the next await, and must not undo a close meanwhile.
-        let set = |next: State| {
-            state
-                .update(|state| {
-                    (!matches!(state, State::Ended(_))).then(|| std::mem::replace(state, next))
-                })
-                .is_some()
-        };
+        let role = self.role;
+        let mut backoff = Backoff::new();
         loop {
             let since = Instant::now();
             let cause = self.watch(connection).await;
-            if !set(State::Reconnecting(cause.clone())) {
+            if set(&state, State::Reconnecting(cause.clone())).is_none() {
                 return;
             }
             self.events.announce(Event::Disconnected { role, cause });
             backoff.reset_if_stable(since.elapsed());
-            connection = loop {
-                sleep(backoff.next()).await;
-                match self.dial().await {
-                    Ok(connection) => break connection,
-                    Err(cause) if cause.is_permanent() => {
-                        set(State::Ended(cause.clone()));
-                        return self.events.announce(Event::Refused { role, cause });
-                    }
-                    Err(cause) => {
-                        tracing::warn!(%role, %cause, "still reconnecting");
-                        set(State::Reconnecting(cause));
-                    }
-                }
-            };
-            set(State::Up(connection.clone()));
+            connection = self.reconnect(&mut backoff, &state).await;
+            set(&state, State::Up(connection.clone()));
             self.events.announce(Event::Reconnected { role });
+        }
+    }
+
+    /// Never gives up, since a process that only publishes has nothing that a refusal would end.
+    async fn reconnect(
+        &self,
+        backoff: &mut Backoff,
+        state: &Watched<State>,
+    ) -> Arc<dyn Connection> {
+        let role = self.role;
+        loop {
+            sleep(backoff.next()).await;
+            match self.dial().await {
+                Ok(connection) => return connection,
+                Err(cause) if is_worth_waiting_for(&cause) => {
+                    tracing::warn!(%role, %cause, "still reconnecting");
+                    set(state, State::Reconnecting(cause));
+                }
+                Err(cause) => match set(state, State::Refused(cause.clone())) {
+                    Some(State::Refused(_)) => tracing::warn!(%role, %cause, "still refused"),
+                    _ => self.events.announce(Event::Refused { role, cause }),
+                },
+            }
         }
     }
 
@@ -152,4 +159,17 @@ impl Dialer {
             );
         }
     }
+}
+
+/// Whether consumers and publishes wait through this failure of a reconnect, or fail with it.
+fn is_worth_waiting_for(cause: &Error) -> bool {
+    !cause.is_permanent() || cause.is_lock()
+}
+
+/// Returns the state before, unless the link is closed. An abort takes effect only at the next
+/// await, and the keeper must not undo a close meanwhile.
+fn set(state: &Watched<State>, next: State) -> Option<State> {
+    state.update(|state| {
+        (!matches!(state, State::Closed(_))).then(|| std::mem::replace(state, next))
+    })
 }

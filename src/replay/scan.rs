@@ -126,14 +126,15 @@ impl Scan {
     pub(super) fn remove<'a>(&mut self, messages: impl Iterator<Item = &'a Seen>) -> Result<()> {
         self.check_channels()?;
         let Some(channel) = self.channels.last_mut() else { return Ok(()) };
-        for seen in messages {
-            channel.settle(SettleFrame {
-                tag: seen.tag,
-                multiple: false,
-                acknowledgement: Acknowledgement::Ack,
-            });
-            (self.held, self.held_by_last) = (self.held - 1, self.held_by_last - 1);
-        }
+        let ack = |seen: &Seen| SettleFrame {
+            tag: seen.tag,
+            multiple: false,
+            acknowledgement: Acknowledgement::Ack,
+        };
+        let frames: Vec<_> = messages.map(ack).collect();
+        channel.settle_together(&frames);
+        self.held -= frames.len() as u64;
+        self.held_by_last -= frames.len();
         Ok(())
     }
 

@@ -68,6 +68,11 @@ impl Queue {
         Self { auto_delete: true, ..self }
     }
 
+    /// RabbitMQ 4.3 refuses such a queue.
+    pub(crate) fn is_transient(&self) -> bool {
+        !self.durable && !self.exclusive
+    }
+
     pub(crate) fn is_quorum(&self) -> bool {
         self.text(QUEUE_TYPE) == Some("quorum")
     }

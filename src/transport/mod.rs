@@ -11,6 +11,7 @@ use std::{
     fmt,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
@@ -109,11 +110,28 @@ pub(crate) trait Channel: Send {
     /// Queues a frame behind the earlier ones. A failure shows as [`ChannelEvent::Lost`].
     fn settle(&mut self, frame: SettleFrame);
 
+    /// For frames that a close may soon follow. Those of one acknowledgement must be adjacent.
+    fn settle_together(&mut self, frames: &[SettleFrame]) {
+        frames.iter().for_each(|&frame| self.settle(frame));
+    }
+
+    /// How long the next such frames should gather, so that a close loses none of them.
+    fn gathering_time(&self) -> Duration {
+        Duration::ZERO
+    }
+
     /// Ready once every frame has been written, or never will be.
     fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 
     /// Closes once the queue has taken the last frames, within a bound of its own.
-    fn close(self: Box<Self>) -> BoxFuture<'static, ()>;
+    fn close(self: Box<Self>) -> BoxFuture<'static, LastAcks>;
+}
+
+/// What is known of a channel's acks once it has closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LastAcks {
+    PassedOn,
+    InDoubt,
 }
 
 #[allow(clippy::large_enum_variant, reason = "nearly every event is a delivery")]

@@ -13,6 +13,7 @@ pub struct Error {
     text: Arc<str>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
     report: Option<Report>,
+    is_lock: bool,
 }
 
 /// The kinds of [`Error`].
@@ -45,7 +46,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self { kind, text: text.to_string().into(), source: None, report: None }
+        Self { kind, text: text.to_string().into(), source: None, report: None, is_lock: false }
     }
 
     pub(crate) fn invalid(text: impl fmt::Display) -> Self {
@@ -54,6 +55,11 @@ impl Error {
 
     pub(crate) fn connection(text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Connection, text)
+    }
+
+    /// For an exclusive queue that belongs to another connection.
+    pub(crate) fn locked(text: impl fmt::Display) -> Self {
+        Self { is_lock: true, ..Self::new(ErrorKind::Conflict, text) }
     }
 
     pub(crate) fn caused_by(
@@ -77,6 +83,11 @@ impl Error {
     /// Whether trying again is pointless until a person changes something.
     pub(crate) fn is_permanent(&self) -> bool {
         !matches!(self.kind, ErrorKind::Connection | ErrorKind::Tls | ErrorKind::NotFound)
+    }
+
+    /// After a lost connection the lock may be our own, which goes once the broker notices the loss.
+    pub(crate) fn is_lock(&self) -> bool {
+        self.is_lock
     }
 
     /// The kind of failure.

@@ -1,4 +1,4 @@
-//! The words for a publish that did not go through, which both transports share.
+//! The words for what the broker did not take, which both transports share.
 
 use std::fmt;
 
@@ -30,4 +30,10 @@ pub(crate) fn before_sending(error: &Error) -> PublishError {
         ErrorKind::NotFound => PublishError::new(PublishErrorKind::Unroutable, error),
         _ => not_sent(error),
     }
+}
+
+pub(crate) fn transient_queue(brokers_words: &str) -> Error {
+    Error::invalid(format_args!(
+        "this broker takes only queues that are durable or exclusive: {brokers_words}"
+    ))
 }

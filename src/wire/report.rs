@@ -18,6 +18,9 @@ pub struct QueueReport {
     pub requeued: usize,
     /// The handlers that were aborted at the bound. Their messages went back too.
     pub stranded: usize,
+    /// Whether finished messages may run again, because their acks may not have reached the queue.
+    /// That is so if the channel or the subscription was lost, or the broker stopped answering.
+    pub in_doubt: bool,
 }
 
 impl Report {
@@ -41,12 +44,18 @@ impl Report {
         self.0.iter().map(|queue| queue.stranded).sum()
     }
 
+    /// Whether the acks of any queue are [in doubt](QueueReport::in_doubt).
+    pub fn in_doubt(&self) -> bool {
+        self.0.iter().any(|queue| queue.in_doubt)
+    }
+
     pub(crate) fn add(&mut self, more: QueueReport) {
         match self.0.iter_mut().find(|known| known.queue == more.queue) {
             Some(known) => {
                 known.finished &= more.finished;
                 known.requeued += more.requeued;
                 known.stranded += more.stranded;
+                known.in_doubt |= more.in_doubt;
             }
             None => self.0.push(more),
         }
@@ -55,14 +64,14 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, QueueReport { queue, finished, requeued, stranded }) in
-            self.0.iter().enumerate()
-        {
-            let (separator, end) = (
-                if index == 0 { "" } else { "; " },
-                if *finished { "finished" } else { "cut short" },
-            );
+        for (index, report) in self.0.iter().enumerate() {
+            let QueueReport { queue, finished, requeued, stranded, in_doubt } = report;
+            let separator = if index == 0 { "" } else { "; " };
+            let end = if *finished { "finished" } else { "cut short" };
             write!(f, "{separator}{queue:?} {end}, {requeued} requeued, {stranded} stranded")?;
+            if *in_doubt {
+                f.write_str(", acks in doubt")?;
+            }
         }
         Ok(())
     }

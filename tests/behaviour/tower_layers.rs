@@ -85,7 +85,10 @@ async fn nothing_in_a_buffer_starts_after_the_drain(world: &World) {
     world.wait_for_depth("q", 0).await;
     broker.shutdown().trigger();
     first.ack();
-    assert_eq!(consumer.stop().await.requeued(), 19);
+    // RabbitMQ itself takes back what had left the queue and not yet reached the consumer.
+    let report = consumer.stop().await;
+    assert!(!world.is_paused() || report.requeued() == 19, "{report}");
+    assert_eq!(world.resting_depth("q").await, 19);
     calls.assert_none();
 }
 

@@ -4,6 +4,8 @@
 mod support;
 
 mod cluster;
+mod deprecated;
+mod disk;
 mod isolation;
 mod single;
 mod tls;

@@ -11,6 +11,8 @@ pub enum Link {
     Up,
     /// Sockets stay open and nothing crosses, for good: a connection does not survive this.
     Silent,
+    /// The client's socket is closed, and the broker's stays open until the next change.
+    HalfOpen,
     Down,
 }
 
@@ -33,12 +35,14 @@ impl Proxy {
                     (state.clone(), TcpStream::connect(&target).await.unwrap());
                 tokio::spawn(async move {
                     let _ = (client.set_nodelay(true), server.set_nodelay(true));
-                    let is_silent = tokio::select! {
+                    let link = tokio::select! {
                         biased;
-                        link = state.wait_for(|link| *link != Link::Up) => link.is_ok_and(|link| *link == Link::Silent),
-                        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => false,
+                        link = state.wait_for(|link| *link != Link::Up) => link.map_or(Link::Down, |link| *link),
+                        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => Link::Down,
                     };
-                    while is_silent && state.changed().await.is_ok() {}
+                    while link == Link::Silent && state.changed().await.is_ok() {}
+                    drop(client);
+                    let _ = state.wait_for(|now| link != Link::HalfOpen || *now != link).await;
                 });
             }
         });

@@ -3,8 +3,8 @@
 //! Invariants:
 //! - Every tag that the channel has delivered is in `open`, is in `finished`, or has been sent.
 //! - A tag is sent once, and only from `finished`.
-//! - A `multiple` frame settles every unsent tag up to its own. So it is used only below the lowest
-//!   open tag, in rising order, for a run of one acknowledgement, and it names the run's last tag.
+//! - A `multiple` frame settles every unsent tag up to its own. So it is used only for the tags of
+//!   one acknowledgement that lie below every other unsent tag, and it names the last of them.
 
 use std::collections::BTreeMap;
 
@@ -52,21 +52,21 @@ impl<T> Ledger<T> {
         self.finished.len()
     }
 
-    /// Sends all that has finished. What is behind an open delivery goes singly, not later.
+    /// Sends all that has finished, one acknowledgement after another, so that a transaction can
+    /// merge the frames. What is behind an open delivery goes singly, not later.
     pub(crate) fn flush(&mut self, mut send: impl FnMut(SettleFrame)) {
         self.finished.sort_unstable_by_key(|&(tag, _)| tag);
         let lowest_open = self.open.first_key_value().map_or(u64::MAX, |(&tag, _)| tag);
-        let (below, behind) =
-            self.finished.split_at(self.finished.partition_point(|&(tag, _)| tag < lowest_open));
-
-        for run in below.chunk_by(|one, next| one.1 == next.1) {
-            let (tag, acknowledgement) = run[run.len() - 1];
-            send(SettleFrame { tag, multiple: run.len() > 1, acknowledgement });
+        while let Some(&(_, acknowledgement)) = self.finished.first() {
+            let is_in_run = |&&(tag, it): &&_| tag < lowest_open && it == acknowledgement;
+            let run = self.finished.iter().take_while(is_in_run).count();
+            if let Some((tag, _)) = self.finished.drain(..run).next_back() {
+                send(SettleFrame { tag, multiple: run > 1, acknowledgement });
+            }
+            for (tag, _) in self.finished.extract_if(.., |&mut (_, it)| it == acknowledgement) {
+                send(SettleFrame { tag, multiple: false, acknowledgement });
+            }
         }
-        for &(tag, acknowledgement) in behind {
-            send(SettleFrame { tag, multiple: false, acknowledgement });
-        }
-        self.finished.clear();
     }
 }
 
@@ -94,6 +94,18 @@ mod tests {
             ledger.finish(tag, Acknowledgement::Ack);
         }
         assert_eq!(frames(&mut ledger), [(6, true)]);
+    }
+
+    #[test]
+    fn the_frames_of_one_acknowledgement_are_adjacent() {
+        let mut ledger = Ledger::new();
+        for tag in 1..=6 {
+            ledger.open(tag, ());
+            let is_even = tag % 2 == 0;
+            ledger
+                .finish(tag, if is_even { Acknowledgement::Requeue } else { Acknowledgement::Ack });
+        }
+        assert_eq!(frames(&mut ledger), [(1, false), (3, false), (5, false), (6, true)]);
     }
 
     proptest! {

@@ -8,26 +8,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, oneshot},
 };
 
 use super::{
+    backlog::Backlog,
     close_within_bound,
     driver::Shared,
     multiplexer::{Batch, ConsumerKey, Opened},
 };
 use crate::{
-    transport::{Channel, ChannelEvent, SettleFrame},
+    transport::{Channel, ChannelEvent, LastAcks, SettleFrame},
     wire::Error,
 };
 
-/// A channel keeps 32 commands in flight to a quorum queue, stashes the rest, and forgets the stash
-/// when it closes. No round trip flushes it, so a close waits this long after so many frames.
-const BURST: usize = 24;
-const LINGER: Duration = Duration::from_millis(250);
+/// More than a batch could span without overflowing the [`Backlog`].
+const SUBSCRIPTIONS_KEPT: usize = 64;
 
 pub(super) struct AmqpChannel {
     key: ConsumerKey,
@@ -38,7 +37,10 @@ pub(super) struct AmqpChannel {
     is_subscribed: bool,
     /// That of the last frame, until it is known to be written.
     unwritten: Option<Batch>,
-    recent_frames: VecDeque<Instant>,
+    backlog: Backlog,
+    last_tag: u64,
+    /// The last tag before each of the latest subscriptions, newest first.
+    subscribed_after: VecDeque<u64>,
     runtime: &'static Handle,
 }
 
@@ -56,20 +58,18 @@ impl AmqpChannel {
             shared,
             is_subscribed: false,
             unwritten: None,
-            recent_frames: VecDeque::with_capacity(BURST),
+            backlog: Backlog::default(),
+            last_tag: 0,
+            subscribed_after: VecDeque::new(),
             runtime,
         }
     }
 
-    fn linger(&self) -> Duration {
-        match (self.recent_frames.front(), self.recent_frames.back()) {
-            (Some(oldest), Some(newest))
-                if self.recent_frames.len() == BURST && oldest.elapsed() < LINGER =>
-            {
-                LINGER.saturating_sub(newest.elapsed())
-            }
-            _ => Duration::ZERO,
-        }
+    /// Whether a transaction makes one command of two adjacent frames.
+    fn would_merge(&self, one: &SettleFrame, next: &SettleFrame) -> bool {
+        let subscription = |tag| self.subscribed_after.partition_point(|&last| last >= tag);
+        one.acknowledgement == next.acknowledgement
+            && subscription(one.tag) == subscription(next.tag)
     }
 }
 
@@ -83,7 +83,7 @@ impl Channel for AmqpChannel {
         if self.is_subscribed {
             self.shared.update(|multiplexer| multiplexer.cancel(self.key));
             // A quorum queue has taken all that came before a cancel by the time it answers.
-            self.recent_frames.clear();
+            self.backlog = Backlog::default();
         }
     }
 
@@ -95,7 +95,18 @@ impl Channel for AmqpChannel {
             }
             None => return Poll::Pending,
         };
-        self.is_subscribed &= !matches!(event, ChannelEvent::Cancelled | ChannelEvent::Lost(_));
+        match &event {
+            ChannelEvent::Delivery(delivery) => {
+                self.last_tag = delivery.tag;
+                self.backlog.note_progress();
+            }
+            ChannelEvent::Subscribed => {
+                self.subscribed_after.truncate(SUBSCRIPTIONS_KEPT - 1);
+                self.subscribed_after.push_front(self.last_tag);
+                self.backlog.note_progress();
+            }
+            ChannelEvent::Cancelled | ChannelEvent::Lost(_) => self.is_subscribed = false,
+        }
         Poll::Ready(event)
     }
 
@@ -105,10 +116,23 @@ impl Channel for AmqpChannel {
 
     fn settle(&mut self, frame: SettleFrame) {
         self.unwritten = self.shared.update(|multiplexer| multiplexer.settle(self.key, frame));
-        if self.recent_frames.len() == BURST {
-            self.recent_frames.pop_front();
+        self.backlog.note_command(frame.acknowledgement, Instant::now());
+    }
+
+    fn settle_together(&mut self, frames: &[SettleFrame]) {
+        let commands: Vec<_> = frames.chunk_by(|one, next| self.would_merge(one, next)).collect();
+        if commands.len() == frames.len() {
+            return frames.iter().for_each(|&frame| self.settle(frame));
         }
-        self.recent_frames.push_back(Instant::now());
+        self.unwritten =
+            self.shared.update(|multiplexer| multiplexer.settle_in_transaction(self.key, frames));
+        for command in commands {
+            self.backlog.note_command(command[0].acknowledgement, Instant::now());
+        }
+    }
+
+    fn gathering_time(&self) -> Duration {
+        self.backlog.gathering_time(Instant::now())
     }
 
     fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -119,16 +143,23 @@ impl Channel for AmqpChannel {
         Poll::Ready(())
     }
 
-    fn close(mut self: Box<Self>) -> BoxFuture<'static, ()> {
-        close_within_bound(self.runtime, async move {
+    fn close(mut self: Box<Self>) -> BoxFuture<'static, LastAcks> {
+        let runtime = self.runtime;
+        let closing = async move {
             poll_fn(|cx| self.poll_flushed(cx)).await;
-            if self.is_open() && !self.linger().is_zero() {
-                tokio::time::sleep(self.linger()).await;
+            let linger = self.backlog.linger(Instant::now());
+            if self.is_open() && !linger.is_zero() {
+                tokio::time::sleep(linger).await;
             }
             let (sender, closed) = oneshot::channel();
             self.shared.update(|multiplexer| multiplexer.close_consumer(self.key, Some(sender)));
-            let _ = closed.await;
-        })
+            if closed.await.is_err() || self.backlog.may_have_stashed_an_ack(Instant::now()) {
+                LastAcks::InDoubt
+            } else {
+                LastAcks::PassedOn
+            }
+        };
+        close_within_bound(runtime, closing).map(|end| end.unwrap_or(LastAcks::InDoubt)).boxed()
     }
 }
 

@@ -159,7 +159,7 @@ impl Connection for AmqpConnection {
         self.shared.end(connection_closed());
         let lapin = self.lapin.clone();
         let closing = async move { lapin.close(REPLY_SUCCESS, "closed".into()).await };
-        close_within_bound(self.runtime, closing).map(|()| self.driver.abort()).boxed()
+        close_within_bound(self.runtime, closing).map(|_| self.driver.abort()).boxed()
     }
 }
 

@@ -4,12 +4,12 @@ use std::io;
 
 use super::{
     protocol::{
-        ACCESS_REFUSED, COMMAND_INVALID, NOT_ALLOWED, NOT_FOUND, NOT_IMPLEMENTED,
+        ACCESS_REFUSED, COMMAND_INVALID, INTERNAL_ERROR, NOT_ALLOWED, NOT_FOUND, NOT_IMPLEMENTED,
         PRECONDITION_FAILED, RESOURCE_LOCKED,
     },
     read::Close,
 };
-use crate::wire::{Error, ErrorKind};
+use crate::wire::{Error, ErrorKind, refusal};
 
 pub(super) fn from_close(close: &Close) -> Error {
     from_reply(close.code, &close.text)
@@ -37,14 +37,21 @@ pub(super) fn connection_closed() -> Error {
 }
 
 fn from_reply(code: u16, words: &str) -> Error {
+    let words = words.replace(char::is_control, " ");
     let kind = match code {
+        RESOURCE_LOCKED => return Error::locked(words),
+        INTERNAL_ERROR if words.contains("transient_nonexcl_queues") => {
+            return refusal::transient_queue(&words);
+        }
+        // Other internal errors, such as a timeout within the cluster, may pass.
+        INTERNAL_ERROR if words.contains("deprecated") => ErrorKind::InvalidInput,
         ACCESS_REFUSED => ErrorKind::AccessRefused,
         NOT_FOUND => ErrorKind::NotFound,
-        PRECONDITION_FAILED | RESOURCE_LOCKED => ErrorKind::Conflict,
+        PRECONDITION_FAILED => ErrorKind::Conflict,
         // The same code refuses a virtual host, for good, and one connection too many, for now.
         NOT_ALLOWED if !words.contains("limit") => ErrorKind::AccessRefused,
         COMMAND_INVALID | NOT_IMPLEMENTED => ErrorKind::InvalidInput,
         _ => ErrorKind::Connection,
     };
-    Error::new(kind, words.replace(char::is_control, " "))
+    Error::new(kind, words)
 }

@@ -5,6 +5,7 @@
 //! attach a return to the wrong confirm, and never again opens a channel id that the broker closed.
 
 mod address;
+mod backlog;
 mod channel;
 mod connection;
 mod driver;
@@ -100,13 +101,13 @@ impl Transport for Amqp {
 }
 
 /// Runs `closing` on the background thread, even if the caller stops waiting. It is bounded because
-/// a blocked or silent connection never answers.
-fn close_within_bound(
+/// a blocked or silent connection never answers, and then gives `None`.
+fn close_within_bound<T: Send + 'static>(
     runtime: &Handle,
-    closing: impl Future<Output: Send> + Send + 'static,
-) -> BoxFuture<'static, ()> {
+    closing: impl Future<Output = T> + Send + 'static,
+) -> BoxFuture<'static, Option<T>> {
     runtime
-        .spawn(async { drop(tokio::time::timeout(CHANNEL_CLOSE, closing).await) })
-        .map(drop)
+        .spawn(async { tokio::time::timeout(CHANNEL_CLOSE, closing).await })
+        .map(|ended| ended.ok()?.ok())
         .boxed()
 }

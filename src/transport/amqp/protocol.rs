@@ -43,6 +43,7 @@ pub(super) const CONFIRM_SELECT: MethodId = MethodId(85, 10);
 pub(super) const CONFIRM_SELECT_OK: MethodId = MethodId(85, 11);
 pub(super) const TX_SELECT: MethodId = MethodId(90, 10);
 pub(super) const TX_SELECT_OK: MethodId = MethodId(90, 11);
+pub(super) const TX_COMMIT: MethodId = MethodId(90, 20);
 pub(super) const TX_ROLLBACK: MethodId = MethodId(90, 30);
 
 pub(super) const REPLY_SUCCESS: u16 = 200;
@@ -53,6 +54,7 @@ pub(super) const PRECONDITION_FAILED: u16 = 406;
 pub(super) const COMMAND_INVALID: u16 = 503;
 pub(super) const NOT_ALLOWED: u16 = 530;
 pub(super) const NOT_IMPLEMENTED: u16 = 540;
+pub(super) const INTERNAL_ERROR: u16 = 541;
 
 /// The length of the frame that `input` starts with, once its head is there.
 pub(super) fn frame_length(input: &[u8]) -> Option<usize> {

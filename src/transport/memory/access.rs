@@ -56,13 +56,10 @@ impl State {
 
     pub(super) fn check_lock(&self, queue: &str, connection: u64) -> Result<()> {
         match self.queues.get(queue).and_then(|queue| queue.owner) {
-            Some(owner) if owner != connection => Err(Error::new(
-                ErrorKind::Conflict,
-                format_args!(
-                    "RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{}'",
-                    queue.escape_debug()
-                ),
-            )),
+            Some(owner) if owner != connection => Err(Error::locked(format_args!(
+                "RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{}'",
+                queue.escape_debug()
+            ))),
             _ => Ok(()),
         }
     }

@@ -16,7 +16,7 @@ use super::{
     state::State,
 };
 use crate::{
-    transport::{Acknowledgement, Channel, ChannelEvent, SettleFrame},
+    transport::{Acknowledgement, Channel, ChannelEvent, LastAcks, SettleFrame},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -268,8 +268,9 @@ impl Channel for MemoryChannel {
         Poll::Ready(())
     }
 
-    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
-        std::future::ready(()).boxed()
+    fn close(self: Box<Self>) -> BoxFuture<'static, LastAcks> {
+        let last_acks = if self.is_open() { LastAcks::PassedOn } else { LastAcks::InDoubt };
+        std::future::ready(last_acks).boxed()
     }
 }
 

@@ -4,7 +4,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 
 use super::{
-    Access, MemoryBroker,
+    Access, MemoryBroker, Version,
     publishing::Unconfirmed,
     record::{BrokerEvent, CloseCause},
     state::State,
@@ -111,6 +111,14 @@ impl Connection for MemoryConnection {
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
         self.call(|state| {
             state.check_may_declare(step, self.id)?;
+            if state.faults.version == Version::V4_3
+                && matches!(step, Declaration::Queue(queue) if queue.is_transient())
+            {
+                let words = "INTERNAL_ERROR - Feature `transient_nonexcl_queues` is deprecated";
+                let lost = Error::connection(words);
+                state.close_connection(self.id, CloseCause::ConnectionCut, &lost);
+                return Err(refusal::transient_queue(words));
+            }
             state.declare(step, self.id)
         })
     }

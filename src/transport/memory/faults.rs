@@ -46,7 +46,8 @@ pub enum Version {
     #[default]
     V4_2,
     /// Only a closed channel raises `x-delivery-count` and uses up the delivery limit, while every
-    /// return raises `x-acquired-count`. The consumer timeout cancels the subscription.
+    /// return raises `x-acquired-count`. The consumer timeout cancels the subscription. A queue that
+    /// is neither durable nor exclusive is refused.
     V4_3,
     /// As 4.2, but a quorum queue has no delivery limit by default, and takes one of -1 for 0.
     V3_13,

@@ -82,8 +82,12 @@ impl Calls {
         }
     }
 
+    /// The broker names only the method. Of several calls of it, the unusual ones take the blame.
     pub(super) fn on_connection_close(&mut self, close: &Close) {
-        for (_, call) in self.running.extract_if(.., |_, call| call.command.id == close.refused) {
+        let is_named = |call: &Call| call.command.id == close.refused;
+        let any_is_unusual = self.running.values().any(|it| is_named(it) && it.command.is_unusual);
+        let is_to_blame = |call: &Call| is_named(call) && call.command.is_unusual == any_is_unusual;
+        for (_, call) in self.running.extract_if(.., |_, call| is_to_blame(call)) {
             let _ = call.reply.send(Err(from_close(close)));
         }
     }

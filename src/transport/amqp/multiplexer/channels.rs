@@ -15,7 +15,7 @@ use crate::transport::amqp::write::Command;
 pub(super) struct Channels {
     tuning: Option<Tuning>,
     open: BTreeSet<u16>,
-    /// Those that we have asked to close. Each sender is dropped when the broker agrees.
+    /// Those that we have asked to close. Each sender is told when the broker agrees.
     closing: BTreeMap<u16, Option<oneshot::Sender<()>>>,
     last_opened: u16,
     frames: BytesMut,
@@ -75,13 +75,17 @@ impl Channels {
 
     /// If the broker's close has crossed ours, the id stays taken until ours is answered too.
     pub(super) fn on_close(&mut self, id: u16) {
+        // The broker had a reason of its own, so it may not have taken the last frames.
+        self.closing.entry(id).and_modify(|closed| *closed = None);
         if self.open.remove(&id) || self.closing.contains_key(&id) {
             Command::channel_closed().write(&mut self.frames, id);
         }
     }
 
     pub(super) fn on_closed(&mut self, id: u16) {
-        self.closing.remove(&id);
+        if let Some(Some(closed)) = self.closing.remove(&id) {
+            let _ = closed.send(());
+        }
     }
 
     pub(super) fn is_any_closing(&self) -> bool {

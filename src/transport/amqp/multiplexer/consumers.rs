@@ -43,6 +43,8 @@ struct Consumer {
     events: mpsc::UnboundedSender<ChannelEvent>,
     subscription: Subscription,
     last_tag: u64,
+    /// There is no way back from this, so every later frame needs a commit too.
+    is_transactional: bool,
 }
 
 #[derive(Default)]
@@ -73,8 +75,14 @@ impl Consumers {
             self.last_serial += 1;
             let key = ConsumerKey { id, serial: self.last_serial };
             let (sender, events) = mpsc::unbounded_channel();
-            let subscription = Subscription::None;
-            self.open.insert(id, Consumer { key, events: sender, subscription, last_tag: 0 });
+            let consumer = Consumer {
+                key,
+                events: sender,
+                subscription: Subscription::None,
+                last_tag: 0,
+                is_transactional: false,
+            };
+            self.open.insert(id, consumer);
             let _ = reply.send(Opened { key, events });
         }
     }
@@ -114,15 +122,26 @@ impl Consumers {
         }
     }
 
+    pub(super) fn select_transactions(&mut self, key: ConsumerKey, channels: &mut Channels) {
+        if let Some(consumer) = self.find(key).filter(|consumer| !consumer.is_transactional) {
+            consumer.is_transactional = true;
+            channels.send(key.id, &Command::select_transactions());
+        }
+    }
+
     /// `None` if the channel is gone.
     pub(super) fn settle(
         &mut self,
         key: ConsumerKey,
-        frame: SettleFrame,
+        frames: &[SettleFrame],
         channels: &mut Channels,
     ) -> Option<()> {
-        self.find(key)?;
-        write::settle(channels.frames(key.id)?, key.id, frame);
+        let is_transactional = self.find(key)?.is_transactional;
+        let out = channels.frames(key.id)?;
+        frames.iter().for_each(|&frame| write::settle(out, key.id, frame));
+        if is_transactional {
+            Command::commit().write(out, key.id);
+        }
         Some(())
     }
 

@@ -71,11 +71,22 @@ impl Multiplexer {
 
     /// Returns the batch that the frame goes out in, unless its channel is gone.
     pub(super) fn settle(&mut self, key: ConsumerKey, frame: SettleFrame) -> Option<Batch> {
-        self.consumers.settle(key, frame, &mut self.channels)?;
+        self.consumers.settle(key, &[frame], &mut self.channels)?;
         Some(Batch(self.last_taken.0 + 1))
     }
 
-    /// `closed` is dropped once the broker has closed the channel, or never will.
+    /// The broker merges a transaction's adjacent frames of one kind, whatever their tags.
+    pub(super) fn settle_in_transaction(
+        &mut self,
+        key: ConsumerKey,
+        frames: &[SettleFrame],
+    ) -> Option<Batch> {
+        self.consumers.select_transactions(key, &mut self.channels);
+        self.consumers.settle(key, frames, &mut self.channels)?;
+        Some(Batch(self.last_taken.0 + 1))
+    }
+
+    /// `closed` is told if the broker agrees to the close, and dropped if the channel ends otherwise.
     pub(super) fn close_consumer(&mut self, key: ConsumerKey, closed: Option<oneshot::Sender<()>>) {
         self.consumers.close(key, closed, &mut self.channels);
     }

@@ -9,7 +9,7 @@ use super::protocol::{
     BASIC_ACK, BASIC_CANCEL, BASIC_CONSUME, BASIC_NACK, BASIC_PUBLISH, BASIC_QOS, BODY,
     CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CONFIRM_SELECT, CONTENT_HEADER,
     EXCHANGE_DECLARE, FRAME_END, FRAME_OVERHEAD, METHOD, MethodId, QUEUE_BIND, QUEUE_DECLARE,
-    REPLY_SUCCESS, TX_ROLLBACK, TX_SELECT,
+    REPLY_SUCCESS, TX_COMMIT, TX_ROLLBACK, TX_SELECT,
 };
 use crate::{
     topology::Declaration,
@@ -19,10 +19,13 @@ use crate::{
 
 /// What the protocol once used for an access ticket, and still has room for.
 const RESERVED: u16 = 0;
+const STANDARD_EXCHANGES: [&str; 4] = ["direct", "fanout", "headers", "topic"];
 
 /// A method and its arguments, for any channel. Acks and publishes are written in place instead.
 pub(super) struct Command {
     pub(super) id: MethodId,
+    /// Whether it asks for something that not every broker has.
+    pub(super) is_unusual: bool,
     arguments: BytesMut,
 }
 
@@ -30,7 +33,7 @@ impl Command {
     fn new(id: MethodId, write_arguments: impl FnOnce(&mut BytesMut)) -> Self {
         let mut arguments = BytesMut::new();
         write_arguments(&mut arguments);
-        Self { id, arguments }
+        Self { id, is_unusual: false, arguments }
     }
 
     pub(super) fn open_channel() -> Self {
@@ -52,6 +55,14 @@ impl Command {
     pub(super) fn select_confirms() -> Self {
         let no_wait = false;
         Self::new(CONFIRM_SELECT, |out| flags(out, [no_wait]))
+    }
+
+    pub(super) fn select_transactions() -> Self {
+        Self::new(TX_SELECT, |_| {})
+    }
+
+    pub(super) fn commit() -> Self {
+        Self::new(TX_COMMIT, |_| {})
     }
 
     /// Setting the prefetch of a channel that consumes nothing needs no permission and does
@@ -131,7 +142,12 @@ impl Command {
 
     pub(super) fn declare(step: &Declaration) -> Self {
         let passive = false;
-        match step {
+        let is_unusual = match step {
+            Declaration::Exchange(exchange) => !STANDARD_EXCHANGES.contains(&&*exchange.kind),
+            Declaration::Queue(queue) => queue.is_transient(),
+            Declaration::Binding(_) => false,
+        };
+        let command = match step {
             Declaration::Exchange(exchange) => Self::new(EXCHANGE_DECLARE, |out| {
                 out.put_u16(RESERVED);
                 short_string(out, &exchange.name);
@@ -153,7 +169,8 @@ impl Command {
                 flags(out, []);
                 properties::table(out, &Headers::new());
             }),
-        }
+        };
+        Self { is_unusual, ..command }
     }
 
     pub(super) fn frame_length(&self) -> usize {

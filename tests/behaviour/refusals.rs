@@ -1,0 +1,141 @@
+//! A reconnect that the broker refuses for a while.
+
+use reqwest::Method;
+use serde_json::json;
+use tower_rabbitmq::*;
+
+use crate::support::{
+    proxy::{Link, Proxy},
+    *,
+};
+
+on_both!(
+    a_publisher_comes_back_after_a_refused_login,
+    a_publisher_comes_back_after_its_topology_was_refused,
+    a_reconnect_waits_for_the_lock_on_its_exclusive_queue,
+);
+on_rabbitmq!(@real_only forwards_resume_after_a_login_refused_to_the_publishing_connection_alone);
+
+async fn refuse_logins(world: &World, refused: bool) {
+    if let Some(memory) = &world.memory {
+        return memory.refuse_logins(refused);
+    }
+    let password = if refused { "another" } else { PASSWORD };
+    world.manage(Method::PUT, "users/$", json!({"password": password, "tags": ""})).await;
+}
+
+async fn wait_until_down_with(health: &Health, words: &str) {
+    eventually(&format!("health names {words:?}"), async || {
+        let report = health.report().await;
+        report.status() == HealthStatus::Down && report.detail().contains(words)
+    })
+    .await;
+}
+
+async fn wait_until_up(health: &Health) {
+    eventually("health is up", async || health.report().await.status() == HealthStatus::Up).await;
+}
+
+async fn a_publisher_comes_back_after_a_refused_login(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let health = Health::new(&broker);
+    let publish = async || broker.publisher().send(Outgoing::to_queue("q", "body")).await;
+    let mut events = broker.events();
+
+    refuse_logins(world, true).await;
+    world.cut_connections().await;
+    for _ in 0..2 {
+        next_event(&mut events, |event| matches!(event, Event::Refused { .. })).await;
+    }
+    wait_until_down_with(&health, "ACCESS_REFUSED").await;
+    let refusal = publish().await.unwrap_err();
+    assert_eq!(refusal.kind(), PublishErrorKind::NotSent);
+    assert!(refusal.to_string().contains("ACCESS_REFUSED"), "{refusal}");
+
+    refuse_logins(world, false).await;
+    wait_until_up(&health).await;
+    publish().await.unwrap();
+    assert_eq!(broker.queue_status("q").await.unwrap().unwrap().messages, 1);
+}
+
+async fn a_publisher_comes_back_after_its_topology_was_refused(world: &World) {
+    let broker = world.with(Topology::new().queue("q")).await;
+    let health = Health::new(&broker);
+    world.delete_queue("q").await;
+    world.with(Topology::new().queue(Queue::classic("q"))).await;
+
+    world.cut_connections().await;
+    wait_until_down_with(&health, "PRECONDITION_FAILED").await;
+    world.delete_queue("q").await;
+    wait_until_up(&health).await;
+    broker.publisher().send(Outgoing::to_queue("q", "body")).await.unwrap();
+}
+
+async fn forwards_resume_after_a_login_refused_to_the_publishing_connection_alone(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let health = Health::new(&broker);
+    let (service, mut calls) = scripted();
+    let mut name = None;
+    eventually("the connection is listed", async || {
+        let listed = world.manage(Method::GET, "vhosts/$/connections", json!({})).await;
+        let is_publishing = |it: &&serde_json::Value| {
+            it["client_properties"]["connection_name"] == "acemq (publishing)"
+        };
+        let found = listed.as_array().unwrap().iter().find(is_publishing);
+        name = found.and_then(|it| it["name"].as_str()).map(str::to_owned);
+        name.is_some()
+    })
+    .await;
+    world.send_numbers("q", 1).await;
+    let consumer = consume(&broker, full_stack(once(), 1, service));
+    let running = calls.next().await;
+
+    refuse_logins(world, true).await;
+    world.manage(Method::DELETE, &format!("connections/{}", name.unwrap()), json!({})).await;
+    wait_until_down_with(&health, "ACCESS_REFUSED").await;
+    refuse_logins(world, false).await;
+    wait_until_up(&health).await;
+
+    running.answer(Outcome::reject("no"));
+    world.wait_for_depth("q.dlq", 1).await;
+    consumer.stop().await;
+}
+
+async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
+    let topology = Topology::new().queue(Queue::classic("q").exclusive());
+    let proxy = match world.memory {
+        Some(_) => None,
+        None => Some(Proxy::to(world.address()).await),
+    };
+    let urls = match &proxy {
+        Some(proxy) => format!("{},{}", world.url_at(&proxy.address), world.url),
+        None => world.url.clone(),
+    };
+    let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
+    broker.declare(&topology).await.unwrap();
+    let health = Health::new(&broker);
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, service);
+    broker.subscribed().await.unwrap();
+
+    // The memory broker sees every loss at once, so another connection stands in for the old one.
+    let mut stand_in = None;
+    match &proxy {
+        Some(proxy) => proxy.set(Link::HalfOpen),
+        None => {
+            world.cut_connections().await;
+            stand_in = Some(world.with(topology).await);
+        }
+    }
+    wait_until_down_with(&health, "RESOURCE_LOCKED").await;
+    if world.is_paused() {
+        tokio::time::sleep(secs(60)).await;
+    }
+    assert!(!broker.shutdown().is_triggered(), "{:?}", consumer.task.await);
+
+    drop((proxy, stand_in));
+    wait_until_up(&health).await;
+    world.send_numbers("q", 1).await;
+    calls.next().await.ack();
+    consumer.stop().await;
+}
