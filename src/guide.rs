@@ -24,6 +24,9 @@ pub mod operations {}
 #[doc = include_str!("../docs/replay.md")]
 pub mod replay {}
 
+#[doc = include_str!("../docs/brokers.md")]
+pub mod brokers {}
+
 #[doc = include_str!("../docs/guarantees.md")]
 pub mod guarantees {}
 

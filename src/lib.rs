@@ -46,6 +46,8 @@ pub mod replay;
 mod backoff;
 mod broker;
 mod consumer;
+#[cfg(feature = "cli")]
+mod doctor;
 #[cfg(feature = "settings")]
 mod duration;
 mod health;
@@ -64,6 +66,13 @@ mod wire;
 
 #[doc(inline)]
 pub use tower_rabbitmq_layers::*;
+
+/// For the command. Not covered by semver.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod __doctor {
+    pub use crate::doctor::{Diagnosis, Doctor, Finding, Severity};
+}
 
 /// For the command, so that it reads durations as the settings do. Not covered by semver.
 #[cfg(feature = "settings")]

@@ -7,6 +7,7 @@ use std::{
 
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
+    &["doctor"],
     &["settings", "prelude", "memory", "guide"],
     &["supervisor", "health", "replay"],
     &["consumer"],

@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct BrokerBuilder {
-    pub(super) connection: Config,
+    pub(crate) connection: Config,
     pub(super) limits: Limits,
     pub(super) startup_wait: Duration,
 }

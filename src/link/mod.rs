@@ -3,7 +3,7 @@
 pub(crate) mod declared;
 mod events;
 pub(crate) mod inspect;
-mod queues;
+pub(crate) mod queues;
 
 use std::{sync::Arc, time::Duration};
 

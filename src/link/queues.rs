@@ -13,11 +13,7 @@ const WAIT: &str = "x-message-ttl";
 const RETURN_ROUTE: [&str; 2] = ["x-dead-letter-exchange", "x-dead-letter-routing-key"];
 
 pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -> Result<()> {
-    let mut sent = with_explicit_type(wanted.clone());
-    if connection.version().takes_negative_limits_literally() {
-        // There, no limit is the default.
-        sent = without_negative_limit(sent);
-    }
+    let sent = as_sent_to(connection.version(), wanted);
     let refusal = match connection.declare(&Declaration::Queue(sent.clone())).await {
         Err(refusal) if Difference::of(&refusal).is_some() => refusal,
         other => return other,
@@ -33,6 +29,13 @@ pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -
         );
     }
     Ok(())
+}
+
+/// The arguments with which a broker of this version makes the queue that is wanted.
+pub(crate) fn as_sent_to(version: BrokerVersion, wanted: &Queue) -> Queue {
+    let queue = with_explicit_type(wanted.clone());
+    // On such a version, no limit is the default.
+    if version.takes_negative_limits_literally() { without_negative_limit(queue) } else { queue }
 }
 
 /// With no type, a queue gets the default of its virtual host.

@@ -19,10 +19,10 @@
 mod failure;
 mod filter;
 mod lines;
-mod safety;
+pub(crate) mod safety;
 mod scan;
 
-use std::{fmt, io, num::NonZeroU32, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, io, num::NonZeroU32, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval};
@@ -33,7 +33,7 @@ pub use self::{
     filter::Filter,
 };
 use self::{
-    safety::Safety,
+    safety::{Looks, Safety},
     scan::{Scan, Seen},
 };
 use crate::{
@@ -52,6 +52,8 @@ pub struct Failures {
     limit: u64,
     rate: Option<NonZeroU32>,
     risk_delivery_limit: bool,
+    /// By queue, what the management API has shown.
+    shown: BTreeMap<String, Looks>,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
 
@@ -85,6 +87,7 @@ impl Failures {
             limit: u64::MAX,
             rate: None,
             risk_delivery_limit: false,
+            shown: BTreeMap::new(),
             on_progress: None,
         }
     }
@@ -113,6 +116,11 @@ impl Failures {
     /// permission cannot rule that out, and so reads only classic queues.
     pub fn risk_delivery_limit(self, risk_delivery_limit: bool) -> Self {
         Self { risk_delivery_limit, ..self }
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn shown(self, shown: BTreeMap<String, Looks>) -> Self {
+        Self { shown, ..self }
     }
 
     /// Calls `report` as the work goes on.
@@ -175,8 +183,10 @@ impl Failures {
         let _hold = self.broker.shutdown().hold();
         let (mut progress, mut scans) = (Progress::default(), Vec::new());
         for state in self.filter.states() {
-            let safety = Safety { accepts_risk: self.risk_delivery_limit, shown: None };
-            scans.extend(Scan::prepare(&self.broker, state, self.queue_of(state), safety).await?);
+            let queue = self.queue_of(state);
+            let shown = self.shown.get(&queue).copied();
+            let safety = Safety { accepts_risk: self.risk_delivery_limit, shown };
+            scans.extend(Scan::prepare(&self.broker, state, queue, safety).await?);
         }
         if scans.is_empty() {
             self.require(&self.side.source).await?;

@@ -183,6 +183,11 @@ impl Settings {
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn consumers_declare(&self) -> bool {
+        self.consumer.declare
+    }
+
     /// The `CONSUMER__RETRY__` group. Unless it is enabled, that is one attempt.
     pub fn retry_policy(&self) -> RetryPolicy {
         self.consumer.retry.policy()

@@ -7,6 +7,8 @@ use std::fmt;
 
 use tower_rabbitmq_layers::RetryPolicy;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::side_queues::DEAD_LETTER_EXCHANGE;
 pub(crate) use self::{
     declaration::{Binding, Declaration},
     queue::{DELIVERY_LIMIT, QUEUE_TYPE, Role},

@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::RetryPolicy;
 use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role};
 use crate::wire::{Error, Result};
 
-const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
+pub(crate) const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
 const PARKED_SUFFIX: &str = ".parked";
@@ -46,6 +46,16 @@ impl SideQueues {
             (seconds, _) => format!("{seconds}s"),
         };
         format!("{}.retry.{suffix}", self.source)
+    }
+
+    /// Whether `queue` is named as one of the rungs, whatever its delay.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_rung(&self, queue: &str) -> bool {
+        let suffix = queue.strip_prefix(&self.source).and_then(|it| it.strip_prefix(".retry."));
+        suffix.is_some_and(|suffix| {
+            let unit = suffix.trim_start_matches(|it: char| it.is_ascii_digit());
+            unit != suffix && ["ms", "s", "m", "h"].contains(&unit)
+        })
     }
 
     /// The source queue, sending what the broker itself gives up on to the dead-letter queue.

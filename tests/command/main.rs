@@ -1,7 +1,12 @@
 //! The `tower-rabbitmq` command, as a process.
 
+#[path = "../support/diagnosis.rs"]
+mod diagnosis;
 #[path = "../support/mod.rs"]
 mod support;
+
+mod doctor;
+mod exceptions;
 
 use std::{collections::BTreeSet, io::Write};
 
@@ -19,9 +24,7 @@ on_rabbitmq!(
 );
 
 fn command(world: &World, args: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tower-rabbitmq"));
-    command.env("ACEMQ_URL", &world.url).args(args.split(' '));
-    command
+    world.command(&args.split(' ').collect::<Vec<_>>())
 }
 
 async fn finish(mut process: Process) -> (i32, String) {

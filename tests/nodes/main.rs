@@ -1,11 +1,15 @@
 //! Faults of whole nodes, and TLS. Each test starts RabbitMQ nodes of its own.
 
+#[path = "../support/diagnosis.rs"]
+mod diagnosis;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod cluster;
 mod deprecated;
 mod disk;
+mod doctor;
+mod exceptions;
 mod isolation;
 mod single;
 mod tls;

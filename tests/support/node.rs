@@ -47,6 +47,12 @@ impl Node {
         node
     }
 
+    pub fn with_shovel(self) -> Self {
+        std::fs::write(self.dir.join("plugins"), "[rabbitmq_management, rabbitmq_shovel].")
+            .unwrap();
+        self
+    }
+
     pub async fn start(&mut self) {
         let ports = self.ports.map(|port| port.to_string());
         let process = self
@@ -83,6 +89,16 @@ impl Node {
             .unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Runs shell commands in which `rabbitmqctl` is this node's.
+    pub async fn shell(&self, commands: &str) {
+        let script =
+            format!("rabbitmqctl() {{ \"$SCRIPT\" ctl \"$NODE_DIR\" \"$@\"; }}\n{commands}");
+        let mut shell = tokio::process::Command::new("sh");
+        shell.args(["-ec", &script]).env("SCRIPT", SCRIPT).env("NODE_DIR", &self.dir);
+        let output = shell.kill_on_drop(true).output().await.unwrap();
+        assert!(output.status.success(), "{commands}\n{output:?}");
     }
 
     pub async fn set_memory_alarm(&self, on: bool) {

@@ -35,6 +35,22 @@ impl World {
         self.manage(Method::PUT, &format!("policies/$/{name}"), body).await;
     }
 
+    pub async fn set_operator_policy(&self, name: &str, pattern: &str, definition: Value) {
+        let body = json!({"pattern": pattern, "apply-to": "queues", "definition": definition});
+        self.manage(Method::PUT, &format!("operator-policies/$/{name}"), body).await;
+    }
+
+    /// Lets this world's login use the management API, as the least of its users.
+    pub async fn allow_management(&self) {
+        let body = json!({"password": super::PASSWORD, "tags": "management"});
+        self.manage(Method::PUT, "users/$", body).await;
+    }
+
+    /// The management API's URL, with an administrator's login.
+    pub fn administrator_url(&self) -> String {
+        self.management.replace("://", "://guest:guest@")
+    }
+
     pub async fn permit(&self, configure: &str, write: &str, read: &str) {
         let body = json!({"configure": configure, "write": write, "read": read});
         self.manage(Method::PUT, "permissions/$/$", body).await;

@@ -14,11 +14,12 @@ Exit codes:
   3    no such queue
   4    no message matched
   5    not confirmed, or --risk-delivery-limit is needed
+  6    doctor found that messages can be lost or stuck
   130  interrupted
 
 The other ACEMQ_ variables (login, TLS, retry policy) are read too.";
 
-/// See why RabbitMQ messages failed, and replay them.
+/// See why RabbitMQ messages failed, replay them, and check that a queue cannot lose any.
 ///
 /// QUEUE is always the queue that they failed on, not its .dlq or .parked. However a command ends,
 /// each message is in one queue or both.
@@ -28,6 +29,15 @@ pub(crate) struct Cli {
     /// The broker [default: amqp://localhost]
     #[arg(long, global = true, env = "ACEMQ_URL", hide_env_values = true)]
     pub(crate) url: Option<String>,
+    /// The management API, such as http://localhost:15672, with the broker's login unless it has one
+    #[arg(
+        long,
+        global = true,
+        env = "RABBITMQ_MANAGEMENT_URL",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    pub(crate) management: Option<String>,
     /// Print JSON, for programs
     #[arg(long, global = true)]
     pub(crate) json: bool,
@@ -39,6 +49,8 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Depth and consumers of the queue, its dead-letter and parked queues, and its rungs
     Status { queue: String },
+    /// What could lose or stall the queue's messages, and how to mend it; changes nothing
+    Doctor { queue: String },
     /// Dead and parked messages, grouped by reason and type
     Failures(Selection),
     /// Single messages; the first 10 unless --limit says otherwise

@@ -7,13 +7,15 @@ use std::{
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
 use tower_rabbitmq::{
-    Broker, Settings,
+    __doctor::Doctor,
+    Broker, Error, Settings,
     replay::{Failure, Failures, Progress},
 };
 
 use crate::{
     Exit, Failed,
     args::{Command, Selection},
+    diagnosis::print_diagnosis,
     groups::Groups,
     terminal::{SafeJson, age, print_json, print_table, printable},
 };
@@ -21,6 +23,7 @@ use crate::{
 pub(crate) struct Session {
     pub(crate) broker: Broker,
     pub(crate) settings: Settings,
+    pub(crate) management: Option<String>,
     pub(crate) json: bool,
 }
 
@@ -28,9 +31,10 @@ impl Session {
     pub(crate) async fn run(&self, command: Command) -> Result<Exit, Failed> {
         match command {
             Command::Status { queue } => self.status(&queue).await,
+            Command::Doctor { queue } => self.examine(&queue).await,
             Command::Failures(selection) => self.failures(&selection).await,
             Command::Peek(selection) => {
-                let failures = self.select(&selection).limit(selection.limit.unwrap_or(10));
+                let failures = self.select(&selection).await?.limit(selection.limit.unwrap_or(10));
                 Ok(conclude(failures.for_each(|failure| self.show(failure)).await?))
             }
             Command::Replay { selection, dry_run: true, .. } => {
@@ -38,17 +42,20 @@ impl Session {
             }
             Command::Replay { selection, rate, .. } => {
                 let failures =
-                    rate.into_iter().fold(with_bar(self.select(&selection)), Failures::rate);
+                    rate.into_iter().fold(with_bar(self.select(&selection).await?), Failures::rate);
                 let progress = failures.replay().await;
                 drop(failures);
                 self.summarize("replayed", progress?)
             }
             Command::Export { selection, output: None } => Ok(conclude(
-                self.select(&selection).export(SafeJson::new(BufWriter::new(io::stdout()))).await?,
+                self.select(&selection)
+                    .await?
+                    .export(SafeJson::new(BufWriter::new(io::stdout())))
+                    .await?,
             )),
             Command::Export { selection, output: Some(path) } => {
                 let file = File::create_new(&path).map_err(about(&path))?;
-                let progress = with_bar(self.select(&selection))
+                let progress = with_bar(self.select(&selection).await?)
                     .export(SafeJson::new(BufWriter::new(&file)))
                     .await?;
                 // The next command may well be `discard`.
@@ -64,15 +71,45 @@ impl Session {
         }
     }
 
-    fn select(&self, selection: &Selection) -> Failures {
-        let failures = Failures::of(&self.broker, &selection.queue).filter(selection.filter());
-        failures
+    async fn select(&self, selection: &Selection) -> Result<Failures, Failed> {
+        let queue = &selection.queue;
+        let failures = match &self.management {
+            Some(_) => {
+                self.unless_interrupted(self.doctor()?.failures(&self.broker, queue)).await?
+            }
+            None => Failures::of(&self.broker, queue),
+        };
+        Ok(failures
+            .filter(selection.filter())
             .limit(selection.limit.unwrap_or(u64::MAX))
-            .risk_delivery_limit(selection.risk_delivery_limit)
+            .risk_delivery_limit(selection.risk_delivery_limit))
+    }
+
+    fn doctor(&self) -> Result<Doctor, Error> {
+        Doctor::new(&self.settings, self.management.as_deref())
+    }
+
+    async fn examine(&self, queue: &str) -> Result<Exit, Failed> {
+        let diagnosis =
+            self.unless_interrupted(self.doctor()?.examine(&self.broker, queue)).await?;
+        print_diagnosis(&diagnosis, self.json)?;
+        Ok(if diagnosis.ok { Exit::Done } else { Exit::AtRisk })
+    }
+
+    async fn unless_interrupted<T>(
+        &self,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Failed> {
+        tokio::select! {
+            result = work => Ok(result?),
+            () = self.broker.shutdown().draining() => {
+                Err(Failed(Exit::Interrupted, "interrupted".to_owned()))
+            }
+        }
     }
 
     async fn count(&self, selection: &Selection) -> Result<Progress, Failed> {
-        Ok(with_bar(self.select(selection)).for_each(|_| Ok(())).await?)
+        Ok(with_bar(self.select(selection).await?).for_each(|_| Ok(())).await?)
     }
 
     async fn status(&self, queue: &str) -> Result<Exit, Failed> {
@@ -99,7 +136,7 @@ impl Session {
             groups.add(failure);
             Ok(())
         };
-        let progress = with_bar(self.select(selection)).for_each(add).await?;
+        let progress = with_bar(self.select(selection).await?).for_each(add).await?;
         groups.print(self.json)?;
         // No failures is good news, not an error.
         Ok(if progress.interrupted { Exit::Interrupted } else { Exit::Done })
@@ -146,7 +183,7 @@ impl Session {
     }
 
     async fn discard(&self, selection: &Selection, yes: bool) -> Result<Exit, Failed> {
-        let mut failures = self.select(selection);
+        let mut failures = self.select(selection).await?;
         if !yes {
             let found = self.count(selection).await?;
             if found.matched == 0 || found.interrupted {

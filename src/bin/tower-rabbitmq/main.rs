@@ -1,7 +1,8 @@
-//! The command: see why messages failed, and replay them.
+//! The command: see why messages failed, replay them, and check that a queue cannot lose any.
 
 mod args;
 mod commands;
+mod diagnosis;
 mod groups;
 mod terminal;
 
@@ -20,6 +21,7 @@ enum Exit {
     NoSuchQueue = 3,
     NothingMatched = 4,
     Refused = 5,
+    AtRisk = 6,
     Interrupted = 130,
 }
 
@@ -53,15 +55,16 @@ async fn main() {
     std::process::exit(exit as i32);
 }
 
-async fn run(Cli { url, json, command }: Cli) -> Result<Exit, Failed> {
+async fn run(Cli { url, management, json, command }: Cli) -> Result<Exit, Failed> {
     let settings = url.as_deref().into_iter().fold(Settings::from_env()?, Settings::with_url);
+    let management = management.filter(|url| !url.trim().is_empty());
     let broker = settings
         .broker()
         .name("tower-rabbitmq")
         .startup_wait(Duration::ZERO)
         .connect(&Shutdown::on_signal()?)
         .await?;
-    let session = Session { broker, settings, json };
+    let session = Session { broker, settings, management, json };
     let result = session.run(command).await;
     let closed = session.broker.close().await;
     result.and_then(|exit| Ok(closed.map(|()| exit)?))

@@ -11,6 +11,8 @@ mod connection;
 mod driver;
 mod errors;
 mod handshake;
+#[cfg(feature = "cli")]
+pub(crate) mod login;
 mod multiplexer;
 mod protocol;
 mod read;

@@ -96,7 +96,12 @@ impl Tls {
             .map_err(|error| from_io(&error))
     }
 
-    fn config(&self) -> Result<ClientConfig> {
+    #[cfg(feature = "cli")]
+    pub(crate) fn expected_name(&self) -> Option<&str> {
+        self.server_name.as_deref()
+    }
+
+    pub(crate) fn config(&self) -> Result<ClientConfig> {
         #[allow(
             deprecated,
             reason = "ring builds anywhere; an application can install another provider"

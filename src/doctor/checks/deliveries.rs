@@ -1,0 +1,147 @@
+//! What the broker does with a message that was delivered, and not acked.
+
+use super::{retention::fate, set_aside_queue};
+use crate::{
+    doctor::{
+        Severity::{Advice, Loss, Stall},
+        facts::{
+            CONSUMER_TIMEOUT, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, Facts,
+            MESSAGE_TTL, QueueFacts, Route,
+        },
+        remedy::Draft,
+    },
+    topology::{self, Declaration, Exchange, Queue},
+};
+
+const DEFAULT_TIMEOUT_MILLIS: i64 = 30 * 60 * 1000;
+const AMPLE_TIMEOUT_MILLIS: i64 = 24 * 3600 * 1000;
+const AMPLE_DELIVERY_LIMIT: i64 = 20;
+
+pub(super) fn all(facts: &Facts) -> Vec<Draft> {
+    let mut drafts = Vec::new();
+    if let Some(source) = facts.queue(&facts.side.source) {
+        drafts.extend(no_dead_letter_exchange(facts, source));
+        drafts.extend(unroutable(facts, source));
+        drafts.extend(negative_limit(facts, source).or_else(|| limit_of_zero(facts, source)));
+        drafts.extend(consumer_timeout(source));
+    }
+    for name in [facts.side.dead_letter(), facts.side.parked()] {
+        let Some(queue) = facts.queue(&name) else { continue };
+        drafts.extend(negative_limit(facts, queue).or_else(|| looks_count(facts, queue)));
+    }
+    drafts
+}
+
+fn no_dead_letter_exchange(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
+    let limit =
+        source.delivery_limit(facts.version).filter(|_| source.route == Route::NoExchange)?;
+    let dead_letter = facts.side.dead_letter();
+    let draft = Draft::new("no-dead-letter-exchange", Loss, &source.name)
+        .problem(format!(
+            "A message that comes back more than {limit} times, as after crashes or lost connections, is dropped ({}). The queue has no dead-letter exchange.",
+            source.origins(&[DELIVERY_LIMIT])
+        ))
+        .remedy(format!(
+            "Give it the dead-letter exchange {:?}, with the key {dead_letter:?}.",
+            topology::DEAD_LETTER_EXCHANGE
+        ))
+        .declare(set_aside_queue(facts, &dead_letter))
+        .set(DEAD_LETTER_EXCHANGE, topology::DEAD_LETTER_EXCHANGE);
+    Some(draft.set(DEAD_LETTER_KEY, dead_letter))
+}
+
+fn unroutable(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
+    let exchange = source.text(DEAD_LETTER_EXCHANGE).filter(|_| source.route == Route::Nowhere)?;
+    let gives_up_messages = source.delivery_limit(facts.version).is_some()
+        || source.number(MESSAGE_TTL).is_some()
+        || (!source.length_limits().is_empty() && !source.refuses_when_full());
+    let (severity, fate) = match (gives_up_messages, source.dead_letters_at_least_once()) {
+        (false, _) => (Advice, "would be dropped, though none is set now"),
+        (true, false) => (Loss, "is dropped"),
+        (true, true) => (Stall, "stays in it, and is never delivered"),
+    };
+    let draft = Draft::new("dead-letters-unroutable", severity, &source.name).problem(format!(
+        "Its dead letters reach no other queue ({}). A message that it gives up at a delivery limit, a time to live or a length limit {fate}.",
+        source.origins(&[DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY])
+    ));
+
+    let dead_letter = facts.side.dead_letter();
+    let draft = draft.declare(set_aside_queue(facts, &dead_letter));
+    // A key that is the queue's own name may be what leads its dead letters back to it.
+    let usable_key = source
+        .text(DEAD_LETTER_KEY)
+        .filter(|key| !exchange.is_empty() || ![&*source.name, ""].contains(key));
+    let (draft, key) = match usable_key {
+        Some(key) => (draft, key),
+        None => (draft.set(DEAD_LETTER_KEY, dead_letter.clone()), &*dead_letter),
+    };
+    Some(if exchange.is_empty() {
+        let target = (key != dead_letter).then(|| Declaration::Queue(Queue::classic(key)));
+        draft.remedy(format!("Have them go to a queue {key:?}.")).declare(target)
+    } else {
+        draft.remedy(format!("Bind {dead_letter:?} to {exchange:?} with the key {key:?}.")).declare(
+            [
+                Declaration::Exchange(Exchange::direct(exchange)),
+                Declaration::binding(&dead_letter, exchange, key),
+            ],
+        )
+    })
+}
+
+fn negative_limit(facts: &Facts, queue: &QueueFacts) -> Option<Draft> {
+    let is_negative = queue.number(DELIVERY_LIMIT).is_some_and(i64::is_negative);
+    (is_negative && facts.version.takes_negative_limits_literally()).then(|| {
+        let (severity, fate) = fate(facts, queue);
+        Draft::new("negative-delivery-limit", severity.min(Stall), &queue.name)
+            .problem(format!(
+                "{} takes a negative delivery limit for 0, so a message that is put back or looked at even once is {fate} ({}).",
+                facts.version,
+                queue.origins(&[DELIVERY_LIMIT])
+            ))
+            .remedy("Remove the limit.")
+            .remove([DELIVERY_LIMIT])
+    })
+}
+
+fn limit_of_zero(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
+    (source.delivery_limit(facts.version) == Some(0)).then(|| {
+        let (severity, fate) = fate(facts, source);
+        Draft::new("delivery-limit-zero", severity.min(Stall), &source.name)
+            .problem(format!(
+                "At every stop of a consumer, even a clean one, what it held and had not run is {fate} ({}).",
+                source.origins(&[DELIVERY_LIMIT])
+            ))
+            .remedy(format!("Raise the delivery limit to {AMPLE_DELIVERY_LIMIT}."))
+            .set(DELIVERY_LIMIT, AMPLE_DELIVERY_LIMIT)
+    })
+}
+
+fn looks_count(facts: &Facts, queue: &QueueFacts) -> Option<Draft> {
+    let limit = queue.delivery_limit(facts.version)?;
+    let (severity, fate) = fate(facts, queue);
+    let draft = Draft::new("looks-count", severity, &queue.name).problem(format!(
+        "It is a quorum queue, where a message that is looked at more than {limit} times is {fate} ({}).",
+        queue.origins(&[DELIVERY_LIMIT])
+    ));
+    Some(if facts.version.takes_negative_limits_literally() {
+        draft.remedy("Remove the delivery limit.").remove([DELIVERY_LIMIT])
+    } else {
+        draft.remedy("Set its delivery limit to -1, which means none.").set(DELIVERY_LIMIT, -1)
+    })
+}
+
+/// A single active consumer is the only sign on the broker that order matters.
+fn consumer_timeout(source: &QueueFacts) -> Option<Draft> {
+    let is_ordered = source.argument("single-active-consumer").is_some_and(|it| *it == true);
+    let millis = source.number(CONSUMER_TIMEOUT).unwrap_or(DEFAULT_TIMEOUT_MILLIS);
+    let is_tight = millis < DEFAULT_TIMEOUT_MILLIS || (is_ordered && millis < AMPLE_TIMEOUT_MILLIS);
+    is_tight.then(|| {
+        Draft::new("consumer-timeout", Advice, &source.name)
+            .problem(format!(
+                "A consumer that keeps order cannot hand back what waits in its prefetch. If that waits {millis} ms ({}), the broker takes it all back, and running handlers run again.",
+                source.origins(&[CONSUMER_TIMEOUT])
+            ))
+            .remedy("Keep the prefetch times the longest run under the consumer timeout, or raise the timeout.")
+            .set(CONSUMER_TIMEOUT, AMPLE_TIMEOUT_MILLIS)
+    })
+}

@@ -1,0 +1,97 @@
+//! Reads the facts: through the management API if there is one, and otherwise as far as AMQP can.
+
+mod access;
+mod amqp;
+mod management;
+
+use std::collections::BTreeSet;
+
+pub(super) use self::management::Management;
+use super::{
+    Doctor,
+    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts, Route},
+};
+use crate::{
+    topology::{Declaration, Queue, RETRY_EXCHANGE, SideQueues},
+    transport::Connection,
+    wire::{Error, ErrorKind, Result},
+};
+
+/// A source queue and its side queues.
+#[derive(Default)]
+pub(super) struct Found {
+    pub(super) queues: Vec<QueueFacts>,
+    /// Those that may exist, and whose arguments could not be read.
+    unread: BTreeSet<String>,
+    highest_priority: Option<i64>,
+    not_checked: Vec<String>,
+}
+
+impl Found {
+    fn lacks(&self, name: &str) -> bool {
+        !self.unread.contains(name) && self.queues.iter().all(|queue| queue.name != name)
+    }
+}
+
+pub(super) async fn facts(
+    doctor: &Doctor,
+    connection: &dyn Connection,
+    source: &str,
+) -> Result<Facts> {
+    let mut side = SideQueues::of(source);
+    let mut found = match &doctor.management {
+        Some(management) => management.queues(&side).await?,
+        None => amqp::queues(connection, source, &expected(doctor, &side)?).await?,
+    };
+    if found.lacks(source) {
+        return Err(Error::new(ErrorKind::NotFound, format_args!("there is no queue {source:?}")));
+    }
+
+    let route = async |from: &str, exchange: &str, key: &str| match &doctor.management {
+        Some(management) => management.route(from, exchange, key).await,
+        None => amqp::route(connection, from, exchange, key).await,
+    };
+    for queue in &mut found.queues {
+        if let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) {
+            // With no key set, a message keeps its own. That of a consumer's copy is the queue's name.
+            let key = queue.text(DEAD_LETTER_KEY).unwrap_or(&queue.name);
+            queue.route = route(&queue.name, exchange, key).await?;
+        }
+    }
+    let return_route: Route = route("", RETRY_EXCHANGE, source).await?;
+
+    // A side queue that is missing should be like those that exist.
+    side.replicated = found.queues.iter().all(|it| it.name == source || it.kind == Kind::Quorum);
+    let expected = expected(doctor, &side)?;
+    let names = queues_of(&expected).map(|queue| queue.name.clone());
+    let missing = names.filter(|name| found.lacks(name)).collect();
+
+    let mut facts = Facts {
+        version: connection.version(),
+        virtual_host: doctor.login.virtual_host.clone(),
+        access: access::try_out(connection, &doctor.login.username, source).await?,
+        side,
+        queues: found.queues,
+        missing,
+        expected,
+        return_route,
+        highest_priority: found.highest_priority,
+        not_checked: found.not_checked,
+    };
+    access::add_patterns(doctor, &mut facts).await?;
+    Ok(facts)
+}
+
+fn expected(doctor: &Doctor, side: &SideQueues) -> Result<Vec<Declaration>> {
+    let rungs = side.declare_rungs(&doctor.settings.retry_policy())?;
+    let steps = [side.declare_set_aside(), side.declare_return_binding(), rungs].concat();
+    steps.iter().try_for_each(Declaration::check)?;
+    Ok(steps)
+}
+
+fn queues_of(steps: &[Declaration]) -> impl Iterator<Item = &Queue> {
+    steps.iter().filter_map(|step| match step {
+        Declaration::Queue(queue) => Some(queue),
+        _ => None,
+    })
+}

@@ -1,0 +1,33 @@
+use lapin::uri::AMQPScheme;
+
+use super::address;
+use crate::{
+    secret::Secret,
+    transport::Config,
+    wire::{Error, Result},
+};
+
+/// Who a connection logs in as, and where, for the management API to do the same.
+#[derive(Debug)]
+pub(crate) struct Login {
+    pub(crate) username: String,
+    pub(crate) password: Secret,
+    pub(crate) virtual_host: String,
+    pub(crate) uses_tls: bool,
+    pub(crate) hosts: Vec<String>,
+}
+
+impl Login {
+    /// That of the first URL, with the hosts of all.
+    pub(crate) fn of(config: &Config) -> Result<Self> {
+        let addresses = address::parse_all(config)?;
+        let first = addresses.first().ok_or_else(|| Error::invalid("no broker URL was given"))?;
+        Ok(Self {
+            username: first.authority.userinfo.username.clone(),
+            password: Secret::new(&first.authority.userinfo.password),
+            virtual_host: first.vhost.clone(),
+            uses_tls: first.scheme == AMQPScheme::AMQPS,
+            hosts: addresses.iter().map(|it| it.authority.host.clone()).collect(),
+        })
+    }
+}
