@@ -18,9 +18,8 @@ const MIGRATIONS: [(&str, &str); 3] = [
 /// once, and an older release may call it after a newer one.
 ///
 /// It keeps its versions in `tower_rabbitmq_migrations`, apart from your own. Each step is a
-/// transaction, so dropping the future leaves none half done. If the tables are up to date, the role
-/// needs no right to create any, only to read that one. It opens one connection of its own, with
-/// the settings of `pool`.
+/// transaction, so dropping the future leaves none half done. It opens one connection of its own, with
+/// the settings of `pool`. Once the tables are up to date, its role only has to read the versions.
 ///
 /// # Errors
 /// The database's.

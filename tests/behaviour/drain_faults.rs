@@ -83,6 +83,22 @@ async fn a_handler_is_still_acked_when_the_broker_cancels_its_consumer_in_the_dr
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_drain_does_not_wait_to_copy_deliveries_back_to_a_deleted_queue() {
+    let world = World::memory();
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 2).await;
+    world.crash_with("q", 2, 2).await;
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, ServiceBuilder::new().concurrency_limit(1).service(service));
+    let running = calls.next().await;
+
+    broker.shutdown().trigger();
+    world.delete_queue("q").await;
+    running.answer(Outcome::requeue());
+    assert!(stop_at_once(&world, consumer).await.finished());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_drain_that_meets_the_consumer_timeout_is_in_doubt() {
     for version in [Version::V4_2, Version::V4_3] {
         let world = World::memory();

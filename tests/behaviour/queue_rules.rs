@@ -1,6 +1,9 @@
 //! What a queue's arguments and a login's permissions do, the same on both transports.
 
-use tower_rabbitmq::{memory::Access, *};
+use tower_rabbitmq::{
+    memory::{Access, Overflow},
+    *,
+};
 
 use crate::support::*;
 
@@ -36,7 +39,7 @@ async fn a_policy_limits_a_queue_that_is_longer_already(world: &World) {
     let broker = world.with(Topology::new().queue(Queue::classic("q"))).await;
     world.send_numbers("q", 3).await;
     match &world.memory {
-        Some(memory) => memory.limit_length("q", 2, memory::Overflow::RejectPublish),
+        Some(memory) => memory.limit_length("q", 2, Overflow::RejectPublish),
         None => {
             let definition = serde_json::json!({"max-length": 2, "overflow": "reject-publish"});
             let policy = serde_json::json!({"pattern": "^q$", "definition": definition});
