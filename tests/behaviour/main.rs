@@ -11,6 +11,7 @@ mod combinations;
 mod connecting;
 mod dedup;
 mod drain_faults;
+mod exceptions;
 mod formats;
 mod forwards;
 mod handlers;

@@ -52,4 +52,24 @@ async fn killing_the_leader_and_restarting_each_node_loses_nothing() {
     ledger.progress().await;
     ledger.close(replicas, "three nodes").await;
     assert_eq!(broker.queue_status("q.dlq").await.unwrap().unwrap().messages, 0);
+
+    a_dead_letter_waits_for_the_node_of_a_classic_side_queue(&world, &mut nodes[2]).await;
+}
+
+/// `world` connects to another node than `host`.
+async fn a_dead_letter_waits_for_the_node_of_a_classic_side_queue(world: &World, host: &mut Node) {
+    let on_host = Broker::connect(&world.url_at(&host.address()), &Shutdown::new()).await.unwrap();
+    on_host.declare(Topology::new().queue(Queue::classic("plain.dlq"))).await.unwrap();
+    on_host.close().await.unwrap();
+    let broker = world.with(Topology::new().work_queue("plain", &once())).await;
+    let rejects = handler(|| async { Outcome::reject("no") });
+    let consumer = start(&broker, Consumer::new(&broker, "plain"), rejects);
+    broker.subscribed().await.unwrap();
+
+    host.kill();
+    broker.publisher().send(Outgoing::to_queue("plain", "body")).await.unwrap();
+    degraded_with(&Health::new(&broker), &["1 message is held", "plain.dlq"]).await;
+    host.start().await;
+    world.wait_for_depth("plain.dlq", 1).await;
+    consumer.stop().await;
 }

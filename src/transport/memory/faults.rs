@@ -148,7 +148,8 @@ impl MemoryBroker {
         self.change(|state| state.faults.unreachable = !reachable);
     }
 
-    /// Limits how many messages wait in `queue`, as a policy does. It holds from the next publish on.
+    /// Limits how many messages wait in `queue`, as a policy does. It holds from the next publish on,
+    /// whereas RabbitMQ at once shortens a classic queue that is longer.
     pub fn limit_length(&self, queue: &str, messages: u64, overflow: Overflow) {
         self.change(|state| {
             if let Some(queue) = state.queues.get_mut(queue) {

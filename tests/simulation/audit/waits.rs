@@ -66,7 +66,10 @@ fn may_lose_its_wait(delivery: &Delivery, promises: &Promises) -> bool {
     let Some(wait) = delivery.runs().next_back().and_then(wait_asked_by) else { return false };
     let is_kept_in_the_drain = wait >= LONG_WAIT && promises.order_by.is_none();
     let is_lost = delivery.is_touched_by_a_fault() && delivery.end != End::RanInPlace;
-    is_lost || (delivery.drain < delivery.ended && !is_kept_in_the_drain)
+    // From the bound on, an error hands the message back as it came.
+    let was_cancelled =
+        delivery.verdict() == Some(Verdict::Requeue) && delivery.answered.at >= delivery.bound;
+    is_lost || was_cancelled || (delivery.drain < delivery.ended && !is_kept_in_the_drain)
 }
 
 /// What needs no wait is done at once, whatever is wrong with other messages and other queues.
