@@ -77,7 +77,7 @@ async fn main() -> Result<(), BoxError> {
     // Waits of 0.5 s and 1 s. Rungs normally begin at 30 s; here at 1 s, to keep the tour short.
     let policy = RetryPolicy::exponential(3, Duration::from_millis(500))
         .rung_threshold(Duration::from_secs(1));
-    broker.declare(Topology::new().work_queue(QUEUE, &policy)).await?;
+    broker.declare(Topology::new().replicated_work_queue(QUEUE, &policy)).await?;
     clear_leftovers(&broker).await?;
 
     let (done, mut next_step) = mpsc::unbounded_channel();

@@ -28,7 +28,11 @@ async fn main() -> Result<(), BoxError> {
 
     let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
     broker
-        .declare(Topology::new().work_queue("orders", &policy).work_queue("invoices", &policy))
+        .declare(
+            Topology::new()
+                .replicated_work_queue("orders", &policy)
+                .replicated_work_queue("invoices", &policy),
+        )
         .await?;
     let layers = ServiceBuilder::new()
         .layer(DeadLetterLayer::new())

@@ -65,7 +65,7 @@ async fn main() -> Result<(), BoxError> {
 
     let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
     let policy = RetryPolicy::exponential(8, Duration::from_secs(30));
-    broker.declare(Topology::new().work_queue("webhooks", &policy)).await?;
+    broker.declare(Topology::new().replicated_work_queue("webhooks", &policy)).await?;
 
     let stack = ServiceBuilder::new()
         .layer(DeadLetterLayer::new())

@@ -27,6 +27,9 @@ pub mod replay {}
 #[doc = include_str!("../docs/brokers.md")]
 pub mod brokers {}
 
+#[doc = include_str!("../docs/permissions.md")]
+pub mod permissions {}
+
 #[doc = include_str!("../docs/guarantees.md")]
 pub mod guarantees {}
 

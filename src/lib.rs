@@ -13,7 +13,7 @@
 //! async fn main() -> Result<(), BoxError> {
 //!     let broker = Broker::connect("amqp://localhost", &Shutdown::on_signal()?).await?;
 //!     let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
-//!     broker.declare(Topology::new().work_queue("greetings", &policy)).await?;
+//!     broker.declare(Topology::new().replicated_work_queue("greetings", &policy)).await?;
 //!
 //!     let stack = tower::ServiceBuilder::new()
 //!         .layer(RetryRungLayer::new(policy))

@@ -51,7 +51,7 @@ async fn main() -> Result<(), BoxError> {
 
     let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
     let policy = RetryPolicy::exponential(6, Duration::from_secs(5));
-    broker.declare(Topology::new().work_queue("clicks", &policy)).await?;
+    broker.declare(Topology::new().replicated_work_queue("clicks", &policy)).await?;
 
     let inserts = batch_with_state(pool, insert)
         .max_size(250)

@@ -43,7 +43,9 @@ async fn main() -> Result<(), BoxError> {
 
     let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
     let policy = RetryPolicy::exponential(6, Duration::from_secs(1));
-    broker.declare(Topology::new().work_queue("orders", &policy).queue("orders.placed")).await?;
+    broker
+        .declare(Topology::new().replicated_work_queue("orders", &policy).queue("orders.placed"))
+        .await?;
 
     let dedup = DedupLayer::new(PgStore::new(pool.clone()))
         .lease(Duration::from_secs(6))

@@ -41,7 +41,9 @@ enum Current {
 /// The queue with the name of `guess`, as it is. A good guess saves questions.
 pub(crate) async fn inspect(connection: &dyn Connection, guess: &Queue) -> Result<Inspected> {
     // A broker can be set to let `classic` pass for a quorum queue, but not the reverse.
-    let mut guess = guess.clone().argument(QUEUE_TYPE, "quorum");
+    // Where the first refusal ends the connection, classic is the likelier guess.
+    let first_type = if connection.can_refuse(&guess.name) { "quorum" } else { "classic" };
+    let mut guess = guess.clone().argument(QUEUE_TYPE, first_type);
     let mut refused = Vec::new();
     loop {
         let Some(difference) = compare(connection, &guess).await? else {

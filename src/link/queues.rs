@@ -16,6 +16,12 @@ pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -
     let sent = as_sent_to(connection.version(), wanted);
     let refusal = match connection.declare(&Declaration::Queue(sent.clone())).await {
         Err(refusal) if Difference::of(&refusal).is_some() => refusal,
+        Err(crash)
+            if !connection.can_refuse(&wanted.name) && crash.to_string() == "INTERNAL_ERROR" =>
+        {
+            let text = "the broker refused it, and before RabbitMQ 4.0 cannot say why when a name is not in Latin-1; it may exist with other arguments";
+            return Err(Error::new(ErrorKind::Conflict, text));
+        }
         other => return other,
     };
     let risks = match wanted.role {

@@ -59,6 +59,12 @@ pub(crate) trait Connection: Send + Sync {
         self.status().read(|status| status.version)
     }
 
+    /// Whether the broker can refuse a request about this queue and keep the connection. RabbitMQ 3
+    /// crashes while wording the refusal if the queue or its virtual host has a name beyond Latin-1.
+    fn can_refuse(&self, _queue: &str) -> bool {
+        true
+    }
+
     /// The most bytes that a message's properties may take.
     fn frame_size(&self) -> usize;
 

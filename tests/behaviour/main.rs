@@ -20,6 +20,7 @@ mod isolation;
 mod losses;
 mod memory_broker;
 mod outcomes;
+mod permissions;
 mod publishing;
 mod queue_rules;
 mod queue_shapes;

@@ -22,6 +22,7 @@ mod real {
         classic_queues_are_classic_whatever_the_default_type,
         what_the_first_release_made_under_a_quorum_default_keeps_working,
         a_classic_queue_is_read_with_the_read_permission_alone,
+        names_beyond_latin_1_are_read_and_a_clash_is_an_error,
     );
 }
 
@@ -213,6 +214,14 @@ async fn a_classic_queue_is_read_with_the_read_permission_alone(world: &World) {
     world.permit("^$", "^$", r"^q\.(dlq|parked)$").await;
     let broker = world.connect(Shutdown::new()).await;
     assert_eq!(Failures::of(&broker, "q").for_each(|_| Ok(())).await.unwrap().matched, 1);
+}
+
+async fn names_beyond_latin_1_are_read_and_a_clash_is_an_error(world: &World) {
+    let broker = world.with(Topology::new().work_queue("заказы", &once())).await;
+    world.send_numbers("заказы.dlq", 1).await;
+    assert_eq!(Failures::of(&broker, "заказы").for_each(|_| Ok(())).await.unwrap().matched, 1);
+    let clash = broker.declare(Topology::new().queue(Queue::classic("заказы"))).await;
+    assert_eq!(clash.unwrap_err().kind(), ErrorKind::Conflict);
 }
 
 #[tokio::test(start_paused = true)]

@@ -157,12 +157,15 @@ async fn a_quorum_queue_is_read_only_on_request(world: &World) {
     world.send_numbers("q.dlq", 30).await;
     let error = Failures::of(&broker, "q").for_each(|_| panic!("looked")).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::DeliveryLimit);
+    let keeps_order = !world.is_before_4().await;
     // Ours have no limit, so more than twenty looks drop nothing.
     for _ in 0..22 {
-        assert_eq!(
-            bodies(Failures::of(&broker, "q").risk_delivery_limit(true)).await,
-            numbers(0..30)
-        );
+        let mut seen = bodies(Failures::of(&broker, "q").risk_delivery_limit(true)).await;
+        // Before 4.0, what returns to a queue with no limit does not keep its place.
+        if !keeps_order {
+            seen.sort_by_key(|body| body.parse::<usize>().unwrap());
+        }
+        assert_eq!(seen, numbers(0..30));
     }
 }
 

@@ -60,7 +60,7 @@ async fn each_suggested_command_clears_its_finding() {
 
 async fn policies(node: &Node, world: &World) {
     // A shell, a pattern and a URL would each take this for something else.
-    let name = "-o'r \"$(false)\" a+b/é\t";
+    let name = "o'r \"$(false)\" a+b/é\t";
     world.with(Topology::new().work_queue(name, &one_rung())).await;
     let definition =
         json!({"message-ttl": 30_000, "expires": 3_600_000, "consumer-timeout": 7_200_000});

@@ -12,8 +12,9 @@ impl World {
         if self.memory.is_some() {
             return false;
         }
-        let overview = self.manage(Method::GET, "overview", json!({})).await;
-        overview["rabbitmq_version"].as_str().unwrap().starts_with("3.")
+        // The overview fails while a node is still starting.
+        let definitions = self.manage(Method::GET, "definitions/$", json!({})).await;
+        definitions["rabbit_version"].as_str().unwrap().starts_with("3.")
     }
 
     pub async fn describe_queue(&self, queue: &str) -> Value {

@@ -13,7 +13,7 @@ Exit codes:
   2    bad arguments, settings or input
   3    no such queue
   4    no message matched
-  5    not confirmed, or --risk-delivery-limit is needed
+  5    not confirmed, or looking could drop messages
   6    doctor found that messages can be lost or stuck
   130  interrupted
 

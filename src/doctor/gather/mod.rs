@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 pub(super) use self::management::Management;
 use super::{
     Doctor,
-    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts, Route},
+    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts},
 };
 use crate::{
     topology::{Declaration, Queue, RETRY_EXCHANGE, SideQueues},
@@ -41,6 +41,11 @@ pub(super) async fn facts(
     let mut side = SideQueues::of(source);
     let mut found = match &doctor.management {
         Some(management) => management.queues(&side).await?,
+        None if !connection.can_refuse(source) => {
+            return Err(Error::invalid(
+                "before RabbitMQ 4.0, examining a queue whose name is not in Latin-1 takes --management",
+            ));
+        }
         None => amqp::queues(connection, source, &expected(doctor, &side)?).await?,
     };
     if found.lacks(source) {
@@ -58,7 +63,7 @@ pub(super) async fn facts(
             queue.route = route(&queue.name, exchange, key).await?;
         }
     }
-    let return_route: Route = route("", RETRY_EXCHANGE, source).await?;
+    let return_route = route("", RETRY_EXCHANGE, source).await?;
 
     // A side queue that is missing should be like those that exist.
     side.replicated = found.queues.iter().all(|it| it.name == source || it.kind == Kind::Quorum);
@@ -66,6 +71,10 @@ pub(super) async fn facts(
     let names = queues_of(&expected).map(|queue| queue.name.clone());
     let missing = names.filter(|name| found.lacks(name)).collect();
 
+    if !connection.can_refuse(source) {
+        let why = "before RabbitMQ 4.0, it cannot be tried when a name is not in Latin-1";
+        found.not_checked.push(format!("the permission to read {source:?}; {why}"));
+    }
     let mut facts = Facts {
         version: connection.version(),
         virtual_host: doctor.login.virtual_host.clone(),

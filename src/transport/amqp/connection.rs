@@ -31,6 +31,7 @@ pub(super) struct AmqpConnection {
     lapin: Arc<lapin::Connection>,
     shared: Arc<Shared>,
     frame_size: usize,
+    virtual_host: String,
     /// Aborting it closes the socket, even if the broker will not answer a close.
     driver: AbortOnDropHandle<()>,
     runtime: &'static Handle,
@@ -44,6 +45,7 @@ impl AmqpConnection {
         runtime: &'static Handle,
     ) -> Result<Self> {
         let socket = socket::open(&address, &config).await?;
+        let virtual_host = address.vhost.clone();
         let shared = Arc::<Shared>::default();
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
@@ -61,7 +63,7 @@ impl AmqpConnection {
         let frame_size = agreed.frame_max() as usize;
         shared.update(|it| it.tune(Tuning { channel_max: agreed.channel_max(), frame_size }));
         runtime.spawn(end_with_lapin(lapin.events_listener(), lapin_done, shared.clone()));
-        Ok(Self { lapin: Arc::new(lapin), shared, frame_size, driver, runtime })
+        Ok(Self { lapin: Arc::new(lapin), shared, frame_size, virtual_host, driver, runtime })
     }
 
     async fn call(&self, command: Command) -> Result<Method> {
@@ -99,6 +101,11 @@ impl Connection for AmqpConnection {
         &self.shared.status
     }
 
+    fn can_refuse(&self, queue: &str) -> bool {
+        let mut characters = queue.chars().chain(self.virtual_host.chars());
+        !self.version().is_before(4, 0) || characters.all(|it| u8::try_from(it).is_ok())
+    }
+
     fn frame_size(&self) -> usize {
         self.frame_size
     }
@@ -128,6 +135,9 @@ impl Connection for AmqpConnection {
     }
 
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
+        if !self.can_refuse(queue) {
+            return std::future::ready(Ok(false)).boxed();
+        }
         let read = |answer: Result<Method>| match answer {
             Err(refusal) if refusal.kind() == ErrorKind::Conflict => {
                 Ok(refusal.to_string().ends_with("of queue type rabbit_classic_queue"))
