@@ -86,6 +86,7 @@ pub(super) enum Route {
     Unseen,
 }
 
+#[derive(Default)]
 pub(super) struct AccessFacts {
     pub(super) username: String,
     /// What consuming needs, and the login lacks.

@@ -53,8 +53,7 @@ impl Doctor {
     /// If there is no such queue, or the broker or its management API fails.
     pub async fn examine(&self, broker: &Broker, queue: &str) -> Result<Diagnosis> {
         check_queue_name(queue)?;
-        let connection = broker.consuming().current()?;
-        let facts = gather::facts(self, &*connection, queue).await?;
+        let facts = gather::facts(self, broker, queue).await?;
         let findings = remedy::complete(&facts, checks::all(&facts));
         Ok(Diagnosis {
             queue: queue.to_owned(),

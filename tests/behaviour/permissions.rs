@@ -91,7 +91,9 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
     let publisher = broker.publisher();
     let failures = Failures::of(&broker, "orders");
     match feature {
-        "Publish to an exchange" => publisher.send(Outgoing::to_exchange("shop", "key", "body")).await?,
+        "Publish to an exchange" => {
+            publisher.send(Outgoing::to_exchange("shop", "key", "body")).await?
+        }
         "Publish to a queue by name" => {
             publisher.send(Outgoing::to_queue("orders", "body")).await?
         }

@@ -14,6 +14,8 @@ use crate::{
 on_rabbitmq!(
     the_topologies_that_we_declare_pass,
     it_changes_nothing,
+    queues_of_the_wrong_kind_are_found,
+    a_suggested_policy_keeps_what_a_full_queue_does,
     amqp_alone_finds_arguments_and_says_what_it_left_out,
     amqp_alone_finds_missing_permissions_and_says_what_they_hide,
     the_amqp_login_serves_for_the_management_api,
@@ -76,6 +78,25 @@ async fn it_changes_nothing(world: &World) {
     for queue in queues {
         assert!(world.take(queue, 2).await.iter().all(|it| !it.redelivered()), "{queue}");
     }
+}
+
+async fn queues_of_the_wrong_kind_are_found(world: &World) {
+    let _owner = world.with(Topology::new().queue(Queue::classic("q").exclusive())).await;
+    world.make_queue("q.dlq", json!({"x-queue-type": "stream"})).await;
+    world.manage(Method::PUT, "queues/$/q.parked", json!({"durable": false})).await;
+    let expected =
+        ["loss exclusive q", "stall unsupported-queue-type q.dlq", "advice transient q.parked"];
+    assert_eq!(world.diagnose("q").await.summary(), expected);
+    assert_eq!(world.diagnose_by_amqp("q").await.summary()[..3], expected);
+}
+
+async fn a_suggested_policy_keeps_what_a_full_queue_does(world: &World) {
+    let source = Queue::classic("q").argument("x-max-length", 5);
+    world.with(Topology::new().work_queue(source, &one_rung())).await;
+    world.set_policy("tidy", "^q$", json!({"expires": 3_600_000})).await;
+    let diagnosis = world.diagnose("q").await;
+    assert_eq!(diagnosis.summary(), ["loss queue-expires q", "advice drop-head q"]);
+    assert!(diagnosis.findings[0].commands[0].ends_with(r#"'{"overflow":"drop-head"}'"#));
 }
 
 async fn amqp_alone_finds_arguments_and_says_what_it_left_out(world: &World) {

@@ -58,6 +58,28 @@ async fn each_suggested_command_clears_its_finding() {
     node.world().await.run(async |world| quorum_by_default(&node, world).await).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn it_answers_under_a_memory_alarm() {
+    let (_turn, home) = turn().await;
+    let mut node = Node::new(home.path(), "");
+    node.start().await;
+    let test = async |world: &World| {
+        world.with(replicated()).await;
+        node.set_memory_alarm(true).await;
+        eventually("it says what the alarm hides", async || {
+            world
+                .diagnose("q")
+                .await
+                .not_checked
+                .iter()
+                .any(|it| it.contains("blocking publishers"))
+        })
+        .await;
+    };
+    node.world().await.run(test).await;
+}
+
 async fn policies(node: &Node, world: &World) {
     // A shell, a pattern and a URL would each take this for something else.
     let name = "o'r \"$(false)\" a+b/é\t";

@@ -9,14 +9,17 @@ use super::{
     facts::{Facts, Kind, Permission},
     remedy::Draft,
 };
-use crate::topology::{Declaration, Role};
+use crate::{
+    topology::{Declaration, Role},
+    wire::BrokerVersion,
+};
 
 /// The oldest version that is tested.
 const OLDEST_SUPPORTED: (u32, u32) = (3, 13);
 
 pub(super) fn all(facts: &Facts) -> Vec<Draft> {
     let mut drafts = Vec::new();
-    drafts.extend(version(facts));
+    drafts.extend(version(facts.version, &facts.side.source));
     drafts.extend(permissions(facts));
     drafts.extend(missing_queues(facts));
     drafts.extend(deliveries::all(facts));
@@ -26,13 +29,12 @@ pub(super) fn all(facts: &Facts) -> Vec<Draft> {
     drafts
 }
 
-fn version(facts: &Facts) -> Option<Draft> {
+fn version(version: BrokerVersion, queue: &str) -> Option<Draft> {
     let (major, minor) = OLDEST_SUPPORTED;
-    facts.version.is_before(major, minor).then(|| {
-        Draft::new("unsupported-version", Loss, &facts.side.source)
+    version.is_before(major, minor).then(|| {
+        Draft::new("unsupported-version", Loss, queue)
             .problem(format!(
-                "The broker is {}, on which nothing shows that messages are kept.",
-                facts.version
+                "The broker is {version}, on which nothing shows that messages are kept."
             ))
             .remedy(format!("Upgrade to RabbitMQ {major}.{minor} or later."))
     })
@@ -109,4 +111,18 @@ fn unreplicated(facts: &Facts) -> Option<Draft> {
             .remedy("Unless they are shared with AceMQ, declare them with `replicated_work_queue`.")
             .replace_queue()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{BrokerVersion, version};
+
+    #[test]
+    fn only_versions_before_3_13_are_unsupported() {
+        for (text, is_supported) in
+            [("3.9.29", false), ("3.12.13", false), ("3.13.0", true), ("4.0.1", true)]
+        {
+            assert_eq!(version(BrokerVersion::parse(text), "q").is_none(), is_supported, "{text}");
+        }
+    }
 }

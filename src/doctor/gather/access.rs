@@ -5,34 +5,51 @@ use std::collections::BTreeSet;
 use fancy_regex::Regex;
 
 use crate::{
+    broker::Broker,
     doctor::{
         Doctor,
-        facts::{AccessFacts, Facts, Patterns, Permission},
+        facts::{Facts, Patterns, Permission},
     },
     topology::Declaration,
-    transport::{Connection, memory::Access},
+    transport::memory::Access,
     wire::{ErrorKind, Result},
 };
 
 /// Asks the broker itself, which is right for any kind of login. Neither question has an effect.
-pub(super) async fn try_out(
-    connection: &dyn Connection,
-    username: &str,
-    source: &str,
-) -> Result<AccessFacts> {
-    let answers = [
-        (permission(Access::Read, source), connection.is_classic(source).await.map(drop)),
-        (permission(Access::Write, "amq.default"), connection.try_publishing().await),
-    ];
-    let mut to_consume = Vec::new();
+pub(super) async fn try_out(broker: &Broker, facts: &mut Facts) -> Result<()> {
+    let source = &facts.side.source;
+    let mut answers = Vec::new();
+
+    let consuming = broker.consuming().current()?;
+    if consuming.can_refuse(source) {
+        answers
+            .push((permission(Access::Read, source), consuming.is_classic(source).await.map(drop)));
+    } else {
+        let why = "before RabbitMQ 4.0, it cannot be tried when a name is not in Latin-1";
+        facts.not_checked.push(format!("the permission to read {source:?}; {why}"));
+    }
+
+    // Under an alarm, the broker stops reading from a connection that publishes.
+    let publishing = broker.outbound().link.current()?;
+    tokio::select! {
+        answer = publishing.try_publishing() => {
+            answers.push((permission(Access::Write, "amq.default"), answer));
+        }
+        reason = publishing.status().wait_for(|status| status.blocked.clone()) => {
+            let why = format!("the broker is blocking publishers: {reason}");
+            facts.not_checked.push(format!("the permission to write to amq.default; {why}"));
+        }
+    }
+
     for (needed, answer) in answers {
         match answer {
-            Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => to_consume.push(needed),
+            Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => {
+                facts.access.to_consume.push(needed);
+            }
             other => other?,
         }
     }
-    let username = username.to_owned();
-    Ok(AccessFacts { username, to_consume, to_declare: Vec::new(), patterns: None })
+    Ok(())
 }
 
 /// Declaring cannot be tried without an effect, so its permissions come from the login's patterns.

@@ -9,11 +9,11 @@ use std::collections::BTreeSet;
 pub(super) use self::management::Management;
 use super::{
     Doctor,
-    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts},
+    facts::{AccessFacts, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts},
 };
 use crate::{
+    broker::Broker,
     topology::{Declaration, Queue, RETRY_EXCHANGE, SideQueues},
-    transport::Connection,
     wire::{Error, ErrorKind, Result},
 };
 
@@ -33,11 +33,8 @@ impl Found {
     }
 }
 
-pub(super) async fn facts(
-    doctor: &Doctor,
-    connection: &dyn Connection,
-    source: &str,
-) -> Result<Facts> {
+pub(super) async fn facts(doctor: &Doctor, broker: &Broker, source: &str) -> Result<Facts> {
+    let connection = &*broker.consuming().current()?;
     let mut side = SideQueues::of(source);
     let mut found = match &doctor.management {
         Some(management) => management.queues(&side).await?,
@@ -71,14 +68,10 @@ pub(super) async fn facts(
     let names = queues_of(&expected).map(|queue| queue.name.clone());
     let missing = names.filter(|name| found.lacks(name)).collect();
 
-    if !connection.can_refuse(source) {
-        let why = "before RabbitMQ 4.0, it cannot be tried when a name is not in Latin-1";
-        found.not_checked.push(format!("the permission to read {source:?}; {why}"));
-    }
     let mut facts = Facts {
         version: connection.version(),
         virtual_host: doctor.login.virtual_host.clone(),
-        access: access::try_out(connection, &doctor.login.username, source).await?,
+        access: AccessFacts { username: doctor.login.username.clone(), ..AccessFacts::default() },
         side,
         queues: found.queues,
         missing,
@@ -87,6 +80,7 @@ pub(super) async fn facts(
         highest_priority: found.highest_priority,
         not_checked: found.not_checked,
     };
+    access::try_out(broker, &mut facts).await?;
     access::add_patterns(doctor, &mut facts).await?;
     Ok(facts)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    doctor::facts::{Facts, OVERFLOW, Patterns, Permission, as_json},
+    doctor::facts::{Facts, Patterns, Permission, as_json},
     link::queues::as_sent_to,
     topology::Declaration,
     transport::memory::Access,
@@ -39,7 +39,9 @@ pub(super) fn declare(facts: &Facts, steps: &[Declaration]) -> String {
         definitions.entry(list).or_default().push(entry);
     }
     let definitions = json!(definitions).to_string();
-    format!("printf %s {} | rabbitmqctl import_definitions", shell_words::quote(&definitions))
+    // With no file named, rabbitmqctl waits for ever once it has any other argument, such as a node.
+    let import = "rabbitmqctl import_definitions /dev/stdin";
+    format!("printf %s {} | {import}", shell_words::quote(&definitions))
 }
 
 /// A policy for this queue alone, so that the other queues keep theirs.
@@ -50,9 +52,6 @@ pub(super) fn policy(
     priority: i64,
     definition: &Map<String, Value>,
 ) -> String {
-    // A policy cannot be empty. This key does nothing without a length limit.
-    let definition =
-        if definition.is_empty() { json!({OVERFLOW: "reject-publish"}) } else { json!(definition) };
     let arguments = [
         "--apply-to",
         "queues",
@@ -60,7 +59,7 @@ pub(super) fn policy(
         &priority.to_string(),
         &format!("tower-rabbitmq-{}", queue.escape_debug()),
         &matching_only([queue]),
-        &definition.to_string(),
+        &json!(definition).to_string(),
     ];
     rabbitmqctl(facts, action, &arguments)
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Finding, Severity,
-    facts::{Facts, Permission, Policy, QueueFacts},
+    facts::{Facts, LENGTH_LIMITS, OVERFLOW, Permission, Policy, QueueFacts},
 };
 use crate::topology::Declaration;
 
@@ -164,6 +164,8 @@ fn policy_commands(
         match facts.highest_priority {
             Some(highest) => {
                 let priority = highest.saturating_add(1);
+                let no_effect = after.without_effect(queue);
+                let definition = if definition.is_empty() { &no_effect } else { definition };
                 commands.push(commands::policy(facts, action, &queue.name, priority, definition));
             }
             // A new policy could displace one that we cannot see.
@@ -174,6 +176,20 @@ fn policy_commands(
 }
 
 impl Definitions {
+    /// A policy cannot be empty, so this stands in for one: the overflow that the queue has anyway.
+    fn without_effect(&self, queue: &QueueFacts) -> Map<String, Value> {
+        let is_set = |key: &&str| {
+            queue.argument(key).is_some()
+                || self.ordinary.contains_key(*key)
+                || self.operator.contains_key(*key)
+        };
+        // With no length limit either value would do, and this is the safer if one is added.
+        let default = if LENGTH_LIMITS.iter().any(is_set) { "drop-head" } else { "reject-publish" };
+        let edited = self.ordinary.get(OVERFLOW).and_then(Value::as_str);
+        let overflow = edited.or(queue.text(OVERFLOW)).unwrap_or(default);
+        Map::from_iter([(OVERFLOW.to_owned(), overflow.into())])
+    }
+
     fn of(queue: &QueueFacts) -> Self {
         let definition = |policy: &Option<Policy>| {
             policy.as_ref().map(|it| it.definition.clone()).unwrap_or_default()
