@@ -3,6 +3,9 @@
 #[doc = include_str!("../docs/lifecycle.md")]
 pub mod lifecycle {}
 
+#[doc = include_str!("../docs/connecting.md")]
+pub mod connecting {}
+
 #[doc = include_str!("../docs/retries.md")]
 pub mod retries {}
 

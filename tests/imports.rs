@@ -16,7 +16,7 @@ const ROWS: &[&[&str]] = &[
     &["outbound"],
     &["link"],
     &["transport"],
-    &["topology", "telemetry"],
+    &["topology", "telemetry", "credentials"],
     &["wire"],
     &["backoff", "duration", "secret", "watched"],
 ];

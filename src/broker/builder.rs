@@ -1,14 +1,20 @@
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use tower::BoxError;
 use tower_rabbitmq_layers::{Shutdown, format::limits::DEFAULT_MAX_BODY_SIZE};
 
 use super::Broker;
 use crate::{
+    credentials::{Credentials, provider::Provider},
+    link::Patience,
     outbound::Limits,
     secret::Secret,
     transport::{Config, Transport, memory::MemoryBroker},
     wire::Result,
 };
+
+/// Long enough for Kubernetes to bring a changed Secret to a pod.
+const PROVIDER_LOGIN_WAIT: Duration = Duration::from_secs(120);
 
 /// Sets up a [`Broker`]. See [`Broker::builder`].
 #[derive(Clone, Debug)]
@@ -16,7 +22,8 @@ use crate::{
 pub struct BrokerBuilder {
     pub(crate) connection: Config,
     pub(super) limits: Limits,
-    pub(super) startup_wait: Duration,
+    startup_wait: Duration,
+    login_wait: Option<Duration>,
 }
 
 impl BrokerBuilder {
@@ -26,6 +33,7 @@ impl BrokerBuilder {
             name: "acemq".to_owned(),
             username: None,
             password: None,
+            provider: None,
             virtual_host: None,
             connect_timeout: Duration::from_secs(10),
             #[cfg(feature = "tls")]
@@ -36,7 +44,7 @@ impl BrokerBuilder {
             max_outstanding: 1000,
             max_message_size: DEFAULT_MAX_BODY_SIZE,
         };
-        Self { connection, limits, startup_wait: Duration::from_secs(10) }
+        Self { connection, limits, startup_wait: Duration::from_secs(10), login_wait: None }
     }
 
     /// The service's name, in the broker's list of connections and in the origin of what it publishes.
@@ -54,6 +62,37 @@ impl BrokerBuilder {
     /// The password, in place of the URL's. It needs no escaping.
     pub fn password(mut self, password: impl Into<String>) -> Self {
         self.connection.password = Some(Secret::new(password));
+        self.connection.provider = None;
+        self
+    }
+
+    /// Reads the password from this file at each connect. A line end after it is not part of it.
+    ///
+    /// Of this, [`password`](Self::password) and [`credentials`](Self::credentials), the last counts.
+    pub fn password_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.connection.provider = Some(Arc::new(Provider::PasswordFile(path.into())));
+        self
+    }
+
+    /// Calls `provider` at each connect, and before a secret [expires](Credentials::expires_in).
+    /// Each of the two connections calls it for itself.
+    ///
+    /// If it fails, panics or outlasts the [`connect_timeout`](Self::connect_timeout), it is called
+    /// again. Its error is logged, so that must not hold a secret.
+    pub fn credentials<F, E>(mut self, provider: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Credentials, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        self.connection.provider = Some(Arc::new(Provider::from_fn(provider)));
+        self
+    }
+
+    /// How long a refused login is tried again before it counts as a failure, at start-up and on a
+    /// reconnect. The default is two minutes with [`credentials`](Self::credentials) or a
+    /// [`password_file`](Self::password_file), and otherwise zero.
+    pub fn login_wait(mut self, wait: Duration) -> Self {
+        self.login_wait = Some(wait);
         self
     }
 
@@ -106,16 +145,28 @@ impl BrokerBuilder {
     /// Connects. Dropping the future gives up, and leaves no connection.
     ///
     /// # Errors
-    /// At once for a bad URL, a refused login or a bad certificate; after the
-    /// [`startup_wait`](Self::startup_wait) for a broker that is away; and if the shutdown begins first.
+    /// At once for a bad URL, and within seconds for a bad certificate; after the
+    /// [`login_wait`](Self::login_wait) for a refused login; after the
+    /// [`startup_wait`](Self::startup_wait) for a broker that is away or a provider that fails; and
+    /// if the shutdown begins first.
     pub async fn connect(self, shutdown: &Shutdown) -> Result<Broker> {
         let memory =
             self.connection.urls.expose().strip_prefix("memory://").map(MemoryBroker::named);
         let transport = match memory.clone() {
-            Some(memory) => Arc::new(memory.client(&self.connection.name)),
+            Some(memory) => Arc::new(memory.client(&self.connection)),
             None => self.amqp()?,
         };
         Broker::open(&self, transport, memory, shutdown).await
+    }
+
+    pub(super) fn patience(&self) -> Patience {
+        let can_rotate = self.connection.provider.is_some();
+        let default_login_wait = if can_rotate { PROVIDER_LOGIN_WAIT } else { Duration::ZERO };
+        Patience {
+            startup: self.startup_wait,
+            login: self.login_wait.unwrap_or(default_login_wait),
+            provider: self.connection.connect_timeout,
+        }
     }
 
     fn amqp(&self) -> Result<Arc<dyn Transport>> {

@@ -4,8 +4,9 @@ mod builder;
 pub(crate) mod registry;
 pub(crate) mod stuck;
 
-use std::{borrow::Borrow, fmt, sync::Arc};
+use std::{borrow::Borrow, fmt, sync::Arc, time::Duration};
 
+use tokio::time::Instant;
 use tower_rabbitmq_layers::{
     Shutdown,
     driver::{Stage, reached, released},
@@ -20,8 +21,12 @@ use crate::{
     outbound::Outbound,
     topology::{QueueStatus, Topology},
     transport::{Connection, ConnectionRole, Transport, memory::MemoryBroker},
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Obstacle, Result},
 };
+
+/// The broker notices a lost connection within three heartbeats. A lock that lasts much longer is
+/// another program's.
+const OWN_LOCK_WAIT: Duration = Duration::from_secs(120);
 
 /// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
 /// topology and the subscriptions. Clones share it.
@@ -62,9 +67,15 @@ impl Broker {
     ) -> Result<Self> {
         let (events, declared) = (Announcer::new(), Arc::<Declared>::default());
         let link = |role, restores| {
-            let dialer =
-                Dialer { transport: transport.clone(), role, restores, events: events.clone() };
-            until(shutdown, Stage::Triggered, dialer.connect(options.startup_wait))
+            let dialer = Dialer {
+                transport: transport.clone(),
+                role,
+                provider: options.connection.provider.clone(),
+                patience: options.patience(),
+                restores,
+                events: events.clone(),
+            };
+            until(shutdown, Stage::Triggered, dialer.connect())
         };
         let consuming = link(ConnectionRole::Consuming, Some(declared.clone())).await?;
         let publishing = link(ConnectionRole::Publishing, None).await?;
@@ -87,10 +98,14 @@ impl Broker {
     /// If a name is not valid, the broker refuses a step, or the shutdown's bound passes first.
     pub async fn declare(&self, topology: impl Borrow<Topology>) -> Result<()> {
         let steps = topology.borrow().checked_steps()?;
-        for step in steps {
-            self.call(|connection| async move { declared::declare(&*connection, step).await })
-                .await?;
-        }
+        // A lost connection takes its exclusive queues with it, so a new one starts from the top.
+        self.call(|connection| async move {
+            for step in steps {
+                declared::declare(&*connection, step).await?;
+            }
+            Ok(())
+        })
+        .await?;
         self.0.declared.remember(steps);
         Ok(())
     }
@@ -227,12 +242,20 @@ impl Broker {
         F: Future<Output = Result<T>>,
     {
         let mut backoff = Backoff::new();
+        let mut last_loss: Option<Instant> = None;
         let calling = async {
             loop {
                 let connection = self.0.consuming.connected().await?;
                 match call(connection).await {
                     Err(cause) if cause.kind() == ErrorKind::Connection => {
+                        last_loss = Some(Instant::now());
                         tracing::warn!(%cause, "trying again")
+                    }
+                    Err(cause)
+                        if cause.obstacle() == Some(Obstacle::Lock)
+                            && last_loss.is_some_and(|at| at.elapsed() < OWN_LOCK_WAIT) =>
+                    {
+                        tracing::warn!(%cause, "waiting for the lost connection's lock")
                     }
                     answer => return answer,
                 }

@@ -3,20 +3,27 @@
 pub(crate) mod declared;
 mod events;
 pub(crate) mod inspect;
+mod patience;
 pub(crate) mod queues;
+mod renewal;
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc};
 
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::events::{Blocked, Event, Events};
-pub(crate) use self::{declared::Declared, events::Announcer};
+pub(crate) use self::{declared::Declared, events::Announcer, patience::Patience};
+use self::{
+    patience::Attempts,
+    renewal::{Lease, Renewal},
+};
 use crate::{
     backoff::Backoff,
+    credentials::provider::Provider,
     transport::{Connection, ConnectionRole, Transport},
     watched::Watched,
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Obstacle, Result},
 };
 
 enum State {
@@ -35,8 +42,16 @@ pub(crate) struct Link {
 pub(crate) struct Dialer {
     pub(crate) transport: Arc<dyn Transport>,
     pub(crate) role: ConnectionRole,
+    pub(crate) provider: Option<Arc<Provider>>,
+    pub(crate) patience: Patience,
     pub(crate) restores: Option<Arc<Declared>>,
     pub(crate) events: Announcer,
+}
+
+/// A new connection, and what the provider gave for it.
+struct Dialed {
+    connection: Arc<dyn Connection>,
+    lease: Option<Lease>,
 }
 
 impl Link {
@@ -75,62 +90,69 @@ impl Link {
 }
 
 impl Dialer {
-    pub(crate) async fn connect(self, patience: Duration) -> Result<Link> {
-        let (start, mut backoff) = (Instant::now(), Backoff::new());
-        let connection = loop {
-            match self.dial().await {
-                Ok(connection) => break connection,
-                Err(cause)
-                    if cause.kind() != ErrorKind::Connection || start.elapsed() >= patience =>
-                {
-                    return Err(cause);
-                }
-                Err(cause) => tracing::warn!(%cause, "waiting for the broker"),
+    pub(crate) async fn connect(self) -> Result<Link> {
+        let mut attempts = Attempts::begin(self.patience);
+        let mut backoff = Backoff::new();
+        let dialed = loop {
+            let cause = match self.dial().await {
+                Ok(dialed) => break dialed,
+                Err(cause) => cause,
+            };
+            let time_left = attempts.time_left_at_startup(&cause);
+            if time_left.is_zero() {
+                return Err(cause);
             }
-            sleep(backoff.next().min(patience.saturating_sub(start.elapsed()))).await;
+            tracing::warn!(%cause, "waiting for the broker");
+            sleep(backoff.next().min(time_left)).await;
         };
-        let state = Arc::new(Watched::new(State::Up(connection.clone())));
-        let keeper = AbortOnDropHandle::new(tokio::spawn(self.keep(connection, state.clone())));
+        let state = Arc::new(Watched::new(State::Up(dialed.connection.clone())));
+        let keeper = AbortOnDropHandle::new(tokio::spawn(self.keep(dialed, state.clone())));
         Ok(Link { state, keeper })
     }
 
-    async fn dial(&self) -> Result<Arc<dyn Connection>> {
-        let connection = self.transport.connect(self.role).await?;
+    async fn dial(&self) -> Result<Dialed> {
+        let lease = match &self.provider {
+            Some(provider) => Some(Lease::take(provider, self.patience.provider).await?),
+            None => None,
+        };
+        let credentials = lease.as_ref().map(|lease| &lease.credentials);
+        let connecting = self.transport.connect(self.role, credentials);
+        let connection = connecting.await.map_err(|cause| match cause.kind() {
+            ErrorKind::AccessRefused => cause.with_obstacle(Obstacle::Login),
+            _ => cause,
+        })?;
         if let Some(declared) = &self.restores {
             declared.restore(&*connection).await?;
         }
-        Ok(connection)
+        Ok(Dialed { connection, lease })
     }
 
-    async fn keep(self, mut connection: Arc<dyn Connection>, state: Arc<Watched<State>>) {
+    async fn keep(self, mut dialed: Dialed, state: Arc<Watched<State>>) {
         let role = self.role;
         let mut backoff = Backoff::new();
         loop {
             let since = Instant::now();
-            let cause = self.watch(connection).await;
+            let cause = self.until_lost(dialed).await;
             if set(&state, State::Reconnecting(cause.clone())).is_none() {
                 return;
             }
             self.events.announce(Event::Disconnected { role, cause });
             backoff.reset_if_stable(since.elapsed());
-            connection = self.reconnect(&mut backoff, &state).await;
-            set(&state, State::Up(connection.clone()));
+            dialed = self.reconnect(&mut backoff, &state).await;
+            set(&state, State::Up(dialed.connection.clone()));
             self.events.announce(Event::Reconnected { role });
         }
     }
 
     /// Never gives up, since a process that only publishes has nothing that a refusal would end.
-    async fn reconnect(
-        &self,
-        backoff: &mut Backoff,
-        state: &Watched<State>,
-    ) -> Arc<dyn Connection> {
+    async fn reconnect(&self, backoff: &mut Backoff, state: &Watched<State>) -> Dialed {
         let role = self.role;
+        let mut attempts = Attempts::begin(self.patience);
         loop {
             sleep(backoff.next()).await;
             match self.dial().await {
-                Ok(connection) => return connection,
-                Err(cause) if is_worth_waiting_for(&cause) => {
+                Ok(dialed) => return dialed,
+                Err(cause) if attempts.is_worth_waiting_for(&cause) => {
                     tracing::warn!(%role, %cause, "still reconnecting");
                     set(state, State::Reconnecting(cause));
                 }
@@ -142,8 +164,27 @@ impl Dialer {
         }
     }
 
+    async fn until_lost(&self, Dialed { connection, lease }: Dialed) -> Error {
+        let connection = &*connection;
+        let renewing = async {
+            let Some((provider, lease)) = self.provider.as_ref().zip(lease) else {
+                return pending().await;
+            };
+            let timeout = self.patience.provider;
+            Renewal { connection, role: self.role, provider, timeout }.until_expired(lease).await
+        };
+        tokio::select! {
+            biased;
+            lost = self.watch(connection) => lost,
+            expired = renewing => {
+                connection.close().await;
+                expired
+            }
+        }
+    }
+
     /// Announces blocks until the connection is lost, and returns why it was.
-    async fn watch(&self, connection: Arc<dyn Connection>) -> Error {
+    async fn watch(&self, connection: &dyn Connection) -> Error {
         let mut blocked = None;
         loop {
             let status = connection
@@ -159,11 +200,6 @@ impl Dialer {
             );
         }
     }
-}
-
-/// Whether consumers and publishes wait through this failure of a reconnect, or fail with it.
-fn is_worth_waiting_for(cause: &Error) -> bool {
-    !cause.is_permanent() || cause.is_lock()
 }
 
 /// Returns the state before, unless the link is closed. An abort takes effect only at the next

@@ -38,6 +38,8 @@ pub struct Settings {
     url: Option<Secret>,
     username: Option<String>,
     password: Option<Secret>,
+    password_file: Option<Secret>,
+    login_wait: Option<Seconds>,
     virtual_host: Option<String>,
     client_name: Option<String>,
     #[serde(rename = "format", deserialize_with = "word")]
@@ -148,6 +150,12 @@ impl Settings {
         }
         if let Some(password) = &self.password {
             broker = broker.password(password.expose());
+        }
+        if let Some(path) = &self.password_file {
+            broker = broker.password_file(path.expose());
+        }
+        if let Some(Seconds(wait)) = self.login_wait {
+            broker = broker.login_wait(wait);
         }
         if let Some(virtual_host) = &self.virtual_host {
             broker = broker.virtual_host(virtual_host);

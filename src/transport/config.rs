@@ -1,8 +1,9 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use crate::secret::Secret;
+use crate::{credentials::provider::Provider, secret::Secret};
 
-/// Where the broker is, and how to log in. The memory broker reads only the URL.
+/// Where the broker is, and how to log in. The memory broker reads only the URL, the name and the
+/// password.
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "amqp"), allow(dead_code))]
 pub(crate) struct Config {
@@ -10,6 +11,7 @@ pub(crate) struct Config {
     pub(crate) name: String,
     pub(crate) username: Option<String>,
     pub(crate) password: Option<Secret>,
+    pub(crate) provider: Option<Arc<Provider>>,
     pub(crate) virtual_host: Option<String>,
     pub(crate) connect_timeout: Duration,
     #[cfg(feature = "tls")]

@@ -21,6 +21,8 @@ pub(crate) use self::{
     request::{Confirm, Outstanding, PublishRequest, Target, Traffic, too_large},
 };
 use crate::{
+    credentials::Credentials,
+    secret::Secret,
     topology::{Declaration, QueueStatus},
     watched::Watched,
     wire::{BrokerVersion, Content, Error, Result},
@@ -47,8 +49,12 @@ impl fmt::Display for ConnectionRole {
 }
 
 pub(crate) trait Transport: Send + Sync {
-    /// Tries each address once.
-    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>>;
+    /// Tries each address once. `credentials` take the place of those in the [`Config`].
+    fn connect<'a>(
+        &'a self,
+        role: ConnectionRole,
+        credentials: Option<&'a Credentials>,
+    ) -> BoxFuture<'a, Result<Arc<dyn Connection>>>;
 }
 
 /// One connection, which never recovers. Dropping it releases it.
@@ -80,6 +86,10 @@ pub(crate) trait Connection: Send + Sync {
 
     /// Whether the queue is known to be classic. RabbitMQ logs the question as a channel error.
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>>;
+
+    /// Replaces the secret of the login. A broker that refuses it closes the connection, and one
+    /// that has blocked the connection does not answer until it lifts the block.
+    fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>>;
 
     /// One round trip that changes nothing.
     fn ping(&self) -> BoxFuture<'_, Result<()>>;

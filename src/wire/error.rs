@@ -13,7 +13,20 @@ pub struct Error {
     text: Arc<str>,
     source: Option<Arc<dyn StdError + Send + Sync>>,
     report: Option<Report>,
-    is_lock: bool,
+    obstacle: Option<Obstacle>,
+}
+
+/// A failure that is usually a mistake, but can also be a moment in a change that is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    /// An exclusive queue belongs to another connection. After a lost connection that may be our
+    /// own, whose lock goes once the broker notices the loss.
+    Lock,
+    /// The broker refused the login, perhaps because only one side has the new password yet.
+    Login,
+    /// A certificate or a key cannot be used, perhaps because it is being replaced.
+    #[cfg_attr(not(feature = "tls"), allow(dead_code))]
+    TlsFile,
 }
 
 /// The kinds of [`Error`].
@@ -42,11 +55,13 @@ pub enum ErrorKind {
     DeliveryLimit,
     /// The broker did not confirm a replayed or imported message, or a file could not be used.
     Transfer,
+    /// The credentials provider or the password file gave no secret, or a secret expired.
+    Credentials,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self { kind, text: text.to_string().into(), source: None, report: None, is_lock: false }
+        Self { kind, text: text.to_string().into(), source: None, report: None, obstacle: None }
     }
 
     pub(crate) fn invalid(text: impl fmt::Display) -> Self {
@@ -59,7 +74,11 @@ impl Error {
 
     /// For an exclusive queue that belongs to another connection.
     pub(crate) fn locked(text: impl fmt::Display) -> Self {
-        Self { is_lock: true, ..Self::new(ErrorKind::Conflict, text) }
+        Self::new(ErrorKind::Conflict, text).with_obstacle(Obstacle::Lock)
+    }
+
+    pub(crate) fn with_obstacle(self, obstacle: Obstacle) -> Self {
+        Self { obstacle: Some(obstacle), ..self }
     }
 
     pub(crate) fn caused_by(
@@ -82,12 +101,14 @@ impl Error {
 
     /// Whether trying again is pointless until a person changes something.
     pub(crate) fn is_permanent(&self) -> bool {
-        !matches!(self.kind, ErrorKind::Connection | ErrorKind::Tls | ErrorKind::NotFound)
+        !matches!(
+            self.kind,
+            ErrorKind::Connection | ErrorKind::Tls | ErrorKind::NotFound | ErrorKind::Credentials
+        )
     }
 
-    /// After a lost connection the lock may be our own, which goes once the broker notices the loss.
-    pub(crate) fn is_lock(&self) -> bool {
-        self.is_lock
+    pub(crate) fn obstacle(&self) -> Option<Obstacle> {
+        self.obstacle
     }
 
     /// The kind of failure.

@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 pub(crate) use self::{
     content::Content,
-    error::Result,
+    error::{Obstacle, Result},
     report::Reports,
     republish::{bare, republishable},
     version::BrokerVersion,

@@ -9,6 +9,7 @@ mod breaker;
 mod by_key;
 mod combinations;
 mod connecting;
+mod credentials;
 mod dedup;
 mod drain_faults;
 mod exceptions;

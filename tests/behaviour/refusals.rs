@@ -1,5 +1,8 @@
 //! A reconnect that the broker refuses for a while.
 
+use std::pin::pin;
+
+use futures_util::FutureExt;
 use reqwest::Method;
 use serde_json::json;
 use tower_rabbitmq::*;
@@ -14,7 +17,10 @@ on_both!(
     a_publisher_comes_back_after_its_topology_was_refused,
     a_reconnect_waits_for_the_lock_on_its_exclusive_queue,
 );
-on_rabbitmq!(@real_only forwards_resume_after_a_login_refused_to_the_publishing_connection_alone);
+on_rabbitmq!(@real_only
+    forwards_resume_after_a_login_refused_to_the_publishing_connection_alone,
+    a_first_declare_that_is_cut_midway_waits_for_its_own_lock,
+);
 
 async fn refuse_logins(world: &World, refused: bool) {
     if let Some(memory) = &world.memory {
@@ -22,14 +28,6 @@ async fn refuse_logins(world: &World, refused: bool) {
     }
     let password = if refused { "another" } else { PASSWORD };
     world.manage(Method::PUT, "users/$", json!({"password": password, "tags": ""})).await;
-}
-
-async fn wait_until_down_with(health: &Health, words: &str) {
-    eventually(&format!("health names {words:?}"), async || {
-        let report = health.report().await;
-        report.status() == HealthStatus::Down && report.detail().contains(words)
-    })
-    .await;
 }
 
 async fn wait_until_up(health: &Health) {
@@ -47,7 +45,7 @@ async fn a_publisher_comes_back_after_a_refused_login(world: &World) {
     for _ in 0..2 {
         next_event(&mut events, |event| matches!(event, Event::Refused { .. })).await;
     }
-    wait_until_down_with(&health, "ACCESS_REFUSED").await;
+    down_with(&health, "ACCESS_REFUSED").await;
     let refusal = publish().await.unwrap_err();
     assert_eq!(refusal.kind(), PublishErrorKind::NotSent);
     assert!(refusal.to_string().contains("ACCESS_REFUSED"), "{refusal}");
@@ -65,7 +63,7 @@ async fn a_publisher_comes_back_after_its_topology_was_refused(world: &World) {
     world.with(Topology::new().queue(Queue::classic("q"))).await;
 
     world.cut_connections().await;
-    wait_until_down_with(&health, "PRECONDITION_FAILED").await;
+    down_with(&health, "PRECONDITION_FAILED").await;
     world.delete_queue("q").await;
     wait_until_up(&health).await;
     broker.publisher().send(Outgoing::to_queue("q", "body")).await.unwrap();
@@ -92,7 +90,7 @@ async fn forwards_resume_after_a_login_refused_to_the_publishing_connection_alon
 
     refuse_logins(world, true).await;
     world.manage(Method::DELETE, &format!("connections/{}", name.unwrap()), json!({})).await;
-    wait_until_down_with(&health, "ACCESS_REFUSED").await;
+    down_with(&health, "ACCESS_REFUSED").await;
     refuse_logins(world, false).await;
     wait_until_up(&health).await;
 
@@ -127,7 +125,7 @@ async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
             stand_in = Some(world.with(topology).await);
         }
     }
-    wait_until_down_with(&health, "RESOURCE_LOCKED").await;
+    down_with(&health, "RESOURCE_LOCKED").await;
     if world.is_paused() {
         tokio::time::sleep(secs(60)).await;
     }
@@ -138,4 +136,32 @@ async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
     world.send_numbers("q", 1).await;
     calls.next().await.ack();
     consumer.stop().await;
+}
+
+async fn a_first_declare_that_is_cut_midway_waits_for_its_own_lock(world: &World) {
+    let topology =
+        Topology::new().queue(Queue::classic("q").exclusive()).bind("q", "amq.topic", "key");
+    let proxy = Proxy::to(world.address()).await;
+    let urls = format!("{},{}", world.url_at(&proxy.address), world.url);
+    let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
+    let mut events = broker.events();
+
+    // One poll sends the first step, and the second is not sent until the next.
+    let mut declaring = pin!(broker.declare(&topology));
+    assert!(declaring.as_mut().now_or_never().is_none());
+    let observer = world.observer().await;
+    eventually("the queue is locked", async || observer.queue_status("q").await.is_err()).await;
+    proxy.set(Link::HalfOpen);
+    for _ in 0..2 {
+        next_event(&mut events, |event| matches!(event, Event::Reconnected { .. })).await;
+    }
+    let early = tokio::time::timeout(secs(1), declaring.as_mut()).await;
+    assert!(early.is_err(), "{early:?}");
+
+    drop(proxy);
+    declaring.await.unwrap();
+    broker.publisher().send(Outgoing::to_exchange("amq.topic", "key", "body")).await.unwrap();
+
+    let foreign = observer.declare(&topology).await.unwrap_err();
+    assert_eq!(foreign.kind(), ErrorKind::Conflict);
 }

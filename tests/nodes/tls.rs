@@ -109,3 +109,68 @@ async fn mutual_tls_works_and_a_wrong_authority_name_or_client_is_refused() {
     let plain = Broker::builder(&world.url).tls(good).connect(&Shutdown::new()).await.unwrap_err();
     assert!(plain.to_string().contains("amqps://"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_consumer_outlasts_the_rotation_of_its_certificate_key_and_authority() {
+    let (_turn, home) = turn().await;
+    let file = |name: &str| home.path().join(name);
+    let write = |name: &str, pem: &str| std::fs::write(file(name), pem).unwrap();
+    let issuer = authority("ours");
+    let issue = |name: &str| {
+        let key = KeyPair::generate().unwrap();
+        let mut params = CertificateParams::new([name.to_owned()]).unwrap();
+        params.distinguished_name.push(DnType::CommonName, name);
+        (params.signed_by(&key, &issuer).unwrap().pem(), key.serialize_pem())
+    };
+    for (stem, name) in [("server", "127.0.0.1"), ("client", "first")] {
+        let (certificate, key) = issue(name);
+        write(stem, &certificate);
+        write(&format!("{stem}.key"), &key);
+    }
+    write("server-ca", &issuer.pem());
+    write("ca", &issuer.pem());
+
+    let port = free_port();
+    let configuration = format!(
+        "listeners.ssl.1 = 127.0.0.1:{port}\nssl_options.cacertfile = {}\nssl_options.certfile = {}\nssl_options.keyfile = {}\n\
+         ssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true\n",
+        file("server-ca").display(),
+        file("server").display(),
+        file("server.key").display(),
+    );
+    let mut node = Node::new(home.path(), &configuration);
+    node.start().await;
+    let world = node.world().await;
+    let url = world.url_at(&format!("127.0.0.1:{port}")).replace("amqp:", "amqps:");
+    let tls = Tls::new()
+        .certificate_authority(file("ca"))
+        .client_certificate(file("client"), file("client.key"));
+    let broker = Broker::builder(&url).tls(tls).connect(&Shutdown::new()).await.unwrap();
+    broker.declare(Topology::new().queue("q")).await.unwrap();
+    let health = Health::new(&broker);
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, service);
+    broker.subscribed().await.unwrap();
+
+    let (certificate, key) = issue("second");
+    let half = |pem: &str| pem[..pem.len() / 2].to_owned();
+    write("client", &half(&certificate));
+    world.cut_connections().await;
+    down_with(&health, "client\"").await;
+    write("client", &certificate);
+    down_with(&health, "client.key\"").await;
+    write("ca", "");
+    write("client.key", &key);
+    down_with(&health, "ca\"").await;
+    write("ca", &authority("another").pem());
+    down_with(&health, "UnknownIssuer").await;
+    write("ca", &issuer.pem());
+
+    broker.publisher().send(Outgoing::to_queue("q", "body")).await.unwrap();
+    assert!(!broker.shutdown().is_triggered(), "{:?}", consumer.task.await);
+    calls.next().await.ack();
+    let subjects = node.ctl(&["list_connections", "peer_cert_subject"]).await;
+    assert_eq!(subjects.matches("CN=second").count(), 2, "{subjects}");
+    consumer.stop().await;
+}

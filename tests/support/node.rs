@@ -53,6 +53,24 @@ impl Node {
         self
     }
 
+    /// Also takes tokens for the audience `rabbitmq` that are signed with this HS256 key.
+    pub fn with_oauth2(self, base64url_key: &str) -> Self {
+        let plugins = "[rabbitmq_management, rabbitmq_auth_backend_oauth2].";
+        std::fs::write(self.dir.join("plugins"), plugins).unwrap();
+        // A channel remembers what it was allowed until its next tick: a minute by default.
+        let advanced = format!(
+            r#"[{{rabbit, [
+                {{auth_backends, [rabbit_auth_backend_internal, rabbit_auth_backend_oauth2]}},
+                {{channel_tick_interval, 200}}]}},
+              {{rabbitmq_auth_backend_oauth2, [
+                {{resource_server_id, <<"rabbitmq">>}},
+                {{key_config, [{{signing_keys, #{{<<"test">> => {{map,
+                  #{{<<"kty">> => <<"oct">>, <<"alg">> => <<"HS256">>, <<"k">> => <<"{base64url_key}">>}}}}}}}}]}}]}}]."#
+        );
+        std::fs::write(self.dir.join("advanced.config"), advanced).unwrap();
+        self
+    }
+
     pub async fn start(&mut self) {
         let ports = self.ports.map(|port| port.to_string());
         let process = self

@@ -267,6 +267,14 @@ pub fn capped(name: &str, length: i32) -> Queue {
     Queue::classic(name).argument("x-max-length", length).argument("x-overflow", "reject-publish")
 }
 
+pub async fn down_with(health: &Health, words: &str) {
+    eventually(&format!("health names {words:?}"), async || {
+        let report = health.report().await;
+        report.status() == HealthStatus::Down && report.detail().contains(words)
+    })
+    .await;
+}
+
 /// Waits until health is degraded with all these words, and returns its detail.
 pub async fn degraded_with(health: &Health, words: &[&str]) -> String {
     let mut detail = String::new();

@@ -62,6 +62,7 @@ async fn run(Cli { url, management, json, command }: Cli) -> Result<Exit, Failed
         .broker()
         .name("tower-rabbitmq")
         .startup_wait(Duration::ZERO)
+        .login_wait(Duration::ZERO)
         .connect(&Shutdown::on_signal()?)
         .await?;
     let session = Session { broker, settings, management, json };

@@ -4,6 +4,7 @@ use lapin::uri::{AMQPScheme, AMQPUri};
 use tower_rabbitmq_layers::format::limits::check_name;
 
 use crate::{
+    credentials::Credentials,
     transport::Config,
     wire::{Error, Result},
 };
@@ -21,6 +22,18 @@ pub(super) fn parse_all(options: &Config) -> Result<Vec<AMQPUri>> {
         .enumerate()
         .map(|(index, url)| parse(url, options).map_err(|why| explain(index, why)))
         .collect()
+}
+
+pub(super) fn with_credentials(address: &AMQPUri, credentials: Option<&Credentials>) -> AMQPUri {
+    let mut address = address.clone();
+    if let Some(credentials) = credentials {
+        let login = &mut address.authority.userinfo;
+        credentials.secret.expose().clone_into(&mut login.password);
+        if let Some(username) = &credentials.username {
+            login.username.clone_from(username);
+        }
+    }
+    address
 }
 
 pub(super) fn describe(address: &AMQPUri) -> String {

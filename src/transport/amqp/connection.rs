@@ -18,6 +18,7 @@ use super::{
     write::Command,
 };
 use crate::{
+    secret::Secret,
     topology::{Declaration, QueueStatus},
     transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status},
     watched::Watched,
@@ -145,6 +146,11 @@ impl Connection for AmqpConnection {
             other => other.map(|_| false),
         };
         self.call(Command::reveal_queue_type(queue)).map(read).boxed()
+    }
+
+    fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
+        let updating = self.lapin.update_secret(secret.expose().into(), "renewal".into());
+        updating.map(|answer| answer.map_err(|error| from_lapin(&error))).boxed()
     }
 
     fn ping(&self) -> BoxFuture<'_, Result<()>> {

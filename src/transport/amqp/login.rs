@@ -2,6 +2,7 @@ use lapin::uri::AMQPScheme;
 
 use super::address;
 use crate::{
+    credentials::provider::{Provider, read_password_file},
     secret::Secret,
     transport::Config,
     wire::{Error, Result},
@@ -22,9 +23,13 @@ impl Login {
     pub(crate) fn of(config: &Config) -> Result<Self> {
         let addresses = address::parse_all(config)?;
         let first = addresses.first().ok_or_else(|| Error::invalid("no broker URL was given"))?;
+        let password = match config.provider.as_deref() {
+            Some(Provider::PasswordFile(path)) => read_password_file(path)?.secret,
+            _ => Secret::new(&first.authority.userinfo.password),
+        };
         Ok(Self {
             username: first.authority.userinfo.username.clone(),
-            password: Secret::new(&first.authority.userinfo.password),
+            password,
             virtual_host: first.vhost.clone(),
             uses_tls: first.scheme == AMQPScheme::AMQPS,
             hosts: addresses.iter().map(|it| it.authority.host.clone()).collect(),

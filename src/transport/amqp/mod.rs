@@ -1,8 +1,9 @@
 //! RabbitMQ. Nothing outside this folder names lapin.
 //!
-//! lapin has channel 0: the login, the heartbeats and the close. Every other channel is the
-//! [`multiplexer`]'s, because lapin closes the connection over a message that it cannot parse, can
-//! attach a return to the wrong confirm, and never again opens a channel id that the broker closed.
+//! lapin has channel 0: the login and its renewal, the heartbeats and the close. Every other
+//! channel is the [`multiplexer`]'s, because lapin closes the connection over a message that it
+//! cannot parse, can attach a return to the wrong confirm, and never again opens a channel id that
+//! the broker closed.
 
 mod address;
 mod backlog;
@@ -37,6 +38,7 @@ use self::connection::AmqpConnection;
 pub use self::tls::Tls;
 use super::{Connection, Transport};
 use crate::{
+    credentials::Credentials,
     transport::{Config, ConnectionRole},
     wire::{Error, Result},
 };
@@ -77,13 +79,18 @@ impl Amqp {
 }
 
 impl Transport for Amqp {
-    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
+    fn connect<'a>(
+        &'a self,
+        role: ConnectionRole,
+        credentials: Option<&'a Credentials>,
+    ) -> BoxFuture<'a, Result<Arc<dyn Connection>>> {
         async move {
             let in_turn =
                 self.addresses.iter().enumerate().cycle().skip(self.preferred.load(Relaxed));
             let mut failure: Option<Error> = None;
             for (index, address) in in_turn.take(self.addresses.len()) {
-                match self.connect_to(address, role).await {
+                match self.connect_to(&address::with_credentials(address, credentials), role).await
+                {
                     Ok(connection) => {
                         self.preferred.store(index, Relaxed);
                         return Ok(Arc::new(connection) as _);

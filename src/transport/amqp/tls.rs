@@ -21,7 +21,7 @@ use tokio_rustls::{
 use super::errors::from_io;
 use crate::{
     secret::Secret,
-    wire::{Error, Result},
+    wire::{Error, Obstacle, Result},
 };
 
 /// How an `amqps://` connection checks the broker, and proves itself. By default it trusts the
@@ -154,7 +154,9 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn unusable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |why| Error::invalid(format_args!("cannot use {path:?}: {why}"))
+    move |why| {
+        Error::invalid(format_args!("cannot use {path:?}: {why}")).with_obstacle(Obstacle::TlsFile)
+    }
 }
 
 #[derive(Debug)]

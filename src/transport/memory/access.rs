@@ -1,7 +1,8 @@
-//! Who may do what: refused permissions, and queues that belong to one connection.
+//! Who may do what: the password, refused permissions, and queues that belong to one connection.
 
 use super::state::State;
 use crate::{
+    secret::Secret,
     topology::Declaration,
     wire::{Error, ErrorKind, Result},
 };
@@ -21,6 +22,11 @@ pub enum Access {
 }
 
 impl State {
+    pub(super) fn accepts_password(&self, given: Option<&Secret>) -> bool {
+        let required = self.faults.password.as_ref();
+        required.is_none_or(|required| given.map(Secret::expose) == Some(required.expose()))
+    }
+
     pub(super) fn check_access(&self, access: Access, name: &str) -> Result<()> {
         let name = if name.is_empty() { DEFAULT_EXCHANGE } else { name };
         if !self.faults.refused.iter().any(|(it, resource)| *it == access && resource == name) {

@@ -10,8 +10,10 @@ use super::{
     state::State,
 };
 use crate::{
+    credentials::Credentials,
+    secret::Secret,
     topology::{Declaration, QueueStatus},
-    transport::{Channel, Connection, ConnectionRole, PublishRequest, Status, Transport},
+    transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status, Transport},
     watched::Watched,
     wire::{Error, ErrorKind, Result, refusal},
 };
@@ -28,22 +30,28 @@ pub(super) struct ConnectionState {
 pub(crate) struct Client {
     broker: MemoryBroker,
     id: u64,
+    password: Option<Secret>,
 }
 
 impl MemoryBroker {
-    pub(crate) fn client(&self, name: &str) -> Client {
+    pub(crate) fn client(&self, config: &Config) -> Client {
         let id = self.change(|state| {
             let id = state.clients_made;
             state.clients_made += 1;
-            state.clients.insert(id, name.to_owned());
+            state.clients.insert(id, config.name.clone());
             id
         });
-        Client { broker: self.clone(), id }
+        Client { broker: self.clone(), id, password: config.password.clone() }
     }
 }
 
 impl Transport for Client {
-    fn connect(&self, role: ConnectionRole) -> BoxFuture<'_, Result<Arc<dyn Connection>>> {
+    fn connect<'a>(
+        &'a self,
+        role: ConnectionRole,
+        credentials: Option<&'a Credentials>,
+    ) -> BoxFuture<'a, Result<Arc<dyn Connection>>> {
+        let password = credentials.map(|it| &it.secret).or(self.password.as_ref());
         let connection = self.broker.change(|state| {
             if state.faults.unreachable || !state.clients.contains_key(&self.id) {
                 return Err(Error::connection(format_args!(
@@ -51,7 +59,7 @@ impl Transport for Client {
                     self.broker.url()
                 )));
             }
-            if state.faults.refuses_logins {
+            if state.faults.refuses_logins || !state.accepts_password(password) {
                 return Err(Error::new(
                     ErrorKind::AccessRefused,
                     "ACCESS_REFUSED - Login was refused",
@@ -144,6 +152,22 @@ impl Connection for MemoryConnection {
 
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
         self.call(|state| Ok(!state.queue(queue)?.declared.is_quorum()))
+    }
+
+    fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
+        let update = |state: &mut State| {
+            if state.accepts_password(Some(secret)) {
+                return Ok(());
+            }
+            let words = "NOT_ALLOWED - New secret was refused by one of the backends";
+            state.close_connection(self.id, CloseCause::ConnectionCut, &Error::connection(words));
+            Err(Error::new(ErrorKind::AccessRefused, words))
+        };
+        async move {
+            self.ping().await?;
+            self.call(update).await
+        }
+        .boxed()
     }
 
     fn ping(&self) -> BoxFuture<'_, Result<()>> {

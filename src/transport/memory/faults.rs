@@ -11,6 +11,7 @@ use super::{
     state::State,
 };
 use crate::{
+    secret::Secret,
     transport::ChannelEvent,
     wire::{BrokerVersion, Error},
 };
@@ -68,6 +69,7 @@ pub(super) struct Faults {
     pub(super) version: Version,
     pub(super) refused: BTreeSet<(Access, String)>,
     pub(super) refuses_logins: bool,
+    pub(super) password: Option<Secret>,
     pub(super) consumer_timeout: Option<Duration>,
     pub(super) ack_delay: Duration,
     pub(super) unreachable: bool,
@@ -141,6 +143,12 @@ impl MemoryBroker {
     /// Refuses new connections as if their password were wrong, or with `false` takes them again.
     pub fn refuse_logins(&self, refused: bool) {
         self.change(|state| state.faults.refuses_logins = refused);
+    }
+
+    /// From now on, takes only this password or token, whatever the username. Open connections
+    /// stay, unless they renew their token with another. At first every login is taken.
+    pub fn set_password(&self, password: &str) {
+        self.change(|state| state.faults.password = Some(Secret::new(password)));
     }
 
     /// Whether new connections are accepted. Open ones stay.
