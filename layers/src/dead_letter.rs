@@ -22,6 +22,7 @@ use crate::{
     Destination, Message, Outcome, Verdict,
     accessors::{accessors, opaque_debug},
     decide::{Decide, Deciding},
+    driver,
     set_aside::SetAside,
 };
 
@@ -42,8 +43,9 @@ impl DeadLetterLayer {
         self
     }
 
-    /// Rewrites the reason before it is stored and logged. Parked messages have
-    /// [their own](crate::ParkLayer::redact).
+    /// Rewrites the reason before it is stored and logged. It also rewrites the error in what is
+    /// logged of a retry, an open breaker or a failed service, on either side of this layer. Parked
+    /// messages have [their own](crate::ParkLayer::redact).
     #[must_use]
     pub fn redact(mut self, redact: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).redact = Some(Arc::new(redact));
@@ -58,6 +60,12 @@ impl DeadLetterLayer {
         self
     }
 
+    fn share_redaction(&self, message: &Message) {
+        if let Some(redact) = &self.0.redact {
+            message.add_redaction(redact.clone());
+        }
+    }
+
     fn dead_letter(&self, outcome: Outcome, message: &Message) -> Outcome {
         if outcome.is_dead_letter() { self.0.apply(outcome, message) } else { outcome }
     }
@@ -70,6 +78,11 @@ impl Default for DeadLetterLayer {
 }
 
 impl Decide for DeadLetterLayer {
+    fn before(&self, message: &mut Message) -> Option<Outcome> {
+        self.share_redaction(message);
+        None
+    }
+
     fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
         if outcome.verdict() == Verdict::Retry && message.is_provisional() {
             let layer = self.clone();
@@ -106,7 +119,13 @@ where
     type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.inner.poll_ready(cx).map_err(Into::into)
+        self.inner.poll_ready(cx).map_err(|error| {
+            // A layer that readies this one in a message's task logs the error, and makes no call.
+            if let Some(message) = driver::current_message() {
+                self.layer.share_redaction(&message);
+            }
+            error.into()
+        })
     }
 
     fn call(&mut self, message: Message) -> Self::Future {

@@ -18,12 +18,12 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
         ready = service.ready() => ready.map(drop).map_err(Into::into),
     };
     if let Err(error) = ready {
+        let cause = message.redacted(describe(&*error));
         tracing::error!(
             queue = message.source().queue(),
-            error = error.to_string(),
+            error = cause,
             "a service failed, so its message is handed back"
         );
-        let cause = describe(&*error);
         let reason = format!("a service failed, so its messages are handed back: {cause:.200}");
         message.source().degrade_for(reason, FAILURE_SHOWS_FOR);
         return Outcome::requeue().with_error(error);

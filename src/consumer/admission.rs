@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     broker::registry::Activity,
+    telemetry::PauseReason,
     wire::{Error, ErrorKind, Result},
 };
 
@@ -129,6 +130,7 @@ impl<S: Stack> Admission<S> {
     }
 
     fn note_pause(&self, was_paused: bool, is_paused: bool) {
+        self.context.metrics.set_paused(PauseReason::Unready, is_paused);
         if is_paused && !was_paused {
             self.context.registration.set(Activity::Paused);
             let queue = self.context.source().queue();

@@ -73,7 +73,7 @@ struct Context {
     driver: Driver,
     side: SideQueues,
     options: Options,
-    metrics: ConsumeMetrics,
+    metrics: Arc<ConsumeMetrics>,
     registration: Registration,
     stuck: Arc<StuckForwards>,
     declaring: tokio::sync::Mutex<()>,
@@ -222,7 +222,7 @@ impl Consumer {
         registration.update(|entry| entry.source = Some(driver.source().clone()));
         let context = Arc::new(Context {
             side: broker.declared().side_queues(&queue),
-            metrics: ConsumeMetrics::new(&queue),
+            metrics: Arc::new(ConsumeMetrics::new(&queue)),
             stuck: registration.update(|entry| entry.stuck.clone()),
             declaring: Default::default(),
             return_route: ReturnRoute::default(),
@@ -231,6 +231,8 @@ impl Consumer {
             options,
             registration,
         });
+        context.driver.set_observer(Arc::downgrade(&context.metrics) as _);
+        context.zero_failure_counters();
 
         let mut worker = Worker {
             intake: Intake::new(
@@ -293,10 +295,15 @@ impl Context {
     }
 
     fn note_subscribed(&self) {
-        if let Some(Activity::Resubscribing(_)) = self.registration.set(Activity::Subscribed) {
-            self.broker
-                .announcer()
-                .announce(Event::Resubscribed { queue: self.source().queue().to_owned() });
+        let queue = self.source().queue();
+        match self.registration.set(Activity::Subscribed) {
+            Some(Activity::Starting) => {
+                tracing::info!(queue, prefetch = self.source().prefetch(), "subscribed");
+            }
+            Some(Activity::Resubscribing(_)) => {
+                self.broker.announcer().announce(Event::Resubscribed { queue: queue.to_owned() });
+            }
+            _ => {}
         }
     }
 }

@@ -13,7 +13,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
     Message, Outcome,
-    driver::Driver,
+    driver::{Driver, LastRunTook},
     settle::{Plan, Settlement, Then},
 };
 use tracing::{Instrument, Span};
@@ -208,7 +208,7 @@ impl Session {
     fn line_up(&mut self, waiter: Waiter, plan: Option<Plan>) {
         let Some(plan) = plan else { return self.line.join(waiter) };
         if let Some(held) = self.deliveries.0.get_mut(waiter.tag) {
-            held.span = process_span(&held.message);
+            held.span = process_span(&held.message, waiter.tag);
         }
         self.carry_out(waiter.tag, plan);
     }
@@ -258,7 +258,7 @@ impl Session {
     pub(super) fn start_first(&mut self) -> Option<Starting> {
         let waiter = self.line.take_first()?;
         let held = self.deliveries.0.get_mut(waiter.tag)?;
-        held.span = process_span(&held.message);
+        held.span = process_span(&held.message, waiter.tag);
         Some(Starting {
             ticket: Ticket { session: self.number, tag: waiter.tag },
             waiter,
@@ -272,7 +272,7 @@ impl Session {
         if ticket.session == self.number
             && let Some(held) = self.deliveries.0.get_mut(ticket.tag)
         {
-            held.took = Some(took);
+            held.took = Some(outcome.extensions().get().map_or(took, |&LastRunTook(last)| last));
             let plan = Plan::of(outcome, &held.message);
             self.carry_out(ticket.tag, plan);
         }

@@ -19,7 +19,7 @@ type Check = Arc<dyn Fn() -> BoxFuture<'static, HealthReport> + Send + Sync>;
 /// Readiness and health, from the broker, the consumers and checks of your own.
 ///
 /// With the `http` feature it is also a tower service for `/livez`, `/readyz`, `/acemq-health`,
-/// `/acemq-metrics` and `/acemq-info`. In axum, mount it with `.fallback_service(health)`.
+/// `/metrics`, `/acemq-metrics` and `/acemq-info`. In axum, mount it with `.fallback_service(health)`.
 ///
 /// ```
 /// # use tower_rabbitmq::*;

@@ -36,7 +36,8 @@ impl Default for Routes {
 
 /// The HTTP routes. They are not authenticated.
 impl Health {
-    /// What `/acemq-metrics` serves, such as `move || prometheus.render()`. Without it that route is 404.
+    /// What `/metrics` and `/acemq-metrics` serve, such as `move || prometheus.render()`. Without it
+    /// they are 404.
     pub fn metrics(mut self, render: impl Fn() -> String + Send + Sync + 'static) -> Self {
         self.routes.metrics = Some(Arc::new(render));
         self
@@ -62,7 +63,11 @@ impl Health {
 
     async fn answer(self, method: Method, path: String) -> (StatusCode, &'static str, String) {
         let plain = |status: StatusCode| (status, TEXT, format!("{status}\n"));
-        let path = if self.routes.alias.as_ref() == Some(&path) { "/acemq-health" } else { &path };
+        let path = match path.as_str() {
+            path if self.routes.alias.as_deref() == Some(path) => "/acemq-health",
+            "/metrics" => "/acemq-metrics",
+            path => path,
+        };
         let is_read = method == Method::GET || method == Method::HEAD;
         match (path, &self.routes.metrics) {
             ("/livez" | "/readyz" | "/acemq-health" | "/acemq-metrics" | "/acemq-info", _)

@@ -26,6 +26,11 @@ impl Declared {
         self.0.lock().queues().find(|queue| queue.name == name).cloned()
     }
 
+    pub(crate) fn rungs(&self, side: &SideQueues) -> Vec<String> {
+        let topology = self.0.lock();
+        topology.queues().map(|queue| &queue.name).filter(|it| side.is_rung(it)).cloned().collect()
+    }
+
     /// The side queues of `source`, in the shape that the application gave them.
     pub(crate) fn side_queues(&self, source: &str) -> SideQueues {
         let side = SideQueues::of(source);

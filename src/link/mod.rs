@@ -21,6 +21,7 @@ use self::{
 use crate::{
     backoff::Backoff,
     credentials::provider::Provider,
+    telemetry::ConnectionMetrics,
     transport::{Connection, ConnectionRole, Transport},
     watched::Watched,
     wire::{Error, ErrorKind, Obstacle, Result},
@@ -93,6 +94,8 @@ impl Dialer {
     pub(crate) async fn connect(self) -> Result<Link> {
         let mut attempts = Attempts::begin(self.patience);
         let mut backoff = Backoff::new();
+        let metrics = ConnectionMetrics::new(self.role);
+        let _down = metrics.connecting();
         let dialed = loop {
             let cause = match self.dial().await {
                 Ok(dialed) => break dialed,
@@ -106,7 +109,8 @@ impl Dialer {
             sleep(backoff.next().min(time_left)).await;
         };
         let state = Arc::new(Watched::new(State::Up(dialed.connection.clone())));
-        let keeper = AbortOnDropHandle::new(tokio::spawn(self.keep(dialed, state.clone())));
+        let keeper =
+            AbortOnDropHandle::new(tokio::spawn(self.keep(dialed, state.clone(), metrics)));
         Ok(Link { state, keeper })
     }
 
@@ -127,15 +131,21 @@ impl Dialer {
         Ok(Dialed { connection, lease })
     }
 
-    async fn keep(self, mut dialed: Dialed, state: Arc<Watched<State>>) {
+    async fn keep(
+        self,
+        mut dialed: Dialed,
+        state: Arc<Watched<State>>,
+        metrics: ConnectionMetrics,
+    ) {
         let role = self.role;
         let mut backoff = Backoff::new();
         loop {
             let since = Instant::now();
-            let cause = self.until_lost(dialed).await;
+            let cause = self.until_lost(dialed, &metrics).await;
             if set(&state, State::Reconnecting(cause.clone())).is_none() {
                 return;
             }
+            let _down = metrics.lost();
             self.events.announce(Event::Disconnected { role, cause });
             backoff.reset_if_stable(since.elapsed());
             dialed = self.reconnect(&mut backoff, &state).await;
@@ -164,7 +174,11 @@ impl Dialer {
         }
     }
 
-    async fn until_lost(&self, Dialed { connection, lease }: Dialed) -> Error {
+    async fn until_lost(
+        &self,
+        Dialed { connection, lease }: Dialed,
+        metrics: &ConnectionMetrics,
+    ) -> Error {
         let connection = &*connection;
         let renewing = async {
             let Some((provider, lease)) = self.provider.as_ref().zip(lease) else {
@@ -175,7 +189,7 @@ impl Dialer {
         };
         tokio::select! {
             biased;
-            lost = self.watch(connection) => lost,
+            lost = self.watch(connection, metrics) => lost,
             expired = renewing => {
                 connection.close().await;
                 expired
@@ -184,7 +198,9 @@ impl Dialer {
     }
 
     /// Announces blocks until the connection is lost, and returns why it was.
-    async fn watch(&self, connection: &dyn Connection) -> Error {
+    async fn watch(&self, connection: &dyn Connection, metrics: &ConnectionMetrics) -> Error {
+        let _up = metrics.up();
+        let mut shown_as_blocked = None;
         let mut blocked = None;
         loop {
             let status = connection
@@ -195,6 +211,8 @@ impl Dialer {
                 return cause;
             }
             blocked = status.blocked;
+            shown_as_blocked =
+                blocked.is_some().then(|| shown_as_blocked.unwrap_or_else(|| metrics.blocked()));
             self.events.announce(
                 blocked.clone().map_or(Event::Unblocked, |reason| Event::Blocked { reason }),
             );

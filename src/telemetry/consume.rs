@@ -1,114 +1,96 @@
-use std::time::Duration;
+//! The metrics of one consumer.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use tower_rabbitmq_layers::{
-    Destination, Message,
-    format::trace,
-    settle::{Purpose, Republish},
+    Message,
+    driver::{Observation, Observer},
 };
-use tracing::{Span, field::Empty};
+use tracing::Span;
 
-/// What the consumer did with a delivery, whatever the handler asked for. It only labels metrics
-/// and spans, and decides nothing.
+use super::{Disposition, log_copy_in_place, names, process::record_end};
+
+/// Why a consumer starts nothing. It can be paused for several reasons at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Disposition {
-    Acked,
-    PassedOn,
-    RetriedHere,
-    RetriedOnRung,
-    DeadLettered,
-    Rejected,
-    Parked,
-    Deferred,
-    Requeued,
+pub(crate) enum PauseReason {
+    Unready,
 }
 
-impl Disposition {
-    const ALL: [Self; 9] = [
-        Self::Acked,
-        Self::PassedOn,
-        Self::RetriedHere,
-        Self::RetriedOnRung,
-        Self::DeadLettered,
-        Self::Rejected,
-        Self::Parked,
-        Self::Deferred,
-        Self::Requeued,
-    ];
+impl PauseReason {
+    const ALL: [Self; 1] = [Self::Unready];
 
-    pub(crate) fn of(copy: &Republish) -> Self {
-        match (copy.purpose, &copy.destination) {
-            (Purpose::Retry, Destination::Rung(_)) => Self::RetriedOnRung,
-            (Purpose::Retry, _) => Self::RetriedHere,
-            (Purpose::DeadLetter, _) => Self::DeadLettered,
-            (Purpose::Reject, _) => Self::Rejected,
-            (Purpose::Park, _) => Self::Parked,
-            (Purpose::Defer, _) => Self::Deferred,
-            (Purpose::Requeue, _) => Self::Requeued,
-            _ => Self::PassedOn,
-        }
-    }
-
-    fn outcome(self) -> &'static str {
+    fn label(self) -> &'static str {
         match self {
-            Self::Acked | Self::PassedOn => "acked",
-            Self::RetriedHere | Self::RetriedOnRung => "retried",
-            Self::DeadLettered => "dead_lettered",
-            Self::Rejected => "rejected",
-            Self::Parked => "parked",
-            Self::Deferred => "in_progress",
-            Self::Requeued => "requeued",
+            Self::Unready => "unready",
         }
-    }
-
-    fn own_counter(self, queue: &str) -> Option<Counter> {
-        let (name, label) = match self {
-            Self::Acked | Self::PassedOn | Self::Deferred => return None,
-            Self::RetriedHere => ("acemq.messages.retried.total", Some(("where", "consumer"))),
-            Self::RetriedOnRung => ("acemq.messages.retried.total", Some(("where", "broker"))),
-            Self::DeadLettered | Self::Rejected => {
-                ("acemq.messages.dead.lettered.total", Some(("outcome", "dead_lettered")))
-            }
-            Self::Parked => ("acemq.messages.dead.lettered.total", Some(("outcome", "parked"))),
-            Self::Requeued => ("acemq.messages.requeued.total", None),
-        };
-        let labels: Vec<_> = [("queue", queue)]
-            .into_iter()
-            .chain(label)
-            .map(|(key, value)| (key, value.to_owned()))
-            .collect();
-        Some(counter!(name, &labels))
     }
 }
 
+struct Pause {
+    is_paused: AtomicBool,
+    paused: Gauge,
+    pauses: Counter,
+}
+
+/// Every series whose labels are known is made at once, since an alert on an increase cannot see
+/// one that first appears with a count. Dropping it takes back its pauses and open breakers.
 pub(crate) struct ConsumeMetrics {
     queue: String,
     by_disposition: [(Counter, Histogram, Option<Counter>); Disposition::ALL.len()],
+    by_pause_reason: [Pause; PauseReason::ALL.len()],
     attempts: Histogram,
     age: Histogram,
+    duplicates: Counter,
+    stranded: Counter,
+    drain_duration: Histogram,
+    breaker_opened: Counter,
+    breaker_open: Gauge,
+    /// This consumer's part of `breaker_open`.
+    open_breakers: AtomicU32,
     pub(crate) in_flight: Gauge,
     pub(crate) held: Gauge,
 }
 
 impl ConsumeMetrics {
     pub(crate) fn new(queue: &str) -> Self {
+        names::describe();
         let by_queue = [("queue", queue.to_owned())];
+        let by_queue_and =
+            |key, value: &str| [("queue", queue.to_owned()), (key, value.to_owned())];
         let by_disposition = Disposition::ALL.map(|disposition| {
-            let labels =
-                [("queue", queue.to_owned()), ("outcome", disposition.outcome().to_owned())];
+            let labels = by_queue_and("outcome", disposition.outcome());
             (
-                counter!("acemq.consume.total", &labels),
-                histogram!("acemq.consume.duration", &labels),
+                counter!(names::CONSUME_TOTAL, &labels),
+                histogram!(names::CONSUME_DURATION, &labels),
                 disposition.own_counter(queue),
             )
+        });
+        let by_pause_reason = PauseReason::ALL.map(|reason| {
+            let labels = by_queue_and("reason", reason.label());
+            Pause {
+                is_paused: AtomicBool::new(false),
+                paused: gauge!(names::PAUSED, &labels),
+                pauses: counter!(names::PAUSES, &labels),
+            }
         });
         Self {
             queue: queue.to_owned(),
             by_disposition,
-            attempts: histogram!("acemq.consume.attempts", &by_queue),
-            age: histogram!("acemq.consume.message.age", &by_queue),
-            in_flight: gauge!("acemq.consume.in.flight", &by_queue),
-            held: gauge!("acemq.consume.held", &by_queue),
+            by_pause_reason,
+            attempts: histogram!(names::CONSUME_ATTEMPTS, &by_queue),
+            age: histogram!(names::MESSAGE_AGE, &by_queue),
+            duplicates: counter!(names::DUPLICATES, &by_queue),
+            stranded: counter!(names::STRANDED, &by_queue),
+            drain_duration: histogram!(names::DRAIN_DURATION, &by_queue),
+            breaker_opened: counter!(names::BREAKER_OPENED, &by_queue),
+            breaker_open: gauge!(names::BREAKER_OPEN, &by_queue),
+            open_breakers: AtomicU32::new(0),
+            in_flight: gauge!(names::IN_FLIGHT, &by_queue),
+            held: gauge!(names::HELD, &by_queue),
         }
     }
 
@@ -118,51 +100,76 @@ impl ConsumeMetrics {
     }
 
     pub(crate) fn settled(&self, disposition: Disposition, took: Option<Duration>, span: &Span) {
+        self.count(disposition, took);
+        record_end(span, disposition);
+    }
+
+    fn count(&self, disposition: Disposition, took: Option<Duration>) {
         let (total, duration, own) = &self.by_disposition[disposition as usize];
         total.increment(1);
         own.iter().for_each(|own| own.increment(1));
         took.into_iter().for_each(|took| duration.record(took));
-        if !span.is_disabled() {
-            span.record("messaging.acemq.outcome", disposition.outcome());
-            if disposition == Disposition::DeadLettered {
-                span.record("otel.status_code", "ERROR");
-            }
+    }
+
+    /// Only a change counts, so the consumer's task may say it at every poll.
+    pub(crate) fn set_paused(&self, reason: PauseReason, is_paused: bool) {
+        let pause = &self.by_pause_reason[reason as usize];
+        if pause.is_paused.load(Relaxed) == is_paused {
+            return;
+        }
+        pause.is_paused.store(is_paused, Relaxed);
+        if is_paused {
+            pause.paused.increment(1);
+            pause.pauses.increment(1);
+        } else {
+            pause.paused.decrement(1);
         }
     }
 
-    pub(crate) fn set_aside_failed(&self, target: String) {
-        counter!("acemq.messages.set.aside.failed", "queue" => self.queue.clone(), "target" => target).increment(1);
+    /// The first call for a target makes its series, at 0.
+    pub(crate) fn failed_forwards(&self, target: String) -> Counter {
+        counter!(names::SET_ASIDE_FAILED, "queue" => self.queue.clone(), "target" => target)
     }
 
-    pub(crate) fn rung_missing(&self, rung: String) {
-        counter!("acemq.retry.rung.missing", "queue" => self.queue.clone(), "rung" => rung)
-            .increment(1);
+    /// The first call for a rung makes its series, at 0.
+    pub(crate) fn missed_rungs(&self, rung: String) -> Counter {
+        counter!(names::RUNG_MISSING, "queue" => self.queue.clone(), "rung" => rung)
     }
 
     pub(crate) fn drained(&self, took: Duration, stranded: usize) {
-        histogram!("acemq.drain.duration", "queue" => self.queue.clone()).record(took);
-        counter!("acemq.messages.stranded.total", "queue" => self.queue.clone())
-            .increment(stranded as u64);
+        self.drain_duration.record(took);
+        self.stranded.increment(stranded as u64);
     }
 }
 
-pub(crate) fn process_span(message: &Message) -> Span {
-    let (queue, envelope) = (message.source().queue(), message.envelope());
-    let span = tracing::info_span!(
-        parent: None,
-        "process",
-        otel.name = format!("{queue} process"),
-        otel.kind = "consumer",
-        otel.status_code = Empty,
-        messaging.system = "rabbitmq",
-        messaging.operation = "process",
-        messaging.destination.name = queue,
-        messaging.message.id = envelope.id(),
-        messaging.message.conversation_id = envelope.correlation_id(),
-        messaging.acemq.message_type = envelope.message_type(),
-        messaging.acemq.attempt = i64::from(envelope.attempt()),
-        messaging.acemq.outcome = Empty,
-    );
-    trace::continue_from(&span, &message.properties().headers);
-    span
+impl Observer for ConsumeMetrics {
+    fn observe(&self, observation: Observation<'_>) {
+        match observation {
+            Observation::WaitsInPlace { message, plan, run_took } => {
+                log_copy_in_place(message, plan);
+                self.count(Disposition::in_place_of(plan), Some(run_took));
+            }
+            Observation::RunsAgain { message } => self.started(message),
+            Observation::Duplicate => self.duplicates.increment(1),
+            Observation::BreakerOpened { again } => {
+                self.open_breakers.fetch_add(1, Relaxed);
+                self.breaker_open.increment(1);
+                self.breaker_opened.increment((!again).into());
+            }
+            Observation::BreakerClosed => {
+                self.open_breakers.fetch_sub(1, Relaxed);
+                self.breaker_open.decrement(1);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Drop for ConsumeMetrics {
+    fn drop(&mut self) {
+        self.breaker_open.decrement(*self.open_breakers.get_mut());
+        for reason in PauseReason::ALL {
+            self.set_paused(reason, false);
+        }
+    }
 }

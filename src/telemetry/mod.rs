@@ -1,11 +1,22 @@
-//! Metrics and spans, under AceMQ's names. `docs/operations.md` lists them.
+//! Metrics, spans and the log of failed messages, under AceMQ's names where it has one.
+//! `docs/operations.md` lists them.
 //!
-//! A metric's handle is looked up once, so a recorder must be installed before consumers start.
+//! A metric's handle is looked up once, so a recorder must be installed before the broker connects.
+//! Several consumers or brokers may share a gauge, so each adds its part and takes that back.
 
+mod connection;
 mod consume;
+mod disposition;
+mod log;
+mod names;
+mod process;
 mod publish;
 
 pub(crate) use self::{
-    consume::{ConsumeMetrics, Disposition, process_span},
+    connection::ConnectionMetrics,
+    consume::{ConsumeMetrics, PauseReason},
+    disposition::Disposition,
+    log::{log_copy, log_copy_in_place},
+    process::process_span,
     publish::{PublishMetrics, PublishRecord},
 };

@@ -9,6 +9,7 @@ use tower_rabbitmq_layers::{
 };
 use tracing::{Span, field::Empty};
 
+use super::names as metric;
 use crate::wire::Content;
 
 const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
@@ -17,9 +18,15 @@ const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
 pub(crate) struct PublishMetrics(Mutex<ByRoute<Arc<Route>>>);
 
 struct Route {
-    exchange: String,
-    routing_key: String,
-    by_outcome: [OnceLock<(Counter, Histogram)>; OUTCOMES.len()],
+    by_outcome: [Series; OUTCOMES.len()],
+}
+
+struct Series {
+    labels: [(&'static str, String); 3],
+    /// Made with the route, so that the first failure shows as an increase.
+    total: Counter,
+    /// Made at its first use, since it has a series for each bucket.
+    duration: OnceLock<Histogram>,
 }
 
 pub(crate) struct PublishRecord {
@@ -41,12 +48,15 @@ impl PublishMetrics {
             otel.status_code = Empty,
             messaging.system = "rabbitmq",
             messaging.operation = "publish",
+            messaging.operation.name = "publish",
+            "messaging.operation.type" = "send",
             messaging.destination.name = destination,
             messaging.rabbitmq.destination.routing_key = routing_key,
             messaging.message.id = text(names::ID),
             messaging.message.conversation_id = text(names::CORRELATION),
             messaging.acemq.message_type = text(names::TYPE),
             messaging.acemq.outcome = Empty,
+            "error.type" = Empty,
         );
         trace::continue_from(&span, &properties.headers);
         trace::inject(&span, &mut properties.headers);
@@ -60,11 +70,17 @@ impl PublishMetrics {
 
 impl Route {
     fn new(exchange: &str, routing_key: &str) -> Arc<Self> {
-        Arc::new(Self {
-            exchange: exchange.to_owned(),
-            routing_key: routing_key.to_owned(),
-            by_outcome: Default::default(),
-        })
+        metric::describe();
+        let by_outcome = OUTCOMES.map(|outcome| {
+            let labels = [
+                ("exchange", exchange.to_owned()),
+                ("routing.key", routing_key.to_owned()),
+                ("outcome", outcome.to_owned()),
+            ];
+            let total = counter!(metric::PUBLISH_TOTAL, &labels);
+            Series { labels, total, duration: OnceLock::new() }
+        });
+        Arc::new(Self { by_outcome })
     }
 }
 
@@ -76,23 +92,14 @@ impl PublishRecord {
             Err(PublishErrorKind::Nacked | PublishErrorKind::Unknown) => "failed",
             Err(_) => "refused",
         };
-        let Route { exchange, routing_key, by_outcome } = &*self.route;
         let index = OUTCOMES.iter().position(|known| *known == outcome).unwrap_or_default();
-        let (total, duration) = by_outcome[index].get_or_init(|| {
-            let labels = [
-                ("exchange", exchange.clone()),
-                ("routing.key", routing_key.clone()),
-                ("outcome", outcome.into()),
-            ];
-            (
-                counter!("acemq.publish.total", &labels),
-                histogram!("acemq.publish.duration", &labels),
-            )
-        });
+        let Series { labels, total, duration } = &self.route.by_outcome[index];
+        let duration = duration.get_or_init(|| histogram!(metric::PUBLISH_DURATION, labels));
         total.increment(1);
         duration.record(self.start.elapsed());
         self.span.record("messaging.acemq.outcome", outcome);
         if result.is_err() {
+            self.span.record("error.type", outcome);
             self.span.record("otel.status_code", "ERROR");
         }
     }

@@ -49,7 +49,6 @@ impl SideQueues {
     }
 
     /// Whether `queue` is named as one of the rungs, whatever its delay.
-    #[cfg(feature = "cli")]
     pub(crate) fn is_rung(&self, queue: &str) -> bool {
         let suffix = queue.strip_prefix(&self.source).and_then(|it| it.strip_prefix(".retry."));
         suffix.is_some_and(|suffix| {

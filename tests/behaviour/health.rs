@@ -48,7 +48,9 @@ async fn the_routes_have_acemqs_bodies(world: &World) {
 
     let info: Value = serde_json::from_str(&get(&health, "/acemq-info?x").await.1).unwrap();
     assert_eq!((&info["library"], &info["version"]), (&json!("tower-rabbitmq"), &json!("1.2.3")));
-    assert_eq!(get(&health, "/acemq-metrics").await, (200, "up 1\n".to_owned()));
+    for path in ["/metrics", "/acemq-metrics"] {
+        assert_eq!(get(&health, path).await, (200, "up 1\n".to_owned()));
+    }
     assert_eq!(get(&health, "/other").await.0, 404);
 }
 

@@ -5,7 +5,13 @@ use std::sync::{Arc, Mutex};
 use tracing::instrument::WithSubscriber;
 
 #[derive(Clone, Default)]
-struct Buffer(Arc<Mutex<Vec<u8>>>);
+pub(super) struct Buffer(Arc<Mutex<Vec<u8>>>);
+
+impl Buffer {
+    pub(super) fn text(&self) -> String {
+        String::from_utf8(self.0.lock().unwrap().clone()).unwrap()
+    }
+}
 
 impl std::io::Write for Buffer {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
@@ -30,6 +36,5 @@ pub async fn with_warnings<T>(work: impl Future<Output = T>) -> (T, String) {
         .with_writer(move || writer.clone())
         .finish();
     let result = work.with_subscriber(subscriber).await;
-    let warnings = String::from_utf8(buffer.0.lock().unwrap().clone()).unwrap();
-    (result, warnings)
+    (result, buffer.text())
 }

@@ -87,7 +87,7 @@ impl Deref for Call {
 }
 
 pub struct Running {
-    broker: Broker,
+    pub broker: Broker,
     pub task: JoinHandle<Result<Report, Error>>,
 }
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{Degradation, Source};
+use crate::{Degradation, Source, driver::Observation};
 
 #[derive(Default)]
 pub(super) struct Circuit {
@@ -22,7 +22,26 @@ struct State {
 struct Open {
     since: Instant,
     is_probing: bool,
-    _shown_in_health: Degradation,
+    _shown: Shown,
+}
+
+/// Shows the open breaker in a consumer's health and metrics, until it is dropped.
+struct Shown {
+    source: Source,
+    _in_health: Degradation,
+}
+
+impl Shown {
+    fn new(source: &Source, again: bool) -> Self {
+        source.observe(Observation::BreakerOpened { again });
+        Self { source: source.clone(), _in_health: source.degrade("the circuit breaker is open") }
+    }
+}
+
+impl Drop for Shown {
+    fn drop(&mut self) {
+        self.source.observe(Observation::BreakerClosed);
+    }
 }
 
 /// Leave to make one call. A probe that is dropped unreported leaves its turn to another.
@@ -73,9 +92,8 @@ impl Pass {
         if self.is_probe || (state.open.is_none() && state.failures >= threshold) {
             let cause = format!("{:.200}", cause());
             tracing::warn!(queue = source.queue(), cause, "the circuit breaker is open");
-            let _shown_in_health = source.degrade("the circuit breaker is open");
-            state.open =
-                Some(Open { since: Instant::now(), is_probing: self.is_probe, _shown_in_health });
+            let _shown = Shown::new(source, state.open.is_some());
+            state.open = Some(Open { since: Instant::now(), is_probing: self.is_probe, _shown });
         }
     }
 }

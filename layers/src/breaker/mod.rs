@@ -66,9 +66,8 @@ impl CircuitBreakerLayer {
 
     fn judge(&self, pass: Pass, outcome: Outcome, message: &Message) -> Outcome {
         let outcome = if self.shows_outage(&outcome) {
-            pass.failed(message.source(), self.threshold, || {
-                outcome.error().map(ToString::to_string).unwrap_or_default()
-            });
+            let cause = || message.redacted(outcome.error_text());
+            pass.failed(message.source(), self.threshold, cause);
             deferred(outcome, message)
         } else {
             // Any other end may have come before the dependency was reached.

@@ -28,6 +28,8 @@ pub use self::{
 use crate::{
     Message, Outcome, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
+    driver::Observation,
+    format::describe,
     handler::box_error,
     settle::{Plan, Then},
 };
@@ -146,13 +148,17 @@ impl<D: DedupStore> DedupLayer<D> {
             .map_or_else(|| message.envelope().id().to_owned(), |key_of| key_of(&message));
         let deferred = || Outcome::defer().with_delay(self.pause);
         message.mark_waiting();
-        let token = match self.store.claim(&key, self.lease, &mut message).await {
+        let claim = self.store.claim(&key, self.lease, &mut message).await;
+        if matches!(claim, Ok(Claim::Done | Claim::Unpublished(_))) {
+            message.source().observe(Observation::Duplicate);
+        }
+        let token = match claim {
             Ok(Claim::Granted(token)) => token,
             Ok(Claim::Done) => return Outcome::ack(),
             Ok(Claim::Unpublished(kept)) => return self.then_forget(kept.into(), key, message),
             Ok(Claim::Held) => return deferred(),
             Err(error) => {
-                tracing::warn!(error = error.to_string(), "the deduplication store is away");
+                warn_of(&error, &message, "the deduplication store is away");
                 return deferred().with_error(error);
             }
         };
@@ -161,7 +167,7 @@ impl<D: DedupStore> DedupLayer<D> {
         let result = ready.call(message.clone()).await.map_err(box_error);
         let outcome = Outcome::from_result(result, &message);
         if outcome.verdict() != Verdict::Ack {
-            release(&*self.store, token).await;
+            release(&*self.store, token, &message).await;
             return outcome;
         }
         let recorded = self.record(token, outcome, key, &message).await;
@@ -187,7 +193,8 @@ impl<D: DedupStore> DedupLayer<D> {
             self.store.commit(token).await?;
             return Ok(self.then_forget(outcome, key, message.clone()));
         }
-        let claim = OpenClaim { store: self.store.clone(), token: Some(token) };
+        let claim =
+            OpenClaim { store: self.store.clone(), token: Some(token), message: message.clone() };
         Ok(outcome.before_ack(claim.commit()))
     }
 
@@ -196,10 +203,8 @@ impl<D: DedupStore> DedupLayer<D> {
         outcome.before_ack(async move {
             // The message is done, so this is no reason to fail it.
             if let Err(error) = store.forget(&key, &message).await {
-                tracing::warn!(
-                    error = error.to_string(),
-                    "a publish was not marked as confirmed, so a duplicate would repeat it"
-                );
+                let what = "a publish was not marked as confirmed, so a duplicate would repeat it";
+                warn_of(&error, &message, what);
             }
             Ok(())
         })
@@ -211,6 +216,7 @@ impl<D: DedupStore> DedupLayer<D> {
 struct OpenClaim<D: DedupStore> {
     store: Arc<D>,
     token: Option<D::Token>,
+    message: Message,
 }
 
 impl<D: DedupStore> OpenClaim<D> {
@@ -228,15 +234,22 @@ impl<D: DedupStore> Drop for OpenClaim<D> {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             let store = self.store.clone();
-            runtime.spawn(async move { release(&*store, token).await });
+            let message = self.message.clone();
+            runtime.spawn(async move { release(&*store, token, &message).await });
         }
     }
 }
 
-async fn release<D: DedupStore>(store: &D, token: D::Token) {
+async fn release<D: DedupStore>(store: &D, token: D::Token, message: &Message) {
     if let Err(error) = store.release(token).await {
-        tracing::warn!(error = error.to_string(), "a claim was not released, and will lapse");
+        warn_of(&error, message, "a claim was not released, and will lapse");
     }
+}
+
+/// A store's error may quote the key, which may come from the body.
+fn warn_of(error: &BoxError, message: &Message, what: &str) {
+    let error = message.redacted(describe(&**error));
+    tracing::warn!(queue = message.source().queue(), error, "{what}");
 }
 
 impl<D> Clone for DedupLayer<D> {

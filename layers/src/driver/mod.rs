@@ -1,12 +1,14 @@
 //! For whoever feeds a stack with messages and settles them, as `tower-rabbitmq`'s consumer does.
-//! An application needs none of this. A layer may use [`reached`], to wait for a stage of the shutdown.
+//! An application needs none of this. A layer may use [`reached`], to wait for a stage of the
+//! shutdown, and make an [`Observation`].
 
 mod background;
+mod observe;
 
 use std::{
     panic::AssertUnwindSafe,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::Context,
@@ -17,7 +19,10 @@ use futures_util::FutureExt;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tower::{BoxError, timeout::error::Elapsed};
 
-pub use self::background::background;
+pub use self::{
+    background::background,
+    observe::{LastRunTook, Observation, Observer},
+};
 pub use crate::shutdown::{CHANNEL_CLOSE, Stage};
 use crate::{
     Message, Outcome, Shutdown, Source, Stack, Verdict, catch_panic,
@@ -72,6 +77,11 @@ impl Driver {
     /// What the layers see of this subscription.
     pub fn source(&self) -> &Source {
         &self.source
+    }
+
+    /// Has `observer` hear what the layers observe, for as long as it lives. Only the first call counts.
+    pub fn set_observer(&self, observer: Weak<dyn Observer>) {
+        self.source.set_observer(observer);
     }
 
     /// Calls `stack`, which must be ready. The future gives an outcome whatever happens, a panic
@@ -129,6 +139,11 @@ fn has_misplaced_timeout(outcome: &Outcome, message: &Message) -> bool {
         && outcome.is_dead_letter()
         && !outcome.is_final()
         && outcome.find_error::<Elapsed>().is_some()
+}
+
+/// The message whose stack this task runs, as the driver passed it in.
+pub fn current_message() -> Option<Message> {
+    CURRENT.try_with(Message::clone).ok()
 }
 
 /// Resolves when `shutdown` reaches `stage`. Dropping it has no effect.

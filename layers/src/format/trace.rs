@@ -1,11 +1,11 @@
-//! W3C trace context between spans and headers. Without the `opentelemetry` feature spans have no
-//! context, and the headers are only passed along.
+//! Context between spans and headers: W3C trace context, and whatever the global propagator adds.
+//! Without the `opentelemetry` feature spans have no context, and the W3C headers are only passed along.
 
 use tracing::Span;
 
 use crate::Headers;
 
-pub(crate) const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
+const W3C_HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 
 /// Writes the context of `span` into `headers`.
 pub fn inject(span: &Span, headers: &mut Headers) {
@@ -14,17 +14,45 @@ pub fn inject(span: &Span, headers: &mut Headers) {
     }
 }
 
-/// Makes `span` a child of the context in `headers`, if there is one.
+/// Makes `span` a child of the context in `headers`, if that has a trace.
 pub fn continue_from(span: &Span, headers: &Headers) {
     if !span.is_disabled() {
         context::continue_from(span, headers);
     }
 }
 
+/// Gives `span`, which has no parent, the context in `headers`. That may be baggage with no trace.
+pub fn start_from(span: &Span, headers: &Headers) {
+    if !span.is_disabled() {
+        context::start_from(span, headers);
+    }
+}
+
+/// Writes the context of the current span into `headers`, with any baggage attached inside it.
+pub(crate) fn inject_current(headers: &mut Headers) {
+    let span = Span::current();
+    if !span.is_disabled() {
+        context::inject_with_attached_baggage(&span, headers);
+    }
+}
+
+/// Copies the headers that hold context.
+pub(crate) fn copy(from: &Headers, to: &mut Headers) {
+    let mut copy_one = |name: &str| {
+        if let Some(value) = from.get(name) {
+            to.insert(name, value.clone());
+        }
+    };
+    W3C_HEADERS.into_iter().for_each(&mut copy_one);
+    context::for_each_global_header(copy_one);
+}
+
 #[cfg(feature = "opentelemetry")]
 mod context {
     use opentelemetry::{
         Context,
+        baggage::{Baggage, BaggageExt},
+        global::get_text_map_propagator,
         propagation::{Extractor, Injector, TextMapPropagator},
         trace::TraceContextExt,
     };
@@ -42,7 +70,7 @@ mod context {
         }
 
         fn keys(&self) -> Vec<&str> {
-            super::HEADERS.to_vec()
+            self.0.keys().collect()
         }
     }
 
@@ -56,23 +84,77 @@ mod context {
         }
     }
 
+    /// W3C trace context is part of the wire format, so it travels whatever else the user has chosen.
+    fn for_each_propagator(mut apply: impl FnMut(&dyn TextMapPropagator)) {
+        get_text_map_propagator(|global| {
+            if !global.fields().any(|name| name == "traceparent") {
+                apply(&TraceContextPropagator::new());
+            }
+            // The default one has no fields, and would replace what was read with the current context.
+            if global.fields().next().is_some() {
+                apply(global);
+            }
+        });
+    }
+
+    fn write(context: &Context, headers: &mut Headers) {
+        for_each_propagator(|it| it.inject_context(context, &mut Carrier(&mut *headers)));
+    }
+
+    fn read(headers: &Headers) -> Context {
+        let mut context = Context::new();
+        for_each_propagator(|it| context = it.extract_with_context(&context, &Carrier(headers)));
+        context
+    }
+
     pub(super) fn inject(span: &Span, headers: &mut Headers) {
-        TraceContextPropagator::new().inject_context(&span.context(), &mut Carrier(headers));
+        write(&span.context(), headers);
+    }
+
+    pub(super) fn inject_with_attached_baggage(span: &Span, headers: &mut Headers) {
+        let of_span = span.context();
+        let attached = Context::current();
+        if attached.baggage().is_empty() {
+            return write(&of_span, headers);
+        }
+        let entries = attached.baggage().iter().map(|(key, entry)| (key.clone(), entry.clone()));
+        write(&of_span.with_baggage(entries.collect::<Baggage>()), headers);
     }
 
     pub(super) fn continue_from(span: &Span, headers: &Headers) {
-        let parent =
-            TraceContextPropagator::new().extract_with_context(&Context::new(), &Carrier(headers));
+        let parent = read(headers);
         if parent.span().span_context().is_valid() {
-            // It fails only where no OpenTelemetry layer is installed.
-            let _ = span.set_parent(parent);
+            set_parent(span, parent);
         }
+    }
+
+    pub(super) fn start_from(span: &Span, headers: &Headers) {
+        set_parent(span, read(headers));
+    }
+
+    fn set_parent(span: &Span, parent: Context) {
+        // It fails only where no OpenTelemetry layer is installed.
+        let _ = span.set_parent(parent);
+    }
+
+    pub(super) fn for_each_global_header(mut visit: impl FnMut(&str)) {
+        get_text_map_propagator(|global| global.fields().for_each(&mut visit));
     }
 }
 
 #[cfg(not(feature = "opentelemetry"))]
 mod context {
-    pub(super) fn inject(_: &tracing::Span, _: &mut crate::Headers) {}
+    use tracing::Span;
 
-    pub(super) fn continue_from(_: &tracing::Span, _: &crate::Headers) {}
+    use crate::Headers;
+
+    pub(super) fn inject(_: &Span, _: &mut Headers) {}
+
+    pub(super) fn inject_with_attached_baggage(_: &Span, _: &mut Headers) {}
+
+    pub(super) fn continue_from(_: &Span, _: &Headers) {}
+
+    pub(super) fn start_from(_: &Span, _: &Headers) {}
+
+    pub(super) fn for_each_global_header(_: impl FnMut(&str)) {}
 }

@@ -1,13 +1,14 @@
-use std::{hash::Hash, pin::pin, sync::Arc};
+use std::{hash::Hash, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::KeyOf;
 use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::{always_ready, dispatch},
+    driver::{LastRunTook, Observation},
     settle::{Plan, Then},
     turns::Queues,
 };
@@ -81,20 +82,40 @@ async fn wait_at_rest<T>(wait: impl Future<Output = T>, message: &Message) -> T 
 
 async fn run_in_place(inner: impl Stack + Clone, mut message: Message) -> Outcome {
     let first_attempt = message.envelope().attempt();
+    let mut is_rerun = false;
     loop {
         let attempt = message.envelope().attempt();
+        let start = Instant::now();
         let plan = run_once(inner.clone(), &message).await;
         let Some(wait) = plan.wait_in_place() else {
-            let outcome = plan.into_outcome();
+            let mut outcome = plan.into_outcome();
+            if is_rerun {
+                outcome.extensions_mut().insert(LastRunTook(start.elapsed()));
+            }
             return if attempt == first_attempt { outcome } else { outcome.with_attempt(attempt) };
         };
+        let run_took = start.elapsed();
+        if message.is_withdrawn() {
+            return handed_back(run_took);
+        }
+        let source = message.source();
+        source.observe(Observation::WaitsInPlace { message: &message, plan: &plan, run_took });
         plan.prepare_rerun(&mut message);
         drop(plan);
         message.mark_waiting();
         if wait_at_rest(tokio::time::timeout(wait, message.withdrawn()), &message).await.is_ok() {
-            return Outcome::requeue();
+            // Every run has been counted with its time.
+            return handed_back(Duration::ZERO);
         }
+        is_rerun = true;
+        message.source().observe(Observation::RunsAgain { message: &message });
     }
+}
+
+fn handed_back(run_took: Duration) -> Outcome {
+    let mut outcome = Outcome::requeue();
+    outcome.extensions_mut().insert(LastRunTook(run_took));
+    outcome
 }
 
 /// Work before the ack that waits for no confirm is done here, where its failure can still be

@@ -84,6 +84,7 @@ impl MessageBuilder {
             fallback_first_seen: Default::default(),
             progress: Default::default(),
             expects_retries: Default::default(),
+            redactions: Default::default(),
             settlement: Default::default(),
         };
         Message {

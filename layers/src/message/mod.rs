@@ -6,6 +6,7 @@ mod header_value;
 mod headers;
 mod progress;
 mod properties;
+mod redaction;
 mod source;
 
 use std::{
@@ -19,9 +20,11 @@ use std::{
 
 use bytes::Bytes;
 use http::Extensions;
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 pub(crate) use self::progress::Progress;
+use self::redaction::Redactions;
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,
@@ -63,6 +66,7 @@ struct Delivery {
     /// A [`Progress`].
     progress: AtomicU8,
     expects_retries: AtomicBool,
+    redactions: Mutex<Redactions>,
     settlement: SetOnce<Settlement>,
 }
 

@@ -1,7 +1,7 @@
 use std::{
     collections::VecDeque,
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::Context,
@@ -12,7 +12,10 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::Shutdown;
+use crate::{
+    Shutdown,
+    driver::{Observation, Observer},
+};
 
 /// A reason may quote an error, so there is no end to the different ones.
 const MOST_INCIDENTS: usize = 8;
@@ -32,6 +35,8 @@ struct Inner {
     incidents: Mutex<VecDeque<Incident>>,
     resting: AtomicUsize,
     on_rest: AtomicWaker,
+    /// Weak, since a message may outlive its consumer, and that one's gauges must not.
+    observer: OnceLock<Weak<dyn Observer>>,
 }
 
 #[derive(Debug)]
@@ -63,6 +68,7 @@ impl Source {
             incidents: Mutex::default(),
             resting: AtomicUsize::new(0),
             on_rest: AtomicWaker::new(),
+            observer: OnceLock::new(),
         }))
     }
 
@@ -117,6 +123,17 @@ impl Source {
     pub(crate) fn poll_resting(&self, cx: &mut Context<'_>) -> usize {
         self.0.on_rest.register(cx.waker());
         self.0.resting.load(Relaxed)
+    }
+
+    /// Tells the consumer of something for its metrics and its log. With no consumer it does nothing.
+    pub fn observe(&self, observation: Observation<'_>) {
+        if let Some(observer) = self.0.observer.get().and_then(Weak::upgrade) {
+            observer.observe(observation);
+        }
+    }
+
+    pub(crate) fn set_observer(&self, observer: Weak<dyn Observer>) {
+        let _ = self.0.observer.set(observer);
     }
 
     /// Makes health report this consumer as degraded, with `reason`, until the guard is dropped.

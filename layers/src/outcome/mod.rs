@@ -248,7 +248,7 @@ impl Outcome {
         self.detail.as_ref().map_or_else(|| &*NONE, |detail| &detail.extensions)
     }
 
-    /// The [notes](Self::extensions), to change. The consumer does not read them.
+    /// The [notes](Self::extensions), to change. They have no bearing on what the consumer does.
     pub fn extensions_mut(&mut self) -> &mut Extensions {
         &mut self.detail_mut().extensions
     }

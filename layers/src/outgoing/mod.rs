@@ -73,7 +73,7 @@ impl Outgoing {
         if let Ok(cause) = CURRENT.try_with(Message::clone) {
             this = this.caused_by(&cause);
         }
-        trace::inject(&tracing::Span::current(), &mut this.properties.headers);
+        trace::inject_current(&mut this.properties.headers);
         this
     }
 
@@ -130,11 +130,7 @@ impl Outgoing {
     /// Carries on the correlation, causation and trace of `cause`. Needed only outside its
     /// handler's own task: in a task that the handler spawned, or in a batch.
     pub fn caused_by(mut self, cause: &Message) -> Self {
-        for name in trace::HEADERS {
-            if let Some(value) = cause.header(name) {
-                self = self.set(name, value.clone());
-            }
-        }
+        trace::copy(&cause.properties().headers, &mut self.properties.headers);
         self.set(names::CAUSATION, cause.envelope().id())
             .correlation_id(cause.envelope().correlation_id())
     }

@@ -50,7 +50,7 @@ pub(super) fn annotated(
     Some(copy)
 }
 
-pub(super) fn shortened(reason: &str, room: usize) -> String {
+fn shortened(reason: &str, room: usize) -> String {
     let most = room.min(LONGEST_REASON);
     if reason.len() <= most {
         return reason.to_owned();

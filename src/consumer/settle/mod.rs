@@ -24,7 +24,10 @@ use super::{
         suspects::hands_back_by_copy,
     },
 };
-use crate::{telemetry::Disposition, transport::Acknowledgement};
+use crate::{
+    telemetry::{Disposition, log_copy, log_copy_in_place},
+    transport::Acknowledgement,
+};
 
 /// How a delivery ends: for the broker, for the layers, and in the metrics.
 #[derive(Clone, Copy)]
@@ -163,7 +166,7 @@ impl Forward {
         let mut hold = self.hold();
         while let Then::Republish(copy) = plan.then() {
             let Err(error) = context.send_declaring(message, plan, copy).await else {
-                log_forward(copy, plan.outcome());
+                log_copy(message, copy, plan.outcome());
                 return Ok(Ending::after(copy));
             };
             context.note_unsent(message, copy, &error);
@@ -203,16 +206,10 @@ impl Forward {
     }
 
     fn run_in_place(&self, plan: &Plan) -> Forwarded {
-        let counts_as = match plan.then() {
-            Then::Republish(copy) => {
-                log_forward(copy, plan.outcome());
-                Disposition::of(copy)
-            }
-            Then::Ack | Then::HandBack => Disposition::Requeued,
-        };
+        log_copy_in_place(&self.message, plan);
         let mut rerun = self.message.clone();
         plan.prepare_rerun(&mut rerun);
-        Forwarded::Kept { rerun, counts_as: Some(counts_as) }
+        Forwarded::Kept { rerun, counts_as: Some(Disposition::in_place_of(plan)) }
     }
 
     /// A requeued message stays at the head of its queue. One that is requeued again and again would
@@ -287,24 +284,4 @@ fn destination_of(outgoing: &Outgoing) -> Destination {
 /// The error's own text is left out, as no layer has redacted it.
 fn no_room_to_count() -> Outcome {
     Outcome::reject("").into_fatal().with_reason("its headers leave no room to count attempts")
-}
-
-fn log_forward(copy: &Republish, outcome: &Outcome) {
-    let reason = || copy::shortened(&outcome.reason(), usize::MAX);
-    match copy.purpose {
-        Purpose::Retry => {
-            let on_rung = match copy.destination {
-                Destination::Rung(delay) => Some(delay),
-                _ => None,
-            };
-            let delay = on_rung.or(outcome.delay()).max(outcome.least_wait()).unwrap_or_default();
-            let millis = i64::try_from(delay.as_millis()).unwrap_or(i64::MAX);
-            tracing::info!(messaging.acemq.retry_delay_ms = millis, "message.retried");
-        }
-        Purpose::DeadLetter | Purpose::Reject => {
-            tracing::warn!(messaging.acemq.reason = reason(), "message.dead_lettered")
-        }
-        Purpose::Park => tracing::warn!(messaging.acemq.reason = reason(), "message.parked"),
-        _ => {}
-    }
 }

@@ -148,6 +148,21 @@ impl Context {
         }
     }
 
+    /// Makes the series that failed copies count in, for the targets that are known by now.
+    pub(in crate::consumer) fn zero_failure_counters(&self) {
+        let side = &self.side;
+        let of_policy = self.options.rungs.iter().flat_map(|it| side.rungs_of(it)).flatten();
+        let mut rungs = self.broker.declared().rungs(side);
+        rungs.extend(of_policy.map(|delay| side.rung(delay)));
+        for rung in &rungs {
+            self.metrics.missed_rungs(rung.clone()).increment(0);
+        }
+        let always = [side.source.clone(), side.dead_letter(), side.parked(), OTHER_TARGET.into()];
+        for target in always.into_iter().chain(rungs) {
+            self.metrics.failed_forwards(target).increment(0);
+        }
+    }
+
     pub(super) fn note_unsent(&self, message: &Message, copy: &Republish, cause: &SendError) {
         let queue = self.source().queue();
         let destination = &copy.destination;
@@ -158,19 +173,19 @@ impl Context {
                 tracing::warn!(rung = target, %cause, "the message waits in the consumer");
                 let reason = format!("a retry waits in the consumer: {cause}");
                 self.source().degrade_for(reason, DETOUR_SHOWS_FOR);
-                self.metrics.rung_missing(target);
+                self.metrics.missed_rungs(target).increment(1);
             }
             (SendError::Publish(cause), Destination::Rung(_)) if is_missing(cause.kind()) => {
                 tracing::warn!(
                     rung = target,
                     "the rung is missing, so the message waits in the consumer"
                 );
-                self.metrics.rung_missing(target);
+                self.metrics.missed_rungs(target).increment(1);
             }
             (SendError::Publish(_), _) => {
                 let id = message.envelope().id();
                 tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
-                self.metrics.set_aside_failed(target);
+                self.metrics.failed_forwards(target).increment(1);
             }
         }
     }
@@ -184,7 +199,7 @@ impl Context {
         let queue = self.source().queue();
         let id = message.envelope().id();
         tracing::warn!(queue, id, %cause, "a publish of an outcome failed");
-        self.metrics.set_aside_failed(OTHER_TARGET.to_owned());
+        self.metrics.failed_forwards(OTHER_TARGET.to_owned()).increment(1);
     }
 }
 

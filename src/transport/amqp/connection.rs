@@ -34,7 +34,7 @@ pub(super) struct AmqpConnection {
     frame_size: usize,
     virtual_host: String,
     /// Aborting it closes the socket, even if the broker will not answer a close.
-    driver: AbortOnDropHandle<()>,
+    driver: Arc<AbortOnDropHandle<()>>,
     runtime: &'static Handle,
 }
 
@@ -51,7 +51,7 @@ impl AmqpConnection {
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
         let driving = drive(socket, our_end, shared.clone(), lapin_done.clone().drop_guard());
-        let driver = AbortOnDropHandle::new(runtime.spawn(driving));
+        let driver = Arc::new(AbortOnDropHandle::new(runtime.spawn(driving)));
 
         let properties = ConnectionProperties::default()
             .with_connection_name(format!("{} ({role})", config.name).into());
@@ -181,6 +181,16 @@ impl Connection for AmqpConnection {
 
 impl Drop for AmqpConnection {
     fn drop(&mut self) {
+        let was_open = self.shared.status.read(|status| status.lost.is_none());
         self.shared.end(connection_closed());
+        // lapin and the broker both log a socket that just goes, so it lives on for a proper close.
+        if was_open {
+            let lapin = self.lapin.clone();
+            let driver = self.driver.clone();
+            drop(close_within_bound(self.runtime, async move {
+                let _socket = driver;
+                lapin.close(REPLY_SUCCESS, "dropped".into()).await
+            }));
+        }
     }
 }

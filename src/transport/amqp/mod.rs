@@ -93,6 +93,12 @@ impl Transport for Amqp {
                 {
                     Ok(connection) => {
                         self.preferred.store(index, Relaxed);
+                        tracing::info!(
+                            %role,
+                            address = address::describe(address),
+                            virtual_host = address.vhost,
+                            "connected"
+                        );
                         return Ok(Arc::new(connection) as _);
                     }
                     Err(error) if error.is_permanent() => return Err(error),

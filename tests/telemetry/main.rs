@@ -1,54 +1,22 @@
 //! Metrics, spans and logs. They have a binary of their own because the subscriber is global.
 
+mod gauges;
+mod retries;
+#[path = "../support/mod.rs"]
 mod support;
 
-use std::{
-    io,
-    sync::{Arc, LazyLock},
-};
-
-use opentelemetry::trace::{SpanKind, Status, TracerProvider};
-use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider};
-use parking_lot::Mutex;
-use support::*;
+use opentelemetry::trace::{SpanKind, Status};
+use support::{recording::*, *};
 use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::*;
-use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
 on_both!(
     metrics_count_what_the_consumer_did,
     one_trace_runs_from_the_publish_through_every_retry,
+    spans_have_the_current_attributes_beside_the_old,
     a_timeout_outside_the_retry_layer_is_warned_of_once,
     a_batch_that_can_never_fill_is_warned_of_once
 );
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-static RECORDED: LazyLock<(InMemorySpanExporter, Log)> = LazyLock::new(|| {
-    let (spans, log) = (InMemorySpanExporter::default(), Log::default());
-    let tracer = SdkTracerProvider::builder()
-        .with_simple_exporter(spans.clone())
-        .build()
-        .tracer("org.acemq.amqp");
-    let writer = log.clone();
-    tracing_subscriber::registry()
-        .with(LevelFilter::INFO)
-        .with(tracing_opentelemetry::layer().with_tracer(tracer))
-        .with(tracing_subscriber::fmt::layer().with_ansi(false).with_writer(move || writer.clone()))
-        .init();
-    (spans, log)
-});
 
 async fn metrics_count_what_the_consumer_did(world: &World) {
     let (queue, policy) =
@@ -114,7 +82,7 @@ async fn metrics_count_what_the_consumer_did(world: &World) {
 }
 
 async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
-    let (spans, log) = &*RECORDED;
+    let recording = recording();
     let (queue, policy) =
         (world.unique("q"), RetryPolicy::exponential(3, ms(50)).rung_threshold(ms(100)));
     let broker = world.with(Topology::new().work_queue(&queue, &policy).queue("next")).await;
@@ -131,7 +99,7 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
     world.wait_for_depth(&format!("{queue}.dlq"), 1).await;
     consumer.stop().await;
 
-    let mut spans = spans.get_finished_spans().unwrap();
+    let mut spans = recording.spans();
     let publish =
         spans.iter().find(|span| span.name == format!("{queue} publish")).unwrap().clone();
     spans.retain(|span| span.span_context.trace_id() == publish.span_context.trace_id());
@@ -159,7 +127,7 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
         assert!(spans.iter().any(|span| span.name == "next publish"
             && span.parent_span_id == attempt.span_context.span_id()));
     }
-    let log = String::from_utf8(log.0.lock().clone()).unwrap();
+    let log = recording.log();
     assert!(
         log.contains(r"red\nline")
             && !log.contains("\nline")
@@ -169,7 +137,7 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
 }
 
 async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
-    LazyLock::force(&RECORDED);
+    recording();
     let retry = || RetryRungLayer::new(once());
     let hangs = || handler(std::future::pending::<()>);
     let outside = || ServiceBuilder::new().timeout(ms(300)).layer(retry()).service(hangs());
@@ -193,7 +161,8 @@ async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
 }
 
 async fn a_batch_that_can_never_fill_is_warned_of_once(world: &World) {
-    let (queue, _) = (world.unique("q"), &*RECORDED);
+    recording();
+    let queue = world.unique("q");
     let broker = world.with(Topology::new().queue(&queue)).await;
     world.send_numbers(&queue, 9).await;
     let rejects = batch(|_: Vec<Bytes>| async { Outcome::reject("no") }).max_size(100);
@@ -203,7 +172,40 @@ async fn a_batch_that_can_never_fill_is_warned_of_once(world: &World) {
     assert_eq!(logged(&queue, "a prefetch of 3 can never fill a batch of 100"), 1);
 }
 
+async fn spans_have_the_current_attributes_beside_the_old(world: &World) {
+    let recording = recording();
+    let queue = world.unique("q");
+    let missing = world.unique("missing");
+    let broker = world.with(Topology::new().queue(&queue)).await;
+    world.send_numbers(&queue, 1).await;
+    broker.publisher().send(Outgoing::to_queue(&missing, "body")).await.unwrap_err();
+    let rejects = handler(|| async { Outcome::reject("no") });
+    let consumer = start(&broker, Consumer::new(&broker, &queue), rejects);
+    world.wait_for_depth(&format!("{queue}.dlq"), 1).await;
+    consumer.stop().await;
+
+    let publish = recording.span(&format!("{queue} publish"));
+    let failed = recording.span(&format!("{missing} publish"));
+    let process = recording.span(&format!("{queue} process"));
+    for (span, key, expected) in [
+        (&publish, "messaging.operation", Some("publish")),
+        (&publish, "messaging.operation.name", Some("publish")),
+        (&publish, "messaging.operation.type", Some("send")),
+        (&publish, "error.type", None),
+        (&failed, "error.type", Some("unroutable")),
+        (&process, "messaging.operation", Some("process")),
+        (&process, "messaging.operation.name", Some("process")),
+        (&process, "messaging.operation.type", Some("process")),
+        (&process, "messaging.destination.name", Some(&queue)),
+        (&process, "messaging.rabbitmq.destination.routing_key", Some(&queue)),
+        (&process, "messaging.rabbitmq.message.delivery_tag", Some("1")),
+        (&process, "error.type", Some("rejected")),
+    ] {
+        let found = span.attributes.iter().find(|it| it.key.as_str() == key);
+        assert_eq!(found.map(|it| it.value.to_string()).as_deref(), expected, "{key}");
+    }
+}
+
 fn logged(queue: &str, words: &str) -> usize {
-    let log = String::from_utf8(RECORDED.1.0.lock().clone()).unwrap();
-    log.lines().filter(|line| line.contains(queue) && line.contains(words)).count()
+    recording().lines(&[queue, words]).len()
 }

@@ -1,0 +1,64 @@
+//! The metrics of one connection, through all its reconnects.
+
+use std::fmt::Display;
+
+use metrics::{Counter, Gauge, counter, gauge};
+
+use super::names;
+
+pub(crate) struct ConnectionMetrics {
+    up: Gauge,
+    down: Gauge,
+    blocked: Gauge,
+    lost: Counter,
+    blocks: Counter,
+}
+
+/// Adds 1 to a gauge until it is dropped.
+#[must_use]
+pub(crate) struct Raised(Gauge);
+
+impl ConnectionMetrics {
+    pub(crate) fn new(role: impl Display) -> Self {
+        names::describe();
+        let by_role = [("role", role.to_string())];
+        Self {
+            up: gauge!(names::CONNECTION_UP, &by_role),
+            down: gauge!(names::CONNECTION_DOWN, &by_role),
+            blocked: gauge!(names::CONNECTION_BLOCKED, &by_role),
+            lost: counter!(names::CONNECTION_LOST, &by_role),
+            blocks: counter!(names::CONNECTION_BLOCKS, &by_role),
+        }
+    }
+
+    pub(crate) fn connecting(&self) -> Raised {
+        Raised::new(&self.down)
+    }
+
+    pub(crate) fn up(&self) -> Raised {
+        Raised::new(&self.up)
+    }
+
+    pub(crate) fn lost(&self) -> Raised {
+        self.lost.increment(1);
+        self.connecting()
+    }
+
+    pub(crate) fn blocked(&self) -> Raised {
+        self.blocks.increment(1);
+        Raised::new(&self.blocked)
+    }
+}
+
+impl Raised {
+    fn new(gauge: &Gauge) -> Self {
+        gauge.increment(1);
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Raised {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}
