@@ -1,10 +1,12 @@
 //! A worker whose messages say what should happen to them, for rehearsing a deploy or an outage.
 //! `docs/operations.md` describes the messages and the events.
 
+#[path = "support/prometheus.rs"]
+mod prometheus;
+
 use std::{net::SocketAddr, process::exit, time::Duration};
 
 use clap::Parser;
-use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tower::ServiceBuilder;
@@ -71,6 +73,7 @@ async fn main() {
 }
 
 async fn run(args: Args) -> Result<Report, BoxError> {
+    let prometheus = args.probes.map(|_| prometheus::install()).transpose()?;
     let settings = Settings::from_env()?;
     let shutdown = settings.shutdown().on_signal()?;
     let broker = settings.broker().connect(&shutdown).await?;
@@ -96,8 +99,9 @@ async fn run(args: Args) -> Result<Report, BoxError> {
             .service(handler(obey).with_state(broker.publisher()));
         supervisor = supervisor.consumer(settings.consumer(&broker, queue), stack);
     }
-    if let Some(address) = args.probes {
-        serve_probes(address, settings.health(&broker)).await?;
+    if let Some((address, prometheus)) = args.probes.zip(prometheus) {
+        let health = settings.health(&broker).metrics(move || prometheus.render());
+        serve_probes(address, health).await?;
     }
 
     let running = supervisor.run();
@@ -112,18 +116,10 @@ async fn run(args: Args) -> Result<Report, BoxError> {
 
 /// Not supervised: the probes should answer until the process ends.
 async fn serve_probes(address: SocketAddr, health: Health) -> Result<(), BoxError> {
-    let prometheus = PrometheusBuilder::new().install_recorder()?;
-    let upkeep = prometheus.clone();
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(5)).await;
-            upkeep.run_upkeep();
-        }
-    });
     let listener = tokio::net::TcpListener::bind(address)
         .await
         .map_err(|error| format!("cannot listen on {address}: {error}"))?;
-    let routes = axum::Router::new().fallback_service(health.metrics(move || prometheus.render()));
+    let routes = axum::Router::new().fallback_service(health);
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())
 }

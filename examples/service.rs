@@ -3,12 +3,15 @@
 //! ```text
 //! ACEMQ_URL=memory:// cargo run --example service -- 127.0.0.1:8080
 //! curl -i 127.0.0.1:8080/orders --json '{"id": 1}'
+//! curl 127.0.0.1:8080/metrics
 //! ```
+
+#[path = "support/prometheus.rs"]
+mod prometheus;
 
 use std::time::Duration;
 
 use axum::{http::StatusCode, routing::post};
-use metrics_exporter_prometheus::PrometheusBuilder;
 use serde::{Deserialize, Serialize};
 use tower::ServiceBuilder;
 use tower_rabbitmq::{BoxError, Json, PublishError, Settings, State, prelude::*};
@@ -21,7 +24,7 @@ struct Order {
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    let prometheus = PrometheusBuilder::new().install_recorder()?;
+    let prometheus = prometheus::install()?;
     let settings = Settings::from_env()?;
     let shutdown = settings.shutdown().lead_time(Duration::from_secs(1)).on_signal()?;
     let broker = settings.broker().name("shop").connect(&shutdown).await?;

@@ -231,6 +231,8 @@ async fn relays_share_the_outbox_and_a_bad_row_blocks_none(world: &World) {
         151
     );
     assert!(metric("acemq_outbox_total", &["it's missing", "failed"]) >= 150.0);
+    metric_names::Page(&prometheus().render())
+        .assert_matches_the_manual(|name| name.starts_with("acemq_outbox"));
 }
 
 async fn an_outage_of_the_broker_costs_a_row_no_attempt(world: &World) {

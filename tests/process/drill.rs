@@ -20,6 +20,8 @@ async fn the_probes_answer_and_sigterm_ends_it_well() {
         ("readyz", "OK"),
         ("health/acemq", r#""up""#),
         ("acemq-metrics", "acemq_consume_in_flight"),
+        ("metrics", r#"acemq_connection_up{role="consuming"} 1"#),
+        ("metrics", "acemq_consume_duration_bucket"),
     ] {
         let body = http()
             .get(format!("http://{address}/{path}"))

@@ -5,5 +5,6 @@ mod support;
 
 mod drill;
 mod examples;
+mod monitoring;
 mod restarts;
 mod webhooks;

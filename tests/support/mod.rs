@@ -3,6 +3,7 @@
 
 pub mod ledger;
 pub mod logs;
+pub mod metric_names;
 pub mod node;
 pub mod operator;
 pub mod process;

@@ -1,16 +1,26 @@
-use metrics::{counter, gauge};
+use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tower_rabbitmq::format::ByRoute;
 
+const TOTAL: &str = "acemq.outbox.total";
+const LAG: &str = "acemq.outbox.lag";
+
+type Labels = [(&'static str, String); 2];
+
 #[derive(Default)]
-pub(super) struct Metrics(ByRoute<(String, String)>);
+pub(super) struct Metrics(ByRoute<Labels>);
 
 impl Metrics {
     pub(super) fn count(&mut self, route: (String, String), published: bool, lag_seconds: f64) {
-        let labels = |exchange: &str, key: &str| (exchange.to_owned(), key.to_owned());
-        let (exchange, key) = self.0.get(&route.0, &route.1, labels);
-        let outcome = if published { "published" } else { "failed" };
-        gauge!("acemq.outbox.lag", "exchange" => exchange.clone(), "routing.key" => key.clone())
-            .set(lag_seconds);
-        counter!("acemq.outbox.total", "exchange" => exchange, "routing.key" => key, "outcome" => outcome).increment(1);
+        let labels = self.0.get(&route.0, &route.1, |exchange, routing_key| {
+            describe_counter!(TOTAL, "Rows of the outbox that a relay tried to publish.");
+            describe_gauge!(LAG, "Seconds that the latest row of the outbox waited for a relay.");
+            [("exchange", exchange.to_owned()), ("routing.key", routing_key.to_owned())]
+        });
+        gauge!(LAG, &labels).set(lag_seconds);
+        // The other outcome gets its series too, so that the first failure shows as an increase.
+        for (outcome, happened) in [("published", published), ("failed", !published)] {
+            let labels = [&labels[..], &[("outcome", outcome.to_owned())]].concat();
+            counter!(TOTAL, &labels).increment(happened.into());
+        }
     }
 }
