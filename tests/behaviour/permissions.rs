@@ -5,8 +5,6 @@ use tower_rabbitmq::{replay::Failures, *};
 
 use crate::support::*;
 
-on_rabbitmq!(each_feature_needs_exactly_what_the_manual_lists);
-
 const MANUAL: &str = include_str!("../../docs/permissions.md");
 
 /// The names for `configure`, `write` and `read`.
@@ -25,18 +23,18 @@ fn rows() -> Vec<(&'static str, Permissions)> {
     .collect()
 }
 
-async fn each_feature_needs_exactly_what_the_manual_lists(world: &World) {
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn each_feature_needs_exactly_what_the_manual_lists() {
     let rows = rows();
     assert_eq!(rows.len(), 11);
     for (feature, permissions) in rows {
-        attempt(world, feature, &permissions)
-            .await
-            .unwrap_or_else(|why| panic!("{feature}: {why}"));
+        attempt(feature, &permissions).await.unwrap_or_else(|why| panic!("{feature}: {why}"));
         for (kind, names) in permissions.iter().enumerate() {
             for name in names {
                 let mut fewer = permissions.clone();
                 fewer[kind].retain(|other| other != name);
-                let result = attempt(world, feature, &fewer).await;
+                let result = attempt(feature, &fewer).await;
                 let is_refused = result.is_err_and(|it| it.to_string().contains("ACCESS_REFUSED"));
                 assert!(is_refused, "{feature} is not refused with {fewer:?}");
             }
@@ -53,9 +51,9 @@ fn work_queue() -> Topology {
 }
 
 /// Uses the feature in a new virtual host.
-async fn attempt(beside: &World, feature: &str, permissions: &Permissions) -> Result<(), BoxError> {
+async fn attempt(feature: &str, permissions: &Permissions) -> Result<(), BoxError> {
     let mut result = Ok(());
-    let world = World::on_node(beside.address(), &beside.management).await;
+    let world = World::rabbitmq().await;
     let test = async |world: &World| {
         world.with(set_up_for(feature)).await;
         if feature.starts_with("Look") || feature.starts_with("Replay") {

@@ -320,7 +320,10 @@ pub(crate) async fn always_requeue_the_first(world: &World, broker: &Broker) {
     world.send_numbers("q", 2).await;
     let (service, mut calls) = scripted();
     let consumer = start(broker, Consumer::new(broker, "q").prefetch(1), service);
-    for _ in 0..2 {
+    // Before 4.0, a quorum queue with no delivery limit itself sends a requeued message to the back.
+    let goes_back_at_once =
+        world.is_before_4().await && world.describe_queue("q").await["type"] == "quorum";
+    for _ in 0..if goes_back_at_once { 1 } else { 2 } {
         assert_eq!(text(&calls.next().await.answer(Outcome::requeue())), "0");
     }
     assert_eq!(text(&calls.next().await.ack()), "1");
