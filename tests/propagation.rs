@@ -1,10 +1,13 @@
 //! The user's propagator. It is global, so these tests have a binary of their own.
 
+#[path = "support/recording.rs"]
+mod recording;
 mod support;
 
 use opentelemetry::{Context, KeyValue, baggage::BaggageExt, global};
 use opentelemetry_sdk::propagation::BaggagePropagator;
-use support::{recording::*, *};
+use recording::recording;
+use support::*;
 use tower_rabbitmq::*;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 

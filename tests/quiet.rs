@@ -1,9 +1,12 @@
 //! What normal work logs. It is the only test of its binary, since lapin's lines come from threads
 //! of its own and do not say whose they are.
 
+#[path = "support/recording.rs"]
+mod recording;
 mod support;
 
-use support::{recording::*, *};
+use recording::recording;
+use support::*;
 use tower_rabbitmq::*;
 
 on_rabbitmq!(normal_work_logs_its_start_and_no_warning);

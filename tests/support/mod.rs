@@ -9,7 +9,6 @@ pub mod operator;
 pub mod process;
 pub mod proxy;
 pub mod raw;
-pub mod recording;
 pub mod results;
 pub mod scripted;
 pub mod world;

@@ -1,5 +1,6 @@
-//! Every span and log line of the process. The subscriber is global, so it suits only the test
-//! binaries that are about them.
+//! Every span and log line of the process. The subscriber is global, so only the test binaries
+//! that are about them include this file.
+#![allow(dead_code, unreachable_pub)]
 
 use std::sync::LazyLock;
 
@@ -7,7 +8,7 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::{InMemorySpanExporter, SdkTracerProvider, SpanData};
 use tracing_subscriber::{filter::LevelFilter, prelude::*};
 
-use super::logs::Buffer;
+use crate::support::logs::Buffer;
 
 #[derive(Default)]
 pub struct Recording {

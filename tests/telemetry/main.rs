@@ -1,12 +1,15 @@
 //! Metrics, spans and logs. They have a binary of their own because the subscriber is global.
 
 mod gauges;
+#[path = "../support/recording.rs"]
+mod recording;
 mod retries;
 #[path = "../support/mod.rs"]
 mod support;
 
 use opentelemetry::trace::{SpanKind, Status};
-use support::{recording::*, *};
+use recording::recording;
+use support::*;
 use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::*;
 

@@ -5,7 +5,7 @@ use std::task::Poll;
 use tower::{Service, ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{dedup::MemoryStore, *};
 
-use crate::support::{recording::*, *};
+use crate::{recording::recording, support::*};
 
 on_both!(
     a_retry_is_logged_with_its_causes_redacted_wherever_the_layer_stands,
