@@ -33,7 +33,7 @@
 //! | `tls` | yes | `amqps://`, with rustls |
 //! | `http` | yes | [`Health`] as a tower HTTP service |
 //! | `settings` | yes | `Settings`, from `ACEMQ_` variables or serde |
-//! | `opentelemetry` | | W3C trace context on every message |
+//! | `opentelemetry` | | W3C trace context on every message, and what your propagator adds |
 //! | `protobuf` | | the `Protobuf` codec |
 //! | `governor` | | `RateLimitByKeyLayer` |
 //! | `cli` | | the `tower-rabbitmq` command |
