@@ -285,6 +285,25 @@ async fn replacing_a_queue_as_the_manual_says_keeps_its_messages_and_clears_its_
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RabbitMQ: run scripts/test"]
+async fn a_source_queue_is_replaced_with_its_backlog() {
+    let (_turn, home) = turn().await;
+    let mut node = Node::new(home.path(), "").with_shovel();
+    node.start().await;
+    let test = async |world: &World| {
+        let source = Queue::quorum("q").argument("x-delivery-limit", 0);
+        world.with(Topology::new().replicated_work_queue(source, &one_rung())).await;
+        world.send_numbers("q", 100).await;
+        assert_eq!(world.diagnose("q").await.summary(), ["stall delivery-limit-zero q"]);
+
+        replace(&node, world, "q", &replicated()).await;
+        assert!(world.diagnose("q").await.findings.is_empty());
+        assert_eq!((world.depth("q").await, world.depth("q.dlq").await), (100, 0));
+    };
+    node.world().await.run(test).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ: run scripts/test"]
 async fn the_management_api_is_reached_with_the_tls_settings() {
     let (_turn, home) = turn().await;
     let file = |name: &str| home.path().join(name).to_str().unwrap().to_owned();
