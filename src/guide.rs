@@ -6,6 +6,9 @@ pub mod lifecycle {}
 #[doc = include_str!("../docs/connecting.md")]
 pub mod connecting {}
 
+#[doc = include_str!("../docs/control.md")]
+pub mod control {}
+
 #[doc = include_str!("../docs/retries.md")]
 pub mod retries {}
 

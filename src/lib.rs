@@ -38,6 +38,7 @@
 //! | `governor` | | `RateLimitByKeyLayer` |
 //! | `cli` | | the `tower-rabbitmq` command |
 
+pub mod control;
 pub mod credentials;
 pub mod guide;
 pub mod memory;

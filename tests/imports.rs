@@ -8,7 +8,7 @@ use std::{
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
     &["doctor"],
-    &["settings", "prelude", "memory", "guide"],
+    &["settings", "prelude", "control", "memory", "guide"],
     &["supervisor", "health", "replay"],
     &["consumer"],
     &["publisher"],

@@ -224,7 +224,7 @@ impl Broker {
         &self.0.outbound
     }
 
-    pub(crate) fn declared(&self) -> &Declared {
+    pub(crate) fn declared(&self) -> &Arc<Declared> {
         &self.0.declared
     }
 

@@ -11,7 +11,9 @@ use crate::{watched::Watched, wire::Error};
 pub(crate) enum Activity {
     Starting,
     Subscribed,
+    /// Its service is not ready.
     Paused,
+    PausedByUser,
     Resubscribing(Error),
     Failed(Error),
 }
@@ -23,6 +25,18 @@ pub(crate) struct Entry {
     pub(crate) source: Option<Source>,
     pub(crate) activity: Activity,
     pub(crate) stuck: Arc<StuckForwards>,
+    /// False for one that joins a running service, which must not turn unready over it.
+    pub(crate) is_awaited: bool,
+}
+
+impl Entry {
+    pub(crate) fn holds_up_readiness(&self) -> bool {
+        self.is_awaited && matches!(self.activity, Activity::Starting)
+    }
+
+    fn has_failed_on(&self, queue: &str) -> bool {
+        self.queue == queue && matches!(self.activity, Activity::Failed(_))
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -32,9 +46,7 @@ impl Registry {
     pub(crate) fn register(&self, queue: &str) -> Registration {
         let id = self.0.update(|entries| {
             let id = entries.last_key_value().map_or(0, |(id, _)| id + 1);
-            entries.retain(|_, entry| {
-                !(entry.queue == queue && matches!(entry.activity, Activity::Failed(_)))
-            });
+            entries.retain(|_, entry| !entry.has_failed_on(queue));
             entries.insert(
                 id,
                 Entry {
@@ -42,11 +54,16 @@ impl Registry {
                     source: None,
                     activity: Activity::Starting,
                     stuck: Arc::default(),
+                    is_awaited: true,
                 },
             );
             id
         });
         Registration { registry: self.clone(), id }
+    }
+
+    pub(crate) fn forget_failures(&self, queue: &str) {
+        self.0.update(|entries| entries.retain(|_, entry| !entry.has_failed_on(queue)));
     }
 
     pub(crate) fn entries(&self) -> Vec<Entry> {
@@ -84,9 +101,13 @@ impl Registration {
         self.registry.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
     }
 
+    pub(crate) fn activity(&self) -> Option<Activity> {
+        self.registry.0.read(|entries| Some(entries.get(&self.id)?.activity.clone()))
+    }
+
     pub(crate) fn resume(&self) {
         self.update(|entry| {
-            if matches!(entry.activity, Activity::Paused) {
+            if matches!(entry.activity, Activity::Paused | Activity::PausedByUser) {
                 entry.activity = Activity::Subscribed;
             }
         });

@@ -24,21 +24,26 @@ pub(crate) struct StuckForward {
 pub(crate) struct StuckForwards {
     /// Forwards end with their channel, so no two have the same tag.
     by_tag: Mutex<BTreeMap<u64, StuckForward>>,
+    /// Spares the consumer the lock, which it would take for every message.
+    has_any: AtomicBool,
     hold_every_slot: AtomicBool,
 }
 
 impl StuckForwards {
     pub(crate) fn insert(&self, tag: u64, forward: StuckForward) {
         self.by_tag.lock().insert(tag, forward);
+        self.has_any.store(true, Relaxed);
     }
 
     pub(crate) fn remove(&self, tag: u64) {
-        self.by_tag.lock().remove(&tag);
+        let mut by_tag = self.by_tag.lock();
+        by_tag.remove(&tag);
+        self.has_any.store(!by_tag.is_empty(), Relaxed);
         self.set_stalled(false);
     }
 
     pub(crate) fn count_from(&self, tag: u64) -> usize {
-        self.by_tag.lock().range(tag..).count()
+        if self.has_any.load(Relaxed) { self.by_tag.lock().range(tag..).count() } else { 0 }
     }
 
     pub(crate) fn set_stalled(&self, is_stalled: bool) {

@@ -15,7 +15,7 @@ use super::{
     Context,
     handlers::Handlers,
     session::Session,
-    state::intake::{Intake, Step},
+    state::intake::{Intake, Pause, Step},
     timer::Timer,
 };
 use crate::{
@@ -30,6 +30,7 @@ pub(super) struct Admission<S> {
     /// The delivery that the service was last unready for. It is still in line on that one's behalf.
     asked_for: Option<Message>,
     timer: Timer,
+    noted_pause: Option<Pause>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub(super) enum Admitted {
 
 impl<S: Stack> Admission<S> {
     pub(super) fn new(context: Arc<Context>, service: S) -> Self {
-        Self { context, service, asked_for: None, timer: Timer::default() }
+        Self { context, service, asked_for: None, timer: Timer::default(), noted_pause: None }
     }
 
     /// Takes steps until the intake has to wait. Fails if the service does.
@@ -53,15 +54,17 @@ impl<S: Stack> Admission<S> {
         cx: &mut task::Context<'_>,
     ) -> Result<Admitted> {
         let now = Instant::now();
-        let was_paused = intake.is_paused();
         let mut admitted = Admitted::Nothing;
-        let resting = self.context.driver.poll_resting(cx);
+        let resting = self.context.member.driver.poll_resting(cx);
+        intake.set_paused(self.context.source().is_paused());
+        intake.set_prefetch(self.context.source().prefetch());
         while !self.context.source().shutdown().is_draining() && session.lost.is_none() {
             let holdings = session.holdings(handlers.running().saturating_sub(resting), cx);
             let step = intake.next(&holdings, now);
             if holdings.stuck > 0 {
-                self.context.stuck.set_stalled(intake.is_stalled(&holdings));
+                self.context.member.stuck.set_stalled(intake.is_stalled(&holdings));
             }
+            let is_offer = step == Step::Offer;
             let step = match step {
                 Step::Offer if self.poll_ready(cx)?.is_pending() => {
                     let step = intake.unready(&holdings, now);
@@ -74,6 +77,7 @@ impl<S: Stack> Admission<S> {
                     other
                 }
             };
+            session.has_offered |= is_offer;
             match step {
                 Step::Subscribe { prefetch } => session.subscribe(prefetch),
                 Step::Cancel => session.cancel(),
@@ -88,7 +92,7 @@ impl<S: Stack> Admission<S> {
             }
             admitted = Admitted::Something;
         }
-        self.note_pause(was_paused, intake.is_paused());
+        self.note_pause(intake.pause());
         Ok(admitted)
     }
 
@@ -129,15 +133,29 @@ impl<S: Stack> Admission<S> {
         handlers.start(&mut self.service, starting);
     }
 
-    fn note_pause(&self, was_paused: bool, is_paused: bool) {
-        self.context.metrics.set_paused(PauseReason::Unready, is_paused);
-        if is_paused && !was_paused {
-            self.context.registration.set(Activity::Paused);
-            let queue = self.context.source().queue();
-            tracing::warn!(queue, "the service is not ready; pausing");
-        } else if was_paused && !is_paused {
-            self.context.registration.resume();
+    fn note_pause(&mut self, pause: Option<Pause>) {
+        if std::mem::replace(&mut self.noted_pause, pause) == pause {
+            return;
         }
+        self.context.metrics.set_paused(PauseReason::Unready, pause == Some(Pause::Unready));
+        self.context.metrics.set_paused(PauseReason::User, pause == Some(Pause::ByUser));
+        let queue = self.context.source().queue();
+        match pause {
+            Some(Pause::Unready) => {
+                self.context.set_activity(Activity::Paused);
+                tracing::warn!(queue, "the service is not ready; pausing");
+            }
+            Some(Pause::ByUser) => {
+                self.context.set_activity(Activity::PausedByUser);
+                tracing::info!(queue, "paused");
+            }
+            None => self.context.member.registration.resume(),
+        }
+    }
+
+    /// Health now tells of the lost channel, so a pause must be noted again on the next one.
+    pub(super) fn forget_pause(&mut self) {
+        self.note_pause(None);
     }
 }
 

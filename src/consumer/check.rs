@@ -35,14 +35,16 @@ async fn missing_side_queues(
     let side = SideQueues::of(queue);
     let connection = broker.consuming().connected().await?;
     let mut missing = Vec::new();
-    for name in [side.dead_letter(), side.parked()] {
+    let rungs =
+        options.rungs.as_ref().map(|policy| side.rungs_of(policy)).transpose()?.unwrap_or_default();
+    let rung_names = rungs.iter().map(|&delay| side.rung(delay));
+    for name in [side.dead_letter(), side.parked()].into_iter().chain(rung_names) {
         // A name too long to send is a queue that cannot exist.
         if check_queue_name(&name).is_err() || is_missing(connection.queue_status(&name).await)? {
             missing.push(format!("the queue {name:?}"));
         }
     }
-    let has_rungs = options.rungs.as_ref().is_some_and(|policy| policy.rungs().next().is_some());
-    if has_rungs && is_missing(connection.find_exchange(RETRY_EXCHANGE).await)? {
+    if !rungs.is_empty() && is_missing(connection.find_exchange(RETRY_EXCHANGE).await)? {
         missing.push(format!("the exchange {RETRY_EXCHANGE:?}"));
     }
     let fault = |what| {

@@ -43,7 +43,7 @@ impl Handlers {
         self.context.metrics.started(&message);
         self.context.metrics.in_flight.increment(1);
         let start = Instant::now();
-        let outcome = span.in_scope(|| self.context.driver.call(service, &message));
+        let outcome = span.in_scope(|| self.context.member.driver.call(service, &message));
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let finished =
             outcome.map(move |outcome| Finished { ticket, outcome, took: start.elapsed() });

@@ -1,14 +1,18 @@
 //! Feeds a stack from a queue, and settles what it decides.
 //!
-//! `serve` is the running phase and `drain` the last. Both drive a `session`, which holds one
+//! `run` has a consumer's life, in which `serve` is the running phase and `drain` the last. Both drive a `session`, which holds one
 //! channel's deliveries, and the `handlers`, which outlive channels. `state` makes the
 //! decisions, `admission` carries out those about starting, and `settle` those about ending.
 
 mod admission;
 mod check;
+mod control;
 mod drain;
+mod handle;
 mod handlers;
+mod idle;
 mod receive;
+mod run;
 mod serve;
 mod session;
 mod settle;
@@ -19,22 +23,24 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tower_rabbitmq_layers::{
-    RetryPolicy, Source, Stack, driver::Driver, format::limits::DEFAULT_CONSUMER_TIMEOUT,
+    RetryPolicy, Shutdown, Stack, format::limits::DEFAULT_CONSUMER_TIMEOUT,
 };
 
-use self::{handlers::Handlers, session::Session, settle::ReturnRoute, state::intake::Intake};
+pub use self::handle::{ConsumerHandle, ConsumerState, Status};
+use self::{
+    control::{Control, Group, Membership},
+    run::{Context, Worker},
+    state::intake::CancelCost,
+};
 use crate::{
-    broker::{
-        Broker,
-        registry::{Activity, Registration},
-        stuck::StuckForwards,
-    },
-    link::Event,
-    telemetry::ConsumeMetrics,
-    topology::SideQueues,
+    broker::{Broker, registry::Registration},
+    link::Declared,
     transport::memory::ExpectedConsumer,
+    watched::Watched,
     wire::{Report, Reports, Result},
 };
+
+const DEFAULT_PREFETCH: u16 = 100;
 
 /// Feeds one queue's deliveries to a [`Stack`] until the shutdown, and then drains.
 ///
@@ -44,15 +50,14 @@ use crate::{
 #[must_use = "a consumer does nothing until it is run"]
 pub struct Consumer {
     broker: Broker,
-    queue: String,
     options: Options,
     registration: Registration,
+    membership: Membership,
     _expected: Option<ExpectedConsumer>,
 }
 
 #[derive(Clone, Debug)]
 struct Options {
-    prefetch: u16,
     declare: bool,
     rungs: Option<RetryPolicy>,
     drain_bound: Option<Duration>,
@@ -62,39 +67,19 @@ struct Options {
     longest_wait: Duration,
     reject_uncopyable: bool,
     check_at_start: bool,
+    stop_when_idle: Option<Duration>,
+    shutdown: Option<Shutdown>,
     drains_others: bool,
+    /// Whether it is added to a supervisor that runs already.
+    joins_late: bool,
     /// How many consumers its group has.
     subscriptions: usize,
-}
-
-/// What the parts of a running consumer share.
-struct Context {
-    broker: Broker,
-    driver: Driver,
-    side: SideQueues,
-    options: Options,
-    metrics: Arc<ConsumeMetrics>,
-    registration: Registration,
-    stuck: Arc<StuckForwards>,
-    declaring: tokio::sync::Mutex<()>,
-    return_route: ReturnRoute,
-}
-
-struct Worker {
-    context: Arc<Context>,
-    intake: Intake,
-    handlers: Handlers,
-    session: Option<Session>,
-    /// How many it has begun.
-    sessions: u64,
 }
 
 impl Consumer {
     /// A consumer of `queue`, which must exist.
     pub fn new(broker: &Broker, queue: impl Into<String>) -> Self {
-        let queue = queue.into();
         let options = Options {
-            prefetch: 100,
             declare: true,
             rungs: None,
             drain_bound: None,
@@ -103,22 +88,39 @@ impl Consumer {
             longest_wait: DEFAULT_CONSUMER_TIMEOUT / 2,
             reject_uncopyable: false,
             check_at_start: true,
+            stop_when_idle: None,
+            shutdown: None,
             drains_others: true,
+            joins_late: false,
             subscriptions: 1,
         };
+        let control = Control {
+            queue: queue.into(),
+            declared: broker.declared().clone(),
+            group: Watched::new(Group { prefetch: DEFAULT_PREFETCH, ..Group::default() }),
+        };
+        Self::in_group(broker, Arc::new(control), options)
+    }
+
+    fn in_group(broker: &Broker, control: Arc<Control>, options: Options) -> Self {
         Self {
-            registration: broker.registry().register(&queue),
-            _expected: broker.memory().map(|memory| memory.expect_consumer(&queue)),
+            registration: broker.registry().register(&control.queue),
+            _expected: broker.memory().map(|memory| memory.expect_consumer(&control.queue)),
             broker: broker.clone(),
-            queue,
+            membership: Membership::of(control),
             options,
         }
     }
 
+    /// A handle that pauses, resizes, stops and observes it.
+    pub fn handle(&self) -> ConsumerHandle {
+        ConsumerHandle(self.membership.control.clone())
+    }
+
     /// How many deliveries it holds at once: waiting, running or in a short backoff. The default is
     /// 100, and the least 1.
-    pub fn prefetch(mut self, prefetch: u16) -> Self {
-        self.options.prefetch = prefetch.max(1);
+    pub fn prefetch(self, prefetch: u16) -> Self {
+        self.membership.control.group.update(|group| group.prefetch = prefetch.max(1));
         self
     }
 
@@ -188,10 +190,37 @@ impl Consumer {
     ///
     /// # Errors
     /// If the login may not publish to a queue by name. If the consumer does not
-    /// [declare](Self::declare), also if its dead-letter or parked queue is missing, or the exchange
-    /// that its [rungs](Self::rungs) need. The error names each, and its remedy.
+    /// [declare](Self::declare), also if its dead-letter or parked queue is missing, or one of its
+    /// [rungs](Self::rungs) or their exchange. The error names each, and its remedy.
     pub async fn check(&self) -> Result<()> {
-        check::check(&self.broker, &self.queue, &self.options).await
+        check::check(&self.broker, &self.membership.control.queue, &self.options).await
+    }
+
+    /// Stops by itself once its queue is empty and it has held nothing for `duration`: no message that
+    /// is prefetched, running or in a short backoff. Messages that wait on rungs are not waited for.
+    ///
+    /// The rest of the process goes on. A paused consumer is not idle.
+    pub fn stop_when_idle(mut self, duration: Duration) -> Self {
+        self.options.stop_when_idle = Some(duration);
+        self
+    }
+
+    /// Stops by itself as soon as it [is idle](Self::stop_when_idle), which takes about half a second to see.
+    pub fn stop_when_empty(self) -> Self {
+        self.stop_when_idle(Duration::ZERO)
+    }
+
+    /// Drains with `shutdown` in place of the broker's token. That should be a
+    /// [next stage](Shutdown::next_stage) or a [child](Shutdown::child) of the broker's.
+    pub fn stop_with(mut self, shutdown: &Shutdown) -> Self {
+        self.options.shutdown = Some(shutdown.clone());
+        self
+    }
+
+    pub(crate) fn joining_late(mut self) -> Self {
+        self.options.joins_late = true;
+        self.registration.update(|entry| entry.is_awaited = false);
+        self
     }
 
     /// Whether its failure triggers the shared shutdown, as it does by default.
@@ -209,58 +238,7 @@ impl Consumer {
     /// If the queue is missing at the start, the broker refuses for good, the stack's `poll_ready`
     /// fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        let Self { broker, queue, options, registration, _expected } = self;
-        let driver = Driver::new(
-            &queue,
-            options.prefetch,
-            options.subscriptions,
-            broker.shutdown(),
-            options.drain_bound,
-        );
-        let shutdown = driver.source().shutdown().clone();
-        let _hold = shutdown.hold();
-        registration.update(|entry| entry.source = Some(driver.source().clone()));
-        let context = Arc::new(Context {
-            side: broker.declared().side_queues(&queue),
-            metrics: Arc::new(ConsumeMetrics::new(&queue)),
-            stuck: registration.update(|entry| entry.stuck.clone()),
-            declaring: Default::default(),
-            return_route: ReturnRoute::default(),
-            broker,
-            driver,
-            options,
-            registration,
-        });
-        context.driver.set_observer(Arc::downgrade(&context.metrics) as _);
-        context.zero_failure_counters();
-
-        let mut worker = Worker {
-            intake: Intake::new(
-                context.options.prefetch,
-                context.options.pause_after,
-                context.options.longest_wait,
-            ),
-            handlers: Handlers::new(context.clone()),
-            context: context.clone(),
-            session: None,
-            sessions: 0,
-        };
-        let mut reports = Reports::default();
-        tokio::select! {
-            biased;
-            () = shutdown.draining() => {}
-            Err(failure) = worker.serve(stack) => {
-                tracing::error!(queue, %failure, "the consumer failed");
-                context.registration.set(Activity::Failed(failure.clone()));
-                if context.options.drains_others {
-                    context.broker.shutdown().trigger();
-                }
-                reports.add(Err(failure));
-            }
-            never = context.check_until_mended() => match never {},
-        }
-        reports.add(Ok(worker.drain().await.into()));
-        reports.into_result()
+        run::run(self, stack).await
     }
 
     /// Runs `subscriptions` consumers of the queue, at least one, each with a channel, the prefetch
@@ -274,8 +252,14 @@ impl Consumer {
         stack: impl Stack + Clone,
     ) -> impl Future<Output = Result<Report>> {
         self.options.subscriptions = subscriptions.max(1);
-        let options = Options { check_at_start: false, ..self.options.clone() };
-        let another = |_| Self { options: options.clone(), ..Self::new(&self.broker, &self.queue) };
+        // These two are the whole group's, so one member does them.
+        let options =
+            Options { check_at_start: false, stop_when_idle: None, ..self.options.clone() };
+        let another = |_| {
+            let member =
+                Self::in_group(&self.broker, self.membership.control.clone(), options.clone());
+            if options.joins_late { member.joining_late() } else { member }
+        };
         let others: Vec<_> = (1..subscriptions).map(another).collect();
         let mut members: FuturesUnordered<_> =
             others.into_iter().chain([self]).map(|it| it.run(stack.clone())).collect();
@@ -289,21 +273,10 @@ impl Consumer {
     }
 }
 
-impl Context {
-    fn source(&self) -> &Source {
-        self.driver.source()
-    }
-
-    fn note_subscribed(&self) {
-        let queue = self.source().queue();
-        match self.registration.set(Activity::Subscribed) {
-            Some(Activity::Starting) => {
-                tracing::info!(queue, prefetch = self.source().prefetch(), "subscribed");
-            }
-            Some(Activity::Resubscribing(_)) => {
-                self.broker.announcer().announce(Event::Resubscribed { queue: queue.to_owned() });
-            }
-            _ => {}
-        }
+fn cancel_cost(declared: &Declared, queue: &str) -> CancelCost {
+    match declared.queue(queue) {
+        Some(queue) if queue.auto_delete || queue.exclusive => CancelCost::Deletes,
+        Some(queue) if queue.has_single_active_consumer() => CancelCost::HandsOver,
+        _ => CancelCost::None,
     }
 }

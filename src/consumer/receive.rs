@@ -78,6 +78,13 @@ impl Reception {
         count
     }
 
+    /// Whether the queue, as this process declared it, gives `message` up at its next return.
+    pub(super) fn is_last_delivery(&self, message: &Message) -> bool {
+        let declared = self.context.broker.declared().queue(self.context.source().queue());
+        let limit = declared.and_then(|queue| queue.delivery_limit(self.version));
+        limit.is_some_and(|limit| u64::from(message.delivery_count()) >= limit)
+    }
+
     /// Whether the counts of the messages so far may yet turn out to be false.
     pub(super) fn is_in_doubt(&self) -> bool {
         matches!(self.counting, Counting::Asking(_))

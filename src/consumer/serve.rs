@@ -48,6 +48,7 @@ impl Worker {
                 return Err(cause.context(format_args!("cannot consume {queue:?}")));
             }
             self.note_lost(cause, has_subscribed);
+            admission.forget_pause();
             if was_subscribed {
                 backoff.reset_if_stable(since.elapsed());
             }
@@ -70,6 +71,7 @@ impl Worker {
         self.session = Some(Session::new(self.context.clone(), self.sessions, channel));
         self.sessions += 1;
         let ended = poll_fn(|cx| self.poll_session(admission, cx)).await?;
+        self.context.member.counts.set(0, self.handlers.running(), 0);
         if let Some(session) = self.session.take() {
             between_sessions(admission, session.close()).await?;
         }
@@ -81,7 +83,7 @@ impl Worker {
         admission: &mut Admission<impl Stack>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<Ended>> {
-        let Self { session: Some(session), handlers, intake, .. } = self else {
+        let Self { session: Some(session), context, handlers, intake, .. } = self else {
             return Poll::Pending;
         };
         loop {
@@ -95,6 +97,11 @@ impl Worker {
             }
             if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
                 session.flush();
+                context.member.counts.set(
+                    session.waiting(),
+                    handlers.running(),
+                    session.unsettled(),
+                );
                 return Poll::Pending;
             }
         }
@@ -104,7 +111,7 @@ impl Worker {
         let queue = self.context.source().queue().to_owned();
         if has_subscribed
             && !matches!(
-                self.context.registration.set(Activity::Resubscribing(cause.clone())),
+                self.context.set_activity(Activity::Resubscribing(cause.clone())),
                 Some(Activity::Resubscribing(_))
             )
         {

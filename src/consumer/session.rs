@@ -19,12 +19,12 @@ use tower_rabbitmq_layers::{
 use tracing::{Instrument, Span};
 
 use super::{
-    Context,
+    Context, cancel_cost,
     handlers::Finished,
     receive::Reception,
-    settle::{Ending, Forward, Forwarded},
+    settle::{Ending, Forward, Forwarded, Hold},
     state::{
-        intake::{Holdings, Intake, Ticket},
+        intake::{CancelCost, Holdings, Intake, Ticket},
         ledger::Ledger,
         line::{Line, Selection, Waiter},
         suspects::{Suspicion, hands_back_by_copy},
@@ -53,6 +53,8 @@ struct Held {
     took: Option<Duration>,
     /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
     carried_out: Option<Plan>,
+    /// Set while it runs in place, which is a way of being stuck.
+    hold: Option<Hold>,
     /// How it ends if it is still open when the channel closes.
     at_close: Settlement,
 }
@@ -93,8 +95,9 @@ pub(super) struct Session {
     last_tag: u64,
     /// The first tag of the latest subscription.
     window_start: u64,
-    is_auto_delete: bool,
+    cancel_cost: CancelCost,
     pub(super) has_subscribed: bool,
+    pub(super) has_offered: bool,
     /// Why the session must end, once it must.
     pub(super) lost: Option<Error>,
     pub(super) requeued: usize,
@@ -104,9 +107,9 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new(context: Arc<Context>, number: u64, channel: Box<dyn Channel>) -> Self {
-        let declared = context.broker.declared().queue(context.source().queue());
         Self {
             reception: Reception::new(context.clone()),
+            cancel_cost: cancel_cost(context.broker.declared(), context.source().queue()),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),
@@ -115,8 +118,8 @@ impl Session {
             channel,
             last_tag: 0,
             window_start: 1,
-            is_auto_delete: declared.is_some_and(|queue| queue.auto_delete),
             has_subscribed: false,
+            has_offered: false,
             lost: None,
             requeued: 0,
             kept_for_close: 0,
@@ -124,7 +127,6 @@ impl Session {
     }
 
     pub(super) fn subscribe(&mut self, prefetch: u16) {
-        self.window_start = self.last_tag + 1;
         self.channel.consume(prefetch);
     }
 
@@ -142,6 +144,7 @@ impl Session {
                 ChannelEvent::Delivery(delivery) => self.receive(delivery, now),
                 ChannelEvent::Subscribed => {
                     intake.subscribed();
+                    self.window_start = self.last_tag + 1;
                     self.has_subscribed = true;
                     self.context.note_subscribed();
                 }
@@ -160,7 +163,9 @@ impl Session {
                     }
                     self.settle(tag, ending);
                 }
-                Forwarded::Kept { rerun, counts_as } => self.keep(tag, rerun, counts_as),
+                Forwarded::Kept { rerun, counts_as, hold } => {
+                    self.keep(tag, rerun, counts_as, hold)
+                }
             }
         }
         // With no subscription, nothing else tells of a dead channel.
@@ -178,20 +183,25 @@ impl Session {
             span: Span::none(),
             took: None,
             carried_out: None,
+            hold: None,
             at_close: Settlement::Lost,
         };
         let plan = match defect {
             Some(defect) => Some(park_unreadable(&held.message, defect)),
             None => Plan::if_early(&held.message, self.context.options.longest_wait),
         };
-        let waiter = held.as_waiter(tag, self.number);
+        let mut waiter = held.as_waiter(tag, self.number);
+        if waiter.suspicion != Suspicion::None && self.reception.is_last_delivery(&held.message) {
+            waiter.body_size = 0;
+        }
         self.last_tag = tag;
+        self.context.member.counts.note_delivery();
         self.deliveries.0.open(tag, held);
         self.line_up(waiter, plan);
     }
 
     /// Puts a delivery whose queue has refused its copy back in line.
-    fn keep(&mut self, tag: u64, rerun: Message, counts_as: Option<Disposition>) {
+    fn keep(&mut self, tag: u64, rerun: Message, counts_as: Option<Disposition>, hold: Hold) {
         let Some(held) = self.deliveries.0.get_mut(tag) else { return };
         let mut waiter = Waiter { may_go_back: false, ..held.as_waiter(tag, self.number) };
         if let Some(disposition) = counts_as {
@@ -201,6 +211,7 @@ impl Session {
         }
         let plan = Plan::if_early(&rerun, self.context.options.longest_wait);
         held.message = rerun;
+        held.hold = Some(hold);
         self.line_up(waiter, plan);
     }
 
@@ -239,19 +250,17 @@ impl Session {
         // Asking sends the acks that have gathered, so it is asked only where it matters.
         let has_unwritten_acks = first.is_some_and(|first| first.suspicion != Suspicion::None)
             && self.poll_written(cx).is_pending();
-        let stuck_from =
-            |tag| if self.forwards.is_empty() { 0 } else { self.context.stuck.count_from(tag) };
         Holdings {
             line: &self.line,
             first,
             has_unwritten_acks,
             running,
             forwarding: self.forwards.len(),
-            stuck: stuck_from(0),
-            stuck_in_window: stuck_from(self.window_start),
+            stuck: self.context.member.stuck.count_from(0),
+            stuck_in_window: self.context.member.stuck.count_from(self.window_start),
             unsettled: self.unsettled(),
             is_ordered: self.context.source().is_ordered(),
-            is_auto_delete: self.is_auto_delete,
+            cancel_cost: self.cancel_cost,
         }
     }
 
@@ -288,8 +297,16 @@ impl Session {
 
     /// Hands back waiting deliveries, unrun.
     pub(super) fn hand_back(&mut self, selection: Selection) {
+        // A stack says that it is ordered only when it is called.
+        let is_ordered = self.context.source().is_ordered()
+            || (self.cancel_cost == CancelCost::HandsOver && !self.has_offered);
         for Waiter { tag, .. } in self.line.take(selection) {
-            if self.deliveries.0.get(tag).is_some_and(|held| hands_back_by_copy(&held.message)) {
+            if self
+                .deliveries
+                .0
+                .get(tag)
+                .is_some_and(|held| hands_back_by_copy(&held.message, is_ordered))
+            {
                 self.settle_later(tag, Forward::hand_back_unrun);
             } else {
                 self.settle(tag, Ending::REQUEUED);
@@ -301,8 +318,9 @@ impl Session {
     where
         F: Future<Output = Forwarded> + Send + 'static,
     {
-        if let Some(held) = self.deliveries.0.get(tag) {
-            let forward = Forward::new(self.context.clone(), tag, held.message.clone());
+        if let Some(held) = self.deliveries.0.get_mut(tag) {
+            let hold = held.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), tag));
+            let forward = Forward::new(self.context.clone(), held.message.clone(), hold);
             let work = work(forward).instrument(held.span.clone());
             self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
         }
@@ -310,6 +328,7 @@ impl Session {
 
     fn settle(&mut self, tag: u64, ending: Ending) {
         let Some(held) = self.deliveries.0.get_mut(tag) else { return };
+        held.hold = None;
         self.context.metrics.settled(ending.disposition, held.took, &held.span);
         self.requeued += usize::from(ending.settlement == Settlement::HandedBack);
 

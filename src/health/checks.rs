@@ -47,6 +47,7 @@ pub(super) fn consumers(broker: &Broker, when_stalled: HealthStatus) -> HealthRe
         let activity = match entry.activity {
             Activity::Starting | Activity::Subscribed => None,
             Activity::Paused => Some("paused until its service is ready".to_owned()),
+            Activity::PausedByUser => Some("paused by the application".to_owned()),
             Activity::Resubscribing(cause) => Some(format!("subscribing again: {cause}")),
             Activity::Failed(cause) => Some(format!("stopped: {cause}")),
         };

@@ -12,7 +12,7 @@ use futures_util::{
 use tower_rabbitmq_layers::handler::Panicked;
 
 pub use self::report::{HealthReport, HealthStatus};
-use crate::broker::{Broker, registry::Activity};
+use crate::broker::{Broker, registry::Entry};
 
 type Check = Arc<dyn Fn() -> BoxFuture<'static, HealthReport> + Send + Sync>;
 
@@ -118,12 +118,7 @@ impl Health {
     /// Whether the service should get traffic: every consumer has subscribed, the shutdown has not
     /// been triggered, and the [report](Self::report) is not down. Dropping the future drops the checks.
     pub async fn is_ready(&self) -> bool {
-        let is_starting = self
-            .broker
-            .registry()
-            .entries()
-            .iter()
-            .any(|entry| matches!(entry.activity, Activity::Starting));
+        let is_starting = self.broker.registry().entries().iter().any(Entry::holds_up_readiness);
         let is_stopping = || self.broker.shutdown().is_triggered();
         !is_starting
             && !is_stopping()

@@ -9,21 +9,44 @@ use crate::{
 
 /// All that the application has declared, to declare again after the broker may have lost it.
 #[derive(Debug, Default)]
-pub(crate) struct Declared(Mutex<Topology>);
+pub(crate) struct Declared {
+    /// The steps of each call.
+    calls: Mutex<Vec<Vec<Declaration>>>,
+}
 
 impl Declared {
     pub(crate) fn remember(&self, steps: &[Declaration]) {
-        let mut topology = self.0.lock();
-        *topology = std::mem::take(&mut *topology).with(steps.iter().cloned());
+        let mut calls = self.calls.lock();
+        if !calls.iter().any(|earlier| earlier == steps) {
+            calls.push(steps.to_vec());
+        }
+    }
+
+    /// Forgets `source`, its side queues and their bindings, and any exchange that was declared with
+    /// nothing but these.
+    pub(crate) fn forget_with_side_queues(&self, source: &str) {
+        let side = SideQueues::of(source);
+        let is_its_own = |step: &Declaration| match step {
+            Declaration::Queue(queue) => side.includes(&queue.name),
+            Declaration::Binding(binding) => side.includes(&binding.queue),
+            Declaration::Exchange(_) => false,
+        };
+        self.calls.lock().retain_mut(|steps| {
+            let has_shrunk = steps.extract_if(.., |step| is_its_own(step)).count() > 0;
+            !has_shrunk || steps.iter().any(|step| !matches!(step, Declaration::Exchange(_)))
+        });
     }
 
     pub(crate) async fn restore(&self, connection: &dyn Connection) -> Result<()> {
-        let topology = self.0.lock().clone();
+        let topology = Topology::new().with(self.calls.lock().concat());
         declare_available(connection, topology.checked_steps()?).await
     }
 
     pub(crate) fn queue(&self, name: &str) -> Option<Queue> {
-        self.0.lock().queues().find(|queue| queue.name == name).cloned()
+        self.calls.lock().iter().flatten().find_map(|step| match step {
+            Declaration::Queue(queue) if queue.name == name => Some(queue.clone()),
+            _ => None,
+        })
     }
 
     pub(crate) fn rungs(&self, side: &SideQueues) -> Vec<String> {
@@ -34,9 +57,7 @@ impl Declared {
     /// The side queues of `source`, in the shape that the application gave them.
     pub(crate) fn side_queues(&self, source: &str) -> SideQueues {
         let side = SideQueues::of(source);
-        let dead_letter = side.dead_letter();
-        let replicated =
-            self.0.lock().queues().any(|queue| queue.name == dead_letter && queue.is_quorum());
+        let replicated = self.queue(&side.dead_letter()).is_some_and(|queue| queue.is_quorum());
         SideQueues { replicated, ..side }
     }
 }

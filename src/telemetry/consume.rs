@@ -18,14 +18,16 @@ use super::{Disposition, log_copy_in_place, names, process::record_end};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PauseReason {
     Unready,
+    User,
 }
 
 impl PauseReason {
-    const ALL: [Self; 1] = [Self::Unready];
+    const ALL: [Self; 2] = [Self::Unready, Self::User];
 
     fn label(self) -> &'static str {
         match self {
             Self::Unready => "unready",
+            Self::User => "user",
         }
     }
 }

@@ -2,6 +2,7 @@ use tower_rabbitmq_layers::{HeaderValue, Headers};
 
 use crate::wire::BrokerVersion;
 
+const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
 
@@ -53,7 +54,7 @@ impl Queue {
 
     /// Delivers to one consumer at a time, which keeps order across replicas.
     pub fn single_active_consumer(self) -> Self {
-        self.argument("x-single-active-consumer", true)
+        self.argument(SINGLE_ACTIVE_CONSUMER, true)
     }
 
     /// Makes it a classic queue that belongs to this broker's connection, and goes with it.
@@ -71,6 +72,10 @@ impl Queue {
     /// RabbitMQ 4.3 refuses such a queue.
     pub(crate) fn is_transient(&self) -> bool {
         !self.durable && !self.exclusive
+    }
+
+    pub(crate) fn has_single_active_consumer(&self) -> bool {
+        self.arguments.get(SINGLE_ACTIVE_CONSUMER) == Some(&HeaderValue::Bool(true))
     }
 
     pub(crate) fn is_quorum(&self) -> bool {

@@ -12,6 +12,7 @@ pub(crate) const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
 const PARKED_SUFFIX: &str = ".parked";
+const RUNG_INFIX: &str = ".retry.";
 const MOST_RUNGS: usize = 64;
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,18 @@ impl SideQueues {
         format!("{}{PARKED_SUFFIX}", self.source)
     }
 
+    /// Whether `queue` is the source, or one of its side queues.
+    pub(crate) fn includes(&self, queue: &str) -> bool {
+        let is_a_rung = |suffix: &str| {
+            let delay = suffix.strip_prefix(RUNG_INFIX).unwrap_or_default();
+            let unit = delay.trim_start_matches(|character: char| character.is_ascii_digit());
+            unit != delay && ["ms", "s", "m", "h"].contains(&unit)
+        };
+        queue.strip_prefix(&self.source).is_some_and(|suffix| {
+            ["", DEAD_LETTER_SUFFIX, PARKED_SUFFIX].contains(&suffix) || is_a_rung(suffix)
+        })
+    }
+
     /// Whether `queue` is named as some queue's dead-letter or parked queue is.
     pub(crate) fn is_for_set_aside(queue: &str) -> bool {
         queue.ends_with(DEAD_LETTER_SUFFIX) || queue.ends_with(PARKED_SUFFIX)
@@ -45,7 +58,7 @@ impl SideQueues {
             (seconds, _) if seconds % 60 == 0 => format!("{}m", seconds / 60),
             (seconds, _) => format!("{seconds}s"),
         };
-        format!("{}.retry.{suffix}", self.source)
+        format!("{}{RUNG_INFIX}{suffix}", self.source)
     }
 
     /// Whether `queue` is named as one of the rungs, whatever its delay.

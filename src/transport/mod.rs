@@ -113,7 +113,8 @@ pub(crate) struct Status {
 /// A channel that consumes one queue. Its tags count up from 1 without gaps, and mean nothing on
 /// another channel. Dropping it hands back all that it holds.
 pub(crate) trait Channel: Send {
-    /// Subscribes. Only when new, or after [`ChannelEvent::Cancelled`].
+    /// Subscribes. An open subscription is replaced: it ends only once the new one exists, so that an
+    /// auto-delete queue is never without a consumer. Not for use while a cancel is unanswered.
     fn consume(&mut self, prefetch: u16);
 
     /// Unsubscribes. [`ChannelEvent::Cancelled`] follows the last delivery.

@@ -78,7 +78,7 @@ impl fmt::Display for Report {
 }
 
 /// The results of consumers that drained side by side, as one: all their reports, and the first failure.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Reports {
     report: Report,
     failure: Option<Error>,

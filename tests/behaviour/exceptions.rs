@@ -253,3 +253,30 @@ async fn the_drain_guard_keeps_a_shared_permit_that_is_inside_it() {
     world.wait_for_depth("q.parked", 1).await;
     assert_eq!(permits.available_permits(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn consumer_timeouts_use_up_the_delivery_limit_of_a_message_that_stays_stuck() {
+    let world = World::memory();
+    let memory = world.memory.clone().unwrap();
+    memory.set_consumer_timeout(secs(1800));
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 1).await;
+    memory.set_max_message_size(0);
+    let _consumer = consume(&broker, handler(|| async { Outcome::reject("no") }));
+
+    let began = tokio::time::Instant::now();
+    memory.settled().await;
+    assert_eq!(began.elapsed().as_secs() / 1800, 21);
+    assert_eq!(memory.messages("q.dlq").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn narrowing_for_large_suspects_costs_them_a_return() {
+    let world = World::memory();
+    let queue = Queue::quorum("q").argument("x-delivery-limit", 3);
+    world.with(Topology::new().work_queue(queue, &once())).await;
+    world.send((0..24).map(|_| Outgoing::to_queue("q", vec![0_u8; 2 << 20]))).await;
+    world.crash_with("q", 24, 3).await;
+    let _consumer = consume(&world.connect(Shutdown::new()).await, never_ready());
+    world.wait_for_depth("q.dlq", 24).await;
+}

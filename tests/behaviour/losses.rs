@@ -174,3 +174,25 @@ async fn what_waits_behind_slow_handlers_goes_back_before_the_consumer_timeout()
         assert_eq!(runs.len(), 500);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_single_active_consumer_with_a_backlog_does_not_hand_over() {
+    let world = World::memory();
+    let topology = Topology::new().queue(Queue::quorum("q").single_active_consumer());
+    let (ran, mut runs) = tokio::sync::mpsc::unbounded_channel();
+    let mut replicas = Vec::new();
+    for replica in 0..2 {
+        let broker = world.with(topology.clone()).await;
+        let ran = ran.clone();
+        let slow = handler(move |Json(number): Json<u32>| async move {
+            tokio::time::sleep(secs(20)).await;
+            ran.send((replica, number))
+        });
+        replicas.push(consume(&broker, ConcurrencyLimit::new(slow, 1)));
+        broker.subscribed().await.unwrap();
+    }
+    world.send_numbers("q", 80).await;
+    for number in 0..80 {
+        assert_eq!(runs.recv().await, Some((0, number)));
+    }
+}

@@ -30,6 +30,11 @@ on_both!(
     a_key_that_retries_in_place_through_restarts_holds_up_no_other,
     suspects_that_are_large_narrow_the_prefetch,
     a_message_that_is_always_requeued_lets_the_next_one_run,
+    a_message_that_runs_in_place_for_good_is_stuck_and_takes_no_slot,
+    a_login_that_may_not_publish_can_still_requeue,
+    a_long_wait_for_a_missing_rung_takes_no_slot,
+    a_stuck_message_neither_stalls_nor_deletes_an_auto_delete_queue,
+    large_suspects_at_their_delivery_limit_are_not_sent_back,
 );
 
 async fn a_retry_that_a_full_queue_refuses_runs_again_in_place(world: &World) {
@@ -133,7 +138,7 @@ async fn past_a_hundred_held_messages_a_stall_shows_in_health(world: &World) {
     assert!(health.is_ready().await);
     let strict = health.down_when_stalled();
     assert!(!strict.is_ready().await);
-    assert!((80..200).contains(&world.depth("q").await));
+    assert!((80..=200).contains(&world.depth("q").await));
 
     broker.declare(Topology::new().queue("q.dlq")).await.unwrap();
     world.wait_for_depth("q.dlq", 300).await;
@@ -328,5 +333,90 @@ pub(crate) async fn always_requeue_the_first(world: &World, broker: &Broker) {
     }
     assert_eq!(text(&calls.next().await.ack()), "1");
     assert_eq!(calls.next().await.ack().envelope().attempt(), 1);
+    consumer.stop().await;
+}
+
+async fn a_message_that_runs_in_place_for_good_is_stuck_and_takes_no_slot(world: &World) {
+    for (queue, answer) in [("requeues", Outcome::requeue()), ("defers", Outcome::defer())] {
+        let broker = world.with(Topology::new().queue(capped(queue, 2))).await;
+        world.send([Outgoing::to_queue(queue, "loops")]).await;
+        world.crash_with(queue, 1, 1).await;
+        let (service, mut calls) = scripted();
+        let consumer = start(&broker, Consumer::new(&broker, queue).prefetch(1), service);
+        let mut call = calls.next().await;
+        world.fill(queue).await;
+        while text(&call) == "loops" {
+            call.answer(answer.clone());
+            call = calls.next().await;
+        }
+        degraded_with(&Health::new(&broker), &["1 message is held", "full"]).await;
+        consumer.task.abort();
+    }
+}
+
+async fn a_login_that_may_not_publish_can_still_requeue(world: &World) {
+    let queues = Topology::new().queue("counted").queue(Queue::classic("plain"));
+    world.with(queues).await;
+    world.send(["counted", "plain"].map(|queue| Outgoing::to_queue(queue, "body"))).await;
+    world.refuse_access(Access::Write, "amq.default").await;
+    for queue in ["counted", "plain"] {
+        let broker = world.connect(Shutdown::new()).await;
+        let (service, mut calls) = scripted();
+        let consumer = start(&broker, Consumer::new(&broker, queue).declare(false), service);
+        for _ in 0..3 {
+            calls.next().await.answer(Outcome::requeue());
+        }
+        calls.next().await.ack();
+        consumer.stop().await;
+        assert_eq!(world.resting_depth(queue).await, 0);
+    }
+}
+
+async fn a_long_wait_for_a_missing_rung_takes_no_slot(world: &World) {
+    let policy = RetryPolicy::fixed(2, secs(800));
+    let broker = world.with_queue(&policy).await;
+    world.delete_queue("q.retry.800s").await;
+    world.send_numbers("q", 2).await;
+    let consumer = Consumer::new(&broker, "q").prefetch(1).declare(false).rungs(&policy);
+    assert!(consumer.check().await.unwrap_err().to_string().contains("q.retry.800s"));
+    let (service, mut calls) = scripted();
+    let consumer = start(&broker, consumer, full_stack(policy, 1, service));
+
+    let failed = Instant::now();
+    calls.next().await.fail("no");
+    assert_eq!(text(&calls.next().await.ack()), "1");
+    assert!(!world.is_paused() || failed.elapsed() < secs(1));
+    degraded_with(&Health::new(&broker), &[r#"held for the queue "q.retry.800s""#]).await;
+    consumer.stop().await;
+}
+
+async fn a_stuck_message_neither_stalls_nor_deletes_an_auto_delete_queue(world: &World) {
+    world.with(Topology::new().queue(Queue::classic("q").auto_delete())).await;
+    world.send_numbers("q", 3).await;
+    let broker = world.connect(Shutdown::new()).await;
+    let (service, mut calls) = scripted();
+    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1).declare(false), service);
+    // The first refused copy leads to a requeue.
+    for _ in 0..2 {
+        calls.next().await.answer(Outcome::reject("no"));
+    }
+    for number in ["1", "2"] {
+        assert_eq!(text(&calls.next().await.ack()), number);
+    }
+    assert_eq!(world.status("q").await.unwrap().consumers, 1);
+    consumer.stop().await;
+}
+
+async fn large_suspects_at_their_delivery_limit_are_not_sent_back(world: &World) {
+    let broker =
+        world.with(Topology::new().queue(Queue::quorum("q").argument("x-delivery-limit", 3))).await;
+    world.send((0..24).map(|_| Outgoing::to_queue("q", vec![0_u8; 2 << 20]))).await;
+    world.crash_with("q", 24, 3).await;
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, service);
+    world.wait_for_depth("q", 0).await;
+    for _ in 0..24 {
+        calls.next().await.ack();
+    }
     consumer.stop().await;
 }

@@ -7,4 +7,5 @@ mod drill;
 mod examples;
 mod monitoring;
 mod restarts;
+mod tenants;
 mod webhooks;

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use crate::scenario::{
     Fault, FaultKind, Layer, LengthLimit, Life, Millis, Policy, QueueKind, Scenario, Script, Setup,
-    Step, Then,
+    Steer, Step, Then,
 };
 
 /// The longest wait that a handler asks for.
@@ -48,7 +48,12 @@ impl Generator {
             for (life, prefetch) in lives.iter_mut().zip(prefetches) {
                 life.prefetch = prefetch;
                 life.subscriptions = 1;
+                life.steering.retain(|(_, steer)| !matches!(steer, Steer::Resize(_)));
             }
+        }
+        if queue == AutoDelete {
+            // It would go with the consumer that is stopped.
+            lives[0].steering.retain(|(_, steer)| !matches!(steer, Steer::Restart));
         }
         let has_neighbours =
             layers.iter().any(|it| matches!(it, Layer::SharedLimit(_))) || self.one_in(6);
@@ -172,6 +177,7 @@ impl Generator {
     }
 
     fn life(&mut self, has_faults: bool) -> Life {
+        let most_steers = if self.one_in(3) { 3 } else { 0 };
         Life {
             prefetch: self.choose([1, 2, 5, 20]),
             subscriptions: self.choose([1, 1, 2]),
@@ -182,7 +188,14 @@ impl Generator {
             shutdown_at: self.time() + self.time(),
             bound: self.choose([0, 1000, 20_000]),
             faults: self.up_to(if has_faults { 4 } else { 0 }, Self::fault),
+            steering: self.up_to(most_steers, |this| (this.time(), this.steer())),
         }
+    }
+
+    fn steer(&mut self) -> Steer {
+        let pause = if self.one_in(8) { LONG_FAULT } else { self.time() };
+        let prefetch = self.choose([1, 2, 5, 20]);
+        self.choose([Steer::PauseFor(pause), Steer::Resize(prefetch), Steer::Restart])
     }
 
     fn fault(&mut self) -> Fault {

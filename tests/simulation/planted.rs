@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tower_rabbitmq::{
-    Message, Outcome,
+    HealthStatus, Message, Outcome,
     memory::{BrokerEvent, CloseCause},
 };
 
@@ -20,7 +20,17 @@ fn clean_run(
     steps: &[serde_json::Value],
     faults: serde_json::Value,
 ) -> Run {
+    clean_run_with(json!({}), layers, steps, faults)
+}
+
+fn clean_run_with(
+    setup: serde_json::Value,
+    layers: serde_json::Value,
+    steps: &[serde_json::Value],
+    faults: serde_json::Value,
+) -> Run {
     let scenario = json!({
+        "setup": setup,
         "jitter_seed": 0,
         "queue": "WorkQueue",
         "policy": { "max_attempts": 1, "first_wait": 0, "rung_threshold": 0 },
@@ -227,4 +237,55 @@ fn a_start_in_the_drain_is_found() {
     let drain = last!(run, Event::DrainBegan { .. });
     run.timeline.0[start..=drain].rotate_right(1);
     assert_eq!(run.breaches(), [Breach::StartedInDrain]);
+}
+
+#[test]
+fn a_start_in_a_pause_is_found() {
+    let mut run = run_of(&[json!("Ack")]);
+    let start = last!(run, Event::WorkStarted { .. });
+    let pause = (run.timeline.0[start].0, Event::Paused { queue: "q", is_paused: true });
+    run.timeline.0.insert(start, pause);
+    assert_eq!(run.breaches(), [Breach::StartedInPause]);
+}
+
+#[test]
+fn a_stuck_message_that_health_hides_or_that_holds_up_others_is_found() {
+    let refusal = json!([{ "begins": 0, "lasts": 100_000, "kind": "LowerSizeLimit" }]);
+    let mut run = clean_run(json!([]), &[json!([[10, "Fatal"]])], refusal);
+    let check = last!(run, Event::HealthChecked { .. });
+    let doctored = |status, detail: &str, waiting| Event::HealthChecked {
+        status,
+        detail: detail.to_owned(),
+        queue: "q",
+        waiting,
+    };
+
+    *run.event(check) = doctored(HealthStatus::Up, "", 0);
+    assert_eq!(run.breaches(), [Breach::HiddenStall]);
+    *run.event(check) = doctored(HealthStatus::Degraded, "1 message is held for the queue", 1);
+    assert_eq!(run.breaches(), [Breach::Stalled]);
+}
+
+#[test]
+fn a_message_that_waits_until_the_consumer_timeout_is_found() {
+    let mut run = clean_run_with(
+        json!({ "consumer_timeout": 30_000 }),
+        json!([]),
+        &[json!([[40_000, "Ack"]])],
+        json!([]),
+    );
+    run.timeline.0.retain(|(_, event)| !matches!(event, Event::Called { delivery: 1, .. }));
+    assert_eq!(run.breaches(), [Breach::TimedOutWaiting]);
+}
+
+#[test]
+fn a_message_that_the_broker_takes_on_no_listed_ground_is_found() {
+    let mut run = clean_run_with(
+        json!({ "delivery_limit": 0 }),
+        json!([]),
+        &[json!([[10, "Requeue"]])],
+        json!([]),
+    );
+    run.promises.get_mut("q").unwrap().queue.allows_no_return = false;
+    assert_eq!(run.breaches(), [Breach::UndeservedDeadLetter]);
 }

@@ -53,6 +53,17 @@ pub(crate) enum Event {
         queue: &'static str,
         waiting: usize,
     },
+    /// The application paused or resumed the consumer of `queue`.
+    Paused {
+        queue: &'static str,
+        is_paused: bool,
+    },
+    /// It began to stop that consumer alone.
+    StopBegan {
+        queue: &'static str,
+        bound: Duration,
+    },
+    Stopped,
     DrainBegan {
         bound: Duration,
     },

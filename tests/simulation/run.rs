@@ -1,13 +1,15 @@
 //! Plays a scenario under paused time.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, convert::Infallible, future::pending, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
     sync::Semaphore,
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tower_rabbitmq::{
+    control::SupervisorHandle,
     memory::{Overflow, Version},
     *,
 };
@@ -18,7 +20,7 @@ use crate::{
     faults::inflict,
     generate::LONGEST_WAIT,
     probe::{Event, Probe, Timeline},
-    scenario::{Layer, Life, Policy, QueueKind, Scenario, Then, duration},
+    scenario::{Layer, Life, Policy, QueueKind, Scenario, Steer, Then, duration},
     stack::Blueprint,
 };
 
@@ -71,13 +73,13 @@ async fn play(scenario: &Scenario) -> Run {
 
     let (last, earlier) = scenario.lives.split_last().expect("a scenario has a process");
     for life in earlier {
-        world.live(life, life.is_killed, sleep(duration(life.shutdown_at))).await;
+        world.live(life, false, sleep(duration(life.shutdown_at))).await;
     }
     let finishing = async {
         sleep(duration(last.shutdown_at)).await;
         world.finish_the_work().await
     };
-    let is_finished = world.live(last, false, finishing).await;
+    let is_finished = world.live(last, true, finishing).await;
 
     let mut promises =
         BTreeMap::from([(QUEUE.to_owned(), world.stack.promises(rules_of(scenario)))]);
@@ -88,13 +90,11 @@ async fn play(scenario: &Scenario) -> Run {
 }
 
 fn rules_of(scenario: &Scenario) -> QueueRules {
-    let drops_head = scenario.setup.length_limit.map(|limit| limit.drops_head);
     QueueRules {
         allows_no_return: scenario.setup.delivery_limit == Some(0),
-        drops_head: drops_head == Some(true),
-        refuses_what_expires: drops_head == Some(false) && !scenario.queue.is_quorum(),
+        length_limit: scenario.setup.length_limit,
+        is_classic: !scenario.queue.is_quorum(),
         is_temporary: scenario.queue.is_temporary(),
-        is_auto_delete: scenario.queue == QueueKind::AutoDelete,
     }
 }
 
@@ -170,7 +170,7 @@ impl<'a> World<'a> {
     }
 
     /// Runs one process, and shuts it down or kills it when `until` resolves.
-    async fn live<T>(&self, life: &Life, is_killed: bool, until: impl Future<Output = T>) -> T {
+    async fn live<T>(&self, life: &Life, is_last: bool, until: impl Future<Output = T>) -> T {
         let bound = duration(life.bound);
         let shutdown = Shutdown::builder().bound(bound).build();
         let broker =
@@ -180,7 +180,10 @@ impl<'a> World<'a> {
         }
         self.memory.delay_confirms(duration(life.confirm_delay));
         self.memory.delay_acks(duration(life.ack_delay));
-        let running = tokio::spawn(self.supervisor(&broker, life).run());
+        let shared_limit = Arc::new(Semaphore::new(self.shared_permits));
+        let supervisor = self.supervisor(&broker, life, &shared_limit);
+        let handle = supervisor.handle();
+        let running = tokio::spawn(supervisor.run());
 
         let health = Health::new(&broker).without("broker");
         let mut faults = JoinSet::new();
@@ -188,8 +191,18 @@ impl<'a> World<'a> {
             faults.spawn(inflict(self.memory.clone(), self.probe.clone(), health.clone(), fault));
         }
 
-        let result = until.await;
-        let failure = if is_killed {
+        let steering = self.steer(&broker, &handle, life, &shared_limit);
+        let result = if is_last {
+            steering.await;
+            until.await
+        } else {
+            tokio::select! {
+                biased;
+                result = until => result,
+                never = steering.then(|()| pending::<Infallible>()) => match never {},
+            }
+        };
+        let failure = if life.is_killed && !is_last {
             self.memory.kill(PROCESS);
             running.abort();
             running.await.ok().and_then(Result::err)
@@ -203,23 +216,66 @@ impl<'a> World<'a> {
         result
     }
 
-    fn supervisor(&self, broker: &Broker, life: &Life) -> Supervisor {
-        let shared_limit = Arc::new(Semaphore::new(self.shared_permits));
-        let probed = |blueprint: &Blueprint| self.probe.around(blueprint.build(&shared_limit));
-        let consumer = |queue| {
-            let consumer = Consumer::new(broker, queue)
-                .prefetch(life.prefetch)
-                .wait_out_backoff(life.wait_out_backoff);
-            match self.scenario.setup.consumer_timeout {
-                Some(timeout) => consumer.consumer_timeout(duration(timeout)),
-                None => consumer,
-            }
-        };
+    fn supervisor(
+        &self,
+        broker: &Broker,
+        life: &Life,
+        shared_limit: &Arc<Semaphore>,
+    ) -> Supervisor {
+        let probed = |blueprint: &Blueprint| self.probe.around(blueprint.build(shared_limit));
+        let consumer = |queue| self.consumer(broker, queue, life);
         let supervisor =
             Supervisor::new(broker).group(consumer(QUEUE), life.subscriptions, probed(&self.stack));
         match &self.neighbour_stack {
             Some(stack) => supervisor.consumer(consumer(NEIGHBOUR_QUEUE), probed(stack)),
             None => supervisor,
+        }
+    }
+
+    fn consumer(&self, broker: &Broker, queue: &str, life: &Life) -> Consumer {
+        let consumer = Consumer::new(broker, queue)
+            .prefetch(life.prefetch)
+            .wait_out_backoff(life.wait_out_backoff);
+        match self.scenario.setup.consumer_timeout {
+            Some(timeout) => consumer.consumer_timeout(duration(timeout)),
+            None => consumer,
+        }
+    }
+
+    /// Takes the life's steps one after another, each after its wait.
+    async fn steer(
+        &self,
+        broker: &Broker,
+        supervisor: &SupervisorHandle,
+        life: &Life,
+        shared_limit: &Arc<Semaphore>,
+    ) {
+        for &(wait, steer) in &life.steering {
+            sleep(duration(wait)).await;
+            let consumer = supervisor.consumer(QUEUE).expect("it has not been removed");
+            self.probe.add(Event::Note(format!("Steering: {steer:?}")));
+            match steer {
+                Steer::PauseFor(time) => {
+                    self.probe.add(Event::Paused { queue: QUEUE, is_paused: true });
+                    consumer.pause();
+                    sleep(duration(time)).await;
+                    self.probe.add(Event::Paused { queue: QUEUE, is_paused: false });
+                    consumer.resume();
+                }
+                Steer::Resize(prefetch) => {
+                    let is_refused = consumer.set_prefetch(prefetch).is_err();
+                    assert_eq!(is_refused, self.scenario.queue.is_temporary());
+                }
+                Steer::Restart => {
+                    self.probe.add(Event::StopBegan { queue: QUEUE, bound: duration(life.bound) });
+                    let failure = consumer.stop().await.err();
+                    assert!(failure.is_none_or(|it| it.kind() == ErrorKind::DrainCutShort));
+                    self.probe.add(Event::Stopped);
+                    let stack = self.probe.around(self.stack.build(shared_limit));
+                    let next = self.consumer(broker, QUEUE, life);
+                    supervisor.add_group(next, life.subscriptions, stack).await.unwrap();
+                }
+            }
         }
     }
 

@@ -152,6 +152,17 @@ pub(crate) struct Life {
     pub(crate) shutdown_at: Millis,
     pub(crate) bound: Millis,
     pub(crate) faults: Vec<Fault>,
+    /// What the application does to the first queue's consumer, and when.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) steering: Vec<(Millis, Steer)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Steer {
+    PauseFor(Millis),
+    Resize(u16),
+    /// Stop it, and add another in its place.
+    Restart,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

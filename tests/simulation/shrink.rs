@@ -20,6 +20,7 @@ fn smaller_than(scenario: &Scenario) -> Vec<Scenario> {
     smaller.extend(without_each(scenario, |it| &mut it.layers));
     for life in 0..scenario.lives.len() {
         smaller.extend(without_each(scenario, |it| &mut it.lives[life].faults));
+        smaller.extend(without_each(scenario, |it| &mut it.lives[life].steering));
     }
     for message in 0..scenario.messages.len() {
         smaller.extend(without_each(scenario, |it| &mut it.messages[message].steps));

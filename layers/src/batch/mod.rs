@@ -186,7 +186,7 @@ where
     ) -> impl Future<Output = Outcome> + use<F, Fut, T, S, Given> {
         let this = self.clone();
         async move {
-            if message.is_withdrawn() {
+            if message.is_withdrawn() || message.source().is_paused() {
                 return Outcome::requeue();
             }
             message.mark_waiting();

@@ -52,7 +52,7 @@ tokio::task_local! {
 /// Driver::settle(&message, Settlement::Acked);
 /// # }
 /// ```
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Driver {
     source: Source,
     has_warned_of_timeout: Arc<AtomicBool>,
@@ -70,7 +70,12 @@ impl Driver {
         shutdown: &Shutdown,
         bound: Option<Duration>,
     ) -> Self {
-        let source = Source::in_group(queue.into(), prefetch, subscriptions, shutdown.child(bound));
+        let source = Source::in_group(
+            queue.into(),
+            prefetch,
+            subscriptions,
+            shutdown.child_with_bound(bound),
+        );
         Self { source, has_warned_of_timeout: Arc::default() }
     }
 
@@ -120,7 +125,18 @@ impl Driver {
         message.delivery_count = Some(count);
     }
 
-    /// How many of the stack's futures are [at rest](Source::rest). The task is woken when another is.
+    /// Sets whether the source [is paused](Source::is_paused).
+    pub fn set_paused(&self, is_paused: bool) {
+        self.source.set_paused(is_paused);
+    }
+
+    /// Sets the source's [prefetch](Source::prefetch).
+    pub fn set_prefetch(&self, prefetch: u16) {
+        self.source.set_prefetch(prefetch);
+    }
+
+    /// How many of the stack's futures are [at rest](Source::rest). The task is woken when another
+    /// is, and when the pause or the prefetch is set.
     pub fn poll_resting(&self, cx: &mut Context<'_>) -> usize {
         self.source.poll_resting(cx)
     }
@@ -146,7 +162,7 @@ pub fn current_message() -> Option<Message> {
     CURRENT.try_with(Message::clone).ok()
 }
 
-/// Resolves when `shutdown` reaches `stage`. Dropping it has no effect.
+/// Resolves when `shutdown` reaches `stage`, as long as a clone of it lives. Dropping it has no effect.
 pub fn reached(shutdown: &Shutdown, stage: Stage) -> WaitForCancellationFutureOwned {
     shutdown.reached(stage)
 }

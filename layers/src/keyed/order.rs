@@ -84,6 +84,11 @@ async fn run_in_place(inner: impl Stack + Clone, mut message: Message) -> Outcom
     let first_attempt = message.envelope().attempt();
     let mut is_rerun = false;
     loop {
+        tokio::select! {
+            biased;
+            () = wait_at_rest(message.source().resumed(), &message) => {}
+            () = message.withdrawn() => return Outcome::requeue(),
+        }
         let attempt = message.envelope().attempt();
         let start = Instant::now();
         let plan = run_once(inner.clone(), &message).await;

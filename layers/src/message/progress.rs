@@ -22,15 +22,15 @@ pub(crate) enum Progress {
 
 /// Starting and ending.
 impl Message {
-    /// Claims the start of the work on this message. If this is false, the drain has begun or the
-    /// delivery's channel is gone, and the answer should be [`Outcome::requeue`](crate::Outcome::requeue).
+    /// Claims the start of the work on this message. If this is false, the drain or a pause has begun
+    /// or the delivery's channel is gone, and the answer should be [`Outcome::requeue`](crate::Outcome::requeue).
     ///
     /// [`handler`](crate::handler()) and [`from_fn`](crate::from_fn()) call this. Call it in a
     /// service of your own that ends a stack: from then on a timeout costs an attempt. Before it, a
     /// timeout is taken for queueing and defers the message, [ten times](Self::deferred_timeouts) at most.
     #[must_use]
     pub fn try_start(&self) -> bool {
-        let may_start = !self.is_withdrawn();
+        let may_start = !self.is_withdrawn() && !self.source().is_paused();
         if may_start {
             self.set_progress(Progress::Started);
         }

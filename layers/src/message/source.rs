@@ -2,7 +2,10 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU16, AtomicUsize,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     task::Context,
     time::Duration,
@@ -10,7 +13,7 @@ use std::{
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use crate::{
     Shutdown,
@@ -27,14 +30,16 @@ pub struct Source(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     queue: String,
-    prefetch: u16,
+    prefetch: AtomicU16,
     subscriptions: usize,
     shutdown: Shutdown,
+    is_paused: AtomicBool,
+    on_resume: Notify,
     is_ordered: AtomicBool,
     degradations: Mutex<Vec<Weak<str>>>,
     incidents: Mutex<VecDeque<Incident>>,
     resting: AtomicUsize,
-    on_rest: AtomicWaker,
+    driver_waker: AtomicWaker,
     /// Weak, since a message may outlive its consumer, and that one's gauges must not.
     observer: OnceLock<Weak<dyn Observer>>,
 }
@@ -60,14 +65,16 @@ impl Source {
     ) -> Self {
         Self(Arc::new(Inner {
             queue,
-            prefetch,
+            prefetch: prefetch.into(),
             subscriptions,
             shutdown,
+            is_paused: AtomicBool::new(false),
+            on_resume: Notify::new(),
             is_ordered: AtomicBool::new(false),
             degradations: Mutex::default(),
             incidents: Mutex::default(),
             resting: AtomicUsize::new(0),
-            on_rest: AtomicWaker::new(),
+            driver_waker: AtomicWaker::new(),
             observer: OnceLock::new(),
         }))
     }
@@ -79,23 +86,50 @@ impl Source {
 
     /// How many deliveries the consumer may hold at once.
     pub fn prefetch(&self) -> u16 {
-        self.0.prefetch
+        self.0.prefetch.load(Relaxed)
     }
 
     /// How many deliveries the consumer and the rest of its group may hold at once. They run clones
     /// of one stack, so this is what a layer that shares state among its clones can be given.
     pub fn group_prefetch(&self) -> usize {
-        usize::from(self.0.prefetch).saturating_mul(self.0.subscriptions)
+        usize::from(self.prefetch()).saturating_mul(self.0.subscriptions)
     }
 
-    /// The consumer's shutdown. It follows the shared one; triggering it stops this consumer alone.
+    /// The consumer's shutdown. It follows the shared one; triggering it stops this consumer alone,
+    /// and triggering its [root](Shutdown::root) stops the process.
     pub fn shutdown(&self) -> &Shutdown {
         &self.0.shutdown
     }
 
+    /// Whether the application has paused the consumer. No work [starts](crate::Message::try_start) then.
+    pub fn is_paused(&self) -> bool {
+        self.0.is_paused.load(SeqCst)
+    }
+
+    /// Resolves when the consumer is not [paused](Self::is_paused). Dropping it has no effect.
+    pub async fn resumed(&self) {
+        while self.is_paused() {
+            let resumed = self.0.on_resume.notified();
+            if self.is_paused() {
+                resumed.await;
+            }
+        }
+    }
+
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.0.is_paused.store(is_paused, SeqCst);
+        self.0.on_resume.notify_waiters();
+        self.0.driver_waker.wake();
+    }
+
+    pub(crate) fn set_prefetch(&self, prefetch: u16) {
+        self.0.prefetch.store(prefetch, Relaxed);
+        self.0.driver_waker.wake();
+    }
+
     /// Tells the consumer, for good, that its deliveries must not overtake one another.
     ///
-    /// It then never pauses, stays subscribed until the end of the drain, and hands deliveries
+    /// It then stays subscribed until the end of the drain, through a pause too, and hands deliveries
     /// back all at once, in order, by closing its channel.
     pub fn keep_order(&self) {
         // This runs for every message, and a write would bounce the cache line between cores.
@@ -116,12 +150,12 @@ impl Source {
     /// if it is one.
     pub fn rest(&self) -> impl Drop + Send + use<> {
         self.0.resting.fetch_add(1, Relaxed);
-        self.0.on_rest.wake();
+        self.0.driver_waker.wake();
         Rest(self.clone())
     }
 
     pub(crate) fn poll_resting(&self, cx: &mut Context<'_>) -> usize {
-        self.0.on_rest.register(cx.waker());
+        self.0.driver_waker.register(cx.waker());
         self.0.resting.load(Relaxed)
     }
 

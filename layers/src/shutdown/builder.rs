@@ -1,9 +1,8 @@
 use std::{io, sync::Arc, time::Duration};
 
 use tokio::runtime::Handle;
-use tokio_util::task::TaskTracker;
 
-use super::{Inner, Shutdown, signal::Signals};
+use super::{Family, Inner, Shutdown, signal::Signals};
 use crate::driver::background;
 
 /// Sets a [`Shutdown`]'s timing. See [`Shutdown::builder`].
@@ -61,16 +60,14 @@ impl ShutdownBuilder {
     }
 
     fn with_clock(self, clock: Option<Handle>) -> Shutdown {
-        // A closed tracker still hands out tokens, and its `wait` resolves whenever none is left.
-        let holds = TaskTracker::new();
-        holds.close();
         Shutdown(Arc::new(Inner {
             stages: Default::default(),
             has_timetable: Default::default(),
             bound: self.bound,
             lead_time: self.lead_time,
-            holds,
+            family: Family::default(),
             clock,
+            timetable: Default::default(),
         }))
     }
 }

@@ -1,12 +1,13 @@
 //! The token that every consumer, publisher and probe shares.
 
 mod builder;
+mod family;
 mod signal;
 
 use std::{
     fmt,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -15,10 +16,11 @@ use std::{
 use tokio::{runtime::Handle, time::Instant};
 use tokio_util::{
     sync::{CancellationToken, WaitForCancellationFutureOwned},
-    task::{TaskTracker, task_tracker::TaskTrackerToken},
+    task::AbortOnDropHandle,
 };
 
-pub use self::builder::ShutdownBuilder;
+use self::family::Family;
+pub use self::{builder::ShutdownBuilder, family::ShutdownGuard};
 use crate::driver::background;
 
 /// After the bound, how long a cancelled handler has to give its verdict.
@@ -61,8 +63,10 @@ struct Inner {
     has_timetable: AtomicBool,
     bound: Option<Duration>,
     lead_time: Duration,
-    holds: TaskTracker,
+    family: Family,
     clock: Option<Handle>,
+    /// Whatever waits on a stage keeps the token alive, so this may end with it.
+    timetable: OnceLock<AbortOnDropHandle<()>>,
 }
 
 impl Shutdown {
@@ -102,8 +106,6 @@ impl Shutdown {
     }
 
     fn follow(&self, start: Instant, timetable: Vec<(Stage, Duration)>) {
-        let clock = self.0.clock.clone().or_else(|| Handle::try_current().ok());
-        let clock = clock.or_else(|| background().ok().cloned());
         let mut timed = Vec::new();
         for (stage, after) in timetable {
             if after.is_zero() {
@@ -112,16 +114,22 @@ impl Shutdown {
                 timed.push((at, self.stage(stage).clone()));
             }
         }
-        match clock {
-            Some(clock) => drop(clock.spawn(async move {
-                for (at, stage) in timed {
-                    tokio::time::sleep_until(at).await;
-                    stage.cancel();
-                }
-            })),
+        let Some(clock) = self.clock() else {
             // With nothing to keep time, ending at once is safe and hanging is not.
-            None => timed.iter().for_each(|(_, stage)| stage.cancel()),
-        }
+            return timed.iter().for_each(|(_, stage)| stage.cancel());
+        };
+        let timetable = clock.spawn(async move {
+            for (at, stage) in timed {
+                tokio::time::sleep_until(at).await;
+                stage.cancel();
+            }
+        });
+        let _ = self.0.timetable.set(AbortOnDropHandle::new(timetable));
+    }
+
+    fn clock(&self) -> Option<Handle> {
+        let clock = self.0.clock.clone().or_else(|| Handle::try_current().ok());
+        clock.or_else(|| background().ok().cloned())
     }
 
     /// Whether the shutdown has begun. Readiness is false from here on.
@@ -142,39 +150,21 @@ impl Shutdown {
     /// Resolves when the drain begins. It borrows nothing, so it suits axum's
     /// `with_graceful_shutdown`. Dropping it has no effect.
     pub fn draining(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        self.reached(Stage::Draining)
+        self.clone().wait_for(Stage::Draining)
     }
 
     /// Resolves when the bound has passed. Dropping it has no effect.
     pub fn cancelled(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        self.reached(Stage::Cancelled)
+        self.clone().wait_for(Stage::Cancelled)
     }
 
-    /// Keeps the broker open for a task of your own, until the guard is dropped or the bound and
-    /// its grace have passed.
-    pub fn hold(&self) -> ShutdownGuard {
-        ShutdownGuard { _token: self.0.holds.token() }
+    async fn wait_for(self, stage: Stage) {
+        self.stage(stage).cancelled().await;
     }
 
+    /// The caller must keep the token for as long as it waits.
     pub(crate) fn reached(&self, stage: Stage) -> WaitForCancellationFutureOwned {
         self.stage(stage).clone().cancelled_owned()
-    }
-
-    pub(crate) async fn released(&self) {
-        self.0.holds.wait().await;
-    }
-
-    /// A token that follows this one, and can also be triggered alone or have a shorter bound.
-    /// It has no lead time, so that bound counts from its own trigger.
-    pub(crate) fn child(&self, bound: Option<Duration>) -> Self {
-        Self(Arc::new(Inner {
-            stages: self.0.stages.each_ref().map(CancellationToken::child_token),
-            has_timetable: AtomicBool::new(false),
-            bound: bound.or(self.0.bound),
-            lead_time: Duration::ZERO,
-            holds: self.0.holds.clone(),
-            clock: self.0.clock.clone(),
-        }))
     }
 
     fn stage(&self, stage: Stage) -> &CancellationToken {
@@ -196,11 +186,4 @@ impl fmt::Debug for Shutdown {
             .field("cancelled", &self.is_cancelled())
             .finish_non_exhaustive()
     }
-}
-
-/// Holds the drain open until it is dropped. See [`Shutdown::hold`].
-#[derive(Debug)]
-#[must_use = "the drain is held open only while this lives"]
-pub struct ShutdownGuard {
-    _token: TaskTrackerToken,
 }

@@ -2,7 +2,7 @@ use std::{fmt, time::Duration};
 
 use sqlx::PgPool;
 use tokio::time::{Instant, timeout};
-use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind};
+use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind, Shutdown};
 
 use super::metrics::Metrics;
 use crate::sql::{
@@ -54,6 +54,7 @@ type Row = (i64, String, String, String, Vec<u8>, f64);
 pub struct Relay {
     pool: PgPool,
     broker: Broker,
+    shutdown: Shutdown,
     interval: Duration,
     retention: Duration,
     metrics: Metrics,
@@ -67,6 +68,7 @@ impl Relay {
         Self {
             pool,
             broker: broker.clone(),
+            shutdown: broker.shutdown().clone(),
             interval,
             retention,
             metrics: Metrics::default(),
@@ -86,13 +88,20 @@ impl Relay {
         self
     }
 
+    /// Stops with this token in place of the broker's. With a [next stage](Shutdown::next_stage), it
+    /// goes on publishing what handlers record during their drain.
+    pub fn stop_with(mut self, shutdown: &Shutdown) -> Self {
+        self.shutdown = shutdown.clone();
+        self
+    }
+
     /// Relays until the drain begins, and finishes the batch in hand. It waits through outages of
     /// either server. If the future is dropped, that batch is published again by the next relay.
     ///
     /// # Errors
     /// If the table does not exist, or the pool has been closed.
     pub async fn run(mut self) -> Result<(), sqlx::Error> {
-        let shutdown = self.broker.shutdown().clone();
+        let shutdown = self.shutdown.clone();
         let _hold = shutdown.hold();
         while !shutdown.is_draining() {
             let pause = match self.relay_batch().await {
@@ -114,7 +123,7 @@ impl Relay {
         let mut transaction = tokio::select! {
             biased;
             transaction = begin_read_committed(&self.pool) => transaction?,
-            () = self.broker.shutdown().draining() => return Ok(0),
+            () = self.shutdown.draining() => return Ok(0),
         };
         let rows: Vec<Row> =
             sqlx::query_as(TAKE).bind(BATCH as i64).fetch_all(&mut *transaction).await?;

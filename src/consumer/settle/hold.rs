@@ -1,13 +1,12 @@
-//! Keeps a delivery between the tries of its forward, and says so once that looks stuck.
+//! Says that a delivery is stuck, once its copies have kept failing.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{Message, PublishErrorKind};
 
 use super::send::SendError;
 use crate::{
-    backoff::Backoff,
     broker::stuck::StuckForward,
     consumer::{Context, state::remedy::CopyFailure},
 };
@@ -15,49 +14,59 @@ use crate::{
 /// A reconnect or an election is over sooner.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
-/// It spans the tries of one publish. Dropping it ends its part in health.
-pub(super) struct Hold {
+/// One delivery's run of failed tries, which goes on through its runs in place. Dropping it ends the
+/// delivery's part in health.
+pub(in crate::consumer) struct Hold {
     context: Arc<Context>,
     tag: u64,
-    first_try: Instant,
-    backoff: Backoff,
+    first_try: Option<Instant>,
     is_stuck: bool,
 }
 
 impl Hold {
-    pub(super) fn new(context: Arc<Context>, tag: u64) -> Self {
-        Self { context, tag, first_try: Instant::now(), backoff: Backoff::new(), is_stuck: false }
+    pub(in crate::consumer) fn new(context: Arc<Context>, tag: u64) -> Self {
+        Self { context, tag, first_try: None, is_stuck: false }
     }
 
-    /// Notes a failed try, and gives the pause before the next.
+    pub(super) fn trying(&mut self) {
+        self.first_try.get_or_insert_with(Instant::now);
+    }
+
+    /// The try has failed, and the delivery will be held for `wait` at least.
     pub(super) fn failed(
         &mut self,
         message: &Message,
         target: String,
         cause: &SendError,
-    ) -> Duration {
-        let cannot_succeed = matches!(
-            cause.failure(),
-            CopyFailure::Publish(PublishErrorKind::TooLarge | PublishErrorKind::Invalid)
-        );
-        if cannot_succeed || self.first_try.elapsed() >= STUCK_AFTER {
-            let id = format!("{:.100}", message.envelope().id());
-            self.context
-                .stuck
-                .insert(self.tag, StuckForward { id, target, cause: cause.to_string() });
-            if !std::mem::replace(&mut self.is_stuck, true) {
-                self.context.metrics.held.increment(1);
-            }
+        wait: Duration,
+    ) {
+        let cannot_succeed = cause.failure() == CopyFailure::Publish(PublishErrorKind::TooLarge);
+        let held_for = self.first_try.map(|since| since.elapsed()).unwrap_or_default();
+        if cannot_succeed || held_for.saturating_add(wait) >= STUCK_AFTER {
+            self.note_stuck(message, target, cause);
         }
-        self.backoff.next()
+    }
+
+    pub(super) fn succeeded(&mut self) {
+        self.first_try = None;
+        if std::mem::take(&mut self.is_stuck) {
+            self.context.member.stuck.remove(self.tag);
+            self.context.metrics.held.decrement(1);
+        }
+    }
+
+    fn note_stuck(&mut self, message: &Message, target: String, cause: impl fmt::Display) {
+        let id = format!("{:.100}", message.envelope().id());
+        let forward = StuckForward { id, target, cause: cause.to_string() };
+        self.context.member.stuck.insert(self.tag, forward);
+        if !std::mem::replace(&mut self.is_stuck, true) {
+            self.context.metrics.held.increment(1);
+        }
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if self.is_stuck {
-            self.context.stuck.remove(self.tag);
-            self.context.metrics.held.decrement(1);
-        }
+        self.succeeded();
     }
 }

@@ -10,21 +10,22 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome, Outgoing, Verdict,
+    Destination, Message, Outcome, Outgoing, PublishErrorKind, Verdict,
     driver::{Stage, reached},
     settle::{Plan, Purpose, Republish, Settlement, Then},
 };
 
-use self::hold::Hold;
-pub(super) use self::return_route::ReturnRoute;
+use self::send::SendError;
+pub(super) use self::{hold::Hold, return_route::ReturnRoute};
 use super::{
     Context,
     state::{
-        remedy::{self, CopyRemedy, History, PublishRemedy},
+        remedy::{self, CopyFailure, CopyRemedy, History, PublishRemedy},
         suspects::hands_back_by_copy,
     },
 };
 use crate::{
+    backoff::Backoff,
     telemetry::{Disposition, log_copy, log_copy_in_place},
     transport::Acknowledgement,
 };
@@ -74,6 +75,7 @@ pub(super) enum Forwarded {
         rerun: Message,
         /// What the run before counts as, if there was one.
         counts_as: Option<Disposition>,
+        hold: Hold,
     },
 }
 
@@ -88,16 +90,16 @@ enum Halt {
 /// The settling of one delivery, where that takes time.
 pub(super) struct Forward {
     context: Arc<Context>,
-    tag: u64,
     message: Message,
+    hold: Hold,
 }
 
 impl Forward {
-    pub(super) fn new(context: Arc<Context>, tag: u64, message: Message) -> Self {
-        Self { context, tag, message }
+    pub(super) fn new(context: Arc<Context>, message: Message, hold: Hold) -> Self {
+        Self { context, message, hold }
     }
 
-    pub(super) async fn carry_out(self, mut first: Plan) -> Forwarded {
+    pub(super) async fn carry_out(mut self, mut first: Plan) -> Forwarded {
         let mut fallback = None;
         let ending = loop {
             let plan = fallback.as_mut().unwrap_or(&mut first);
@@ -113,20 +115,21 @@ impl Forward {
                 Err(Halt::HandBack) => break Some(Ending::REQUEUED),
             }
         };
-        match ending {
-            Some(ending) => Forwarded::Ended { ending, plan: Some(first) },
-            None => self.run_in_place(&Plan::of(Outcome::requeue(), &self.message)),
-        }
+        let Some(ending) = ending else {
+            let requeue = Plan::of(Outcome::requeue(), &self.message);
+            return self.run_in_place(&requeue);
+        };
+        Forwarded::Ended { ending, plan: Some(first) }
     }
 
-    pub(super) async fn hand_back_unrun(self) -> Forwarded {
+    pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
         match self.hand_back_by_copy().await {
             Some(ending) => Forwarded::Ended { ending, plan: None },
-            None => Forwarded::Kept { rerun: self.message, counts_as: None },
+            None => Forwarded::Kept { rerun: self.message, counts_as: None, hold: self.hold },
         }
     }
 
-    async fn try_plan(&self, plan: &mut Plan) -> Result<Ending, Halt> {
+    async fn try_plan(&mut self, plan: &mut Plan) -> Result<Ending, Halt> {
         if *plan.then() == Then::HandBack {
             self.pause(plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
@@ -140,15 +143,15 @@ impl Forward {
         Ok(ending)
     }
 
-    async fn publish(&self, outgoing: &Outgoing, verdict: Verdict) -> Result<(), Halt> {
-        let mut hold = self.hold();
+    async fn publish(&mut self, outgoing: &Outgoing, verdict: Verdict) -> Result<(), Halt> {
+        let mut backoff = Backoff::new();
+        self.hold.trying();
         while let Err(cause) = self.context.broker.publisher().send(outgoing.clone()).await {
             self.context.note_failed_publish(&self.message, &cause);
             match remedy::for_publish(cause.kind(), verdict, self.history()) {
                 PublishRemedy::Hold => {
-                    let target = self.context.describe(&destination_of(outgoing));
-                    self.pause(hold.failed(&self.message, target, &cause.into()), Stage::Draining)
-                        .await?;
+                    self.note_held(&destination_of(outgoing), &cause.into(), Duration::ZERO);
+                    self.pause(backoff.next(), Stage::Draining).await?;
                 }
                 PublishRemedy::Retry => return Err(Halt::FallBack(Outcome::retry(cause))),
                 PublishRemedy::Reject => {
@@ -157,59 +160,60 @@ impl Forward {
                 PublishRemedy::Skip => break,
             }
         }
+        self.hold.succeeded();
         Ok(())
     }
 
     /// Sends the plan's copy, if it has one.
-    async fn republish(&self, plan: &mut Plan) -> Result<Ending, Halt> {
-        let Self { context, message, .. } = self;
-        let mut hold = self.hold();
+    async fn republish(&mut self, plan: &mut Plan) -> Result<Ending, Halt> {
+        let mut backoff = Backoff::new();
+        self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
-            let Err(error) = context.send_declaring(message, plan, copy).await else {
-                log_copy(message, copy, plan.outcome());
+            let Err(error) = self.context.send_declaring(&self.message, plan, copy).await else {
+                self.hold.succeeded();
+                log_copy(&self.message, copy, plan.outcome());
                 return Ok(Ending::after(copy));
             };
-            context.note_unsent(message, copy, &error);
+            self.context.note_unsent(&self.message, copy, &error);
+            let destination = copy.destination.clone();
             match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
-                    plan.wait_here(message, context.options.longest_wait);
-                    drop(hold);
+                    plan.wait_here(&self.message, self.context.options.longest_wait);
+                    self.note_held(&destination, &error, plan.wait());
                     self.wait(plan).await?;
-                    hold = self.hold();
                 }
                 CopyRemedy::Requeue => {
                     self.pause(Plan::REQUEUE_PAUSE, Stage::Draining).await?;
                     return Err(Halt::HandBack);
                 }
                 CopyRemedy::RunInPlace => {
-                    context.note_run_in_place(&error);
+                    self.context.note_run_in_place(&error);
+                    self.note_held(&destination, &error, Duration::ZERO);
                     // With no trip through the queue, nothing else keeps it from spinning.
                     let pause = if plan.wait().is_zero() { plan.wait_in_place() } else { None };
                     self.pause(pause.unwrap_or_default(), Stage::Draining).await?;
                     return Err(Halt::RunInPlace);
                 }
                 CopyRemedy::Reject => {
-                    tracing::warn!(
-                        id = message.envelope().id(),
-                        "rejected a message that is too large to copy"
-                    );
+                    let id = self.message.envelope().id();
+                    tracing::warn!(id, "rejected a message that is too large to copy");
                     return Ok(Ending::REJECTED);
                 }
                 CopyRemedy::Hold => {
-                    let target = context.describe(&copy.destination);
-                    self.pause(hold.failed(message, target, &error), Stage::Draining).await?;
+                    self.note_held(&destination, &error, Duration::ZERO);
+                    self.pause(backoff.next(), Stage::Draining).await?;
                 }
-                CopyRemedy::DeadLetter => *plan = Plan::of(no_room_to_count(), message),
+                CopyRemedy::DeadLetter => *plan = Plan::of(no_room_to_count(), &self.message),
             }
         }
         Ok(Ending::ACKED)
     }
 
-    fn run_in_place(&self, plan: &Plan) -> Forwarded {
+    fn run_in_place(self, plan: &Plan) -> Forwarded {
         log_copy_in_place(&self.message, plan);
-        let mut rerun = self.message.clone();
+        let mut rerun = self.message;
         plan.prepare_rerun(&mut rerun);
-        Forwarded::Kept { rerun, counts_as: Some(Disposition::in_place_of(plan)) }
+        Forwarded::Kept { rerun, counts_as: Some(Disposition::in_place_of(plan)), hold: self.hold }
     }
 
     /// A requeued message stays at the head of its queue. One that is requeued again and again would
@@ -218,29 +222,37 @@ impl Forward {
         let source = self.message.source();
         let may_loop =
             self.message.redelivered() && !source.is_ordered() && !source.shutdown().is_draining();
-        may_loop || hands_back_by_copy(&self.message)
+        may_loop || hands_back_by_copy(&self.message, source.is_ordered())
     }
 
-    /// A hand-back that starts the broker's delivery count over. It falls back to a requeue only in
-    /// the drain. `None` if the queue refuses the copy.
-    async fn hand_back_by_copy(&self) -> Option<Ending> {
-        let Self { context, message, .. } = self;
-        let plan = Plan::of(Outcome::requeue().with_destination(Destination::Source), message);
-        let mut hold = self.hold();
+    /// A hand-back that starts the broker's delivery count over. `None` if the copy certainly did not
+    /// arrive, so that the delivery is kept. It falls back to a requeue only in the drain.
+    async fn hand_back_by_copy(&mut self) -> Option<Ending> {
+        let plan =
+            Plan::of(Outcome::requeue().with_destination(Destination::Source), &self.message);
+        let mut backoff = Backoff::new();
+        self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
-            let Err(error) = context.send(message, &plan, copy).await else {
+            let Err(error) = self.context.send(&self.message, &plan, copy).await else {
                 return Some(Ending::after(copy));
             };
-            context.note_unsent(message, copy, &error);
-            if error.failure().is_refusal() && !message.source().shutdown().is_draining() {
+            self.context.note_unsent(&self.message, copy, &error);
+            self.note_held(&copy.destination, &error, Duration::ZERO);
+            if self.message.source().shutdown().is_draining() {
+                break;
+            }
+            if error.failure() != CopyFailure::Publish(PublishErrorKind::Unknown) {
                 return None;
             }
-            let pause = hold.failed(message, context.describe(&copy.destination), &error);
-            if self.pause(pause, Stage::Draining).await.is_err() {
+            if self.pause(backoff.next(), Stage::Draining).await.is_err() {
                 break;
             }
         }
         Some(Ending::REQUEUED)
+    }
+
+    fn note_held(&mut self, destination: &Destination, cause: &SendError, wait: Duration) {
+        self.hold.failed(&self.message, self.context.describe(destination), cause, wait);
     }
 
     async fn wait(&self, plan: &Plan) -> Result<(), Halt> {
@@ -259,10 +271,6 @@ impl Forward {
             () = reached(self.context.source().shutdown(), unless) => Err(Halt::HandBack),
             () = sleep(duration) => Ok(()),
         }
-    }
-
-    fn hold(&self) -> Hold {
-        Hold::new(self.context.clone(), self.tag)
     }
 
     fn history(&self) -> History {

@@ -1,7 +1,7 @@
 //! Whether the consumer is subscribed, and whether the first delivery in line may start.
 //!
 //! Invariants:
-//! - It subscribes only when it is stopped, and cancels only when it is not.
+//! - It cancels only to pause or to drain, and subscribes only with no cancel or subscribe unanswered.
 //! - A paused consumer keeps one delivery waiting, beside those that may not go back. Its service may
 //!   be in line for a permit of a shared limit, and that delivery is what will use the permit.
 //! - A suspect starts only when no other handler runs, and nothing starts beside it, unless one of
@@ -43,12 +43,9 @@ enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Why {
     NewChannel,
+    ByUser,
     /// The service stayed unready with no handler running.
     Unready,
-    /// What waits would not start before the broker's consumer timeout.
-    Overdue,
-    /// Only a new subscription can have another prefetch, or a window free of stuck forwards.
-    Resizing,
     Draining,
 }
 
@@ -84,20 +81,45 @@ pub(crate) struct Holdings<'a> {
     /// The handlers that are not at rest.
     pub(crate) running: usize,
     pub(crate) forwarding: usize,
-    /// The forwards that keep failing.
+    /// The deliveries whose copies keep failing. They may be waiting or running, to run in place.
     pub(crate) stuck: usize,
     /// Those of them that came with the latest subscription, and so take up its prefetch.
     pub(crate) stuck_in_window: usize,
     /// The deliveries of this channel that are waiting, running or being forwarded.
     pub(crate) unsettled: usize,
     pub(crate) is_ordered: bool,
-    pub(crate) is_auto_delete: bool,
+    pub(crate) cancel_cost: CancelCost,
+}
+
+/// What a cancel would do, as far as we know the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CancelCost {
+    None,
+    /// The next single active consumer takes over, while this one's handlers still run.
+    HandsOver,
+    /// The queue is temporary, and may be deleted.
+    Deletes,
+}
+
+/// Why a consumer starts nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pause {
+    Unready,
+    ByUser,
 }
 
 impl Holdings<'_> {
-    /// A cancel lets another consumer overtake an ordered one, and deletes an auto-delete queue.
     fn may_cancel(&self) -> bool {
-        !self.is_ordered && !self.is_auto_delete
+        !self.is_ordered && self.cancel_cost == CancelCost::None
+    }
+
+    /// Whether to leave its place among the queue's consumers, and the order of its deliveries, alone.
+    fn keeps_order(&self) -> bool {
+        self.is_ordered || self.cancel_cost == CancelCost::HandsOver
+    }
+
+    fn taking_slots(&self) -> usize {
+        self.unsettled - self.stuck.min(MOST_STUCK_WITHOUT_A_SLOT)
     }
 }
 
@@ -129,6 +151,9 @@ pub(crate) struct Intake {
     phase: Phase,
     window: Window,
     gate: Gate,
+    is_paused_by_user: bool,
+    /// What goes back once the subscription has been narrowed.
+    surplus: Option<Selection>,
 }
 
 impl Intake {
@@ -139,7 +164,17 @@ impl Intake {
             phase: Phase::Stopped(Why::NewChannel),
             window: Window::new(prefetch),
             gate: Gate::Unchecked,
+            is_paused_by_user: false,
+            surplus: None,
         }
+    }
+
+    pub(crate) fn set_prefetch(&mut self, prefetch: u16) {
+        self.window.set_full(prefetch);
+    }
+
+    pub(crate) fn set_paused(&mut self, is_paused: bool) {
+        self.is_paused_by_user = is_paused;
     }
 
     /// Not for use in the drain.
@@ -152,6 +187,8 @@ impl Intake {
             _ => {}
         }
         let step = match self.phase {
+            _ if self.surplus.is_some() => self.surplus.take().map(Step::HandBack),
+            _ if self.is_paused_by_user => Some(self.stay_paused(holdings, now)),
             Phase::Open { prefetch } => self.adjust_subscription(prefetch, holdings, now),
             Phase::Stopped(why) => self.clear_and_subscribe(why, holdings, now),
             Phase::Subscribing { .. } | Phase::Cancelling(_) => None,
@@ -160,27 +197,58 @@ impl Intake {
         self.waking_when_overdue(step, holdings, now)
     }
 
+    /// Once it is stopped it stays so, even where it could not have cancelled. An ordered consumer
+    /// thus meets the consumer timeout only once, however long the pause.
+    fn stay_paused(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
+        if !matches!(self.gate, Gate::Behind { .. }) {
+            self.gate = Gate::Unchecked;
+        }
+        let surplus = match self.phase {
+            Phase::Stopped(_) => {
+                Some(Selection::ArrivedBy(now)).filter(|&all| holdings.line.has(all))
+            }
+            Phase::Cancelling(_) => None,
+            Phase::Subscribing { .. } | Phase::Open { .. } if holdings.may_cancel() => {
+                return self.stop(Why::ByUser);
+            }
+            Phase::Subscribing { .. } | Phase::Open { .. } => self.overdue(holdings, now),
+        };
+        surplus.map_or(Step::Wait(None), Step::HandBack)
+    }
+
     fn adjust_subscription(
         &mut self,
         prefetch: u16,
         holdings: &Holdings<'_>,
         now: Instant,
     ) -> Option<Step> {
-        if let Some(prefetch) = self.window.narrow_for_size(holdings.line.suspects(), prefetch) {
+        // A lower prefetch would reorder what a quorum queue has had back.
+        if !holdings.is_ordered
+            && let Some(prefetch) = self.window.narrow_for_size(holdings.line.suspects(), prefetch)
+        {
             return Some(Step::StartOver { prefetch });
         }
-        if let Some(overdue) = self.overdue(holdings, now) {
-            if !holdings.may_cancel() {
-                // They come straight back, but with the broker's clock started over.
-                return Some(Step::HandBack(overdue));
-            }
-            self.window.narrow_for_time(holdings.running);
-            return Some(self.stop(Why::Overdue));
+        if holdings.keeps_order() {
+            return None;
         }
+        if self.overdue(holdings, now).is_some() {
+            self.window.narrow_for_time(holdings.running);
+            self.surplus = Some(Selection::ArrivedBy(now));
+            return Some(self.subscribe());
+        }
+        // Only a new subscription has another prefetch, or a window that is free of stuck messages.
+        // That window comes on top of all that the channel holds.
+        let wanted = self.window.prefetch();
         let can_free_slots =
             holdings.stuck_in_window > 0 && holdings.stuck <= MOST_STUCK_WITHOUT_A_SLOT;
-        let needs_resizing = can_free_slots || prefetch != self.window.prefetch();
-        (needs_resizing && holdings.may_cancel()).then(|| self.stop(Why::Resizing))
+        let has_room = holdings.taking_slots() <= prefetch.max(wanted).into();
+        ((can_free_slots || prefetch != wanted) && has_room).then(|| self.subscribe())
+    }
+
+    fn subscribe(&mut self) -> Step {
+        let prefetch = self.window.prefetch();
+        self.phase = Phase::Subscribing { prefetch };
+        Step::Subscribe { prefetch }
     }
 
     fn clear_and_subscribe(
@@ -189,34 +257,26 @@ impl Intake {
         holdings: &Holdings<'_>,
         now: Instant,
     ) -> Option<Step> {
-        let surplus = match why {
-            Why::Unready => Some(Selection::BehindTheFirst),
-            Why::Overdue => Some(Selection::ArrivedBy(now)),
-            _ => None,
-        };
-        let surplus = surplus.filter(|&surplus| holdings.line.has(surplus));
+        let surplus = Some(Selection::BehindTheFirst)
+            .filter(|&surplus| why == Why::Unready && holdings.line.has(surplus));
         if let Some(selection) = surplus.or_else(|| self.overdue(holdings, now)) {
             return Some(Step::HandBack(selection));
         }
 
         let is_still_paused = why == Why::Unready
             && (holdings.line.len() > 0 || matches!(self.gate, Gate::Behind { .. }));
-        // A new subscription has a window of its own, on top of all that the channel still holds.
-        let taking_slots = holdings.unsettled - holdings.stuck.min(MOST_STUCK_WITHOUT_A_SLOT);
-        if is_still_paused || taking_slots >= self.window.full().into() {
+        if is_still_paused || holdings.taking_slots() >= self.window.full().into() {
             return None;
         }
-        let prefetch = self.window.prefetch();
-        self.phase = Phase::Subscribing { prefetch };
         if self.gate == Gate::Paused {
             self.gate = Gate::Unchecked;
         }
-        Some(Step::Subscribe { prefetch })
+        Some(self.subscribe())
     }
 
-    /// An ordered consumer can hand nothing back, so none of its deliveries is ever overdue.
+    /// A hand-back would break the order, so where that is kept no delivery is ever overdue.
     fn overdue_at(&self, holdings: &Holdings<'_>) -> Option<Instant> {
-        let oldest = holdings.line.oldest_arrival().filter(|_| !holdings.is_ordered)?;
+        let oldest = holdings.line.oldest_arrival().filter(|_| !holdings.keeps_order())?;
         oldest.checked_add(self.longest_wait)
     }
 
@@ -235,7 +295,9 @@ impl Intake {
         if let Gate::Behind { since, .. } = self.gate {
             return Step::Wait(Some(since + PATIENCE));
         }
-        match holdings.first {
+        // Two subscriptions' deliveries can be here at once, and the prefetch also limits the work.
+        let at_work = (holdings.unsettled - holdings.line.len()).saturating_sub(holdings.stuck);
+        match holdings.first.filter(|_| at_work < self.window.full().into()) {
             Some(first) if first.suspicion == Suspicion::None => Step::Offer,
             Some(first) => self.admit_suspect(first, holdings, now),
             None => Step::Wait(None),
@@ -294,10 +356,12 @@ impl Intake {
         }
 
         self.gate = Gate::Paused;
-        if !holdings.may_cancel() {
+        // A single active consumer that cannot work, and runs nothing, had better hand over.
+        if holdings.cancel_cost == CancelCost::Deletes {
             return Step::Wait(None);
         }
-        self.window.set_probing(true);
+        // It could not widen its window again without handing over.
+        self.window.set_probing(holdings.may_cancel());
         match self.stop(Why::Unready) {
             // It was stopped for another reason, and now has deliveries to hand back.
             Step::Wait(_) if self.is_stopped() => Step::HandBack(Selection::BehindTheFirst),
@@ -329,6 +393,7 @@ impl Intake {
 
     pub(crate) fn new_channel(&mut self) {
         self.phase = Phase::Stopped(Why::NewChannel);
+        self.surplus = None;
     }
 
     /// An ordered consumer stays subscribed, or the next single active consumer would overtake what
@@ -337,9 +402,14 @@ impl Intake {
         if is_ordered { Step::Wait(None) } else { self.stop(Why::Draining) }
     }
 
-    pub(crate) fn is_paused(&self) -> bool {
-        self.gate == Gate::Paused
-            || matches!(self.phase, Phase::Cancelling(Why::Unready) | Phase::Stopped(Why::Unready))
+    pub(crate) fn pause(&self) -> Option<Pause> {
+        let is_unready = self.gate == Gate::Paused
+            || matches!(self.phase, Phase::Cancelling(Why::Unready) | Phase::Stopped(Why::Unready));
+        if self.is_paused_by_user {
+            Some(Pause::ByUser)
+        } else {
+            is_unready.then_some(Pause::Unready)
+        }
     }
 
     /// Whether stuck forwards hold every slot, so that no other message can come.

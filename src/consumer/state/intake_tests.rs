@@ -23,6 +23,8 @@ enum Happening {
     /// A handler returns, and its queue refuses the copy.
     RunInPlace,
     SetReady(bool),
+    SetPaused(bool),
+    SetPrefetch(u16),
     Pass(u64),
     LoseChannel,
 }
@@ -84,7 +86,7 @@ impl Model {
                 + self.stuck.len()
                 + self.running.iter().filter(on_channel).count(),
             is_ordered: false,
-            is_auto_delete: self.is_auto_delete,
+            cancel_cost: if self.is_auto_delete { CancelCost::Deletes } else { CancelCost::None },
         };
         match self.intake.next(&holdings, self.now) {
             Step::Offer if !self.is_ready => self.intake.unready(&holdings, self.now),
@@ -128,6 +130,8 @@ impl Model {
                 }
             }
             (Happening::SetReady(is_ready), _) => self.is_ready = is_ready,
+            (Happening::SetPaused(is_paused), _) => self.intake.set_paused(is_paused),
+            (Happening::SetPrefetch(prefetch), _) => self.intake.set_prefetch(prefetch),
             (Happening::Pass(seconds), _) => self.now += Duration::from_secs(seconds),
             (Happening::LoseChannel, _) => {
                 self.subscription = Subscription::None;
@@ -145,7 +149,10 @@ impl Model {
         for _ in 0..1000 {
             match self.next_step() {
                 Step::Subscribe { prefetch } => {
-                    assert_eq!(self.subscription, Subscription::None);
+                    assert!(matches!(
+                        self.subscription,
+                        Subscription::None | Subscription::Open(_)
+                    ));
                     self.subscription = Subscription::Asked(prefetch);
                     self.window_start = self.last_ticket.tag + 1;
                 }
@@ -159,13 +166,6 @@ impl Model {
                     self.subscription = Subscription::Cancelled;
                 }
                 Step::HandBack(selection) => {
-                    let goes_to_the_back = selection == Selection::PrimeSuspectsBehindTheFirst;
-                    assert!(
-                        self.subscription == Subscription::None
-                            || goes_to_the_back
-                            || self.is_auto_delete,
-                        "it would come straight back"
-                    );
                     self.line.take(selection);
                 }
                 Step::Offer => self.start_first(),
@@ -176,6 +176,7 @@ impl Model {
     }
 
     fn start_first(&mut self) {
+        assert_ne!(self.intake.pause(), Some(Pause::ByUser));
         assert!(
             self.line.first().unwrap().suspicion != Suspicion::PrimeSuspect
                 || !self.line.has(Selection::PrimeSuspectsBehindTheFirst)
@@ -196,14 +197,18 @@ impl Model {
     }
 
     fn check_wait(&self, until: Option<Instant>) {
-        if self.subscription == Subscription::None && self.intake.is_paused() {
+        if self.subscription == Subscription::None && self.intake.pause().is_some() {
             assert!(!self.line.has(Selection::BehindTheFirst));
         }
         if matches!(self.subscription, Subscription::None | Subscription::Open(_)) {
             let oldest = self.line.oldest_arrival();
             assert!(oldest.is_none_or(|arrived| self.now < arrived + LONGEST_WAIT));
         }
-        if matches!(self.subscription, Subscription::Open(_)) && !self.is_auto_delete {
+        if matches!(self.subscription, Subscription::Open(_))
+            && self.intake.pause() != Some(Pause::ByUser)
+            && self.running.is_empty()
+            && self.line.len() == 0
+        {
             assert!(self.stuck.iter().all(|&tag| tag < self.window_start), "one takes a slot");
         }
         assert!(until.is_none_or(|until| until > self.now));
@@ -211,7 +216,8 @@ impl Model {
         let awaits_an_event = !self.running.is_empty()
             || matches!(self.subscription, Subscription::Asked(_) | Subscription::Cancelled)
             || (is_open && self.line.len() == 0)
-            || (!self.is_ready && self.intake.is_paused());
+            || (!self.is_ready && self.intake.pause().is_some())
+            || self.intake.pause() == Some(Pause::ByUser);
         assert!(until.is_some() || awaits_an_event, "it is stuck: {:?}", self.intake);
     }
 }
@@ -226,6 +232,8 @@ fn happening() -> impl Strategy<Value = Happening> {
         1 => Just(Happening::GetStuck),
         1 => Just(Happening::RunInPlace),
         2 => any::<bool>().prop_map(Happening::SetReady),
+        1 => prop::bool::weighted(0.3).prop_map(Happening::SetPaused),
+        1 => (1..8_u16).prop_map(Happening::SetPrefetch),
         2 => (0..20_u64).prop_map(Happening::Pass),
         1 => Just(Happening::LoseChannel),
     ]
@@ -241,6 +249,8 @@ proptest! {
         happenings.into_iter().for_each(|happening| model.undergo(happening));
 
         model.undergo(Happening::SetReady(true));
+        model.undergo(Happening::SetPaused(false));
+        model.undergo(Happening::SetPrefetch(PREFETCH));
         let succeed = Happening::Finish { succeeded: true };
         for _ in 0..200 {
             for happening in [Happening::Answer, Happening::Pass(1), succeed] {

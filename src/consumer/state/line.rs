@@ -11,6 +11,8 @@ pub(crate) struct Waiter {
     pub(crate) tag: u64,
     pub(crate) arrived: Instant,
     pub(crate) suspicion: Suspicion,
+    /// The bytes of its body that a narrower window could shed. That takes a return, so there are
+    /// none if its queue is known to allow no more.
     pub(crate) body_size: usize,
     /// False once its queue has refused a copy of it. It then leaves only by running, or in the drain.
     pub(crate) may_go_back: bool,

@@ -70,7 +70,11 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
         CopyFailure::Publish(kind) if may_requeue && kind != TooLarge => CopyRemedy::Requeue,
         _ if failure.is_refusal() && plan.waits_elsewhere() => CopyRemedy::WaitHere,
         _ if failure.is_refusal() && comes_back => CopyRemedy::RunInPlace,
-        CopyFailure::Publish(TooLarge) if history.may_reject => CopyRemedy::Reject,
+        CopyFailure::Publish(TooLarge)
+            if history.may_reject && plan.outcome().verdict() != Verdict::Ack =>
+        {
+            CopyRemedy::Reject
+        }
         CopyFailure::Publish(_) => CopyRemedy::Hold,
     }
 }

@@ -12,8 +12,7 @@ const PRIME_SUSPECT: u32 = 5;
 
 /// Whether to hand back by publishing a copy to the back of the queue, which starts the count over.
 /// That costs the message its place, so an ordered consumer puts it off for as long as it can.
-pub(crate) fn hands_back_by_copy(message: &Message) -> bool {
-    let is_ordered = message.source().is_ordered();
+pub(crate) fn hands_back_by_copy(message: &Message, is_ordered: bool) -> bool {
     message.delivery_count() >= if is_ordered { PRIME_SUSPECT - 1 } else { HANDED_BACK_BY_COPY }
 }
 

@@ -51,6 +51,10 @@ impl Window {
         narrowings.map(|narrowing| narrowing.prefetch).fold(widest, u16::min)
     }
 
+    pub(super) fn set_full(&mut self, full: u16) {
+        self.full = full;
+    }
+
     pub(super) fn set_probing(&mut self, is_probing: bool) {
         self.is_probing = is_probing;
     }

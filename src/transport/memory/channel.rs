@@ -133,7 +133,9 @@ impl State {
     fn add_consumer(&mut self, queue: &str, channel: u64, connection: u64) -> Result<()> {
         self.check_access(Access::Read, queue)?;
         self.check_lock(queue, connection)?;
-        self.queue(queue)?.consumers.push_back(channel);
+        let consumers = &mut self.queue(queue)?.consumers;
+        consumers.retain(|&replaced| replaced != channel);
+        consumers.push_back(channel);
         Ok(())
     }
 

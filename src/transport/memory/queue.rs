@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{HeaderValue, format::names};
+use tower_rabbitmq_layers::format::names;
 
 use super::{Overflow, Version};
 use crate::{
@@ -119,7 +119,7 @@ impl MemoryQueue {
     }
 
     pub(super) fn has_single_active_consumer(&self) -> bool {
-        self.declared.arguments.get("x-single-active-consumer") == Some(&HeaderValue::Bool(true))
+        self.declared.has_single_active_consumer()
     }
 
     pub(super) fn text(&self, argument: &str) -> Option<&str> {

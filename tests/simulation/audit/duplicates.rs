@@ -6,13 +6,12 @@ use tower_rabbitmq::Verdict;
 
 use super::{
     Breach, Findings, Promises,
-    history::{Delivery, End, Forward, Place, Reply, Work},
+    history::{Delivery, End, Place, Reply, Work},
 };
 use crate::probe::{Ending, Worker};
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    let may_run_in_place = delivery.forwards.last().is_some_and(Forward::is_a_refused_return);
-    if delivery.end == End::RanInPlace && !may_run_in_place {
+    if delivery.end == End::RanInPlace && !delivery.may_run_in_place() {
         findings.blame(delivery, Breach::RepeatedRun, "was given to the stack twice");
     }
     check_runs_in_place(delivery, promises, findings);

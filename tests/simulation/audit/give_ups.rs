@@ -4,8 +4,10 @@ use tower_rabbitmq::memory::GiveUpCause;
 
 use super::{
     Breach, Findings, Promises,
-    history::{Delivery, History, Moment, Place, Reply, StoredCopy},
+    history::{Delivery, End, History, Moment, Place, Reply, StoredCopy},
+    order::MOVED_BACK_AFTER_RETURNS,
 };
+use crate::scenario::LengthLimit;
 
 pub(super) fn check(queue: &str, history: &History, promises: &Promises, findings: &mut Findings) {
     let own = history.copies.iter().filter(|(_, copy)| copy.queue.starts_with(queue));
@@ -17,13 +19,18 @@ pub(super) fn check(queue: &str, history: &History, promises: &Promises, finding
                 let last = history.deliveries.iter().rfind(|delivery| delivery.copy == number);
                 rules.allows_no_return || last.is_some_and(|it| could_not_be_copied(it, promises))
             }
-            GiveUpCause::LengthLimit => rules.drops_head,
-            GiveUpCause::Expired => {
-                rules.refuses_what_expires
-                    || (rules.is_temporary && went_with_a_channel(copy, when, history))
+            GiveUpCause::LengthLimit => {
+                copy.queue == queue && rules.length_limit.is_some_and(|limit| limit.drops_head)
+            }
+            GiveUpCause::Expired if copy.queue.contains(".retry.") => {
+                let is_refused = |limit: LengthLimit| {
+                    !limit.drops_head && waiting_in(queue, when, history) >= limit.messages
+                };
+                (rules.is_classic && rules.length_limit.is_some_and(is_refused))
+                    || (rules.is_temporary && is_gone(queue, when, history))
             }
             GiveUpCause::QueueDeleted => {
-                rules.is_temporary && went_with_a_channel(copy, when, history)
+                rules.is_temporary && history.channel_faults.contains(&when.at)
             }
             _ => false,
         };
@@ -47,10 +54,34 @@ fn could_not_be_copied(delivery: &Delivery, promises: &Promises) -> bool {
             .is_some_and(|it| it.place == Place::Back && it.reply != Reply::Confirmed);
     delivery.lost_its_channel
         || delivery.is_stranded()
-        || promises.order_by.is_some()
+        || (promises.order_by.is_some() && delivery.returns < MOVED_BACK_AFTER_RETURNS)
         || (delivery.drain < delivery.ended && copy_failed)
 }
 
-fn went_with_a_channel(copy: &StoredCopy, when: Moment, history: &History) -> bool {
-    history.channel_faults.iter().any(|at| (copy.stored.at..=when.at).contains(at))
+fn waiting_in(queue: &str, when: Moment, history: &History) -> u64 {
+    let is_out = |number: u64| {
+        history
+            .deliveries
+            .iter()
+            .filter(|it| it.copy == number && it.delivered < when)
+            .any(|it| it.end == End::Acked || when < it.released)
+    };
+    let is_waiting = |&(&number, copy): &(&u64, &StoredCopy)| {
+        copy.queue == queue
+            && copy.stored < when
+            && copy.given_up.is_none_or(|(_, then)| when < then)
+            && !is_out(number)
+    };
+    history.copies.iter().filter(is_waiting).count() as u64
+}
+
+/// Whether a fault has taken the queue's consumer, and the queue has not taken a message since.
+fn is_gone(queue: &str, when: Moment, history: &History) -> bool {
+    let Some(&fault) = history.channel_faults.iter().rfind(|&&at| at <= when.at) else {
+        return false;
+    };
+    !history
+        .copies
+        .values()
+        .any(|copy| copy.queue == queue && copy.stored.at > fault && copy.stored < when)
 }

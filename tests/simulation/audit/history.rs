@@ -1,6 +1,6 @@
 //! What became of each copy and each delivery.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use tower_rabbitmq::{
     Destination, Message, Outcome, PublishErrorKind, Verdict,
@@ -27,7 +27,9 @@ pub(crate) struct History {
     pub(crate) deliveries: Vec<Delivery>,
     /// By number, the index of each delivery's last round.
     pub(crate) last_rounds: BTreeMap<u64, usize>,
-    /// When a fault ended a channel or a subscription.
+    /// By queue, when the application had paused its consumer.
+    pub(crate) pauses: Vec<(&'static str, Range<Moment>)>,
+    /// When a consuming connection ended, or a fault ended a channel or a subscription.
     pub(crate) channel_faults: Vec<Duration>,
 }
 
@@ -81,7 +83,9 @@ pub(crate) struct Delivery {
     /// Whether its process had no connection that could publish at some time between the stack's
     /// answer and its end.
     pub(crate) could_not_publish: bool,
-    /// When its process began to drain, and the time of that drain's bound.
+    /// For a later round, how long its copies had been refused when it began.
+    pub(crate) refused_for: Option<Range<Duration>>,
+    /// When its consumer began to drain, and the time of that drain's bound.
     pub(crate) drain: Moment,
     pub(crate) bound: Duration,
 }
@@ -112,14 +116,6 @@ pub(crate) struct Forward {
     pub(crate) refusal: Option<PublishErrorKind>,
     pub(crate) reply: Reply,
     pub(crate) replied: Moment,
-}
-
-impl Forward {
-    /// Whether its own queue, or a rung, refused it in a way that lets the delivery run in place.
-    pub(crate) fn is_a_refused_return(&self) -> bool {
-        self.place == Place::Back
-            && matches!(self.refusal, Some(PublishErrorKind::Nacked | PublishErrorKind::TooLarge))
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -189,6 +185,7 @@ impl Delivery {
             lost_its_channel: false,
             timed_out: false,
             could_not_publish: false,
+            refused_for: None,
             drain: Moment::NEVER,
             bound: Duration::MAX,
         }
@@ -234,6 +231,17 @@ impl Delivery {
         refusal.filter(|kind| {
             matches!(kind, PublishErrorKind::Unroutable | PublishErrorKind::TooLarge)
         })
+    }
+
+    /// Whether the copy that would have brought it back certainly did not arrive.
+    pub(crate) fn may_run_in_place(&self) -> bool {
+        use PublishErrorKind::{Nacked, TooLarge};
+        let refusal =
+            self.forwards.last().filter(|it| it.place == Place::Back).and_then(|it| it.refusal);
+        match self.verdict() {
+            None | Some(Verdict::Requeue) => refusal.is_some() || self.could_not_publish,
+            Some(_) => matches!(refusal, Some(Nacked | TooLarge)),
+        }
     }
 
     pub(crate) fn stored_forwards(&self) -> impl Iterator<Item = &Forward> {

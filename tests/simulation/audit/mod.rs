@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use tower_rabbitmq::Message;
 
 use self::history::Delivery;
-use crate::probe::Timeline;
+use crate::{probe::Timeline, scenario::LengthLimit};
 
 /// What a stack says that it does.
 #[derive(Clone, Debug)]
@@ -48,13 +48,10 @@ pub(crate) struct Promises {
 pub(crate) struct QueueRules {
     /// Its delivery limit is 0.
     pub(crate) allows_no_return: bool,
-    /// It drops its oldest message when it is full.
-    pub(crate) drops_head: bool,
-    /// It is classic, and refuses messages when it is full, those from a classic rung too.
-    pub(crate) refuses_what_expires: bool,
+    pub(crate) length_limit: Option<LengthLimit>,
+    pub(crate) is_classic: bool,
     /// It goes with its consumer's channel or connection.
     pub(crate) is_temporary: bool,
-    pub(crate) is_auto_delete: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +81,7 @@ pub(crate) enum Breach {
     Late,
     Overtaken,
     StartedInDrain,
+    StartedInPause,
     SlowClose,
     LeftOpen,
     ConsumerFailed,
@@ -119,6 +117,7 @@ pub(crate) fn audit(timeline: &Timeline, promises: &BTreeMap<String, Promises>) 
             set_aside::check_delivery(delivery, promises, &mut findings);
             waits::check_not_late(delivery, &mut findings);
             process::check_delivery(delivery, promises, &mut findings);
+            process::check_pauses(delivery, &history, promises, &mut findings);
             progress::check_timeout(delivery, promises, &mut findings);
         }
         give_ups::check(queue, &history, promises, &mut findings);
@@ -126,7 +125,7 @@ pub(crate) fn audit(timeline: &Timeline, promises: &BTreeMap<String, Promises>) 
         duplicates::check_deduplication(&deliveries, promises, &mut findings);
         waits::check_not_early(&history, &deliveries, promises, &mut findings);
         order::check(queue, &history, &deliveries, promises, &mut findings);
-        progress::check_health(queue, timeline, &deliveries, promises, &mut findings);
+        progress::check_health(queue, timeline, &history, &deliveries, promises, &mut findings);
     }
     process::check_timeline(timeline, &history, &mut findings);
     findings.0

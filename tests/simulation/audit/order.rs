@@ -12,7 +12,7 @@ use super::{
 };
 
 /// A message's fifth hand-back moves it to the back, so that no delivery limit can drop it.
-const MOVED_BACK_AFTER_RETURNS: u32 = 4;
+pub(super) const MOVED_BACK_AFTER_RETURNS: u32 = 4;
 
 pub(super) fn check(
     queue: &str,

@@ -21,6 +21,21 @@ pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings:
     }
 }
 
+pub(super) fn check_pauses(
+    delivery: &Delivery,
+    history: &History,
+    promises: &Promises,
+    findings: &mut Findings,
+) {
+    for (_, pause) in history.pauses.iter().filter(|(queue, _)| *queue == delivery.queue) {
+        let may_run = promises.batches && delivery.called().is_some_and(|call| call < pause.start);
+        let starts = delivery.runs().map(|run| run.started).filter(|_| !may_run);
+        if starts.chain(delivery.called()).any(|start| pause.contains(&start)) {
+            findings.blame(delivery, Breach::StartedInPause, "started in a pause");
+        }
+    }
+}
+
 pub(super) fn check_timeline(timeline: &Timeline, history: &History, findings: &mut Findings) {
     let mut open_connections = 0;
     let mut latest_close = Duration::MAX;

@@ -7,7 +7,7 @@ use tower_rabbitmq::HealthStatus;
 use super::{
     Breach, Findings, Promises,
     excuses::CONFIRM_TIMEOUT,
-    history::{Delivery, Forward, Moment, Reply},
+    history::{Delivery, Forward, History, Moment, Reply},
 };
 use crate::probe::{Event, Timeline};
 
@@ -16,8 +16,9 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// What only waits for its start goes back before the consumer timeout.
 pub(super) fn check_timeout(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    let only_waited =
-        delivery.call.is_none() && delivery.forwards.is_empty() && !delivery.could_not_publish;
+    let copy_failed =
+        !delivery.forwards.is_empty() || (delivery.returns > 0 && delivery.could_not_publish);
+    let only_waited = delivery.call.is_none() && !copy_failed;
     if delivery.timed_out && only_waited && promises.order_by.is_none() {
         findings.blame(delivery, Breach::TimedOutWaiting, "waited past the consumer timeout");
     }
@@ -26,6 +27,7 @@ pub(super) fn check_timeout(delivery: &Delivery, promises: &Promises, findings: 
 pub(super) fn check_health(
     queue: &str,
     timeline: &Timeline,
+    history: &History,
     deliveries: &[&Delivery],
     promises: &Promises,
     findings: &mut Findings,
@@ -46,10 +48,16 @@ pub(super) fn check_health(
                 format_args!("is stuck, and health says {detail:?}"),
             );
         }
-        // These cannot subscribe again, which is what frees a slot.
-        let keeps_its_subscription = promises.order_by.is_some() || promises.queue.is_auto_delete;
+        // It cannot replace its subscription, which is what frees a slot.
+        let keeps_its_subscription = promises.order_by.is_some();
+        let is_paused = history.pauses.iter().any(|(_, pause)| pause.contains(&now));
         let are_all_stuck = held.iter().all(|delivery| is_stuck(delivery, now));
-        if *checked == queue && *waiting > 0 && are_all_stuck && !keeps_its_subscription {
+        if *checked == queue
+            && *waiting > 0
+            && !is_paused
+            && are_all_stuck
+            && !keeps_its_subscription
+        {
             findings.blame(
                 stuck,
                 Breach::Stalled,
@@ -59,8 +67,21 @@ pub(super) fn check_health(
     }
 }
 
-/// Whether it has long been failing to go to one place, and is about to try again.
 fn is_stuck(delivery: &Delivery, now: Moment) -> bool {
+    let is_lost = delivery.lost_its_channel && delivery.ended.at <= now.at;
+    !is_lost && (is_stuck_in_place(delivery, now) || is_stuck_in_a_hold(delivery, now))
+}
+
+fn is_stuck_in_place(delivery: &Delivery, now: Moment) -> bool {
+    let has_failed_long =
+        delivery.refused_for.as_ref().is_some_and(|span| span.end >= span.start + STUCK_AFTER);
+    let has_got_through =
+        delivery.forwards.iter().any(|it| it.reply == Reply::Confirmed && it.replied < now);
+    has_failed_long && !has_got_through && now.at < delivery.ended.at
+}
+
+/// Whether it has long been failing to go to one place, and has not got there yet.
+fn is_stuck_in_a_hold(delivery: &Delivery, now: Moment) -> bool {
     let failed_at = |forward: &Forward| match forward.reply {
         Reply::Refused => Some(forward.replied.at),
         _ if delivery.timed_out(forward) && !delivery.could_not_publish => {
@@ -77,9 +98,6 @@ fn is_stuck(delivery: &Delivery, now: Moment) -> bool {
         .iter()
         .filter_map(|forward| failed_at(forward))
         .any(|at| at >= first_sent + STUCK_AFTER && at < now.at);
-    let is_tried_again =
-        delivery.forwards.get(sent.len()).is_some_and(|next| next.queue == last.queue);
-    // A copy that its own queue refuses leads to a wait or a run in place, not to a hold.
-    let is_held = tries.iter().all(|forward| !forward.is_a_refused_return());
-    has_failed_long && is_tried_again && is_held && !delivery.lost_its_channel
+    let has_got_through = last.reply == Reply::Confirmed && last.replied < now;
+    has_failed_long && !has_got_through && now.at < delivery.ended.at
 }

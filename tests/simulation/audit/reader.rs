@@ -35,6 +35,8 @@ struct Reader {
     /// The index of the running process's first delivery.
     process_start: usize,
     drain: Option<(Moment, Duration)>,
+    /// The drain of one consumer alone.
+    stop: Option<(&'static str, Moment, Duration)>,
     publishing_connection: Option<u64>,
     /// The times at which that connection was missing or blocked.
     publishing_gaps: Vec<Range<Moment>>,
@@ -64,11 +66,17 @@ impl Reader {
                 work.ended = now;
             }
             Event::DrainBegan { bound } => self.drain = Some((now, now.at + bound)),
+            Event::Paused { queue, is_paused: true } => {
+                self.history.pauses.push((queue, now..Moment::NEVER))
+            }
+            Event::Paused { is_paused: false, .. } => self.end_pause(now),
+            Event::StopBegan { queue, bound } => self.stop = Some((queue, now, now.at + bound)),
+            Event::Stopped => self.end_stop(),
             Event::ProcessEnded { .. } => {
-                let (drain, bound) = self.drain.take().unwrap_or((Moment::NEVER, Duration::MAX));
-                for delivery in &mut self.history.deliveries[self.process_start..] {
-                    delivery.drain = drain;
-                    delivery.bound = bound;
+                self.end_pause(now);
+                self.end_stop();
+                if let Some((drain, bound)) = self.drain.take() {
+                    self.note_drain(None, drain, bound);
                 }
                 self.process_start = self.history.deliveries.len();
             }
@@ -76,6 +84,26 @@ impl Reader {
             | Event::HealthChecked { .. }
             | Event::RunEnded { .. }
             | Event::Note(_) => {}
+        }
+    }
+
+    fn end_pause(&mut self, now: Moment) {
+        if let Some((_, pause)) = self.history.pauses.last_mut() {
+            pause.end = pause.end.min(now);
+        }
+    }
+
+    fn end_stop(&mut self) {
+        if let Some((queue, drain, bound)) = self.stop.take() {
+            self.note_drain(Some(queue), drain, bound);
+        }
+    }
+
+    fn note_drain(&mut self, queue: Option<&str>, drain: Moment, bound: Duration) {
+        let of_this_process = self.history.deliveries[self.process_start..].iter_mut();
+        for delivery in of_this_process.filter(|it| queue.is_none_or(|queue| it.queue == queue)) {
+            delivery.drain = delivery.drain.min(drain);
+            delivery.bound = delivery.bound.min(bound);
         }
     }
 
@@ -91,6 +119,7 @@ impl Reader {
                 self.publishing_connection = None;
                 self.begin_publishing_gap(now);
             }
+            BrokerEvent::Disconnected { .. } => self.history.channel_faults.push(now.at),
             BrokerEvent::Blocked { .. } => self.begin_publishing_gap(now),
             BrokerEvent::Unblocked { .. } if self.publishing_connection.is_some() => {
                 self.end_publishing_gap(now);
@@ -164,7 +193,13 @@ impl Reader {
         let last = self.delivery(number);
         if last.call.is_some() || !last.forwards.is_empty() {
             let message = last.forwards.last().map_or(&last.message, |forward| &forward.message);
+            let refused_for =
+                last.forwards.last().filter(|it| it.refusal.is_some()).map(|refused| {
+                    let earlier = last.refused_for.as_ref().map(|span| span.start);
+                    earlier.unwrap_or(refused.sent.at)..refused.replied.at
+                });
             let next = Delivery {
+                refused_for,
                 lost_its_channel: last.lost_its_channel,
                 ..Delivery::new(number, last.copy, &last.queue, message, last.returns, now)
             };

@@ -1,6 +1,9 @@
 //! The channels that consume. Their events reach each owner in the order that they had on the wire.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+};
 
 use tokio::sync::{mpsc, oneshot};
 use uuid::Uuid;
@@ -42,6 +45,8 @@ struct Consumer {
     key: ConsumerKey,
     events: mpsc::UnboundedSender<ChannelEvent>,
     subscription: Subscription,
+    /// The unanswered cancels of subscriptions that were replaced, whose answers come first.
+    replaced: usize,
     last_tag: u64,
     /// There is no way back from this, so every later frame needs a commit too.
     is_transactional: bool,
@@ -79,6 +84,7 @@ impl Consumers {
                 key,
                 events: sender,
                 subscription: Subscription::None,
+                replaced: 0,
                 last_tag: 0,
                 is_transactional: false,
             };
@@ -110,7 +116,12 @@ impl Consumers {
         let consumer_tag = format!("tower-rabbitmq-{}", Uuid::new_v4().simple());
         channels.send(key.id, &Command::set_prefetch(prefetch));
         channels.send(key.id, &Command::consume(queue, &consumer_tag));
-        consumer.subscription = Subscription::Active { consumer_tag };
+        let before =
+            mem::replace(&mut consumer.subscription, Subscription::Active { consumer_tag });
+        if let Subscription::Active { consumer_tag } = before {
+            channels.send(key.id, &Command::cancel(&consumer_tag));
+            consumer.replaced += 1;
+        }
     }
 
     pub(super) fn cancel(&mut self, key: ConsumerKey, channels: &mut Channels) {
@@ -175,6 +186,9 @@ impl Consumers {
         let Some(consumer) = self.open.get_mut(&id) else { return };
         let end = match (answer, &consumer.subscription) {
             (Method::Other(BASIC_CONSUME_OK), _) => return consumer.tell(ChannelEvent::Subscribed),
+            (Method::Other(BASIC_CANCEL_OK), _) if consumer.replaced > 0 => {
+                return consumer.replaced -= 1;
+            }
             (Method::Other(BASIC_CANCEL_OK), Subscription::Cancelling) => ChannelEvent::Cancelled,
             // If the broker's cancel has crossed ours, ours is still answered.
             (Method::Other(BASIC_CANCEL), Subscription::Active { .. }) => {
@@ -192,7 +206,7 @@ impl Consumers {
 
     pub(super) fn on_connection_close(&mut self, close: &Close) {
         if close.refused == BASIC_CONSUME {
-            std::mem::take(self).end(&from_close(close));
+            mem::take(self).end(&from_close(close));
         }
     }
 

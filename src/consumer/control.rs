@@ -1,0 +1,123 @@
+//! What a consumer's handles share with the subscriptions of its group.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
+
+use tower_rabbitmq_layers::driver::Driver;
+
+use crate::{
+    broker::{registry::Registration, stuck::StuckForwards},
+    link::Declared,
+    watched::Watched,
+    wire::{Report, Reports, Result},
+};
+
+#[derive(Debug)]
+pub(super) struct Control {
+    pub(super) queue: String,
+    pub(super) declared: Arc<Declared>,
+    pub(super) group: Watched<Group>,
+}
+
+/// The wishes hold for members that join later too.
+#[derive(Debug, Default)]
+pub(super) struct Group {
+    pub(super) prefetch: u16,
+    pub(super) is_paused: bool,
+    pub(super) is_stopping: bool,
+    /// Whether a member has ever subscribed, or has come up paused.
+    pub(super) has_started: bool,
+    /// The members that run.
+    pub(super) members: Vec<Arc<Member>>,
+    /// These, and those that have yet to run.
+    pub(super) memberships: usize,
+    pub(super) reports: Reports,
+}
+
+impl Group {
+    /// Tells every member the wishes.
+    pub(super) fn apply(&self) {
+        for Member { driver, .. } in self.members.iter().map(Arc::as_ref) {
+            driver.set_prefetch(self.prefetch);
+            driver.set_paused(self.is_paused);
+            if self.is_stopping {
+                driver.source().shutdown().trigger();
+            }
+        }
+    }
+
+    pub(super) fn result(&self) -> Option<Result<Report>> {
+        (self.memberships == 0).then(|| self.reports.clone().into_result())
+    }
+}
+
+/// One running subscription.
+#[derive(Debug)]
+pub(super) struct Member {
+    pub(super) driver: Driver,
+    pub(super) registration: Registration,
+    pub(super) stuck: Arc<StuckForwards>,
+    pub(super) counts: Counts,
+}
+
+/// What a member held when it last had nothing more to do.
+#[derive(Debug, Default)]
+pub(super) struct Counts {
+    pub(super) waiting: AtomicUsize,
+    pub(super) running: AtomicUsize,
+    pub(super) unsettled: AtomicUsize,
+    /// All that have ever come.
+    pub(super) deliveries: AtomicU64,
+}
+
+impl Counts {
+    pub(super) fn set(&self, waiting: usize, running: usize, unsettled: usize) {
+        self.waiting.store(waiting, Relaxed);
+        self.running.store(running, Relaxed);
+        self.unsettled.store(unsettled, Relaxed);
+    }
+
+    pub(super) fn note_delivery(&self) {
+        self.deliveries.fetch_add(1, Relaxed);
+    }
+}
+
+/// A consumer's place in its group, from when it is made until it has ended or is dropped.
+#[derive(Debug)]
+pub(super) struct Membership {
+    pub(super) control: Arc<Control>,
+    member: Option<Arc<Member>>,
+}
+
+impl Membership {
+    pub(super) fn of(control: Arc<Control>) -> Self {
+        control.group.update(|group| group.memberships += 1);
+        Self { control, member: None }
+    }
+
+    pub(super) fn begin(&mut self, member: Arc<Member>) {
+        self.member = Some(member.clone());
+        self.control.group.update(|group| {
+            group.members.push(member);
+            group.apply();
+        });
+    }
+
+    pub(super) fn end(self, result: Result<Report>) {
+        self.control.group.update(|group| group.reports.add(result));
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // The member goes first, so that whoever waits for the end finds it gone from health.
+        if let Some(member) = self.member.take() {
+            self.control
+                .group
+                .update(|group| group.members.retain(|other| !Arc::ptr_eq(other, &member)));
+        }
+        self.control.group.update(|group| group.memberships -= 1);
+    }
+}

@@ -1,0 +1,140 @@
+//! A consumer's life: it serves until the shutdown or a failure, and then drains.
+
+use std::sync::Arc;
+
+use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
+
+use super::{
+    Consumer, Options,
+    control::{Control, Counts, Member},
+    handlers::Handlers,
+    session::Session,
+    settle::ReturnRoute,
+    state::intake::Intake,
+};
+use crate::{
+    broker::{Broker, registry::Activity},
+    link::Event,
+    telemetry::ConsumeMetrics,
+    topology::SideQueues,
+    wire::{Error, Report, Reports, Result},
+};
+
+/// What the parts of a running consumer share.
+pub(super) struct Context {
+    pub(super) broker: Broker,
+    pub(super) control: Arc<Control>,
+    pub(super) member: Arc<Member>,
+    pub(super) side: SideQueues,
+    pub(super) options: Options,
+    pub(super) metrics: Arc<ConsumeMetrics>,
+    pub(super) declaring: tokio::sync::Mutex<()>,
+    pub(super) return_route: ReturnRoute,
+}
+
+pub(super) struct Worker {
+    pub(super) context: Arc<Context>,
+    pub(super) intake: Intake,
+    pub(super) handlers: Handlers,
+    pub(super) session: Option<Session>,
+    /// How many it has begun.
+    pub(super) sessions: u64,
+}
+
+pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report> {
+    let Consumer { broker, options, registration, mut membership, _expected } = consumer;
+    let control = membership.control.clone();
+    let queue = &control.queue.clone();
+    let prefetch = control.group.read(|group| group.prefetch);
+    let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
+    let driver = Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
+    let _hold = driver.source().shutdown().hold();
+    registration.update(|entry| entry.source = Some(driver.source().clone()));
+    let stuck = registration.update(|entry| entry.stuck.clone());
+    let member = Arc::new(Member { driver, registration, stuck, counts: Counts::default() });
+    membership.begin(member.clone());
+
+    let context = Arc::new(Context {
+        side: broker.declared().side_queues(queue),
+        metrics: Arc::new(ConsumeMetrics::new(queue)),
+        declaring: Default::default(),
+        return_route: ReturnRoute::default(),
+        control,
+        broker,
+        member,
+        options,
+    });
+    context.member.driver.set_observer(Arc::downgrade(&context.metrics) as _);
+    context.zero_failure_counters();
+    let result = Worker::new(context).serve_and_drain(stack).await;
+    membership.end(result.clone());
+    result
+}
+
+impl Worker {
+    fn new(context: Arc<Context>) -> Self {
+        let Options { pause_after, longest_wait, .. } = context.options;
+        Self {
+            intake: Intake::new(context.source().prefetch(), pause_after, longest_wait),
+            handlers: Handlers::new(context.clone()),
+            context,
+            session: None,
+            sessions: 0,
+        }
+    }
+
+    async fn serve_and_drain(mut self, stack: impl Stack) -> Result<Report> {
+        let context = self.context.clone();
+        let mut reports = Reports::default();
+        tokio::select! {
+            biased;
+            () = context.source().shutdown().draining() => {}
+            Err(failure) = self.serve(stack) => {
+                context.note_failure(&failure);
+                reports.add(Err(failure));
+            }
+            never = context.check_until_mended() => match never {},
+            never = context.stop_when_idle() => match never {},
+        }
+        reports.add(Ok(self.drain().await.into()));
+        reports.into_result()
+    }
+}
+
+impl Context {
+    pub(super) fn source(&self) -> &Source {
+        self.member.driver.source()
+    }
+
+    /// Returns the activity before.
+    pub(super) fn set_activity(&self, activity: Activity) -> Option<Activity> {
+        if matches!(activity, Activity::Subscribed | Activity::PausedByUser) {
+            self.control.group.update(|group| group.has_started = true);
+        }
+        self.member.registration.set(activity)
+    }
+
+    pub(super) fn note_subscribed(&self) {
+        let queue = self.source().queue();
+        match self.set_activity(Activity::Subscribed) {
+            Some(Activity::Resubscribing(_)) => {
+                self.broker.announcer().announce(Event::Resubscribed { queue: queue.to_owned() });
+            }
+            Some(Activity::Starting) => {
+                tracing::info!(queue, prefetch = self.source().prefetch(), "subscribed");
+            }
+            _ => {}
+        }
+    }
+
+    fn note_failure(&self, failure: &Error) {
+        tracing::error!(queue = self.source().queue(), %failure, "the consumer failed");
+        self.set_activity(Activity::Failed(failure.clone()));
+        // Whoever adds a consumer to a running service is told if it cannot start.
+        let is_told =
+            self.options.joins_late && !self.control.group.read(|group| group.has_started);
+        if self.options.drains_others && !is_told {
+            self.broker.shutdown().trigger();
+        }
+    }
+}

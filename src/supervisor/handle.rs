@@ -1,0 +1,129 @@
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tower_rabbitmq_layers::Stack;
+
+use super::{Member, members::Members};
+use crate::{
+    broker::Broker,
+    consumer::{Consumer, ConsumerHandle},
+    wire::{Error, ErrorKind, Report, Reports, Result},
+};
+
+/// Adds consumers to a [`Supervisor`](crate::Supervisor) while it runs, and removes them. It knows
+/// them by their queues. Clones share it.
+///
+/// ```
+/// # use tower_rabbitmq::{control::SupervisorHandle, *};
+/// # async fn move_in(broker: Broker, supervisor: SupervisorHandle, stack: impl Stack) -> Result<(), Error> {
+/// let consumer = Consumer::new(&broker, "orders.acme").shutdown_on_failure(false);
+/// supervisor.add(consumer, stack).await?;
+///
+/// println!("{}", supervisor.remove("orders.acme").await?);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SupervisorHandle {
+    pub(super) broker: Broker,
+    pub(super) members: Arc<Members>,
+    pub(super) join: mpsc::UnboundedSender<Member>,
+}
+
+impl SupervisorHandle {
+    /// Starts `consumer`, and resolves when it has subscribed. That takes a running supervisor, and
+    /// waits through an outage. The service stays ready meanwhile. If the future is dropped, the
+    /// consumer stays until it is [removed](Self::remove).
+    ///
+    /// A consumer that cannot start is left out and stops nothing else. Once it has started, its
+    /// failure [triggers the shutdown](Consumer::shutdown_on_failure) as any other's does.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Conflict`] if a consumer of that queue is running here, and [`ErrorKind::Shutdown`]
+    /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing.
+    pub async fn add(&self, consumer: Consumer, stack: impl Stack) -> Result<ConsumerHandle> {
+        self.start(consumer.handle(), consumer.joining_late().run(stack)).await
+    }
+
+    /// As [`add`](Self::add), for a [group](Consumer::run_group) of subscriptions. It resolves when
+    /// the first has subscribed.
+    ///
+    /// # Errors
+    /// As [`add`](Self::add).
+    pub async fn add_group(
+        &self,
+        consumer: Consumer,
+        subscriptions: usize,
+        stack: impl Stack + Clone,
+    ) -> Result<ConsumerHandle> {
+        self.start(consumer.handle(), consumer.joining_late().run_group(subscriptions, stack)).await
+    }
+
+    async fn start(
+        &self,
+        handle: ConsumerHandle,
+        running: impl Future<Output = Result<Report>> + Send + 'static,
+    ) -> Result<ConsumerHandle> {
+        self.enrol(&handle, running)?;
+        let Err(cause) = handle.started().await else { return Ok(handle) };
+        self.members.take(|other| other.is(&handle));
+        self.broker.registry().forget_failures(handle.queue());
+        Err(cause)
+    }
+
+    fn enrol(
+        &self,
+        handle: &ConsumerHandle,
+        running: impl Future<Output = Result<Report>> + Send + 'static,
+    ) -> Result<()> {
+        let queue = handle.queue();
+        let _adding = self.members.adding.lock();
+        if self.broker.shutdown().is_triggered() {
+            return Err(Error::new(ErrorKind::Shutdown, "the shutdown has begun"));
+        }
+        if self.consumers().iter().any(|other| other.queue() == queue && !other.has_ended()) {
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                format_args!("{queue:?} has a consumer already"),
+            ));
+        }
+        self.members.take(|ended| ended.queue() == queue);
+        // If the supervisor has gone, this drops the consumer, which its handle then tells of.
+        let _ = self.join.send(self.members.enrol(handle.clone(), running));
+        Ok(())
+    }
+
+    /// [Stops](ConsumerHandle::stop) the consumers of `queue`, and gives their report, which the
+    /// supervisor's own then leaves out. Once the future has been polled, dropping it changes nothing.
+    ///
+    /// Nothing is deleted. But the broker forgets that it declared the queue, its side queues and any
+    /// exchange that was declared with these alone, so that a reconnect does not make them again.
+    ///
+    /// # Errors
+    /// [`ErrorKind::NotFound`] if there is no consumer of `queue`. Otherwise as [`Consumer::run`]; the
+    /// consumer is removed in that case too.
+    pub async fn remove(&self, queue: &str) -> Result<Report> {
+        let handles = self.members.take(|handle| handle.queue() == queue);
+        if handles.is_empty() {
+            return Err(Error::new(ErrorKind::NotFound, format_args!("{queue:?} has no consumer")));
+        }
+        self.broker.declared().forget_with_side_queues(queue);
+        handles.iter().for_each(ConsumerHandle::begin_to_stop);
+        self.broker.registry().forget_failures(queue);
+
+        let mut reports = Reports::default();
+        for handle in handles {
+            reports.add(handle.stopped().await);
+        }
+        reports.into_result()
+    }
+
+    /// The consumer of `queue`, or the first if there are several.
+    pub fn consumer(&self, queue: &str) -> Option<ConsumerHandle> {
+        self.consumers().into_iter().find(|handle| handle.queue() == queue)
+    }
+
+    /// The consumers that have not been removed, oldest first. Those that have ended are among them.
+    pub fn consumers(&self) -> Vec<ConsumerHandle> {
+        self.members.consumers()
+    }
+}

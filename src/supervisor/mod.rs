@@ -1,0 +1,178 @@
+mod handle;
+mod members;
+
+use std::{fmt, sync::Arc};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+use tower_rabbitmq_layers::{
+    BoxError, Shutdown, Stack,
+    driver::{Stage, reached},
+};
+
+pub use self::handle::SupervisorHandle;
+use self::members::Members;
+use crate::{
+    broker::Broker,
+    consumer::Consumer,
+    wire::{Error, ErrorKind, Report, Result},
+};
+
+/// It leaves its result with the [`Members`].
+type Member = BoxFuture<'static, ()>;
+
+/// Runs consumers and tasks of your own until the shutdown, so that the failure of any drains them
+/// all, and then closes the broker.
+///
+/// ```
+/// # use tower_rabbitmq::*;
+/// # async fn run(broker: Broker, orders: impl Stack) -> Result<Report, Error> {
+/// let draining = broker.shutdown().draining();
+/// Supervisor::new(&broker)
+///     .consumer(Consumer::new(&broker, "orders"), orders)
+///     .task("janitor", async move {
+///         draining.await;
+///         Ok::<_, BoxError>(())
+///     })
+///     .run()
+///     .await
+/// # }
+/// ```
+#[must_use = "a supervisor does nothing until it is run"]
+pub struct Supervisor {
+    broker: Broker,
+    /// The token of what is added next, if it is not the broker's.
+    stage: Option<Shutdown>,
+    running: FuturesUnordered<Member>,
+    members: Arc<Members>,
+    joining: mpsc::UnboundedReceiver<Member>,
+    join: mpsc::UnboundedSender<Member>,
+}
+
+impl Supervisor {
+    /// A supervisor with nothing to run yet.
+    pub fn new(broker: &Broker) -> Self {
+        let (join, joining) = mpsc::unbounded_channel();
+        Self {
+            broker: broker.clone(),
+            stage: None,
+            running: FuturesUnordered::new(),
+            members: Arc::default(),
+            joining,
+            join,
+        }
+    }
+
+    /// A handle that adds and removes consumers. While one lives, the supervisor runs until the
+    /// shutdown, even with nothing to run.
+    pub fn handle(&self) -> SupervisorHandle {
+        SupervisorHandle {
+            broker: self.broker.clone(),
+            members: self.members.clone(),
+            join: self.join.clone(),
+        }
+    }
+
+    /// Has the consumers and tasks that are added after this call stop with `shutdown`. With a
+    /// [next stage](Shutdown::next_stage), they outlive those that were added before.
+    pub fn stage(mut self, shutdown: &Shutdown) -> Self {
+        self.stage = Some(shutdown.clone());
+        self
+    }
+
+    /// Adds a consumer and its stack.
+    pub fn consumer(self, consumer: Consumer, stack: impl Stack) -> Self {
+        let handle = consumer.handle();
+        self.running.push(self.members.enrol(handle, self.in_stage(consumer).run(stack)));
+        self
+    }
+
+    /// Adds a [group](Consumer::run_group) of subscriptions to one queue.
+    pub fn group(
+        self,
+        consumer: Consumer,
+        subscriptions: usize,
+        stack: impl Stack + Clone,
+    ) -> Self {
+        let handle = consumer.handle();
+        let group = self.in_stage(consumer).run_group(subscriptions, stack);
+        self.running.push(self.members.enrol(handle, group));
+        self
+    }
+
+    fn in_stage(&self, consumer: Consumer) -> Consumer {
+        match &self.stage {
+            Some(stage) => consumer.stop_with(stage),
+            None => consumer,
+        }
+    }
+
+    /// Adds a task, such as an HTTP server. It should end when the [drain](crate::Shutdown::draining)
+    /// begins, and is aborted after the bound. An error or a panic triggers the shutdown; `Ok` does not.
+    pub fn task<T, E>(self, name: impl Into<String>, task: T) -> Self
+    where
+        T: IntoFuture<Output = Result<(), E>, IntoFuture: Send + 'static>,
+        E: Into<BoxError>,
+    {
+        let name = name.into();
+        let shutdown = self.broker.shutdown().clone();
+        let stage = self.stage.clone().unwrap_or_else(|| shutdown.clone());
+        let task = task.into_future().map(|result| result.map_err(Into::into)).boxed();
+        let supervised = async move {
+            let _hold = stage.hold();
+            let error: BoxError = tokio::select! {
+                biased;
+                ended = AbortOnDropHandle::new(tokio::spawn(task)) => match ended {
+                    Ok(Ok(())) => return Ok(()),
+                    Ok(Err(error)) => error,
+                    Err(panic) => panic.into(),
+                },
+                () = reached(&stage, Stage::GraceOver) => {
+                    return Err(Error::new(ErrorKind::DrainCutShort, format_args!("the task {name:?} outlasted the bound")));
+                }
+            };
+            shutdown.trigger();
+            Err(Error::caused_by(
+                ErrorKind::Service,
+                format_args!("the task {name:?} failed"),
+                error,
+            ))
+        };
+        let members = self.members.clone();
+        self.running.push(supervised.map(move |result| members.task_ended(result)).boxed());
+        self
+    }
+
+    /// Runs everything to its end, and closes the broker. Dropping the future aborts it all, and the
+    /// broker has every unsettled message again.
+    ///
+    /// # Errors
+    /// The first failure, or a drain cut short. The error has the [report](Error::report) of all queues,
+    /// but for those that were [removed](SupervisorHandle::remove).
+    pub async fn run(self) -> Result<Report> {
+        let Self { broker, mut running, members, mut joining, join, .. } = self;
+        drop(join);
+        let mut is_open = true;
+        while is_open || !running.is_empty() {
+            tokio::select! {
+                biased;
+                Some(()) = running.next() => {}
+                joiner = joining.recv(), if is_open => match joiner {
+                    Some(member) => running.push(member),
+                    None => is_open = false,
+                },
+                () = broker.shutdown().draining(), if !joining.is_closed() => joining.close(),
+            }
+        }
+        let mut reports = members.reports();
+        reports.add(broker.close().await.map(|()| Report::default()));
+        reports.into_result()
+    }
+}
+
+impl fmt::Debug for Supervisor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Supervisor").field("members", &self.running.len()).finish_non_exhaustive()
+    }
+}
