@@ -50,8 +50,12 @@ impl Declared {
     }
 
     pub(crate) fn rungs(&self, side: &SideQueues) -> Vec<String> {
-        let topology = self.0.lock();
-        topology.queues().map(|queue| &queue.name).filter(|it| side.is_rung(it)).cloned().collect()
+        let calls = self.calls.lock();
+        let rungs = calls.iter().flatten().filter_map(|step| match step {
+            Declaration::Queue(queue) if side.is_rung(&queue.name) => Some(queue.name.clone()),
+            _ => None,
+        });
+        rungs.collect()
     }
 
     /// The side queues of `source`, in the shape that the application gave them.
