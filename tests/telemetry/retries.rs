@@ -1,9 +1,12 @@
 //! What a retry leaves in the log and the metrics, wherever it waits.
 
-use std::task::Poll;
+use std::{task::Poll, time::Duration};
 
 use tower::{Service, ServiceBuilder, ServiceExt};
-use tower_rabbitmq::{dedup::MemoryStore, *};
+use tower_rabbitmq::{
+    dedup::{Claim, DedupStore, MemoryStore},
+    *,
+};
 
 use crate::{recording::recording, support::*};
 
@@ -14,6 +17,8 @@ on_both!(
     a_redaction_that_panics_hides_the_error_and_stops_nothing,
     retries_in_order_are_counted_and_timed_one_by_one,
     a_retry_that_a_full_queue_refuses_is_logged_and_counted,
+    a_drain_during_a_wait_in_place_counts_the_run_once,
+    a_store_that_is_away_is_logged_redacted,
     duplicates_are_counted,
 );
 
@@ -214,6 +219,47 @@ async fn a_retry_that_a_full_queue_refuses_is_logged_and_counted(world: &World) 
     assert_eq!(metric("acemq_messages_retried_total", &[&queue, "consumer"]), 1.0);
     assert_eq!(metric("acemq_consume_duration_count", &[&queue, "retried"]), 1.0);
     consumer.task.abort();
+}
+
+async fn a_drain_during_a_wait_in_place_counts_the_run_once(world: &World) {
+    let queue = world.unique("q");
+    let stack = ServiceBuilder::new()
+        .layer(in_order())
+        .layer(RetryRungLayer::new(RetryPolicy::fixed(2, secs(600))))
+        .service(always_declines());
+    let consumer = run_one(world, &queue, stack).await;
+    let ended = |outcome| metric("acemq_consume_total", &[&queue, outcome]);
+    eventually("it waits", async || ended("retried") > 0.0).await;
+    consumer.stop().await;
+    assert_eq!((ended("retried"), ended("requeued")), (1.0, 1.0));
+    assert_eq!(metric("acemq_consume_duration_sum", &[&queue, "requeued"]), 0.0);
+}
+
+impl DedupStore for Broken {
+    type Token = ();
+
+    async fn claim(&self, _: &str, _: Duration, _: &mut Message) -> Result<Claim<()>, BoxError> {
+        Err(declined().into())
+    }
+
+    async fn commit(&self, (): ()) -> Result<(), BoxError> {
+        unreachable!("it grants no claim")
+    }
+
+    async fn release(&self, (): ()) -> Result<(), BoxError> {
+        unreachable!("it grants no claim")
+    }
+}
+
+async fn a_store_that_is_away_is_logged_redacted(world: &World) {
+    let queue = world.unique("q");
+    let stack = ServiceBuilder::new()
+        .layer(redacting())
+        .layer(DedupLayer::new(Broken))
+        .service(handler(|| async {}));
+    let consumer = run_one(world, &queue, stack).await;
+    assert_logged_redacted(&queue, "the deduplication store is away").await;
+    consumer.stop().await;
 }
 
 async fn duplicates_are_counted(world: &World) {
