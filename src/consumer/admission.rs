@@ -29,6 +29,7 @@ pub(super) struct Admission<S> {
     service: S,
     /// The delivery that the service was last unready for. It is still in line on that one's behalf.
     asked_for: Option<Message>,
+    has_been_asked: bool,
     timer: Timer,
     noted_pause: Option<Pause>,
 }
@@ -42,7 +43,14 @@ pub(super) enum Admitted {
 
 impl<S: Stack> Admission<S> {
     pub(super) fn new(context: Arc<Context>, service: S) -> Self {
-        Self { context, service, asked_for: None, timer: Timer::default(), noted_pause: None }
+        Self {
+            context,
+            service,
+            asked_for: None,
+            has_been_asked: false,
+            timer: Timer::default(),
+            noted_pause: None,
+        }
     }
 
     /// Takes steps until the intake has to wait. Fails if the service does.
@@ -64,7 +72,6 @@ impl<S: Stack> Admission<S> {
             if holdings.stuck > 0 {
                 self.context.member.stuck.set_stalled(intake.is_stalled(&holdings));
             }
-            let is_offer = step == Step::Offer;
             let step = match step {
                 Step::Offer if self.poll_ready(cx)?.is_pending() => {
                     let step = intake.unready(&holdings, now);
@@ -77,12 +84,14 @@ impl<S: Stack> Admission<S> {
                     other
                 }
             };
-            session.has_offered |= is_offer;
             match step {
                 Step::Subscribe { prefetch } => session.subscribe(prefetch),
                 Step::Cancel => session.cancel(),
                 Step::StartOver { prefetch } => session.lost = Some(too_heavy(prefetch)),
-                Step::HandBack(selection) => session.hand_back(selection),
+                Step::HandBack(selection) => {
+                    self.learn_whether_ordered(session, cx)?;
+                    session.hand_back(selection);
+                }
                 Step::Offer => self.start_first(intake, session, handlers, now),
                 Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {
                     admitted = Admitted::Something;
@@ -94,6 +103,26 @@ impl<S: Stack> Admission<S> {
         }
         self.note_pause(intake.pause());
         Ok(admitted)
+    }
+
+    /// A stack says that it is ordered only when it is called. So if a hand-back that depends on this
+    /// comes before the first call, the stack gets one that is dropped unpolled.
+    pub(super) fn learn_whether_ordered(
+        &mut self,
+        session: &Session,
+        cx: &mut task::Context<'_>,
+    ) -> Result<()> {
+        if !self.has_been_asked
+            && let Some(message) = session.at_risk_of_losing_its_place()
+        {
+            self.asked_for = Some(message.clone());
+            let _ = self.poll_pass_on_permit(cx)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn has_been_asked(&self) -> bool {
+        self.has_been_asked
     }
 
     /// For when the delivery that the service is in line for has gone. tower has no way to leave
@@ -109,6 +138,7 @@ impl<S: Stack> Admission<S> {
     }
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        self.has_been_asked = true;
         let polled = catch_panic(|| self.service.poll_ready(cx).map_err(Into::into));
         polled.unwrap_or_else(|panic| Poll::Ready(Err(panic))).map_err(|error| {
             let queue = self.context.source().queue();

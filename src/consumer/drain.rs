@@ -1,5 +1,4 @@
-//! The drain of one consumer, top to bottom. Readiness is already false, and the service has been
-//! dropped, which gave up its place in line at any shared limit.
+//! The drain of one consumer, top to bottom. Readiness is already false.
 
 use std::{
     future::poll_fn,
@@ -8,10 +7,14 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::driver::{Stage, reached};
+use tower_rabbitmq_layers::{
+    Stack,
+    driver::{Stage, reached},
+};
 
 use super::{
     Worker,
+    admission::Admission,
     session::Session,
     state::{
         intake::{Intake, Step},
@@ -42,14 +45,24 @@ impl Gathering {
     }
 }
 
-#[derive(Default)]
-struct Drain {
+struct Drain<S> {
+    /// The service, if it has never been called, and so has yet to say whether it is ordered.
+    unasked: Option<Admission<S>>,
     gathering: Gathering,
     /// Whether the broker may have taken back a delivery whose handler was running.
     may_repeat: bool,
 }
 
-impl Drain {
+impl<S: Stack> Drain<S> {
+    fn hand_back_what_waits(&mut self, session: &mut Session, cx: &mut task::Context<'_>) {
+        if let Some(admission) = &mut self.unasked {
+            // A service that fails is not ordered, and its failure no longer matters.
+            let _ = admission.learn_whether_ordered(session, cx);
+            self.unasked.take_if(|admission| admission.has_been_asked());
+        }
+        session.hand_back(Selection::Everyone);
+    }
+
     /// A channel whose subscription the broker has ended still takes acks, so its session goes on.
     fn poll_session(
         &mut self,
@@ -67,14 +80,14 @@ impl Drain {
 }
 
 impl Worker {
-    pub(super) async fn drain(mut self) -> QueueReport {
+    pub(super) async fn drain(mut self, unasked: Option<Admission<impl Stack>>) -> QueueReport {
         let start = Instant::now();
         let context = self.context.clone();
         // This consumer's own bound, if it has one, starts to count here.
         context.source().shutdown().trigger();
 
         let may_repeat = self.session.is_none() && self.handlers.running() > 0;
-        let mut drain = Drain { may_repeat, ..Drain::default() };
+        let mut drain = Drain { unasked, gathering: Gathering::default(), may_repeat };
 
         // 1. Take no more.
         if let Some(session) = &mut self.session {
@@ -121,7 +134,7 @@ impl Worker {
         report
     }
 
-    async fn finish_before(&mut self, deadline: Stage, drain: &mut Drain) -> bool {
+    async fn finish_before(&mut self, deadline: Stage, drain: &mut Drain<impl Stack>) -> bool {
         let deadline = reached(self.context.source().shutdown(), deadline);
         tokio::select! {
             biased;
@@ -130,7 +143,11 @@ impl Worker {
         }
     }
 
-    fn poll_finish(&mut self, drain: &mut Drain, cx: &mut task::Context<'_>) -> Poll<()> {
+    fn poll_finish(
+        &mut self,
+        drain: &mut Drain<impl Stack>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<()> {
         let mut session = self.session.as_mut().filter(|session| session.channel.is_open());
         while let Some(finished) = self.handlers.poll_finished(cx) {
             if let Some(session) = &mut session {
@@ -142,7 +159,7 @@ impl Worker {
             drain.poll_session(session, &mut self.intake, cx);
             // Until the cancel is answered, what went back could come straight here again.
             while !self.intake.is_cancelling() && session.waiting() > 0 {
-                session.hand_back(Selection::Everyone);
+                drain.hand_back_what_waits(session, cx);
                 session.flush_together();
                 drain.poll_session(session, &mut self.intake, cx);
             }

@@ -6,6 +6,7 @@ use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
 
 use super::{
     Consumer, Options,
+    admission::Admission,
     control::{Control, Counts, Member},
     handlers::Handlers,
     session::Session,
@@ -85,18 +86,21 @@ impl Worker {
 
     async fn serve_and_drain(mut self, stack: impl Stack) -> Result<Report> {
         let context = self.context.clone();
+        let mut admission = Admission::new(context.clone(), stack);
         let mut reports = Reports::default();
         tokio::select! {
             biased;
             () = context.source().shutdown().draining() => {}
-            Err(failure) = self.serve(stack) => {
+            Err(failure) = self.serve(&mut admission) => {
                 context.note_failure(&failure);
                 reports.add(Err(failure));
             }
             never = context.check_until_mended() => match never {},
             never = context.stop_when_idle() => match never {},
         }
-        reports.add(Ok(self.drain().await.into()));
+        // Dropping the service gives up its place in line at any shared limit.
+        let unasked = Some(admission).filter(|admission| !admission.has_been_asked());
+        reports.add(Ok(self.drain(unasked).await.into()));
         reports.into_result()
     }
 }

@@ -31,14 +31,16 @@ struct Ended {
 
 impl Worker {
     /// Returns only when the consumer cannot go on. It is safe to drop at any await.
-    pub(super) async fn serve(&mut self, service: impl Stack) -> Result<Infallible> {
-        let mut admission = Admission::new(self.context.clone(), service);
+    pub(super) async fn serve(
+        &mut self,
+        admission: &mut Admission<impl Stack>,
+    ) -> Result<Infallible> {
         let mut backoff = Backoff::new();
         let mut has_subscribed = false;
         loop {
             let since = Instant::now();
             let Ended { cause, was_subscribed } =
-                self.run_session(&mut admission, has_subscribed).await?;
+                self.run_session(admission, has_subscribed).await?;
 
             has_subscribed |= was_subscribed;
             // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
@@ -52,7 +54,7 @@ impl Worker {
             if was_subscribed {
                 backoff.reset_if_stable(since.elapsed());
             }
-            between_sessions(&mut admission, sleep(backoff.next())).await?;
+            between_sessions(admission, sleep(backoff.next())).await?;
         }
     }
 

@@ -97,7 +97,6 @@ pub(super) struct Session {
     window_start: u64,
     cancel_cost: CancelCost,
     pub(super) has_subscribed: bool,
-    pub(super) has_offered: bool,
     /// Why the session must end, once it must.
     pub(super) lost: Option<Error>,
     pub(super) requeued: usize,
@@ -119,7 +118,6 @@ impl Session {
             last_tag: 0,
             window_start: 1,
             has_subscribed: false,
-            has_offered: false,
             lost: None,
             requeued: 0,
             kept_for_close: 0,
@@ -295,11 +293,17 @@ impl Session {
         }
     }
 
+    /// A waiting message that an ordered consumer would hand back in another way than this one.
+    pub(super) fn at_risk_of_losing_its_place(&self) -> Option<&Message> {
+        let messages = self.line.iter().filter_map(|waiter| self.deliveries.0.get(waiter.tag));
+        messages
+            .map(|held| &held.message)
+            .find(|it| hands_back_by_copy(it, false) != hands_back_by_copy(it, true))
+    }
+
     /// Hands back waiting deliveries, unrun.
     pub(super) fn hand_back(&mut self, selection: Selection) {
-        // A stack says that it is ordered only when it is called.
-        let is_ordered = self.context.source().is_ordered()
-            || (self.cancel_cost == CancelCost::HandsOver && !self.has_offered);
+        let is_ordered = self.context.source().is_ordered();
         for Waiter { tag, .. } in self.line.take(selection) {
             if self
                 .deliveries

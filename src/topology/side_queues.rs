@@ -36,14 +36,8 @@ impl SideQueues {
 
     /// Whether `queue` is the source, or one of its side queues.
     pub(crate) fn includes(&self, queue: &str) -> bool {
-        let is_a_rung = |suffix: &str| {
-            let delay = suffix.strip_prefix(RUNG_INFIX).unwrap_or_default();
-            let unit = delay.trim_start_matches(|character: char| character.is_ascii_digit());
-            unit != delay && ["ms", "s", "m", "h"].contains(&unit)
-        };
-        queue.strip_prefix(&self.source).is_some_and(|suffix| {
-            ["", DEAD_LETTER_SUFFIX, PARKED_SUFFIX].contains(&suffix) || is_a_rung(suffix)
-        })
+        [&self.source, &self.dead_letter(), &self.parked()].iter().any(|own| *own == queue)
+            || self.is_rung(queue)
     }
 
     /// Whether `queue` is named as some queue's dead-letter or parked queue is.
@@ -63,7 +57,7 @@ impl SideQueues {
 
     /// Whether `queue` is named as one of the rungs, whatever its delay.
     pub(crate) fn is_rung(&self, queue: &str) -> bool {
-        let suffix = queue.strip_prefix(&self.source).and_then(|it| it.strip_prefix(".retry."));
+        let suffix = queue.strip_prefix(&self.source).and_then(|it| it.strip_prefix(RUNG_INFIX));
         suffix.is_some_and(|suffix| {
             let unit = suffix.trim_start_matches(|it: char| it.is_ascii_digit());
             unit != suffix && ["ms", "s", "m", "h"].contains(&unit)

@@ -69,6 +69,10 @@ impl Line {
         }
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Waiter> {
+        self.waiters.iter()
+    }
+
     pub(crate) fn first(&self) -> Option<&Waiter> {
         self.waiters.front()
     }

@@ -114,9 +114,12 @@ fn earlier_timeouts(delivery: &Delivery) -> u32 {
 }
 
 fn is_a_free_batch_timeout(work: &Work, delivery: &Delivery, promises: &Promises) -> bool {
-    let in_place = delivery
-        .runs()
-        .filter(|run| run.ending == Ending::Interrupted && run.started < work.started);
+    // A batch that is halved runs again at once, and one that has timed out only after a pause.
+    let in_place = delivery.runs().zip(delivery.runs().skip(1)).filter(|(run, next)| {
+        run.ending == Ending::Interrupted
+            && run.started < work.started
+            && run.ended.at < next.started.at
+    });
     promises.batches
         && work.worker != Worker::Layer
         && earlier_timeouts(delivery) as usize + in_place.count() < FREE_BATCH_TIMEOUTS

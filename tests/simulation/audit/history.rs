@@ -37,6 +37,8 @@ pub(crate) struct History {
 pub(crate) struct StoredCopy {
     pub(crate) queue: String,
     pub(crate) message: Message,
+    /// The index of the delivery that it was made from, before any rung passed it on.
+    pub(crate) source: Option<usize>,
     pub(crate) stored: Moment,
     pub(crate) is_acked: bool,
     pub(crate) given_up: Option<(GiveUpCause, Moment)>,
@@ -257,8 +259,7 @@ impl Delivery {
 impl History {
     /// The delivery that a copy was made from, before any rung passed it on.
     pub(crate) fn source_of(&self, copy: u64) -> Option<&Delivery> {
-        let number = delivery_number(&self.copies[&copy].message)?;
-        Some(&self.deliveries[self.last_rounds[&number]])
+        Some(&self.deliveries[self.copies[&copy].source?])
     }
 
     /// The messages that were sent to `queue` from outside, in the order in which they arrived.

@@ -247,20 +247,24 @@ impl Reader {
     }
 
     fn store(&mut self, copy: u64, queue: &str, origin: Origin, now: Moment) {
-        let message = match origin {
+        let (message, source) = match origin {
             Origin::Publish(publish) => {
                 if let Some(forward) = self.forward(publish) {
                     forward.is_stored = true;
                 }
-                self.published[&publish].clone()
+                let source = self.forwards.get(&publish).map(|&(delivery, _)| delivery);
+                (self.published[&publish].clone(), source)
             }
-            Origin::DeadLetter(earlier) => self.copy(earlier).message.clone(),
+            Origin::DeadLetter(earlier) => {
+                (self.copy(earlier).message.clone(), self.copy(earlier).source)
+            }
             unknown => panic!("the audit does not know the origin {unknown:?}"),
         };
         let queue = queue.to_owned();
         let stored = StoredCopy {
             queue,
             message,
+            source,
             stored: now,
             is_acked: false,
             given_up: None,

@@ -6,7 +6,7 @@ use tower_rabbitmq::Verdict;
 
 use super::{
     Breach, Findings, Promises,
-    history::{Delivery, End, History, Place, Work},
+    history::{Delivery, End, History, Moment, Place, Work},
 };
 use crate::probe::Ending;
 
@@ -29,10 +29,10 @@ pub(super) fn check_not_early(
     findings: &mut Findings,
 ) {
     // What each delivery passes on to its copies, and to the next delivery of its own copy.
-    let mut by_delivery: BTreeMap<u64, Option<Due<'_>>> = BTreeMap::new();
+    let mut by_delivery: BTreeMap<Moment, Option<Due<'_>>> = BTreeMap::new();
     let mut by_copy = BTreeMap::new();
     for delivery in deliveries {
-        let inherited = || *by_delivery.get(&history.source_of(delivery.copy)?.number)?;
+        let inherited = || *by_delivery.get(&history.source_of(delivery.copy)?.delivered)?;
         let mut due = by_copy.get(&delivery.copy).copied().unwrap_or_else(inherited);
         for run in delivery.runs() {
             if let Some(due) = due.filter(|due| run.started.at < due.at) {
@@ -49,7 +49,7 @@ pub(super) fn check_not_early(
         if may_lose_its_wait(delivery, promises) {
             due = None;
         }
-        by_delivery.insert(delivery.number, due);
+        by_delivery.insert(delivery.delivered, due);
         by_copy.insert(delivery.copy, due);
     }
 }
