@@ -10,6 +10,7 @@ on_both!(
     connections_are_counted_until_they_are_closed_or_dropped,
     a_breaker_and_its_pause_show_until_it_closes,
     a_breaker_and_a_pause_end_with_their_consumer,
+    a_pause_by_the_user_has_a_reason_of_its_own,
 );
 
 /// A connection's labels are the same in every test, so its metrics go to a recorder of its own.
@@ -124,4 +125,27 @@ async fn a_breaker_and_a_pause_end_with_their_consumer(world: &World) {
     open_and_paused(&queue, 0.0).await;
     drop(breakers);
     open_and_paused(&queue, 0.0).await;
+}
+
+async fn a_pause_by_the_user_has_a_reason_of_its_own(world: &World) {
+    let queue = world.unique("q");
+    let broker = world.with(Topology::new().queue(&queue)).await;
+    let consumer = Consumer::new(&broker, &queue);
+    let handle = consumer.handle();
+    let consumer = start(&broker, consumer, handler(|| async {}));
+    let reach = async |count: f64| {
+        let paused = async || metric("acemq_consume_paused", &[&queue, "user"]) == count;
+        eventually(&format!("{count} are paused"), paused).await;
+    };
+
+    handle.pause();
+    reach(1.0).await;
+    handle.resume();
+    reach(0.0).await;
+    handle.pause();
+    reach(1.0).await;
+    consumer.stop().await;
+    reach(0.0).await;
+    assert_eq!(metric("acemq_consume_pauses_total", &[&queue, "user"]), 2.0);
+    assert_eq!(metric("acemq_consume_pauses_total", &[&queue, "unready"]), 0.0);
 }
