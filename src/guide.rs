@@ -27,6 +27,9 @@ pub mod testing {}
 #[doc = include_str!("../docs/operations.md")]
 pub mod operations {}
 
+#[doc = include_str!("../docs/settings.md")]
+pub mod settings {}
+
 #[doc = include_str!("../docs/replay.md")]
 pub mod replay {}
 

@@ -19,7 +19,7 @@
 use bytes::Bytes;
 use tower::BoxError;
 
-use crate::{Envelope, Message, Shutdown, accessors::deref_to_inner, unreadable};
+use crate::{Envelope, Message, Shutdown, accessors::deref_to_inner, codec::undecodable};
 
 /// A handler's argument, made from the message and the handler's state `S`.
 #[diagnostic::on_unimplemented(
@@ -88,7 +88,9 @@ impl<S> FromMessage<S> for Bytes {
 
 impl<S> FromMessage<S> for String {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
-        Ok(std::str::from_utf8(message.body()).map_err(unreadable)?.to_owned())
+        std::str::from_utf8(message.body())
+            .map(str::to_owned)
+            .map_err(|error| undecodable(message, error))
     }
 }
 

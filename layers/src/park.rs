@@ -33,7 +33,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ParkLayer {
     set_aside: Arc<SetAside>,
-    max_body_size: usize,
+    max_body_size: Option<usize>,
     max_version: u32,
     max_deliveries: u32,
 }
@@ -43,7 +43,7 @@ impl ParkLayer {
     pub fn new() -> Self {
         Self {
             set_aside: Arc::new(SetAside::to(Destination::Parked)),
-            max_body_size: DEFAULT_MAX_BODY_SIZE,
+            max_body_size: None,
             max_version: u32::MAX,
             max_deliveries: 10,
         }
@@ -71,10 +71,11 @@ impl ParkLayer {
         self
     }
 
-    /// Parks a body of more bytes than this, unread, with a [`TooLarge`] error. The default is 16 MiB.
+    /// Parks a body of more bytes than this, unread, with a [`TooLarge`] error. The default is
+    /// the broker's [limit](crate::Source::max_message_size), and at least 16 MiB.
     #[must_use]
     pub fn max_body_size(mut self, bytes: usize) -> Self {
-        self.max_body_size = bytes;
+        self.max_body_size = Some(bytes);
         self
     }
 
@@ -97,8 +98,11 @@ impl ParkLayer {
     fn objection(&self, message: &Message) -> Option<BoxError> {
         let size = message.body().len();
         let deliveries = message.delivery_count();
-        if size > self.max_body_size {
-            Some(TooLarge { size, limit: self.max_body_size }.into())
+        // A body from before the broker's limit fell can still be handled, but no longer copied.
+        let default_limit = || message.source().max_message_size().max(DEFAULT_MAX_BODY_SIZE);
+        let limit = self.max_body_size.unwrap_or_else(default_limit);
+        if size > limit {
+            Some(TooLarge { size, limit }.into())
         } else if deliveries >= self.max_deliveries.max(1) {
             let why = format!(
                 "delivered {deliveries} times and never settled; it may be crashing the process"

@@ -35,7 +35,7 @@ impl BrokerBuilder {
             password: None,
             provider: None,
             virtual_host: None,
-            connect_timeout: Duration::from_secs(10),
+            connect_timeout: None,
             #[cfg(feature = "tls")]
             tls: None,
         };
@@ -102,9 +102,10 @@ impl BrokerBuilder {
         self
     }
 
-    /// How long one attempt on one URL may take. The default is 10 s.
+    /// How long one attempt on one URL may take. The default is the URL's `connection_timeout`,
+    /// or 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connection.connect_timeout = timeout;
+        self.connection.connect_timeout = Some(timeout);
         self
     }
 
@@ -130,12 +131,13 @@ impl BrokerBuilder {
     }
 
     /// The broker's `max_message_size`, if it is not 16 MiB. A larger body is refused unsent.
+    /// A limit above 16 MiB also becomes the [`ParkLayer`](crate::ParkLayer)'s.
     pub fn max_message_size(mut self, bytes: usize) -> Self {
         self.limits.max_message_size = bytes;
         self
     }
 
-    /// The certificates for `amqps://` URLs.
+    /// The certificates for `amqps://` URLs. What it leaves unsaid is taken from a URL's parameters.
     #[cfg(feature = "tls")]
     pub fn tls(mut self, tls: crate::transport::amqp::Tls) -> Self {
         self.connection.tls = Some(tls);
@@ -165,7 +167,7 @@ impl BrokerBuilder {
         Patience {
             startup: self.startup_wait,
             login: self.login_wait.unwrap_or(default_login_wait),
-            provider: self.connection.connect_timeout,
+            provider: self.connection.connect_timeout.unwrap_or(Config::DEFAULT_CONNECT_TIMEOUT),
         }
     }
 

@@ -49,6 +49,7 @@ pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report>
     let prefetch = control.group.read(|group| group.prefetch);
     let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
     let driver = Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
+    driver.set_max_message_size(broker.outbound().max_message_size);
     let _hold = driver.source().shutdown().hold();
     registration.update(|entry| entry.source = Some(driver.source().clone()));
     let stuck = registration.update(|entry| entry.stuck.clone());

@@ -41,9 +41,8 @@ impl Doctor {
     pub fn new(settings: &Settings, management_url: Option<&str>) -> Result<Self> {
         let config = settings.broker().connection;
         let login = Login::of(&config)?;
-        let tls = config.tls.unwrap_or_default();
         let management =
-            management_url.map(|url| Management::new(url, &login, &tls)).transpose()?;
+            management_url.map(|url| Management::new(url, &login, &login.tls)).transpose()?;
         Ok(Self { settings: settings.clone(), login, management })
     }
 

@@ -1,9 +1,6 @@
 //! The groups of settings, with AceMQ's names and defaults.
 
-use std::{
-    num::{NonZeroU16, NonZeroU32},
-    path::PathBuf,
-};
+use std::num::{NonZeroU16, NonZeroU32};
 
 use serde::Deserialize;
 use tower_rabbitmq_layers::RetryPolicy;
@@ -83,9 +80,10 @@ impl RetryGroup {
 #[serde(default, deny_unknown_fields)]
 #[cfg_attr(not(feature = "tls"), allow(dead_code))]
 pub(super) struct TlsGroup {
-    certificate_authority: Option<PathBuf>,
-    client_certificate: Option<PathBuf>,
-    client_key: Option<PathBuf>,
+    /// This and the next two are each a path, or the PEM text itself.
+    certificate_authority: Option<Secret>,
+    client_certificate: Option<Secret>,
+    client_key: Option<Secret>,
     client_key_password: Option<Secret>,
     server_name: Option<String>,
     #[serde(deserialize_with = "word")]
@@ -104,8 +102,11 @@ enum Verification {
 }
 
 impl TlsGroup {
-    pub(super) fn is_set(&self) -> bool {
-        self.certificate_authority.is_some()
+    /// A key's password alone does not ask for TLS, but it may be for the URL's `keyfile`.
+    pub(super) fn applies_to(&self, url: &str) -> bool {
+        let is_tls = url.trim().to_ascii_lowercase().starts_with("amqps:");
+        (is_tls && self.client_key_password.is_some())
+            || self.certificate_authority.is_some()
             || self.client_certificate.is_some()
             || self.server_name.is_some()
             || self.verification != Verification::Certificate
@@ -114,12 +115,13 @@ impl TlsGroup {
     #[cfg(feature = "tls")]
     pub(super) fn tls(&self) -> crate::transport::amqp::Tls {
         let mut tls = crate::transport::amqp::Tls::new();
-        if let Some(path) = &self.certificate_authority {
-            tls = tls.certificate_authority(path);
+        if let Some(authority) = &self.certificate_authority {
+            tls = tls.certificate_authority(authority.expose());
         }
         if let Some(chain) = &self.client_certificate {
             // One PEM file may hold both.
-            tls = tls.client_certificate(chain, self.client_key.as_ref().unwrap_or(chain));
+            let key = self.client_key.as_ref().unwrap_or(chain);
+            tls = tls.client_certificate(chain.expose(), key.expose());
         }
         if let Some(password) = &self.client_key_password {
             tls = tls.client_key_password(password.expose());

@@ -1,6 +1,8 @@
+mod dot_env;
 mod groups;
 mod topology;
 mod values;
+mod variables;
 
 use std::num::{NonZeroU16, NonZeroUsize};
 
@@ -10,7 +12,7 @@ use tower_rabbitmq_layers::{RetryPolicy, Shutdown, ShutdownBuilder};
 use self::{
     groups::{ConsumerGroup, Format, HealthGroup, TlsGroup},
     topology::TopologyGroup,
-    values::{Seconds, only_true, word},
+    values::{Seconds, Size, only_true, word},
 };
 use crate::{
     broker::{Broker, BrokerBuilder},
@@ -18,13 +20,11 @@ use crate::{
     health::Health,
     secret::Secret,
     topology::Topology,
-    wire::{Error, Result},
+    wire::Result,
 };
 
-const PREFIX: &str = "ACEMQ_";
-
 /// AceMQ's settings, from `ACEMQ_` variables or through serde, where the same names are in lower
-/// case and `__` is nesting. The [operations guide](crate::guide::operations) lists them.
+/// case and `__` is nesting. The [guide](crate::guide::settings) lists them.
 ///
 /// ```
 /// # use tower_rabbitmq::Settings;
@@ -48,6 +48,7 @@ pub struct Settings {
     #[serde(rename = "publisher_confirms", deserialize_with = "only_true")]
     _publisher_confirms: (),
     max_outstanding_publishes: Option<NonZeroUsize>,
+    max_message_size: Option<Size>,
     confirm_timeout: Option<Seconds>,
     connection_timeout: Option<Seconds>,
     consumer: ConsumerGroup,
@@ -60,73 +61,22 @@ impl Settings {
     /// Reads the environment, on top of a `.env` file in the working directory if there is one.
     ///
     /// # Errors
-    /// For a bad value or an unknown `ACEMQ_` name, naming the variable; or a bad `.env` file.
+    /// For a bad value or an unknown `ACEMQ_` name, naming the variable; or if `.env` cannot be read.
     pub fn from_env() -> Result<Self> {
-        let file = match std::fs::read_to_string(".env") {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
-            read => {
-                read.map_err(|error| Error::invalid(format_args!("cannot read .env: {error}")))?
-            }
-        };
-        let mut vars = Vec::new();
-        for (index, entry) in
-            dotenvy::from_read_iter(file.trim_start_matches('\u{feff}').as_bytes()).enumerate()
-        {
-            // dotenvy's own error quotes the line, which may hold a password.
-            let unreadable = |_| {
-                Error::invalid(format_args!(
-                    "entry {} of .env is not NAME=value; quote a value that has spaces",
-                    index + 1
-                ))
-            };
-            vars.push(entry.map_err(unreadable)?);
-        }
         let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-        Self::from_vars(
-            vars.into_iter()
-                .chain(std::env::vars_os().map(|(name, value)| (text(name), text(value)))),
-        )
+        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Self::from_vars(dot_env::read(".env".as_ref())?.into_iter().chain(environment))
     }
 
-    /// Reads the given variables. Those without the prefix, and empty ones, are passed over; of two
-    /// with one name, the later wins.
+    /// Reads the given variables. Those without the prefix, empty ones, and those that Kubernetes makes
+    /// for a Service are passed over; of two with one name, the later wins.
     ///
     /// # Errors
     /// For a bad value or an unknown `ACEMQ_` name, naming the variable.
     pub fn from_vars(
         vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self> {
-        let mut ours = config::Map::new();
-        for (name, value) in vars {
-            let (name, value) = (name.as_ref().to_uppercase(), value.as_ref());
-            // Space may be part of a password; the line end of a mounted secret is not.
-            let value = if name.ends_with("PASSWORD") {
-                value.trim_end_matches(['\r', '\n'])
-            } else {
-                value.trim()
-            };
-            if name.starts_with(PREFIX) && !value.is_empty() {
-                ours.insert(name, value.to_owned());
-            }
-        }
-        let names: std::collections::BTreeSet<_> = ours.keys().cloned().collect();
-
-        let source = config::Environment::with_prefix("ACEMQ")
-            .prefix_separator("_")
-            .separator("__")
-            .source(Some(ours));
-        let config =
-            config::Config::builder().add_source(source).build().map_err(Error::invalid)?;
-        serde_path_to_error::deserialize(config).map_err(|error| {
-            let path =
-                format!("{PREFIX}{}", error.path().to_string().replace('.', "__").to_uppercase());
-            // A misspelt group is reported at the group, and the variable has the rest of the name.
-            let variable = names
-                .iter()
-                .find(|name| **name == path || name.starts_with(&format!("{path}__")))
-                .unwrap_or(&path);
-            Error::invalid(format_args!("{}: {}", variable.escape_debug(), error.inner()))
-        })
+        variables::read(vars)
     }
 
     /// Replaces the URL, say with one from the command line, and keeps the rest.
@@ -143,8 +93,8 @@ impl Settings {
 
     /// A broker with the URL, login, name, limits and TLS of these settings.
     pub fn broker(&self) -> BrokerBuilder {
-        let mut broker =
-            Broker::builder(self.url.as_ref().map_or("amqp://localhost:5672/", Secret::expose));
+        let url = self.url.as_ref().map_or("amqp://localhost:5672/", Secret::expose);
+        let mut broker = Broker::builder(url);
         if let Some(username) = &self.username {
             broker = broker.username(username);
         }
@@ -166,13 +116,16 @@ impl Settings {
         if let Some(most) = self.max_outstanding_publishes {
             broker = broker.max_outstanding_publishes(most.get());
         }
+        if let Some(Size(bytes)) = self.max_message_size {
+            broker = broker.max_message_size(bytes);
+        }
         if let Some(Seconds(timeout)) = self.confirm_timeout.filter(|it| !it.0.is_zero()) {
             broker = broker.confirm_timeout(timeout);
         }
         if let Some(Seconds(timeout)) = self.connection_timeout.filter(|it| !it.0.is_zero()) {
             broker = broker.connect_timeout(timeout).startup_wait(timeout);
         }
-        if self.tls.is_set() {
+        if self.tls.applies_to(url) {
             #[cfg(feature = "tls")]
             return broker.tls(self.tls.tls());
             #[cfg(not(feature = "tls"))]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, Error},
@@ -21,13 +22,32 @@ impl Seconds {
 
 impl<'de> Deserialize<'de> for Seconds {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match Value::deserialize(deserializer)? {
-            Value::String(text) => parse_duration(&text),
-            other => parse_duration(&other.to_string()),
-        }
-        .map(Self)
-        .map_err(D::Error::custom)
+        // Not the parser's own words, since those quote the value.
+        let refusal = |_| D::Error::custom("it is not a duration such as 20, 20s, 1m 30s or PT20S");
+        parse_duration(&text(deserializer)?).map(Self).map_err(refusal)
     }
+}
+
+/// A number of bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Size(pub(super) usize);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let size = text(deserializer)?.trim().parse::<ByteSize>().ok();
+        size.and_then(|size| usize::try_from(size.as_u64()).ok())
+            .filter(|&bytes| bytes > 0)
+            .map(Self)
+            .ok_or_else(|| D::Error::custom("it is not a size such as 16777216 or 16MiB"))
+    }
+}
+
+/// A string, or a number as it was written.
+fn text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::String(text) => text,
+        other => other.to_string(),
+    })
 }
 
 /// A list, or JSON text that holds one.

@@ -13,7 +13,11 @@ pub(crate) struct Config {
     pub(crate) password: Option<Secret>,
     pub(crate) provider: Option<Arc<Provider>>,
     pub(crate) virtual_host: Option<String>,
-    pub(crate) connect_timeout: Duration,
+    pub(crate) connect_timeout: Option<Duration>,
     #[cfg(feature = "tls")]
     pub(crate) tls: Option<super::amqp::Tls>,
+}
+
+impl Config {
+    pub(crate) const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 }

@@ -17,6 +17,14 @@ async fn failure(url: &str) -> Error {
     error
 }
 
+async fn assert_invalid(url: &str, explanation: &str) {
+    let error = failure(url).await;
+    assert!(
+        error.kind() == ErrorKind::InvalidInput && error.to_string().contains(explanation),
+        "{url}: {error}"
+    );
+}
+
 #[tokio::test]
 async fn a_bad_url_is_explained_without_the_password() {
     for (url, explanation) in [
@@ -29,11 +37,57 @@ async fn a_bad_url_is_explained_without_the_password() {
         ("amqp://me:hunter2@127.0.0.1,127.0.0.2", "its own amqp://"),
         ("amqp://127.0.0.1:1, amqp://me:hunter2@127.0.0.1:99999", "number 2"),
     ] {
-        let error = failure(url).await;
-        assert!(
-            error.kind() == ErrorKind::InvalidInput && error.to_string().contains(explanation),
-            "{url}: {error}"
-        );
+        assert_invalid(url, explanation).await;
+    }
+}
+
+#[tokio::test]
+async fn urls_that_are_not_joined_by_commas_are_explained() {
+    let url = "amqp://me:hunter2@127.0.0.1:1";
+    for separator in [";", "; ", " ", "\n", "|"] {
+        assert_invalid(&[url, url].join(separator), "commas between").await;
+    }
+    assert_invalid(&format!("{url};127.0.0.1:2"), "its own amqp://").await;
+    assert_invalid(&format!("{url},127.0.0.1:2"), "its own amqp://").await;
+    assert_invalid(&format!("\"{url}\""), "quotes").await;
+}
+
+#[tokio::test]
+async fn a_parameter_that_is_unknown_or_wrong_is_named() {
+    for (query, explanation) in [
+        ("heartbeet=5", "\"heartbeet\""),
+        ("heartbeat=5&cacertfle=hunter2", "\"cacertfle\""),
+        ("hunter2", "no value"),
+        ("heartbeat=hunter2", "heartbeat"),
+        ("connection_timeout=5s", "connection_timeout"),
+        ("verify=hunter2", "verify_peer"),
+        ("keyfile=hunter2", "certfile"),
+    ] {
+        assert_invalid(&format!("amqps://127.0.0.1:1?{query}"), explanation).await;
+    }
+    assert_invalid("amqp://127.0.0.1:1?cacertfile=ca.pem", "amqps://").await;
+}
+
+#[tokio::test]
+async fn a_parameter_of_another_client_is_passed_over_with_a_warning() {
+    let url = format!("amqp://127.0.0.1:{}?connection_attempts=3&heartbeat=5&", free_port());
+    let (error, warnings) = logs::with_warnings(failure(&url)).await;
+    assert_eq!(error.kind(), ErrorKind::Connection);
+    assert!(
+        warnings.contains("connection_attempts") && !warnings.contains("heartbeat"),
+        "{warnings}"
+    );
+}
+
+#[tokio::test]
+async fn the_urls_connection_timeout_holds_unless_the_builder_has_one() {
+    let mute = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("amqp://{}?connection_timeout=70", mute.local_addr().unwrap());
+    let builder = Broker::builder(&url).startup_wait(ms(0));
+    for (builder, timeout) in [(builder.clone(), "70ms"), (builder.connect_timeout(ms(50)), "50ms")]
+    {
+        let error = builder.connect(&Shutdown::new()).await.unwrap_err();
+        assert!(error.to_string().ends_with(&format!("no answer within {timeout}")), "{error}");
     }
 }
 

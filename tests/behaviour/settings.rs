@@ -44,8 +44,8 @@ fn values_read_as_people_write_them() {
 #[test]
 fn a_bad_value_or_name_is_reported_with_its_variable() {
     for (name, value, explanation) in [
-        ("CONSUMER__PREFETCH", "many", "many"),
-        ("CONSUMER__PREFETCH", "70000", "70000"),
+        ("CONSUMER__PREFETCH", "many", "expected an integer"),
+        ("CONSUMER__PREFETCH", "70000", "16 bit"),
         ("CONSUMER__CONCURRENCY", "0", "nonzero"),
         ("CONSUMER__SHUTDOWN_TIMEOUT", "-5", "not a duration"),
         ("CONSUMER__RETRY__MAX_DELAY", "1 fortnight", "not a duration"),
@@ -115,4 +115,92 @@ fn variables_and_serde_give_the_same_topology() {
     ] {
         assert!(plan.contains(step), "{step} is not in\n{plan}");
     }
+}
+
+#[test]
+fn a_secret_in_the_wrong_variable_is_not_shown() {
+    for name in [
+        "PREFETCH",
+        "CONFIRM_TIMEOUT",
+        "FORMAT",
+        "MAX_MESSAGE_SIZE",
+        "CONSUMER",
+        "CONSUMER__DECLARE",
+        "TLS",
+        "TLS__VERIFICATION",
+        "TLS__CERTIFICATE_AUTHORITY",
+        "TLS__CLIENT_CERTIFICATE",
+        "TLS__CLIENT_KEY",
+        "TOPOLOGY__QUEUES",
+    ] {
+        for value in
+            ["hunter2", "\"hunter2\"", "amqp://me:Hunter2@host", "hunter2, expected hunter2"]
+        {
+            let shown = format!("{:?}", read(&[(name, value)]).map(|it| (it.broker(), it)));
+            assert!(!shown.to_lowercase().contains("hunter2"), "{name}: {shown}");
+        }
+    }
+}
+
+#[test]
+fn the_variables_that_kubernetes_makes_for_a_service_are_passed_over() {
+    for service in ["ACEMQ", "ACEMQ_WORKER", "ACEMQ_CONSUMER"] {
+        let injected = [
+            ("SERVICE_HOST", "10.0.0.11"),
+            ("SERVICE_PORT", "8080"),
+            ("SERVICE_PORT_HTTP_METRICS", "8080"),
+            ("PORT", "tcp://10.0.0.11:8080"),
+            ("PORT_8080_TCP", "tcp://10.0.0.11:8080"),
+            ("PORT_8080_TCP_PROTO", "tcp"),
+            ("PORT_8080_TCP_PORT", "8080"),
+            ("PORT_8080_TCP_ADDR", "10.0.0.11"),
+        ];
+        let with = |name: &str| {
+            let injected = injected.map(|(suffix, value)| (format!("{service}_{suffix}"), value));
+            Settings::from_vars(injected.into_iter().chain([(name.to_owned(), "8")]))
+        };
+        assert_eq!(with("ACEMQ_CONSUMER__CONCURRENCY").unwrap().concurrency(), 8);
+        with("ACEMQ_CONSUMER_CONCURRENCY").unwrap_err();
+    }
+    read(&[("PORT", "5672")]).unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_setting_raises_the_size_limit_for_publishing_and_for_parking() {
+    const LIMIT: usize = 17 << 20;
+    for limit in ["17825792", "17MiB", "17 mib"] {
+        let settings = read(&[("URL", "memory://"), ("MAX_MESSAGE_SIZE", limit)]).unwrap();
+        let broker = settings.broker().connect(&Shutdown::new()).await.unwrap();
+        broker.declare(Topology::new().work_queue("q", &once())).await.unwrap();
+        let send =
+            async |size| broker.publisher().send(Outgoing::to_queue("q", vec![7; size])).await;
+        assert_eq!(send(LIMIT + 1).await.unwrap_err().kind(), PublishErrorKind::TooLarge);
+        send(LIMIT).await.unwrap();
+
+        let consumer = consume(&broker, full_stack(once(), 1, handler(|| async {})));
+        let memory = broker.memory().unwrap();
+        memory.settled().await;
+        assert_eq!((memory.messages("q").len(), memory.messages("q.parked").len()), (0, 0));
+        consumer.stop().await;
+    }
+    for bad in ["0", "-1", "lots"] {
+        let error = read(&[("MAX_MESSAGE_SIZE", bad)]).unwrap_err().to_string();
+        assert!(
+            error.starts_with("ACEMQ_MAX_MESSAGE_SIZE: ") && error.contains("16MiB"),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lower_size_limit_parks_nothing_that_is_already_queued() {
+    let world = World::memory();
+    let broker = Broker::builder(&world.url).max_message_size(10);
+    let broker = broker.connect(&Shutdown::new()).await.unwrap();
+    broker.declare(Topology::new().work_queue("q", &once())).await.unwrap();
+    world.send([Outgoing::to_queue("q", vec![7; 11])]).await;
+    let consumer = consume(&broker, full_stack(once(), 1, handler(|| async {})));
+    broker.memory().unwrap().settled().await;
+    assert_eq!(world.depth("q.parked").await, 0);
+    consumer.stop().await;
 }

@@ -1,13 +1,14 @@
 //! Bodies. A codec is a wrapper that implements [`Encode`] for the way out and
 //! [`FromMessage`] for the way in.
 
+mod encoding;
 mod json_error;
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
-pub(crate) use self::json_error::JsonError;
+pub(crate) use self::{encoding::undecodable, json_error::JsonError};
 use crate::{Message, accessors::deref_to_inner, extract::FromMessage, unreadable};
 
 /// A value that can be a message's body.
@@ -27,7 +28,8 @@ pub trait Encode {
 }
 
 /// A JSON body. One that does not fit `T`, or nests 128 deep or more, is parked. The reason says
-/// where and what was expected, and holds none of the body's values.
+/// where and what was expected, and holds none of the body's values. If it is not JSON at all and
+/// has a `content_encoding` such as gzip, the reason names that.
 ///
 /// The content type is not checked, and a leading byte-order mark is skipped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -49,7 +51,13 @@ impl<S, T: DeserializeOwned> FromMessage<S> for Json<T> {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         let body = message.body();
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        Ok(Self(serde_json::from_slice(body).map_err(JsonError).map_err(unreadable)?))
+        serde_json::from_slice(body).map(Self).map_err(|error| {
+            if error.is_data() {
+                unreadable(JsonError(error)).into()
+            } else {
+                undecodable(message, JsonError(error))
+            }
+        })
     }
 }
 
@@ -75,7 +83,7 @@ impl<T: prost::Message> Encode for Protobuf<T> {
 #[cfg(feature = "protobuf")]
 impl<S, T: prost::Message + Default> FromMessage<S> for Protobuf<T> {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
-        Ok(Self(T::decode(message.body().clone()).map_err(unreadable)?))
+        T::decode(message.body().clone()).map(Self).map_err(|error| undecodable(message, error))
     }
 }
 

@@ -189,7 +189,8 @@ impl<D: DedupStore> DedupLayer<D> {
             return self.store.commit(token).await.map(|()| outcome);
         }
 
-        if Unpublished::of(&outcome).is_some_and(|owed| self.store.keep(&mut token, &owed)) {
+        let owed = Unpublished::of(&outcome, message.source().max_message_size());
+        if owed.is_some_and(|owed| self.store.keep(&mut token, &owed)) {
             self.store.commit(token).await?;
             return Ok(self.then_forget(outcome, key, message.clone()));
         }

@@ -5,10 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Destination, HeaderValue, Outcome, Outgoing, Properties,
-    format::{
-        binary,
-        limits::{DEFAULT_MAX_BODY_SIZE, entry_size},
-    },
+    format::{binary, limits::entry_size},
 };
 
 /// The copy and the publishes that an ack still owes, for a store to [keep](super::DedupStore::keep).
@@ -36,8 +33,8 @@ struct Publish {
 impl Unpublished {
     /// `None` if the outcome owes work that cannot be written down. Also if one of its publishes is
     /// invalid or too large, since the ack is then about to turn into a dead letter.
-    pub(super) fn of(outcome: &Outcome) -> Option<Self> {
-        let is_too_large = |outgoing: &Outgoing| outgoing.body().len() > DEFAULT_MAX_BODY_SIZE;
+    pub(super) fn of(outcome: &Outcome, max_message_size: usize) -> Option<Self> {
+        let is_too_large = |outgoing: &Outgoing| outgoing.body().len() > max_message_size;
         if outcome.has_work_before_ack() || outcome.publishes().iter().any(is_too_large) {
             return None;
         }

@@ -79,6 +79,11 @@ impl Driver {
         Self { source, has_warned_of_timeout: Arc::default() }
     }
 
+    /// Sets the source's [size limit](Source::max_message_size), which is 16 MiB at first.
+    pub fn set_max_message_size(&self, bytes: usize) {
+        self.source.set_max_message_size(bytes);
+    }
+
     /// What the layers see of this subscription.
     pub fn source(&self) -> &Source {
         &self.source

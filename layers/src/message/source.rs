@@ -37,6 +37,7 @@ struct Inner {
     on_resume: Notify,
     is_ordered: AtomicBool,
     degradations: Mutex<Vec<Weak<str>>>,
+    max_message_size: AtomicUsize,
     incidents: Mutex<VecDeque<Incident>>,
     resting: AtomicUsize,
     driver_waker: AtomicWaker,
@@ -72,6 +73,7 @@ impl Source {
             on_resume: Notify::new(),
             is_ordered: AtomicBool::new(false),
             degradations: Mutex::default(),
+            max_message_size: AtomicUsize::new(crate::format::limits::DEFAULT_MAX_BODY_SIZE),
             incidents: Mutex::default(),
             resting: AtomicUsize::new(0),
             driver_waker: AtomicWaker::new(),
@@ -168,6 +170,15 @@ impl Source {
 
     pub(crate) fn set_observer(&self, observer: Weak<dyn Observer>) {
         let _ = self.0.observer.set(observer);
+    }
+
+    /// The largest body that the consumer's broker takes, in bytes.
+    pub fn max_message_size(&self) -> usize {
+        self.0.max_message_size.load(Relaxed)
+    }
+
+    pub(crate) fn set_max_message_size(&self, bytes: usize) {
+        self.0.max_message_size.store(bytes, Relaxed);
     }
 
     /// Makes health report this consumer as degraded, with `reason`, until the guard is dropped.

@@ -1,8 +1,11 @@
 //! Broker URLs. No error here quotes one, since it may hold a password.
 
+use std::time::Duration;
+
 use lapin::uri::{AMQPScheme, AMQPUri};
 use tower_rabbitmq_layers::format::limits::check_name;
 
+use super::parameters::Parameters;
 use crate::{
     credentials::Credentials,
     transport::Config,
@@ -12,7 +15,34 @@ use crate::{
 /// Finds a dead link in about 30 s. RabbitMQ's own proposal takes two minutes.
 const HEARTBEAT_SECONDS: u16 = 15;
 
-pub(super) fn parse_all(options: &Config) -> Result<Vec<AMQPUri>> {
+/// One URL, with what the builder says in the place of what the URL does.
+#[derive(Clone)]
+pub(super) struct Address {
+    pub(super) uri: AMQPUri,
+    pub(super) connect_timeout: Duration,
+    #[cfg(feature = "tls")]
+    pub(super) tls: super::Tls,
+}
+
+impl Address {
+    pub(super) fn with_credentials(mut self, credentials: Option<&Credentials>) -> Self {
+        if let Some(credentials) = credentials {
+            let login = &mut self.uri.authority.userinfo;
+            credentials.secret.expose().clone_into(&mut login.password);
+            if let Some(username) = &credentials.username {
+                login.username.clone_from(username);
+            }
+        }
+        self
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let AMQPUri { scheme, authority, .. } = &self.uri;
+        format!("{scheme}://{}:{}", authority.host.escape_debug(), authority.port)
+    }
+}
+
+pub(super) fn parse_all(options: &Config) -> Result<Vec<Address>> {
     let urls = split(options.urls.expose());
     let explain = |index: usize, why| match urls.len() {
         1 => Error::invalid(format_args!("the broker URL is not valid: {why}")),
@@ -22,27 +52,6 @@ pub(super) fn parse_all(options: &Config) -> Result<Vec<AMQPUri>> {
         .enumerate()
         .map(|(index, url)| parse(url, options).map_err(|why| explain(index, why)))
         .collect()
-}
-
-pub(super) fn with_credentials(address: &AMQPUri, credentials: Option<&Credentials>) -> AMQPUri {
-    let mut address = address.clone();
-    if let Some(credentials) = credentials {
-        let login = &mut address.authority.userinfo;
-        credentials.secret.expose().clone_into(&mut login.password);
-        if let Some(username) = &credentials.username {
-            login.username.clone_from(username);
-        }
-    }
-    address
-}
-
-pub(super) fn describe(address: &AMQPUri) -> String {
-    format!(
-        "{}://{}:{}",
-        address.scheme,
-        address.authority.host.escape_debug(),
-        address.authority.port
-    )
 }
 
 /// A comma starts a new URL only before a scheme, so a password may hold one.
@@ -57,27 +66,35 @@ fn split(urls: &str) -> Vec<String> {
     found
 }
 
-fn parse(url: &str, options: &Config) -> Result<AMQPUri, String> {
-    let rest = match url.split_once("://") {
-        Some((scheme, rest))
-            if ["amqp", "amqps"].contains(&scheme.to_ascii_lowercase().as_str()) =>
-        {
-            rest
-        }
-        _ => return Err("it must start with amqp://, amqps:// or memory://".to_owned()),
-    };
+/// Finds the mistakes that the parser would misread, or blame on something else.
+fn check_shape(url: &str) -> Result<(), &'static str> {
+    if url.starts_with(['"', '\'']) {
+        return Err("it has quotes around it");
+    }
+    let lower_case = url.to_ascii_lowercase();
+    let rest = lower_case.strip_prefix("amqp://").or(lower_case.strip_prefix("amqps://"));
+    let rest = rest.ok_or("it must start with amqp://, amqps:// or memory://")?;
+    if rest.contains("amqp://") || rest.contains("amqps://") {
+        return Err("several URLs need commas between them");
+    }
+    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     // Read as written, part of such a password would become the host, and reach the logs.
-    if rest.find(['/', '?', '#']).is_some_and(|end| rest[end..].contains('@')) {
-        return Err(
-            "write / ? # and @ in a password or virtual host as %2F %3F %23 and %40".to_owned()
-        );
+    if tail.contains('@') {
+        return Err("write / ? # and @ in a password or virtual host as %2F %3F %23 and %40");
     }
-    let mut address: AMQPUri = url.parse()?;
-    if address.authority.host.contains(',') {
-        return Err("each URL in a list needs its own amqp://".to_owned());
+    let host = authority.rsplit('@').next().unwrap_or_default();
+    if host.contains([',', ';']) {
+        return Err("each URL in a list needs its own amqp://, with commas between them");
     }
+    Ok(())
+}
 
-    let login = &mut address.authority.userinfo;
+fn parse(url: &str, options: &Config) -> Result<Address, String> {
+    check_shape(url)?;
+    let parameters = Parameters::of(url)?;
+    let mut uri: AMQPUri = url.parse()?;
+
+    let login = &mut uri.authority.userinfo;
     if let Some(username) = &options.username {
         login.username.clone_from(username);
     }
@@ -86,22 +103,32 @@ fn parse(url: &str, options: &Config) -> Result<AMQPUri, String> {
     }
     if let Some(virtual_host) = &options.virtual_host {
         check_name(virtual_host)?;
-        address.vhost.clone_from(virtual_host);
+        uri.vhost.clone_from(virtual_host);
     }
     // To the letter a trailing slash names the empty virtual host; nobody means that.
-    if address.vhost.is_empty() {
-        address.vhost = "/".to_owned();
+    if uri.vhost.is_empty() {
+        uri.vhost = "/".to_owned();
     }
-    address.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+    uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
 
-    match address.scheme {
-        #[cfg(feature = "tls")]
-        AMQPScheme::AMQP if options.tls.is_some() => {
+    let asks_for_tls = parameters.names_tls_files();
+    #[cfg(feature = "tls")]
+    let asks_for_tls = asks_for_tls || options.tls.is_some();
+    match uri.scheme {
+        AMQPScheme::AMQP if asks_for_tls => {
             Err("TLS is configured, so it must start with amqps://".to_owned())
         }
         AMQPScheme::AMQPS if cfg!(not(feature = "tls")) => {
             Err("amqps:// needs tower-rabbitmq's `tls` feature".to_owned())
         }
-        _ => Ok(address),
+        _ => Ok(Address {
+            connect_timeout: options
+                .connect_timeout
+                .or(uri.query.connection_timeout())
+                .unwrap_or(Config::DEFAULT_CONNECT_TIMEOUT),
+            #[cfg(feature = "tls")]
+            tls: options.tls.clone().unwrap_or_default().or(parameters.tls()),
+            uri,
+        }),
     }
 }

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture};
-use lapin::{ConnectionProperties, uri::AMQPUri};
+use lapin::ConnectionProperties;
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
+    address::Address,
     channel::AmqpChannel,
     close_within_bound,
     driver::{Shared, drive},
@@ -20,7 +21,7 @@ use super::{
 use crate::{
     secret::Secret,
     topology::{Declaration, QueueStatus},
-    transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status},
+    transport::{Channel, Connection, PublishRequest, Status},
     watched::Watched,
     wire::{Error, ErrorKind, Result},
 };
@@ -40,25 +41,24 @@ pub(super) struct AmqpConnection {
 
 impl AmqpConnection {
     pub(super) async fn open(
-        address: AMQPUri,
-        role: ConnectionRole,
-        config: Arc<Config>,
+        address: Address,
+        name: String,
         runtime: &'static Handle,
     ) -> Result<Self> {
-        let socket = socket::open(&address, &config).await?;
-        let virtual_host = address.vhost.clone();
+        let socket = socket::open(&address).await?;
+        let virtual_host = address.uri.vhost.clone();
         let shared = Arc::<Shared>::default();
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
         let driving = drive(socket, our_end, shared.clone(), lapin_done.clone().drop_guard());
         let driver = Arc::new(AbortOnDropHandle::new(runtime.spawn(driving)));
 
-        let properties = ConnectionProperties::default()
-            .with_connection_name(format!("{} ({role})", config.name).into());
+        let properties = ConnectionProperties::default().with_connection_name(name.into());
         // lapin sees only the end of its pipe where the driver saw why.
-        let lapin = handshake(lapins_end, address, properties, runtime).await.map_err(|error| {
-            shared.inspect(|it| it.ended().cloned()).unwrap_or_else(|| from_lapin(&error))
-        })?;
+        let lapin =
+            handshake(lapins_end, address.uri, properties, runtime).await.map_err(|error| {
+                shared.inspect(|it| it.ended().cloned()).unwrap_or_else(|| from_lapin(&error))
+            })?;
 
         let agreed = lapin.configuration();
         let frame_size = agreed.frame_max() as usize;

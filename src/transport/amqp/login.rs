@@ -1,6 +1,6 @@
 use lapin::uri::AMQPScheme;
 
-use super::address;
+use super::{Tls, address};
 use crate::{
     credentials::provider::{Provider, read_password_file},
     secret::Secret,
@@ -15,6 +15,7 @@ pub(crate) struct Login {
     pub(crate) password: Secret,
     pub(crate) virtual_host: String,
     pub(crate) uses_tls: bool,
+    pub(crate) tls: Tls,
     pub(crate) hosts: Vec<String>,
 }
 
@@ -25,14 +26,15 @@ impl Login {
         let first = addresses.first().ok_or_else(|| Error::invalid("no broker URL was given"))?;
         let password = match config.provider.as_deref() {
             Some(Provider::PasswordFile(path)) => read_password_file(path)?.secret,
-            _ => Secret::new(&first.authority.userinfo.password),
+            _ => Secret::new(&first.uri.authority.userinfo.password),
         };
         Ok(Self {
-            username: first.authority.userinfo.username.clone(),
+            username: first.uri.authority.userinfo.username.clone(),
             password,
-            virtual_host: first.vhost.clone(),
-            uses_tls: first.scheme == AMQPScheme::AMQPS,
-            hosts: addresses.iter().map(|it| it.authority.host.clone()).collect(),
+            virtual_host: first.uri.vhost.clone(),
+            uses_tls: first.uri.scheme == AMQPScheme::AMQPS,
+            tls: first.tls.clone(),
+            hosts: addresses.iter().map(|it| it.uri.authority.host.clone()).collect(),
         })
     }
 }

@@ -15,6 +15,7 @@ mod handshake;
 #[cfg(feature = "cli")]
 pub(crate) mod login;
 mod multiplexer;
+mod parameters;
 mod protocol;
 mod read;
 mod socket;
@@ -28,14 +29,13 @@ use std::sync::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use lapin::uri::AMQPUri;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::driver::{CHANNEL_CLOSE, background};
 
-use self::connection::AmqpConnection;
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
+use self::{address::Address, connection::AmqpConnection};
 use super::{Connection, Transport};
 use crate::{
     credentials::Credentials,
@@ -44,10 +44,10 @@ use crate::{
 };
 
 pub(crate) struct Amqp {
-    addresses: Vec<AMQPUri>,
+    addresses: Vec<Address>,
     /// The address that answered last, which is tried first.
     preferred: AtomicUsize,
-    options: Arc<Config>,
+    name: String,
     runtime: &'static Handle,
 }
 
@@ -56,15 +56,16 @@ impl Amqp {
         Ok(Self {
             addresses: address::parse_all(options)?,
             preferred: AtomicUsize::new(0),
-            options: Arc::new(options.clone()),
+            name: options.name.clone(),
             runtime: background().map_err(Error::connection)?,
         })
     }
 
-    async fn connect_to(&self, address: &AMQPUri, role: ConnectionRole) -> Result<AmqpConnection> {
-        let timeout = self.options.connect_timeout;
+    async fn connect_to(&self, address: Address, role: ConnectionRole) -> Result<AmqpConnection> {
+        let timeout = address.connect_timeout;
+        let place = address.describe();
         let opening =
-            AmqpConnection::open(address.clone(), role, self.options.clone(), self.runtime);
+            AmqpConnection::open(address, format!("{} ({role})", self.name), self.runtime);
         let attempt =
             self.runtime.spawn(async move { tokio::time::timeout(timeout, opening).await });
         match AbortOnDropHandle::new(attempt).await {
@@ -72,9 +73,7 @@ impl Amqp {
             Ok(Err(_)) => Err(Error::connection(format_args!("no answer within {timeout:?}"))),
             Err(panic) => Err(Error::connection(panic)),
         }
-        .map_err(|error| {
-            error.context(format_args!("cannot connect to {}", address::describe(address)))
-        })
+        .map_err(|error| error.context(format_args!("cannot connect to {place}")))
     }
 }
 
@@ -89,14 +88,13 @@ impl Transport for Amqp {
                 self.addresses.iter().enumerate().cycle().skip(self.preferred.load(Relaxed));
             let mut failure: Option<Error> = None;
             for (index, address) in in_turn.take(self.addresses.len()) {
-                match self.connect_to(&address::with_credentials(address, credentials), role).await
-                {
+                match self.connect_to(address.clone().with_credentials(credentials), role).await {
                     Ok(connection) => {
                         self.preferred.store(index, Relaxed);
                         tracing::info!(
                             %role,
-                            address = address::describe(address),
-                            virtual_host = address.vhost,
+                            address = address.describe(),
+                            virtual_host = address.uri.vhost,
                             "connected"
                         );
                         return Ok(Arc::new(connection) as _);

@@ -1,8 +1,6 @@
-use std::{
-    fmt::Display,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+mod pem;
+
+use std::{path::PathBuf, sync::Arc};
 
 use tokio::net::TcpStream;
 use tokio_rustls::{
@@ -12,27 +10,27 @@ use tokio_rustls::{
         self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
         client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         crypto::{self, WebPkiSupportedAlgorithms},
-        pki_types::{
-            CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime, pem::PemObject,
-        },
+        pki_types::{CertificateDer, ServerName, UnixTime},
     },
 };
 
+use self::pem::Pem;
 use super::errors::from_io;
 use crate::{
     secret::Secret,
-    wire::{Error, Obstacle, Result},
+    wire::{Error, Result},
 };
 
 /// How an `amqps://` connection checks the broker, and proves itself. By default it trusts the
-/// system's roots. The PEM files are read at each connect, so renewed ones need no restart.
+/// system's roots. The PEM files are read at each connect, so renewed ones need no restart. In
+/// the place of a path, each method also takes the PEM text itself.
 ///
 /// The cryptography is the process's default rustls provider if one is installed, else ring.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Tls {
-    certificate_authority: Option<PathBuf>,
-    identity: Option<(PathBuf, PathBuf)>,
+    certificate_authority: Option<Pem>,
+    identity: Option<(Pem, Pem)>,
     key_password: Option<Secret>,
     server_name: Option<String>,
     skip_verification: bool,
@@ -46,7 +44,7 @@ impl Tls {
 
     /// Trusts the certificates in this file, in place of the system's.
     pub fn certificate_authority(mut self, path: impl Into<PathBuf>) -> Self {
-        self.certificate_authority = Some(path.into());
+        self.certificate_authority = Some(Pem::new("the certificate authority", path));
         self
     }
 
@@ -56,7 +54,8 @@ impl Tls {
         chain: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> Self {
-        self.identity = Some((chain.into(), key.into()));
+        self.identity =
+            Some((Pem::new("the client certificate", chain), Pem::new("the client key", key)));
         self
     }
 
@@ -78,14 +77,28 @@ impl Tls {
         self
     }
 
+    /// Takes from `other` what this does not say. An authority here also says that it is checked.
+    pub(super) fn or(self, other: Self) -> Self {
+        let is_check_asked_for = self.certificate_authority.is_some();
+        Self {
+            skip_verification: self.skip_verification
+                || (other.skip_verification && !is_check_asked_for),
+            certificate_authority: self.certificate_authority.or(other.certificate_authority),
+            identity: self.identity.or(other.identity),
+            key_password: self.key_password.or(other.key_password),
+            server_name: self.server_name.or(other.server_name),
+        }
+    }
+
     pub(super) async fn handshake(
         self,
         host: &str,
         tcp: TcpStream,
     ) -> Result<TlsStream<TcpStream>> {
         let name = self.server_name.as_deref().unwrap_or(host);
-        let name = ServerName::try_from(name.to_owned())
-            .map_err(|why| Error::invalid(format_args!("{name:?}: {why}")))?;
+        let name = ServerName::try_from(name.to_owned()).map_err(|_| {
+            Error::invalid("the TLS server name is not a host name or an IP address")
+        })?;
         // Reading files and deriving a key must not hold up the heartbeats of other connections.
         let config = tokio::task::spawn_blocking(move || self.config())
             .await
@@ -118,44 +131,30 @@ impl Tls {
                 .dangerous()
                 .with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
         } else {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(match &self.certificate_authority {
-                Some(path) => certificates(path)?,
-                None => rustls_native_certs::load_native_certs().certs,
-            });
-            builder.with_root_certificates(roots)
+            builder.with_root_certificates(self.roots()?)
         };
-        match &self.identity {
-            Some((chain, key)) => builder
-                .with_client_auth_cert(certificates(chain)?, self.key(key)?)
-                .map_err(unusable(key)),
-            None => Ok(builder.with_no_client_auth()),
+        let Some((chain, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        builder
+            .with_client_auth_cert(chain.certificates()?, key.key(self.key_password.as_ref())?)
+            .map_err(|error| match error {
+                rustls::Error::InconsistentKeys(_) => {
+                    key.unusable(format_args!("it does not belong to {chain:?}"))
+                }
+                rustls::Error::InvalidCertificate(_) => chain.unusable(error),
+                _ => key.unusable(error),
+            })
+    }
+
+    fn roots(&self) -> Result<RootCertStore> {
+        let mut roots = RootCertStore::empty();
+        let Some(authority) = &self.certificate_authority else {
+            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            return Ok(roots);
+        };
+        match roots.add_parsable_certificates(authority.certificates()?) {
+            (0, _) => Err(authority.unusable("none of its certificates is valid")),
+            _ => Ok(roots),
         }
-    }
-
-    fn key(&self, path: &Path) -> Result<PrivateKeyDer<'static>> {
-        let Some(password) = &self.key_password else {
-            return PrivateKeyDer::from_pem_file(path).map_err(unusable(path));
-        };
-        let (_, document) = pkcs8::SecretDocument::read_pem_file(path).map_err(unusable(path))?;
-        let encrypted: pkcs8::EncryptedPrivateKeyInfoRef<'_> =
-            document.decode_msg().map_err(unusable(path))?;
-        let key = encrypted
-            .decrypt(password.expose())
-            .map_err(|_| unusable(path)("the password does not open it"))?;
-        Ok(PrivatePkcs8KeyDer::from(key.as_bytes().to_vec()).into())
-    }
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found: Vec<_> =
-        CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(unusable(path))?;
-    if found.is_empty() { Err(unusable(path)("it holds no PEM certificate")) } else { Ok(found) }
-}
-
-fn unusable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |why| {
-        Error::invalid(format_args!("cannot use {path:?}: {why}")).with_obstacle(Obstacle::TlsFile)
     }
 }
 
