@@ -23,6 +23,7 @@ on_rabbitmq!(
     old_keys_and_rows_are_pruned,
     relays_share_the_outbox_and_a_bad_row_blocks_none,
     an_outage_of_the_broker_costs_a_row_no_attempt,
+    an_event_with_no_subscriber_leaves_the_outbox,
     tables_of_the_first_release_open,
     ten_thousand_orders_with_duplicates_and_sigkill_give_ten_thousand_rows,
     clicks_are_inserted_in_batches_and_a_bad_one_fails_alone,
@@ -255,6 +256,25 @@ async fn an_outage_of_the_broker_costs_a_row_no_attempt(world: &World) {
     assert_eq!(count(&pool, "tower_rabbitmq_outbox WHERE attempts = 0").await, 1);
     memory.set_reachable(true);
     eventually("it is published", async || !memory.messages(&queue).is_empty()).await;
+}
+
+async fn an_event_with_no_subscriber_leaves_the_outbox(world: &World) {
+    let pool = database(world).await;
+    let broker = world.with(Topology::new().exchange(Exchange::topic("events"))).await;
+    let event = |key| Outgoing::to_exchange("events", key, "body");
+    outbox::record(&pool, event("optional").mandatory(false)).await.unwrap();
+    outbox::record(&pool, event("needed")).await.unwrap();
+    let as_the_first_release_records = "
+        INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body)
+        VALUES ('events', 'older', '{}', '')";
+    execute(&pool, as_the_first_release_records).await;
+
+    tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
+    let untried = "tower_rabbitmq_outbox WHERE published_at IS NULL AND attempts = 0";
+    eventually("each row is tried", async || count(&pool, untried).await == 0).await;
+    let published = "SELECT routing_key FROM tower_rabbitmq_outbox WHERE published_at IS NOT NULL";
+    let published: Vec<String> = sqlx::query_scalar(published).fetch_all(&pool).await.unwrap();
+    assert_eq!(published, ["optional"]);
 }
 
 async fn tables_of_the_first_release_open(world: &World) {

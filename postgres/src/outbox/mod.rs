@@ -11,7 +11,12 @@ use tower_rabbitmq::Outgoing;
 
 pub use self::relay::Relay;
 
-/// Stores `message` for the relay. Pass it the transaction that does the work.
+const RECORD: &str = "
+    INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, mandatory)
+    VALUES ($1, $2, $3, $4, $5)";
+
+/// Stores `message` for the relay. Pass it the transaction that does the work. An event that may
+/// have no subscriber should not be [mandatory](Outgoing::mandatory).
 ///
 /// If the future is dropped the row may have been written, and goes the way of the transaction.
 ///
@@ -21,15 +26,17 @@ pub async fn record(
     transaction: impl PgExecutor<'_>,
     message: Outgoing,
 ) -> Result<(), sqlx::Error> {
+    let is_mandatory = message.is_mandatory();
     let (exchange, routing_key, properties, body) =
         message.into_parts().map_err(|error| sqlx::Error::Encode(error.into()))?;
     let properties =
         serde_json::to_string(&properties).map_err(|error| sqlx::Error::Encode(error.into()))?;
-    sqlx::query("INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body) VALUES ($1, $2, $3, $4)")
+    sqlx::query(RECORD)
         .bind(exchange)
         .bind(routing_key)
         .bind(properties)
         .bind(&body[..])
+        .bind(is_mandatory)
         .execute(transaction)
         .await
         .map(drop)

@@ -13,7 +13,8 @@ const BATCH: usize = 100;
 
 /// The locks keep other relays off these rows, and go with the connection if this one dies.
 const TAKE: &str = "
-    SELECT id, exchange, routing_key, properties, body, extract(epoch FROM now() - created_at)::float8
+    SELECT id, exchange, routing_key, properties, body, mandatory,
+        extract(epoch FROM now() - created_at)::float8
     FROM tower_rabbitmq_outbox
     WHERE published_at IS NULL AND attempts < 10 AND next_attempt_at <= now()
     ORDER BY id LIMIT $1
@@ -40,10 +41,11 @@ const POSTPONED: &str = "
 const PRUNE: &str =
     "DELETE FROM tower_rabbitmq_outbox WHERE published_at < now() - make_interval(secs => $1)";
 
-type Row = (i64, String, String, String, Vec<u8>, f64);
+type Row = (i64, String, String, String, Vec<u8>, bool, f64);
 
 /// Publishes what [`record`](super::record) stored, oldest first, and marks a row only once the
-/// broker has routed and confirmed it. Run one in each replica.
+/// broker has confirmed it, and routed it if it is [mandatory](Outgoing::mandatory). Run one in each
+/// replica.
 ///
 /// A row that fails waits, from a second to some minutes, while later rows go ahead. After ten
 /// failures it is kept with its `last_error` and no longer offered; set its `attempts` to 0 to
@@ -129,10 +131,11 @@ impl Relay {
             sqlx::query_as(TAKE).bind(BATCH as i64).fetch_all(&mut *transaction).await?;
 
         let (mut offered, mut messages, mut failed) = (Vec::new(), Vec::new(), Vec::new());
-        for (id, exchange, routing_key, properties, body, lag) in rows {
+        for (id, exchange, routing_key, properties, body, is_mandatory, lag) in rows {
             match serde_json::from_str(&properties) {
                 Ok(properties) => {
-                    messages.push(Outgoing::raw(&exchange, &routing_key, properties, body));
+                    let message = Outgoing::raw(&exchange, &routing_key, properties, body);
+                    messages.push(message.mandatory(is_mandatory));
                     offered.push((id, (exchange, routing_key), lag));
                 }
                 Err(error) => {
