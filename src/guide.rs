@@ -21,6 +21,9 @@ pub mod writing_a_layer {}
 #[doc = include_str!("../docs/publishing.md")]
 pub mod publishing {}
 
+#[doc = include_str!("../docs/other-producers.md")]
+pub mod other_producers {}
+
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 

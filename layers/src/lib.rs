@@ -27,6 +27,7 @@ pub mod dead_letter;
 pub mod dedup;
 pub mod drain_guard;
 pub mod driver;
+pub mod envelope;
 pub mod extract;
 pub mod format;
 pub mod from_fn;
@@ -63,6 +64,7 @@ pub use self::{
     dead_letter::DeadLetterLayer,
     dedup::DedupLayer,
     drain_guard::DrainGuardLayer,
+    envelope::EnvelopeLayer,
     extract::{Extension, FromMessage, State},
     from_fn::{Next, from_fn},
     handler::handler,

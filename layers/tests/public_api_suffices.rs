@@ -23,6 +23,8 @@ mod dedup;
 mod dispatch;
 #[path = "../src/drain_guard.rs"]
 mod drain_guard;
+#[path = "../src/envelope.rs"]
+mod envelope;
 #[path = "../src/from_fn.rs"]
 mod from_fn;
 #[path = "../src/keyed/mod.rs"]

@@ -12,6 +12,7 @@ use tower_rabbitmq_layers::{Outcome, Stack};
 use tracing::Instrument;
 
 use super::{Context, session::Starting, state::intake::Ticket};
+use crate::telemetry::record_foreign_envelope;
 
 pub(super) struct Finished {
     pub(super) ticket: Ticket,
@@ -40,10 +41,12 @@ impl Handlers {
         service: &mut impl Stack,
         Starting { ticket, message, span, .. }: Starting,
     ) {
-        self.context.metrics.started(&message);
         self.context.metrics.in_flight.increment(1);
         let start = Instant::now();
         let outcome = span.in_scope(|| self.context.member.driver.call(service, &message));
+        // These follow the call, in which a layer may have read the envelope.
+        self.context.metrics.started(&message);
+        record_foreign_envelope(&span, &message);
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let finished =
             outcome.map(move |outcome| Finished { ticket, outcome, took: start.elapsed() });

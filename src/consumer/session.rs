@@ -31,7 +31,7 @@ use super::{
     },
 };
 use crate::{
-    telemetry::{Disposition, process_span},
+    telemetry::{Disposition, process_span, record_foreign_envelope},
     transport::{Acknowledgement, Channel, ChannelEvent, LastAcks, RawDelivery},
     wire::Error,
 };
@@ -218,6 +218,7 @@ impl Session {
         let Some(plan) = plan else { return self.line.join(waiter) };
         if let Some(held) = self.deliveries.0.get_mut(waiter.tag) {
             held.span = process_span(&held.message, waiter.tag);
+            record_foreign_envelope(&held.span, &held.message);
         }
         self.carry_out(waiter.tag, plan);
     }

@@ -17,6 +17,6 @@ pub(crate) use self::{
     consume::{ConsumeMetrics, PauseReason},
     disposition::Disposition,
     log::{log_copy, log_copy_in_place},
-    process::process_span,
+    process::{process_span, record_foreign_envelope},
     publish::{PublishMetrics, PublishRecord},
 };

@@ -17,6 +17,7 @@ on_both!(
     metrics_count_what_the_consumer_did,
     one_trace_runs_from_the_publish_through_every_retry,
     spans_have_the_current_attributes_beside_the_old,
+    another_producers_id_and_type_are_in_the_span_and_the_log,
     a_timeout_outside_the_retry_layer_is_warned_of_once,
     a_batch_that_can_never_fill_is_warned_of_once
 );
@@ -207,6 +208,32 @@ async fn spans_have_the_current_attributes_beside_the_old(world: &World) {
         let found = span.attributes.iter().find(|it| it.key.as_str() == key);
         assert_eq!(found.map(|it| it.value.to_string()).as_deref(), expected, "{key}");
     }
+}
+
+async fn another_producers_id_and_type_are_in_the_span_and_the_log(world: &World) {
+    let recording = recording();
+    let queue = world.unique("q");
+    let broker = world.with(Topology::new().queue(&queue)).await;
+    let mut properties = Properties::default();
+    properties.headers.extend([("id", "task-7"), ("task", "charge")]);
+    world.send([Outgoing::raw("", &queue, properties, "body")]).await;
+    let stack = ServiceBuilder::new()
+        .layer(EnvelopeLayer::new().id_header("id").type_header("task"))
+        .service(handler(|| async { Outcome::reject("no") }));
+    let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
+    world.wait_for_depth(&format!("{queue}.dlq"), 1).await;
+    consumer.stop().await;
+
+    let process = recording.span(&format!("{queue} process"));
+    for (key, expected) in [
+        ("messaging.message.id", "task-7"),
+        ("messaging.message.conversation_id", "task-7"),
+        ("messaging.acemq.message_type", "charge"),
+    ] {
+        let found = process.attributes.iter().filter(|it| it.key.as_str() == key);
+        assert_eq!(found.map(|it| it.value.to_string()).collect::<Vec<_>>(), [expected], "{key}");
+    }
+    assert_eq!(recording.lines(&[&queue, "message.dead_lettered", r#" id="task-7""#]).len(), 1);
 }
 
 fn logged(queue: &str, words: &str) -> usize {

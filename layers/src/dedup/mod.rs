@@ -13,7 +13,10 @@ mod memory;
 mod unpublished;
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -104,18 +107,21 @@ pub struct DedupLayer<D> {
     key_of: Option<Arc<KeyOf>>,
     lease: Duration,
     pause: Duration,
+    has_warned_of_no_id: Arc<AtomicBool>,
 }
 
 type KeyOf = dyn Fn(&Message) -> String + Send + Sync;
 
 impl<D: DedupStore> DedupLayer<D> {
-    /// Deduplicates by [id](crate::Envelope::id), in `store`.
+    /// Deduplicates by [id](crate::Envelope::id), in `store`. A message that [has none](crate::Envelope::has_id)
+    /// runs on every delivery, and the first of those is warned of.
     pub fn new(store: D) -> Self {
         Self {
             store: Arc::new(store),
             key_of: None,
             lease: Duration::from_secs(300),
             pause: Duration::from_secs(5),
+            has_warned_of_no_id: Arc::default(),
         }
     }
 
@@ -141,11 +147,22 @@ impl<D: DedupStore> DedupLayer<D> {
         self
     }
 
+    fn key_for(&self, message: &Message) -> String {
+        if let Some(key_of) = &self.key_of {
+            return key_of(message);
+        }
+        if !message.envelope().has_id() && !self.has_warned_of_no_id.swap(true, Relaxed) {
+            tracing::warn!(
+                queue = message.source().queue(),
+                "a message has no id, so its duplicates will run too; have its producer set \
+                 `message_id`, read the id with an EnvelopeLayer further out, or set `DedupLayer::key`"
+            );
+        }
+        message.envelope().id().to_owned()
+    }
+
     async fn run(self, mut ready: impl Stack, mut message: Message) -> Outcome {
-        let key = self
-            .key_of
-            .as_ref()
-            .map_or_else(|| message.envelope().id().to_owned(), |key_of| key_of(&message));
+        let key = self.key_for(&message);
         let deferred = || Outcome::defer().with_delay(self.pause);
         message.mark_waiting();
         let claim = self.store.claim(&key, self.lease, &mut message).await;
@@ -255,7 +272,12 @@ fn warn_of(error: &BoxError, message: &Message, what: &str) {
 
 impl<D> Clone for DedupLayer<D> {
     fn clone(&self) -> Self {
-        Self { store: self.store.clone(), key_of: self.key_of.clone(), ..*self }
+        Self {
+            store: self.store.clone(),
+            key_of: self.key_of.clone(),
+            has_warned_of_no_id: self.has_warned_of_no_id.clone(),
+            ..*self
+        }
     }
 }
 

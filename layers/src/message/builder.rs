@@ -80,6 +80,7 @@ impl MessageBuilder {
             properties: self.properties,
             body: self.body,
             source: self.source.unwrap_or_else(|| Source::new("test", 100, &Shutdown::new())),
+            adopted: Default::default(),
             fallback_id: Default::default(),
             fallback_first_seen: Default::default(),
             progress: Default::default(),

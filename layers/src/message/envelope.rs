@@ -9,7 +9,8 @@ use crate::format::{self, names};
 
 /// What a message says about itself: its id, type, attempt and first route.
 ///
-/// Every value has a default, so a missing or garbled header never stops a delivery.
+/// Every value has a default, so a missing or garbled header never stops a delivery. For a
+/// producer that keeps these values elsewhere, add an [`EnvelopeLayer`](crate::EnvelopeLayer).
 #[derive(Clone)]
 pub struct Envelope {
     pub(super) delivery: Arc<Delivery>,
@@ -26,10 +27,19 @@ impl Envelope {
 
     /// The `x-acemq-id` header, else the `message_id` property, else a new UUID that retries keep.
     pub fn id(&self) -> &str {
-        let property = || self.properties().message_id.as_deref().filter(|id| !id.is_empty());
-        self.text(names::ID).or_else(property).unwrap_or_else(|| {
+        self.given_id().unwrap_or_else(|| {
             self.delivery.fallback_id.get_or_init(|| uuid::Uuid::new_v4().to_string())
         })
+    }
+
+    /// Whether the message came with its [id](Self::id). If not, a redelivery gets another.
+    pub fn has_id(&self) -> bool {
+        self.given_id().is_some()
+    }
+
+    fn given_id(&self) -> Option<&str> {
+        let property = || self.properties().message_id.as_deref().filter(|id| !id.is_empty());
+        self.text(names::ID).or_else(property)
     }
 
     /// The `x-acemq-type` header, else the first routing key, else `message`.
@@ -60,7 +70,7 @@ impl Envelope {
 
     /// When the message was first published, or first asked if it does not say.
     pub fn first_seen(&self) -> SystemTime {
-        let millis = self.header(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+        let millis = self.value(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
         millis
             .filter(|&millis| millis > 0)
             .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis.unsigned_abs())))
@@ -107,8 +117,15 @@ impl Envelope {
         self.properties().headers.get(name)
     }
 
+    /// The header, or what was adopted in its place. A layer that has changed the header overrules that.
+    fn value(&self, name: &str) -> Option<&HeaderValue> {
+        let header = self.header(name);
+        let adopted = self.delivery.adopted.get().and_then(|adopted| adopted.get(name));
+        adopted.filter(|_| header == self.delivery.properties.headers.get(name)).or(header)
+    }
+
     fn text(&self, name: &str) -> Option<&str> {
-        self.header(name)?.as_str().filter(|text| !text.is_empty())
+        self.value(name)?.as_str().filter(|text| !text.is_empty())
     }
 
     pub(super) fn count(&self, name: &str, least: u32) -> u32 {

@@ -1,5 +1,6 @@
 //! The request: a delivery, as layers and handlers see it.
 
+mod adoption;
 mod builder;
 mod envelope;
 mod header_value;
@@ -24,7 +25,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 pub(crate) use self::progress::Progress;
-use self::redaction::Redactions;
+use self::{adoption::Adopted, redaction::Redactions};
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,
@@ -61,6 +62,8 @@ struct Delivery {
     properties: Properties,
     body: Bytes,
     source: Source,
+    /// Boxed, since most deliveries have none.
+    adopted: OnceLock<Box<Adopted>>,
     fallback_id: OnceLock<String>,
     fallback_first_seen: OnceLock<SystemTime>,
     /// A [`Progress`].

@@ -17,6 +17,9 @@ use crate::{
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
 /// that consumers can recognise.
 ///
+/// Its envelope is in headers. The standard properties `message_id`, `type`, `correlation_id` and
+/// `timestamp` repeat it for other consumers, where the value fits a property's 255 bytes.
+///
 /// One that is made inside a handler carries on the handled message's correlation, causation and
 /// trace. A mistake in building it shows when it is sent, as [`PublishErrorKind::Invalid`].
 ///
@@ -32,6 +35,7 @@ pub struct Outgoing {
     properties: Properties,
     body: Bytes,
     is_mandatory: bool,
+    is_raw: bool,
     /// The random id that it was made with. `None` for a raw message.
     default_id: Option<Uuid>,
     mistake: Option<PublishError>,
@@ -59,17 +63,19 @@ impl Outgoing {
             }
         }
 
-        let Self { routing_key, properties, .. } = &mut this;
-        properties.delivery_mode = Some(PERSISTENT);
-        properties
-            .headers
-            .insert(names::TYPE, if routing_key.is_empty() { "message" } else { routing_key });
-        properties.headers.insert(names::VERSION, 1);
-        properties.headers.insert(names::ATTEMPT, 1);
-        properties.headers.insert(names::FIRST_SEEN, epoch_millis(now()));
+        let first_seen = epoch_millis(now());
+        this.is_raw = false;
+        this.properties.delivery_mode = Some(PERSISTENT);
+        this.properties.timestamp = Some(first_seen.unsigned_abs() / 1000);
+        this.properties.headers.insert(names::VERSION, 1);
+        this.properties.headers.insert(names::ATTEMPT, 1);
+        this.properties.headers.insert(names::FIRST_SEEN, first_seen);
 
+        let default_type = if this.routing_key.is_empty() { "message" } else { &this.routing_key };
+        let default_type = default_type.to_owned();
         let default_id = Uuid::new_v4();
-        let mut this = Self { default_id: Some(default_id), ..this.id(default_id) };
+        this.default_id = Some(default_id);
+        this = this.message_type(default_type).id(default_id);
         if let Ok(cause) = CURRENT.try_with(Message::clone) {
             this = this.caused_by(&cause);
         }
@@ -91,6 +97,7 @@ impl Outgoing {
             properties,
             body: body.into(),
             is_mandatory: true,
+            is_raw: true,
             default_id: None,
             mistake: None,
         }
@@ -98,12 +105,13 @@ impl Outgoing {
 
     /// Sets the id, which is what deduplication goes by. The default is a new UUID.
     pub fn id(mut self, id: impl ToString) -> Self {
-        let (id, Properties { headers, message_id, .. }) = (id.to_string(), &mut self.properties);
+        let id = id.to_string();
+        let headers = &self.properties.headers;
         if headers.get(names::CORRELATION) == headers.get(names::ID) {
-            headers.insert(names::CORRELATION, id.as_str());
+            self = self.set(names::CORRELATION, id.as_str());
         }
-        headers.insert(names::ID, id.as_str());
-        *message_id = Some(id);
+        self.properties.headers.insert(names::ID, id.as_str());
+        self.properties.message_id = Some(id);
         self.unless_empty(names::ID)
     }
 
@@ -157,7 +165,8 @@ impl Outgoing {
     }
 
     /// Whether it is an error if no queue takes the message, as it is by default. Turn that off for
-    /// a reply, whose caller may have gone.
+    /// an event that may have no subscriber, or a reply whose caller may have gone. A missing exchange
+    /// is an error either way.
     pub fn mandatory(mut self, is_mandatory: bool) -> Self {
         self.is_mandatory = is_mandatory;
         self
@@ -204,6 +213,7 @@ impl Outgoing {
     }
 
     /// The exchange, routing key, properties and body, to store and give to [`raw`](Self::raw) later.
+    /// Store [`is_mandatory`](Self::is_mandatory) with them.
     ///
     /// # Errors
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
@@ -247,8 +257,18 @@ impl Outgoing {
         self.id(id)
     }
 
+    /// Sets a header, and the standard property that repeats it, unless the user has changed that.
     fn set(mut self, name: &str, value: impl Into<HeaderValue>) -> Self {
-        self.properties.headers.insert(name, value);
+        let Properties { headers, kind, correlation_id, .. } = &mut self.properties;
+        let before = headers.insert(name, value);
+        let property = match name {
+            names::TYPE => kind,
+            names::CORRELATION => correlation_id,
+            _ => return self,
+        };
+        if !self.is_raw && property.as_deref() == as_property(before.as_ref()) {
+            *property = as_property(headers.get(name)).map(str::to_owned);
+        }
         self
     }
 
@@ -261,4 +281,9 @@ impl Outgoing {
         self.mistake.get_or_insert_with(|| PublishError::new(PublishErrorKind::Invalid, why));
         self
     }
+}
+
+/// A property holds less than a header does.
+fn as_property(header: Option<&HeaderValue>) -> Option<&str> {
+    header?.as_str().filter(|text| limits::check_name(text).is_ok())
 }

@@ -29,7 +29,8 @@ use crate::{
 ///
 /// let router = Router::new()
 ///     .by_type("order.placed", ServiceBuilder::new().concurrency_limit(4).service(handler(placed)))
-///     .by_key("audit.#", handler(audit));
+///     .by_key("audit.#", handler(audit))
+///     .by_fn(|message| message.header("audited").is_some(), handler(audit));
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -39,10 +40,31 @@ pub struct Router {
     cap: Option<u16>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 enum Matcher {
     Type(Arc<str>),
     Key(Arc<str>),
+    Function(Arc<dyn Fn(&Message) -> bool + Send + Sync>),
+}
+
+impl Matcher {
+    fn matches(&self, message: &Message) -> bool {
+        match self {
+            Self::Type(wanted) => **wanted == *message.envelope().message_type(),
+            Self::Key(pattern) => topic_matches(pattern, message.envelope().routing_key()),
+            Self::Function(matches) => matches(message),
+        }
+    }
+}
+
+impl fmt::Debug for Matcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Type(wanted) => f.debug_tuple("Type").field(wanted).finish(),
+            Self::Key(pattern) => f.debug_tuple("Key").field(pattern).finish(),
+            Self::Function(_) => f.debug_tuple("Function").finish_non_exhaustive(),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -83,6 +105,20 @@ impl fmt::Display for NoRoute {
 
 impl Error for NoRoute {}
 
+fn unrouted(message: &Message) -> Outcome {
+    let error = NoRoute {
+        message_type: message.envelope().message_type().to_owned(),
+        routing_key: message.envelope().routing_key().to_owned(),
+    };
+    let has_default_type = [&*error.routing_key, "message"].contains(&&*error.message_type);
+    let reason = if has_default_type {
+        format!("{error}; if its producer keeps the type elsewhere, read it with an EnvelopeLayer")
+    } else {
+        error.to_string()
+    };
+    Outcome::park(error).with_reason(reason)
+}
+
 impl Router {
     /// A router with no routes.
     pub fn new() -> Self {
@@ -102,6 +138,16 @@ impl Router {
         self
     }
 
+    /// Adds a route for the messages of which `matches` is true.
+    pub fn by_fn(
+        mut self,
+        matches: impl Fn(&Message) -> bool + Send + Sync + 'static,
+        stack: impl Stack + Clone,
+    ) -> Self {
+        self.routes.push((Matcher::Function(Arc::new(matches)), Route::new(stack)));
+        self
+    }
+
     /// Handles what no route matches, in place of parking it.
     pub fn fallback(mut self, stack: impl Stack + Clone) -> Self {
         self.fallback = Some(Route::new(stack));
@@ -115,23 +161,12 @@ impl Router {
     }
 
     fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<> {
-        let envelope = message.envelope();
-        let matching = self.routes.iter().find(|(matcher, _)| match matcher {
-            Matcher::Type(wanted) => **wanted == *envelope.message_type(),
-            Matcher::Key(pattern) => topic_matches(pattern, envelope.routing_key()),
-        });
+        let matching = self.routes.iter().find(|(matcher, _)| matcher.matches(&message));
         let route = matching.map(|(_, route)| route).or(self.fallback.as_ref()).cloned();
         let cap = self.cap;
 
         async move {
-            let Some(Route { service, slots }) = route else {
-                let error = NoRoute {
-                    message_type: message.envelope().message_type().to_owned(),
-                    routing_key: message.envelope().routing_key().to_owned(),
-                };
-                let reason = error.to_string();
-                return Outcome::park(error).with_reason(reason);
-            };
+            let Some(Route { service, slots }) = route else { return unrouted(&message) };
             let source = message.source();
             let turn = match cap {
                 Some(cap) => slots.join(None, cap.into()),

@@ -54,6 +54,16 @@ impl<S: Clone + Send + 'static> RouterWithState<S> {
         self
     }
 
+    /// As [`Router::by_fn`].
+    pub fn by_fn<F: Handler<Args>, Args: FromMessage<S> + 'static>(
+        mut self,
+        matches: impl Fn(&Message) -> bool + Send + Sync + 'static,
+        handler: HandlerService<F, Args, S, ()>,
+    ) -> Self {
+        self.router = self.router.by_fn(matches, handler.with_state(self.state.clone()));
+        self
+    }
+
     /// As [`Router::fallback`].
     pub fn fallback<F: Handler<Args>, Args: FromMessage<S> + 'static>(
         mut self,

@@ -59,13 +59,19 @@ fn shortened(reason: &str, room: usize) -> String {
     format!("{}…", &reason[..reason.floor_char_boundary(most)])
 }
 
-/// Writes down the defaults that would come out differently at the next hop.
+/// Writes down the defaults that would come out differently at the next hop, and what a layer has
+/// adopted, which whoever reads a dead letter has no layer to find.
 fn pin_envelope(copy: &mut Properties, message: &Message) {
     let envelope = message.envelope();
     for (name, text) in [(names::ID, envelope.id()), (names::TYPE, envelope.message_type())] {
         if copy.headers.get(name).and_then(HeaderValue::as_str) != Some(text) {
             copy.headers.insert(name, text);
         }
+    }
+    let correlation = copy.headers.get(names::CORRELATION).and_then(HeaderValue::as_str);
+    if correlation.filter(|id| !id.is_empty()).unwrap_or(envelope.id()) != envelope.correlation_id()
+    {
+        copy.headers.insert(names::CORRELATION, envelope.correlation_id());
     }
     copy.headers.insert(names::FIRST_SEEN, epoch_millis(envelope.first_seen()));
     if copy.headers.get(names::ATTEMPT).is_none() {

@@ -1,0 +1,40 @@
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tower_rabbitmq::{Json, Router, dedup::MemoryStore, prelude::*};
+
+/// A task's positional arguments, its keyword arguments, and the tasks that should follow it.
+type Task<Args, Keywords> = Json<(Args, Keywords, BTreeMap<String, Value>)>;
+
+#[derive(Deserialize)]
+struct Amount {
+    cents: u64,
+}
+
+async fn charge(Json(((order,), amount, _)): Task<(u64,), Amount>) -> Outcome {
+    Outcome::ack().and_publish(Outgoing::to_queue("receipts", Json((order, amount.cents))))
+}
+
+/// Schedules and workflows are the work of Celery's own worker.
+fn needs_celery(message: &Message) -> bool {
+    let is_set = |name| message.header(name).is_some_and(|value| value.as_str().is_some());
+    let task = serde_json::from_slice::<(Value, Value, BTreeMap<String, Value>)>(message.body());
+    is_set("eta")
+        || is_set("expires")
+        || task.is_ok_and(|(_, _, next)| next.values().any(|tasks| !tasks.is_null()))
+}
+
+pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
+    let park = handler(|| async { Outcome::park("it has a schedule or a workflow") });
+    tower::ServiceBuilder::new()
+        .layer(
+            EnvelopeLayer::new()
+                .id_header("id")
+                .type_header("task")
+                .correlation_id_header("root_id"),
+        )
+        .layer(RetryRungLayer::new(policy))
+        .layer(DedupLayer::new(MemoryStore::new()))
+        .service(Router::new().by_fn(needs_celery, park).by_type("billing.charge", handler(charge)))
+}

@@ -1,0 +1,48 @@
+use serde::Deserialize;
+use tower_rabbitmq::{FromMessage, Json, Router, dedup::MemoryStore, prelude::*};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Head {
+    message_id: Option<String>,
+    conversation_id: Option<String>,
+    message_type: Vec<String>,
+    sent_time: Option<String>,
+}
+
+fn head(message: &Message) -> Option<Head> {
+    Json::from_message(message, &()).ok().map(|Json(head)| head)
+}
+
+#[derive(Deserialize)]
+struct Body<T> {
+    message: T,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Charge {
+    order_id: u64,
+    cents: u64,
+}
+
+async fn charge(Json(Body { message: charge }): Json<Body<Charge>>) -> Outcome {
+    let receipt = Outgoing::to_queue("receipts", Json((charge.order_id, charge.cents)));
+    Outcome::ack().and_publish(receipt)
+}
+
+pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
+    let envelope = EnvelopeLayer::new()
+        .id_from(|message| head(message)?.message_id)
+        .type_from(|message| head(message)?.message_type.into_iter().next())
+        .correlation_id_from(|message| head(message)?.conversation_id)
+        .first_seen_from(|message| {
+            let sent: jiff::Timestamp = head(message)?.sent_time?.parse().ok()?;
+            std::time::UNIX_EPOCH.checked_add(sent.as_duration().try_into().ok()?)
+        });
+    tower::ServiceBuilder::new()
+        .layer(envelope)
+        .layer(RetryRungLayer::new(policy))
+        .layer(DedupLayer::new(MemoryStore::new()))
+        .service(Router::new().by_type("urn:message:Billing.Contracts:Charge", handler(charge)))
+}
