@@ -12,6 +12,9 @@ pub mod control {}
 #[doc = include_str!("../docs/retries.md")]
 pub mod retries {}
 
+#[doc = include_str!("../docs/topology.md")]
+pub mod topology {}
+
 #[doc = include_str!("../docs/layers.md")]
 pub mod layers {}
 

@@ -44,6 +44,7 @@ pub mod guide;
 pub mod memory;
 pub mod prelude;
 pub mod replay;
+pub mod topology;
 
 mod backoff;
 mod broker;
@@ -61,7 +62,6 @@ mod secret;
 mod settings;
 mod supervisor;
 mod telemetry;
-mod topology;
 mod transport;
 mod watched;
 mod wire;

@@ -3,8 +3,9 @@
 mod builder;
 pub(crate) mod registry;
 pub(crate) mod stuck;
+mod topology;
 
-use std::{borrow::Borrow, fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
@@ -17,9 +18,8 @@ pub use self::builder::BrokerBuilder;
 use self::registry::Registry;
 use crate::{
     backoff::Backoff,
-    link::{Announcer, Blocked, Declared, Dialer, Events, Link, declared},
+    link::{Announcer, Blocked, Declared, Dialer, Events, Link},
     outbound::Outbound,
-    topology::{QueueStatus, Topology},
     transport::{Connection, ConnectionRole, Transport, memory::MemoryBroker},
     wire::{Error, ErrorKind, Obstacle, Result},
 };
@@ -91,58 +91,6 @@ impl Broker {
         })))
     }
 
-    /// Declares `topology`, now and after every reconnect. It waits through an outage. Dropping the
-    /// future may leave part of it declared; declaring again is harmless.
-    ///
-    /// # Errors
-    /// If a name is not valid, the broker refuses a step, or the shutdown's bound passes first.
-    pub async fn declare(&self, topology: impl Borrow<Topology>) -> Result<()> {
-        let steps = topology.borrow().checked_steps()?;
-        // A lost connection takes its exclusive queues with it, so a new one starts from the top.
-        self.call(|connection| async move {
-            for step in steps {
-                declared::declare(&*connection, step).await?;
-            }
-            Ok(())
-        })
-        .await?;
-        self.0.declared.remember(steps);
-        Ok(())
-    }
-
-    /// Checks that every queue of `topology` exists, and changes nothing. AMQP cannot compare
-    /// arguments or list bindings without declaring. Dropping the future has no effect.
-    ///
-    /// # Errors
-    /// [`ErrorKind::NotFound`], naming each queue that is missing.
-    pub async fn verify(&self, topology: impl Borrow<Topology>) -> Result<()> {
-        let topology = topology.borrow();
-        topology.checked_steps()?;
-        let mut missing = Vec::new();
-        for queue in topology.queues() {
-            if self.queue_status(&queue.name).await?.is_none() {
-                missing.push(&queue.name);
-            }
-        }
-        if missing.is_empty() {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::NotFound, format_args!("these queues do not exist: {missing:?}")))
-    }
-
-    /// The depth and consumers of `queue`, or `None` if it does not exist. It waits through an
-    /// outage. Dropping the future has no effect.
-    ///
-    /// # Errors
-    /// If the name is not valid, the broker refuses, or the shutdown's bound passes first.
-    pub async fn queue_status(&self, queue: &str) -> Result<Option<QueueStatus>> {
-        check_queue_name(queue)?;
-        match self.call(|connection| async move { connection.queue_status(queue).await }).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            other => other.map(Some),
-        }
-    }
-
     /// Resolves once every [`Consumer`](crate::Consumer) made so far has subscribed. Dropping the
     /// future has no effect.
     ///
@@ -201,7 +149,11 @@ impl Broker {
         let _ = until(shutdown, Stage::Closed, consumers).await;
 
         let unconfirmed = outbound.unconfirmed();
-        tokio::join!(consuming.close(), outbound.link.close());
+        let close_consuming = async {
+            self.delete_temporary_queues().await;
+            consuming.close().await;
+        };
+        tokio::join!(close_consuming, outbound.link.close());
         match unconfirmed {
             0 => Ok(()),
             _ => Err(Error::new(

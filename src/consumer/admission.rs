@@ -164,11 +164,11 @@ impl<S: Stack> Admission<S> {
     }
 
     fn note_pause(&mut self, pause: Option<Pause>) {
+        self.context.metrics.set_paused(PauseReason::Unready, pause == Some(Pause::Unready));
+        self.context.metrics.set_paused(PauseReason::User, pause == Some(Pause::ByUser));
         if std::mem::replace(&mut self.noted_pause, pause) == pause {
             return;
         }
-        self.context.metrics.set_paused(PauseReason::Unready, pause == Some(Pause::Unready));
-        self.context.metrics.set_paused(PauseReason::User, pause == Some(Pause::ByUser));
         let queue = self.context.source().queue();
         match pause {
             Some(Pause::Unready) => {
@@ -185,7 +185,7 @@ impl<S: Stack> Admission<S> {
 
     /// Health now tells of the lost channel, so a pause must be noted again on the next one.
     pub(super) fn forget_pause(&mut self) {
-        self.note_pause(None);
+        self.noted_pause = None;
     }
 }
 

@@ -7,7 +7,6 @@ use tokio::time::{sleep, timeout_at};
 use super::{Context, Options};
 use crate::{
     broker::{Broker, check_queue_name},
-    topology::{RETRY_EXCHANGE, SideQueues},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -32,20 +31,24 @@ async fn missing_side_queues(
     queue: &str,
     options: &Options,
 ) -> Result<Vec<Error>> {
-    let side = SideQueues::of(queue);
+    let side = options.side_queues(broker, queue);
     let connection = broker.consuming().connected().await?;
     let mut missing = Vec::new();
     let rungs =
         options.rungs.as_ref().map(|policy| side.rungs_of(policy)).transpose()?.unwrap_or_default();
     let rung_names = rungs.iter().map(|&delay| side.rung(delay));
-    for name in [side.dead_letter(), side.parked()].into_iter().chain(rung_names) {
+    for name in side.set_aside_queues().into_iter().chain(rung_names) {
         // A name too long to send is a queue that cannot exist.
         if check_queue_name(&name).is_err() || is_missing(connection.queue_status(&name).await)? {
             missing.push(format!("the queue {name:?}"));
         }
     }
-    if !rungs.is_empty() && is_missing(connection.find_exchange(RETRY_EXCHANGE).await)? {
-        missing.push(format!("the exchange {RETRY_EXCHANGE:?}"));
+    let exchange = side.retry_exchange();
+    if !rungs.is_empty()
+        && !exchange.is_empty()
+        && is_missing(connection.find_exchange(exchange).await)?
+    {
+        missing.push(format!("the exchange {exchange:?}"));
     }
     let fault = |what| {
         let text = format!("{what} is missing, so declare it or let the consumer do so");

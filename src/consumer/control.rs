@@ -7,9 +7,11 @@ use std::sync::{
 
 use tower_rabbitmq_layers::driver::Driver;
 
+use super::state::intake::CancelCost;
 use crate::{
     broker::{registry::Registration, stuck::StuckForwards},
     link::Declared,
+    topology::Queue,
     watched::Watched,
     wire::{Report, Reports, Result},
 };
@@ -21,10 +23,26 @@ pub(super) struct Control {
     pub(super) group: Watched<Group>,
 }
 
+impl Control {
+    pub(super) fn cancel_cost(&self) -> CancelCost {
+        let queue = self.declared.queue(&self.queue);
+        let deletes = queue.as_ref().is_some_and(Queue::needs_a_consumer);
+        let hands_over = queue.is_some_and(|queue| queue.has_single_active_consumer())
+            || self.group.read(|group| group.is_exclusive);
+        match (deletes, hands_over) {
+            (false, false) => CancelCost::None,
+            (false, true) => CancelCost::HandsOver,
+            (true, false) => CancelCost::Deletes,
+            (true, true) => CancelCost::Both,
+        }
+    }
+}
+
 /// The wishes hold for members that join later too.
 #[derive(Debug, Default)]
 pub(super) struct Group {
     pub(super) prefetch: u16,
+    pub(super) is_exclusive: bool,
     pub(super) is_paused: bool,
     pub(super) is_stopping: bool,
     /// Whether a member has ever subscribed, or has come up paused.

@@ -3,7 +3,6 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use serde::Serialize;
 
 use super::{
-    cancel_cost,
     control::{Control, Group, Member},
     state::intake::CancelCost,
 };
@@ -81,8 +80,8 @@ impl ConsumerHandle {
     /// batch that is being gathered. Health shows the pause, and stays ready.
     ///
     /// The consumer unsubscribes and hands back what waits, so that other replicas can have it. It keeps
-    /// its subscription and those messages if it is ordered, or if its broker declared the queue as
-    /// exclusive, as auto-delete or with a single active consumer.
+    /// its subscription and those messages if it is ordered or exclusive, or if its broker declared the
+    /// queue as temporary, as exclusive, as auto-delete or with a single active consumer.
     pub fn pause(&self) {
         self.wish(|group| group.is_paused = true);
     }
@@ -99,13 +98,15 @@ impl ConsumerHandle {
     /// [`ErrorKind::Conflict`] if the consumer is one that keeps its subscription through a
     /// [pause](Self::pause), since a new prefetch takes a new subscription.
     pub fn set_prefetch(&self, prefetch: u16) -> Result<()> {
-        let Control { queue, declared, group } = &*self.0;
+        let Control { queue, group, .. } = &*self.0;
         let is_ordered =
             group.read(|group| group.members.iter().any(|it| it.driver.source().is_ordered()));
-        let obstacle = match cancel_cost(declared, queue) {
+        let obstacle = match self.0.cancel_cost() {
             _ if is_ordered => "its consumer is ordered",
-            CancelCost::HandsOver => "it has a single active consumer",
-            CancelCost::Deletes => "it is exclusive or auto-delete",
+            CancelCost::HandsOver | CancelCost::Both => {
+                "it has an exclusive or single active consumer"
+            }
+            CancelCost::Deletes => "it is temporary, exclusive or auto-delete",
             CancelCost::None => {
                 self.wish(|group| group.prefetch = prefetch.max(1));
                 return Ok(());

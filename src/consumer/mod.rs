@@ -23,19 +23,18 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tower_rabbitmq_layers::{
-    RetryPolicy, Shutdown, Stack, format::limits::DEFAULT_CONSUMER_TIMEOUT,
+    HeaderValue, RetryPolicy, Shutdown, Stack, format::limits::DEFAULT_CONSUMER_TIMEOUT,
 };
 
 pub use self::handle::{ConsumerHandle, ConsumerState, Status};
 use self::{
     control::{Control, Group, Membership},
     run::{Context, Worker},
-    state::intake::CancelCost,
 };
 use crate::{
     broker::{Broker, registry::Registration},
-    link::Declared,
-    transport::memory::ExpectedConsumer,
+    topology::{SideNames, SideQueues},
+    transport::{CONSUMER_PRIORITY, Terms, memory::ExpectedConsumer},
     watched::Watched,
     wire::{Report, Reports, Result},
 };
@@ -59,6 +58,9 @@ pub struct Consumer {
 #[derive(Clone, Debug)]
 struct Options {
     declare: bool,
+    side_names: Option<SideNames>,
+    reject_failures: bool,
+    terms: Terms,
     rungs: Option<RetryPolicy>,
     drain_bound: Option<Duration>,
     wait_out_backoff: bool,
@@ -81,6 +83,9 @@ impl Consumer {
     pub fn new(broker: &Broker, queue: impl Into<String>) -> Self {
         let options = Options {
             declare: true,
+            side_names: None,
+            reject_failures: false,
+            terms: Terms::default(),
             rungs: None,
             drain_bound: None,
             wait_out_backoff: false,
@@ -128,6 +133,44 @@ impl Consumer {
     /// that off where an operator owns the queues; a missing rung is then waited out in process.
     pub fn declare(mut self, declare: bool) -> Self {
         self.options.declare = declare;
+        self
+    }
+
+    /// Uses side queues and exchanges of these names. By default it uses those that its broker
+    /// [declared](crate::Queue::side_names) the queue with, and otherwise the usual ones.
+    pub fn side_names(mut self, names: SideNames) -> Self {
+        self.options.side_names = Some(names);
+        self
+    }
+
+    /// Whether it leaves dead-lettering to the queue's own arguments or policy. It then rejects what it
+    /// would have copied to the dead-letter or parked queue, unless that queue is [named](Self::side_names).
+    ///
+    /// The reason is logged, and the message does not carry it. **If the queue has no dead-letter
+    /// exchange, or that routes nowhere, the message is dropped.** `tower-rabbitmq doctor` checks this.
+    pub fn reject_failures(mut self, reject: bool) -> Self {
+        self.options.reject_failures = reject;
+        self
+    }
+
+    /// Its priority among the queue's consumers. One of a lower priority gets messages only while all
+    /// those above it have their prefetch. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        self.argument(CONSUMER_PRIORITY, priority)
+    }
+
+    /// Sets an argument of its subscription.
+    pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
+        self.options.terms.arguments.insert(name, value);
+        self
+    }
+
+    /// Whether it must be the only consumer of its classic queue. It fails to start if there is another,
+    /// and waits its turn if one has come between after a reconnect. For replicas that stand by, and
+    /// for a quorum queue, use a [single active consumer](crate::Queue::single_active_consumer).
+    pub fn exclusive(mut self, is_exclusive: bool) -> Self {
+        self.options.terms.is_exclusive = is_exclusive;
+        self.membership.control.group.update(|group| group.is_exclusive = is_exclusive);
         self
     }
 
@@ -273,10 +316,9 @@ impl Consumer {
     }
 }
 
-fn cancel_cost(declared: &Declared, queue: &str) -> CancelCost {
-    match declared.queue(queue) {
-        Some(queue) if queue.auto_delete || queue.exclusive => CancelCost::Deletes,
-        Some(queue) if queue.has_single_active_consumer() => CancelCost::HandsOver,
-        _ => CancelCost::None,
+impl Options {
+    fn side_queues(&self, broker: &Broker, queue: &str) -> SideQueues {
+        let side = broker.declared().side_queues(queue, self.side_names.as_ref());
+        SideQueues { rejects: side.rejects || self.reject_failures, ..side }
     }
 }

@@ -109,11 +109,20 @@ async fn queue_counts(context: Arc<Context>) -> bool {
 /// Whether it is a dead letter that a shovel or the management UI has put back, headers and all.
 fn was_moved_back(headers: &Headers, queue: &str) -> bool {
     if !headers.contains_key(names::ERROR) {
-        return false;
+        return last_death(headers).is_some_and(|death| {
+            let text = |name| death.get(name).and_then(HeaderValue::as_str);
+            (text("queue"), text("reason")) == (Some(queue), Some("rejected"))
+        });
     }
     match headers.get(names::FAILED_ON) {
         Some(failed_on) => failed_on.as_str() == Some(queue),
         // AceMQ does not say where a message failed.
         None => !SideQueues::is_for_set_aside(queue),
     }
+}
+
+fn last_death(headers: &Headers) -> Option<&Headers> {
+    let HeaderValue::Array(deaths) = headers.get("x-death")? else { return None };
+    let HeaderValue::Table(death) = deaths.first()? else { return None };
+    Some(death)
 }

@@ -57,7 +57,7 @@ pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report>
     membership.begin(member.clone());
 
     let context = Arc::new(Context {
-        side: broker.declared().side_queues(queue),
+        side: options.side_queues(&broker, queue),
         metrics: Arc::new(ConsumeMetrics::new(queue)),
         declaring: Default::default(),
         return_route: ReturnRoute::default(),

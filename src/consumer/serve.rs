@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep};
-use tower_rabbitmq_layers::{Stack, Verdict};
+use tower_rabbitmq_layers::{Stack, Verdict, format::limits::table_size};
 
 use super::{
     Context, Worker,
@@ -19,7 +19,7 @@ use crate::{
     broker::{check_queue_name, registry::Activity},
     link::{Event, declared::declare_available},
     topology::Topology,
-    transport::Channel,
+    transport::{Channel, Connection},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -45,7 +45,10 @@ impl Worker {
             has_subscribed |= was_subscribed;
             // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
             let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
-            if is_missing_at_start || (cause.is_permanent() && !was_subscribed) {
+            // The one that is in the way may be our own, on a connection that the broker thinks alive.
+            let awaits_its_turn = has_subscribed && cause.is_exclusive_use();
+            if is_missing_at_start || (cause.is_permanent() && !was_subscribed && !awaits_its_turn)
+            {
                 let queue = self.context.source().queue();
                 return Err(cause.context(format_args!("cannot consume {queue:?}")));
             }
@@ -141,6 +144,8 @@ impl Context {
         let broker = &self.broker;
         let queue = self.source().queue();
         check_queue_name(queue)?;
+        self.side.check_names()?;
+        table_size(&self.options.terms.arguments).map_err(Error::invalid)?;
         let mut side_queues = Topology::new();
         if self.options.declare {
             // At every subscribe: a source queue that was made again has lost its binding from the rungs.
@@ -162,6 +167,22 @@ impl Context {
             found => found,
         }?;
         declare_available(&*connection, side_queues).await?;
-        connection.channel(queue).await
+        if self.options.terms.is_exclusive && !again {
+            self.refuse_false_exclusivity(&*connection).await?;
+        }
+        let mut channel = connection.channel(queue).await?;
+        channel.set_terms(self.options.terms.clone());
+        Ok(channel)
+    }
+
+    /// A quorum queue takes an exclusive consumer without complaint, and then takes others too.
+    async fn refuse_false_exclusivity(&self, connection: &dyn Connection) -> Result<()> {
+        let queue = self.source().queue();
+        if connection.can_refuse(queue) && matches!(connection.is_classic(queue).await, Ok(false)) {
+            return Err(Error::invalid(
+                "only a classic queue can have an exclusive consumer; declare it with a single active consumer",
+            ));
+        }
+        Ok(())
     }
 }

@@ -19,7 +19,7 @@ use tower_rabbitmq_layers::{
 use tracing::{Instrument, Span};
 
 use super::{
-    Context, cancel_cost,
+    Context,
     handlers::Finished,
     receive::Reception,
     settle::{Ending, Forward, Forwarded, Hold},
@@ -108,7 +108,7 @@ impl Session {
     pub(super) fn new(context: Arc<Context>, number: u64, channel: Box<dyn Channel>) -> Self {
         Self {
             reception: Reception::new(context.clone()),
-            cancel_cost: cancel_cost(context.broker.declared(), context.source().queue()),
+            cancel_cost: context.control.cancel_cost(),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),

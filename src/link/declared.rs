@@ -2,7 +2,7 @@ use parking_lot::Mutex;
 
 use super::queues::declare_queue;
 use crate::{
-    topology::{Declaration, Queue, SideQueues, Topology},
+    topology::{Declaration, Queue, Removal, SideNames, SideQueues, Topology},
     transport::Connection,
     wire::{ErrorKind, Result},
 };
@@ -25,16 +25,31 @@ impl Declared {
     /// Forgets `source`, its side queues and their bindings, and any exchange that was declared with
     /// nothing but these.
     pub(crate) fn forget_with_side_queues(&self, source: &str) {
-        let side = SideQueues::of(source);
-        let is_its_own = |step: &Declaration| match step {
-            Declaration::Queue(queue) => side.includes(&queue.name),
-            Declaration::Binding(binding) => side.includes(&binding.queue),
-            Declaration::Exchange(_) => false,
-        };
         self.calls.lock().retain_mut(|steps| {
-            let has_shrunk = steps.extract_if(.., |step| is_its_own(step)).count() > 0;
+            // Side queues with names of their own may be shared, and another call then keeps them.
+            let side = queues(steps)
+                .find(|queue| queue.name == source)
+                .map_or_else(|| SideQueues::of(source), SideQueues::of_declared);
+            let is_its_own = |step: &mut Declaration| match step {
+                Declaration::Queue(queue) => side.includes(&queue.name),
+                Declaration::Binding(binding) => {
+                    !binding.is_to_exchange && side.includes(&binding.destination)
+                }
+                Declaration::Exchange(_) => false,
+            };
+            let has_shrunk = steps.extract_if(.., is_its_own).count() > 0;
             !has_shrunk || steps.iter().any(|step| !matches!(step, Declaration::Exchange(_)))
         });
+    }
+
+    /// Forgets, and returns, what `removal` takes off the broker.
+    pub(crate) fn forget(&self, removal: &Removal) -> Vec<Declaration> {
+        let mut forgotten = Vec::new();
+        self.calls.lock().retain_mut(|steps| {
+            forgotten.extend(steps.extract_if(.., |step| removal.undoes(step)));
+            !steps.is_empty()
+        });
+        forgotten
     }
 
     pub(crate) async fn restore(&self, connection: &dyn Connection) -> Result<()> {
@@ -43,27 +58,39 @@ impl Declared {
     }
 
     pub(crate) fn queue(&self, name: &str) -> Option<Queue> {
-        self.calls.lock().iter().flatten().find_map(|step| match step {
-            Declaration::Queue(queue) if queue.name == name => Some(queue.clone()),
-            _ => None,
-        })
+        self.queues_that(|queue| queue.name == name).into_iter().next()
     }
 
     pub(crate) fn rungs(&self, side: &SideQueues) -> Vec<String> {
-        let calls = self.calls.lock();
-        let rungs = calls.iter().flatten().filter_map(|step| match step {
-            Declaration::Queue(queue) if side.is_rung(&queue.name) => Some(queue.name.clone()),
-            _ => None,
-        });
-        rungs.collect()
+        self.queues_that(|queue| side.is_rung(&queue.name)).into_iter().map(|it| it.name).collect()
     }
 
-    /// The side queues of `source`, in the shape that the application gave them.
-    pub(crate) fn side_queues(&self, source: &str) -> SideQueues {
-        let side = SideQueues::of(source);
-        let replicated = self.queue(&side.dead_letter()).is_some_and(|queue| queue.is_quorum());
-        SideQueues { replicated, ..side }
+    pub(crate) fn queues_that(&self, test: impl Fn(&Queue) -> bool) -> Vec<Queue> {
+        self.calls
+            .lock()
+            .iter()
+            .flat_map(|steps| queues(steps))
+            .filter(|it| test(it))
+            .cloned()
+            .collect()
     }
+
+    /// The side queues of `source`, as the application declared them, but with `names` if given.
+    pub(crate) fn side_queues(&self, source: &str, names: Option<&SideNames>) -> SideQueues {
+        let mut side = self
+            .queue(source)
+            .map_or_else(|| SideQueues::of(source), |it| SideQueues::of_declared(&it));
+        side.names = names.cloned().unwrap_or(side.names);
+        side.replicated = self.queue(&side.dead_letter()).is_some_and(|queue| queue.is_quorum());
+        side
+    }
+}
+
+fn queues(steps: &[Declaration]) -> impl Iterator<Item = &Queue> {
+    steps.iter().filter_map(|step| match step {
+        Declaration::Queue(queue) => Some(queue),
+        _ => None,
+    })
 }
 
 pub(crate) async fn declare(connection: &dyn Connection, step: &Declaration) -> Result<()> {

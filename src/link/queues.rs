@@ -3,7 +3,7 @@
 
 use super::inspect::{Difference, Inspected, compare, inspect};
 use crate::{
-    topology::{DELIVERY_LIMIT, Declaration, QUEUE_TYPE, Queue, Role},
+    topology::{DELIVERY_LIMIT, Declaration, EXPIRES, QUEUE_TYPE, Queue, Role},
     transport::Connection,
     wire::{BrokerVersion, Error, ErrorKind, Result},
 };
@@ -25,7 +25,9 @@ pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -
         other => return other,
     };
     let risks = match wanted.role {
-        Role::Application => accept_equivalent(connection, wanted, &sent).await?.ok_or(refusal)?,
+        Role::Application | Role::Temporary => {
+            accept_equivalent(connection, wanted, &sent).await?.ok_or(refusal)?
+        }
         Role::SetAside | Role::Rung => accept_side_queue(connection, wanted).await?,
     };
     for risk in risks {
@@ -112,7 +114,7 @@ async fn accept_side_queue(connection: &dyn Connection, wanted: &Queue) -> Resul
 
 fn side_queue_risks(existing: &Queue, wanted: &Queue, version: BrokerVersion) -> Vec<String> {
     let mut risks = Vec::new();
-    for argument in [WAIT, "x-expires", "x-max-length", "x-max-length-bytes"] {
+    for argument in [WAIT, EXPIRES, "x-max-length", "x-max-length-bytes"] {
         let value = existing.number(argument);
         if let Some(value) = value.filter(|_| value != wanted.number(argument)) {
             risks.push(format!("its {argument} of {value} limits what it keeps"));

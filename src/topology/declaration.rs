@@ -5,7 +5,7 @@ use tower_rabbitmq_layers::{
     format::limits::{check_name, table_size},
 };
 
-use super::{Exchange, Queue};
+use super::{Binding, Exchange, Queue};
 use crate::wire::{Error, Result};
 
 /// One step of a topology.
@@ -16,24 +16,22 @@ pub(crate) enum Declaration {
     Binding(Binding),
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Binding {
-    pub(crate) queue: String,
-    pub(crate) exchange: String,
-    pub(crate) key: String,
-}
-
 impl Declaration {
     pub(crate) fn binding(
         queue: impl Into<String>,
         exchange: impl Into<String>,
         key: impl Into<String>,
     ) -> Self {
-        Self::Binding(Binding { queue: queue.into(), exchange: exchange.into(), key: key.into() })
+        Self::Binding(Binding::queue(queue, exchange).key(key))
     }
 
     /// Refuses what AMQP cannot carry, before anything is sent.
     pub(crate) fn check(&self) -> Result<()> {
+        let refusal = |why| Err(Error::invalid(format_args!("cannot declare {self}: {why}")));
+        self.objection().map_or(Ok(()), refusal)
+    }
+
+    pub(super) fn objection(&self) -> Option<String> {
         let named = |name: &str| {
             if name.is_empty() { Err("a name is empty".to_owned()) } else { check_name(name) }
         };
@@ -42,9 +40,12 @@ impl Declaration {
                 named(&it.name).and(named(&it.kind)).and(table_size(&it.arguments).map(drop))
             }
             Self::Queue(it) => named(&it.name).and(table_size(&it.arguments).map(drop)),
-            Self::Binding(it) => named(&it.queue).and(named(&it.exchange)).and(check_name(&it.key)),
+            Self::Binding(it) => named(&it.destination)
+                .and(named(&it.exchange))
+                .and(check_name(&it.key))
+                .and(table_size(&it.arguments).map(drop)),
         }
-        .map_err(|why| Error::invalid(format_args!("cannot declare {self}: {why}")))
+        .err()
     }
 }
 
@@ -65,7 +66,13 @@ impl fmt::Display for Declaration {
                 write_arguments(f, &it.arguments)
             }
             Self::Binding(it) => {
-                write!(f, "binding {:?} -> {:?} for key {:?}", it.exchange, it.queue, it.key)
+                let kind = if it.is_to_exchange { "exchange " } else { "" };
+                write!(
+                    f,
+                    "binding {:?} -> {kind}{:?} for key {:?}",
+                    it.exchange, it.destination, it.key
+                )?;
+                write_arguments(f, &it.arguments)
             }
         }
     }

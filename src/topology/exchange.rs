@@ -38,6 +38,11 @@ impl Exchange {
         Self::new(name, "fanout")
     }
 
+    /// Routes by a message's headers, which it compares with each [binding's](super::Binding::argument) arguments.
+    pub fn headers(name: impl Into<String>) -> Self {
+        Self::new(name, "headers")
+    }
+
     /// Sets an argument, such as `alternate-exchange`.
     pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
         self.arguments.insert(name, value);

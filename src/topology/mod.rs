@@ -1,6 +1,11 @@
+//! Exchanges, queues and bindings. The [guide](crate::guide::topology) shows how to use those of others.
+
+mod binding;
 mod declaration;
 mod exchange;
 mod queue;
+mod removal;
+mod side_names;
 mod side_queues;
 
 use std::fmt;
@@ -9,14 +14,17 @@ use tower_rabbitmq_layers::RetryPolicy;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::side_queues::DEAD_LETTER_EXCHANGE;
-pub(crate) use self::{
-    declaration::{Binding, Declaration},
-    queue::{DELIVERY_LIMIT, QUEUE_TYPE, Role},
-    side_queues::{RETRY_EXCHANGE, SideQueues},
-};
 pub use self::{
+    binding::Binding,
     exchange::Exchange,
     queue::{Queue, QueueStatus},
+    side_names::SideNames,
+};
+pub(crate) use self::{
+    declaration::Declaration,
+    queue::{DELIVERY_LIMIT, EXPIRES, QUEUE_TYPE, Role},
+    removal::Removal,
+    side_queues::{RETRY_EXCHANGE, SideQueues},
 };
 use crate::wire::{Error, Result};
 
@@ -65,6 +73,11 @@ impl Topology {
         self.with([Declaration::binding(queue, exchange, routing_key)])
     }
 
+    /// Adds a binding that has arguments, or that leads to another exchange.
+    pub fn binding(self, binding: Binding) -> Self {
+        self.with([Declaration::Binding(binding)])
+    }
+
     /// Adds a queue with its dead-letter exchange, `{queue}.dlq`, `{queue}.parked` and the rungs of
     /// `policy` (64 at most). The side queues are classic, as AceMQ's are. Unless the queue is shared
     /// with AceMQ, prefer [`replicated_work_queue`](Self::replicated_work_queue).
@@ -81,7 +94,10 @@ impl Topology {
     }
 
     fn with_side_queues(self, queue: Queue, policy: &RetryPolicy, replicated: bool) -> Self {
-        let side = SideQueues { source: queue.name.clone(), replicated };
+        let side = SideQueues { replicated, ..SideQueues::of_declared(&queue) };
+        if let Err(error) = side.check_names() {
+            return Self { error: Some(error), ..self };
+        }
         self.queue(side.wire(queue)).with(side.declare_set_aside()).with_rungs(&side, policy)
     }
 
@@ -108,6 +124,13 @@ impl Topology {
         self.error.clone().map_or(Ok(()), Err)?;
         self.steps.iter().try_for_each(Declaration::check)?;
         Ok(&self.steps)
+    }
+
+    pub(crate) fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.steps.iter().filter_map(|step| match step {
+            Declaration::Exchange(exchange) => Some(exchange),
+            _ => None,
+        })
     }
 
     pub(crate) fn queues(&self) -> impl Iterator<Item = &Queue> {

@@ -1,7 +1,13 @@
 use tower_rabbitmq_layers::{HeaderValue, Headers};
 
+use uuid::Uuid;
+
+use super::SideNames;
 use crate::wire::BrokerVersion;
 
+pub(crate) const EXPIRES: &str = "x-expires";
+/// Long enough for a broker to restart.
+const TEMPORARY_EXPIRES_MILLIS: i32 = 5 * 60 * 1000;
 const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
@@ -16,6 +22,7 @@ pub struct Queue {
     pub(crate) auto_delete: bool,
     pub(crate) arguments: Headers,
     pub(crate) role: Role,
+    pub(crate) side_names: SideNames,
 }
 
 /// What a queue is for, which decides what happens if it exists with other arguments.
@@ -23,6 +30,8 @@ pub struct Queue {
 pub(crate) enum Role {
     /// The application chose its arguments.
     Application,
+    /// The application's too, but for one process, and with no side queues of its own.
+    Temporary,
     /// A dead-letter or parked queue.
     SetAside,
     Rung,
@@ -43,7 +52,36 @@ impl Queue {
             auto_delete: false,
             arguments: Headers::new(),
             role: Role::Application,
+            side_names: SideNames::default(),
         }
+    }
+
+    /// A queue of this process's own, for broadcasts. Its [name](Self::name) is `prefix`, a dot and a
+    /// random part.
+    ///
+    /// It is a quorum queue, so it keeps its messages through a reconnect. [`Broker::close`](crate::Broker::close)
+    /// deletes it, and RabbitMQ does so once it has had no consumer for five minutes.
+    ///
+    /// It gets no side queues. Retries wait in the consumer, and **a message that fails for good is
+    /// logged, counted and dropped**, unless you [name](Self::side_names) a queue for such messages.
+    pub fn temporary(prefix: impl AsRef<str>) -> Self {
+        let name = format!("{}.{}", prefix.as_ref(), Uuid::new_v4().simple());
+        Self {
+            role: Role::Temporary,
+            ..Self::quorum(name).argument(EXPIRES, TEMPORARY_EXPIRES_MILLIS)
+        }
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Names its side queues, for [`Topology::work_queue`](crate::Topology::work_queue) and for the
+    /// consumers of the broker that declares it.
+    pub fn side_names(mut self, names: SideNames) -> Self {
+        self.side_names = names;
+        self
     }
 
     /// Sets an argument, such as `x-max-length`.
@@ -67,6 +105,11 @@ impl Queue {
     pub fn auto_delete(mut self) -> Self {
         self.arguments.remove(QUEUE_TYPE);
         Self { auto_delete: true, ..self }
+    }
+
+    /// Whether it may be deleted while it has no consumer.
+    pub(crate) fn needs_a_consumer(&self) -> bool {
+        self.auto_delete || self.exclusive || self.arguments.contains_key(EXPIRES)
     }
 
     /// RabbitMQ 4.3 refuses such a queue.

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use tower_rabbitmq_layers::RetryPolicy;
+use tower_rabbitmq_layers::{Destination, RetryPolicy};
 
-use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role};
+use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role, SideNames};
 use crate::wire::{Error, Result};
 
 pub(crate) const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
@@ -18,20 +18,82 @@ const MOST_RUNGS: usize = 64;
 #[derive(Clone, Debug)]
 pub(crate) struct SideQueues {
     pub(crate) source: String,
+    pub(crate) names: SideNames,
     pub(crate) replicated: bool,
+    /// Whether failures that have no queue named for them are rejected, and so left to the source's
+    /// own dead-letter exchange.
+    pub(crate) rejects: bool,
+    pub(crate) has_rungs: bool,
 }
 
 impl SideQueues {
     pub(crate) fn of(source: impl Into<String>) -> Self {
-        Self { source: source.into(), replicated: false }
+        let names = SideNames::default();
+        Self { source: source.into(), names, replicated: false, rejects: false, has_rungs: true }
+    }
+
+    pub(crate) fn of_declared(source: &Queue) -> Self {
+        let is_temporary = source.role == Role::Temporary;
+        Self {
+            names: source.side_names.clone(),
+            rejects: is_temporary,
+            has_rungs: !is_temporary,
+            ..Self::of(&source.name)
+        }
     }
 
     pub(crate) fn dead_letter(&self) -> String {
-        format!("{}{DEAD_LETTER_SUFFIX}", self.source)
+        self.named(&self.names.dead_letter_queue, DEAD_LETTER_SUFFIX)
     }
 
     pub(crate) fn parked(&self) -> String {
-        format!("{}{PARKED_SUFFIX}", self.source)
+        self.named(&self.names.parked_queue, PARKED_SUFFIX)
+    }
+
+    pub(crate) fn rung_prefix(&self) -> String {
+        self.named(&self.names.rung_prefix, RUNG_INFIX)
+    }
+
+    fn named(&self, chosen: &Option<String>, suffix: &str) -> String {
+        chosen.clone().unwrap_or_else(|| format!("{}{suffix}", self.source))
+    }
+
+    pub(crate) fn dead_letter_exchange(&self) -> &str {
+        self.names.dead_letter_exchange.as_deref().unwrap_or(DEAD_LETTER_EXCHANGE)
+    }
+
+    pub(crate) fn retry_exchange(&self) -> &str {
+        self.names.retry_exchange.as_deref().unwrap_or(RETRY_EXCHANGE)
+    }
+
+    /// Whether a message for `destination` is rejected, and not copied.
+    pub(crate) fn is_rejected(&self, destination: &Destination) -> bool {
+        match destination {
+            Destination::DeadLetter => self.rejects && self.names.dead_letter_queue.is_none(),
+            Destination::Parked => self.rejects && self.names.parked_queue.is_none(),
+            _ => false,
+        }
+    }
+
+    /// The dead-letter and parked queues, as far as they are used.
+    pub(crate) fn set_aside_queues(&self) -> Vec<String> {
+        let both =
+            [(Destination::DeadLetter, self.dead_letter()), (Destination::Parked, self.parked())];
+        let used = both.into_iter().filter(|(destination, _)| !self.is_rejected(destination));
+        let mut names: Vec<_> = used.map(|(_, name)| name).collect();
+        names.dedup();
+        names
+    }
+
+    /// A message that is set aside in its own queue would fail there for ever.
+    pub(crate) fn check_names(&self) -> Result<()> {
+        if self.set_aside_queues().contains(&self.source) {
+            return Err(Error::invalid(format_args!(
+                "{:?} is named as its own side queue",
+                self.source
+            )));
+        }
+        Ok(())
     }
 
     /// Whether `queue` is the source, or one of its side queues.
@@ -52,12 +114,12 @@ impl SideQueues {
             (seconds, _) if seconds % 60 == 0 => format!("{}m", seconds / 60),
             (seconds, _) => format!("{seconds}s"),
         };
-        format!("{}{RUNG_INFIX}{suffix}", self.source)
+        self.rung_prefix() + &suffix
     }
 
     /// Whether `queue` is named as one of the rungs, whatever its delay.
     pub(crate) fn is_rung(&self, queue: &str) -> bool {
-        let suffix = queue.strip_prefix(&self.source).and_then(|it| it.strip_prefix(RUNG_INFIX));
+        let suffix = queue.strip_prefix(&self.rung_prefix());
         suffix.is_some_and(|suffix| {
             let unit = suffix.trim_start_matches(|it: char| it.is_ascii_digit());
             unit != suffix && ["ms", "s", "m", "h"].contains(&unit)
@@ -66,31 +128,40 @@ impl SideQueues {
 
     /// The source queue, sending what the broker itself gives up on to the dead-letter queue.
     pub(crate) fn wire(&self, source: Queue) -> Queue {
-        dead_letter_to(source, DEAD_LETTER_EXCHANGE, self.dead_letter())
+        if self.is_rejected(&Destination::DeadLetter) {
+            return source;
+        }
+        dead_letter_to(source, self.dead_letter_exchange(), self.dead_letter())
     }
 
     pub(crate) fn declare_set_aside(&self) -> Vec<Declaration> {
-        let mut steps = vec![Declaration::Exchange(Exchange::direct(DEAD_LETTER_EXCHANGE))];
-        for name in [self.dead_letter(), self.parked()] {
+        let queues = self.set_aside_queues();
+        let exchange =
+            Some(self.dead_letter_exchange()).filter(|it| !it.is_empty() && !queues.is_empty());
+        let mut steps =
+            Vec::from_iter(exchange.map(|name| Declaration::Exchange(Exchange::direct(name))));
+        for name in queues {
             // Without a limit, so that looking at a message and putting it back costs nothing.
             let queue = if self.replicated {
                 Queue::quorum(&name).argument(DELIVERY_LIMIT, -1)
             } else {
                 Queue::classic(&name)
             };
-            steps.extend([
-                Declaration::Queue(Queue { role: Role::SetAside, ..queue }),
-                Declaration::binding(&name, DEAD_LETTER_EXCHANGE, &name),
-            ]);
+            steps.push(Declaration::Queue(Queue { role: Role::SetAside, ..queue }));
+            steps.extend(exchange.map(|exchange| Declaration::binding(&name, exchange, &name)));
         }
         steps
     }
 
     /// The route from every rung back to the source queue.
     pub(crate) fn declare_return_binding(&self) -> Vec<Declaration> {
+        let exchange = self.retry_exchange();
+        if exchange.is_empty() || !self.has_rungs {
+            return Vec::new();
+        }
         vec![
-            Declaration::Exchange(Exchange::direct(RETRY_EXCHANGE)),
-            Declaration::binding(&self.source, RETRY_EXCHANGE, &self.source),
+            Declaration::Exchange(Exchange::direct(exchange)),
+            Declaration::binding(&self.source, exchange, &self.source),
         ]
     }
 
@@ -104,7 +175,7 @@ impl SideQueues {
         };
         let queue =
             queue.argument("x-message-ttl", i64::try_from(delay.as_millis()).unwrap_or(i64::MAX));
-        let queue = dead_letter_to(queue, RETRY_EXCHANGE, self.source.clone());
+        let queue = dead_letter_to(queue, self.retry_exchange(), self.source.clone());
         Declaration::Queue(Queue { role: Role::Rung, ..queue })
     }
 
@@ -113,6 +184,9 @@ impl SideQueues {
     }
 
     pub(crate) fn rungs_of(&self, policy: &RetryPolicy) -> Result<Vec<Duration>> {
+        if !self.has_rungs {
+            return Ok(Vec::new());
+        }
         let rungs: Vec<_> = policy.rungs().take(MOST_RUNGS + 1).collect();
         if rungs.len() > MOST_RUNGS {
             return Err(Error::invalid(format_args!(

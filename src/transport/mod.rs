@@ -15,6 +15,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use tower_rabbitmq_layers::Headers;
 
 pub(crate) use self::{
     config::Config,
@@ -23,10 +24,12 @@ pub(crate) use self::{
 use crate::{
     credentials::Credentials,
     secret::Secret,
-    topology::{Declaration, QueueStatus},
+    topology::{Declaration, QueueStatus, Removal},
     watched::Watched,
     wire::{BrokerVersion, Content, Error, Result},
 };
+
+pub(crate) const CONSUMER_PRIORITY: &str = "x-priority";
 
 /// Which of a [`Broker`](crate::Broker)'s connections. They are two because a broker under an alarm
 /// stops reading from a connection that publishes, acks included.
@@ -76,6 +79,10 @@ pub(crate) trait Connection: Send + Sync {
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>>;
 
+    /// Gives how many messages went with it. What is not there counts as removed, unless it is a
+    /// queue to purge.
+    fn remove<'a>(&'a self, removal: &'a Removal) -> BoxFuture<'a, Result<u32>>;
+
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>>;
 
     /// Fails with `NotFound` if there is no such exchange.
@@ -110,9 +117,19 @@ pub(crate) struct Status {
     pub(crate) version: BrokerVersion,
 }
 
+/// What a subscription asks for, beside its prefetch.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Terms {
+    pub(crate) is_exclusive: bool,
+    pub(crate) arguments: Headers,
+}
+
 /// A channel that consumes one queue. Its tags count up from 1 without gaps, and mean nothing on
 /// another channel. Dropping it hands back all that it holds.
 pub(crate) trait Channel: Send {
+    /// For all later subscriptions.
+    fn set_terms(&mut self, terms: Terms);
+
     /// Subscribes. An open subscription is replaced: it ends only once the new one exists, so that an
     /// auto-delete queue is never without a consumer. Not for use while a cancel is unanswered.
     fn consume(&mut self, prefetch: u16);

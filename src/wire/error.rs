@@ -99,6 +99,12 @@ impl Error {
         Self { report: Some(report), ..self }
     }
 
+    /// Whether a subscription was refused because it, or another, is exclusive. RabbitMQ gives this
+    /// the code of a missing permission, so only the words tell.
+    pub(crate) fn is_exclusive_use(&self) -> bool {
+        self.kind == ErrorKind::AccessRefused && self.text.ends_with("in exclusive use")
+    }
+
     /// Whether trying again is pointless until a person changes something.
     pub(crate) fn is_permanent(&self) -> bool {
         !matches!(

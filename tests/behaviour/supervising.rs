@@ -63,7 +63,7 @@ async fn a_consumer_that_cannot_start_is_left_out_and_stops_nothing(world: &Worl
     let adding = handle.add(Consumer::new(&broker, "missing"), handler(|| async {}));
     let run_once_ready = async {
         assert!(health.is_ready().await);
-        tokio::spawn(supervisor.run())
+        Some(tokio::spawn(supervisor.run()))
     };
     let (added, running) = tokio::join!(biased; adding, run_once_ready);
 
@@ -71,7 +71,7 @@ async fn a_consumer_that_cannot_start_is_left_out_and_stops_nothing(world: &Worl
     assert!(handle.consumers().is_empty() && !broker.shutdown().is_triggered());
     assert_eq!(health.report().await.status(), HealthStatus::Up);
     drop(handle);
-    assert_eq!(running.await.unwrap().unwrap(), Report::default());
+    assert_eq!(running.unwrap().await.unwrap().unwrap(), Report::default());
 }
 
 async fn a_thousand_that_come_and_go_leave_nothing_behind(world: &World) {

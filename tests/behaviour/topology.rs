@@ -45,7 +45,10 @@ async fn verify_names_what_is_missing_and_makes_nothing(world: &World) {
     let broker = world.with(Topology::new().queue("q").queue("q.parked")).await;
     let wanted = Topology::new().work_queue("q", &RetryPolicy::fixed(2, secs(60)));
     let error = broker.verify(&wanted).await.unwrap_err();
-    assert_eq!(error.to_string(), r#"these queues do not exist: ["q.dlq", "q.retry.1m"]"#);
+    assert_eq!(
+        error.to_string(),
+        r#"these queues do not exist: ["q.dlq", "q.retry.1m"]; these exchanges do not exist: ["acemq.dlx", "acemq.retry"]"#
+    );
     assert_eq!(world.status("q.dlq").await, None);
     broker.verify(Topology::new().queue("q")).await.unwrap();
 }

@@ -134,6 +134,14 @@ impl Forward {
             self.pause(plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
+        if !self.context.side.has_rungs
+            && matches!(
+                plan.then(),
+                Then::Republish(Republish { destination: Destination::Rung(_), .. })
+            )
+        {
+            plan.wait_here(&self.message, self.context.options.longest_wait);
+        }
         self.wait(plan).await?;
         for outgoing in plan.publishes() {
             self.publish(outgoing, plan.outcome().verdict()).await?;
@@ -169,6 +177,10 @@ impl Forward {
         let mut backoff = Backoff::new();
         self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
+            if self.context.side.is_rejected(&copy.destination) {
+                log_copy(&self.message, copy, plan.outcome());
+                return Ok(Ending { disposition: Disposition::of(copy), ..Ending::REJECTED });
+            }
             let Err(error) = self.context.send_declaring(&self.message, plan, copy).await else {
                 self.hold.succeeded();
                 log_copy(&self.message, copy, plan.outcome());
@@ -183,6 +195,7 @@ impl Forward {
                     self.wait(plan).await?;
                 }
                 CopyRemedy::Requeue => {
+                    self.note_held(&destination, &error, Duration::ZERO);
                     self.pause(Plan::REQUEUE_PAUSE, Stage::Draining).await?;
                     return Err(Halt::HandBack);
                 }

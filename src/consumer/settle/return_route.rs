@@ -7,7 +7,6 @@ use tokio::{sync::Mutex, time::timeout_at};
 use crate::{
     consumer::Context,
     link::declared::declare,
-    topology::RETRY_EXCHANGE,
     wire::{Error, ErrorKind, Result},
 };
 
@@ -25,6 +24,10 @@ struct Check {
 
 impl Context {
     pub(super) async fn ensure_return_route(&self) -> Result<()> {
+        // The default exchange leads to every queue.
+        if self.side.retry_exchange().is_empty() {
+            return Ok(());
+        }
         let route = &self.return_route;
         let begun_before = route.checks_begun.load(SeqCst);
         let mut latest = route.latest.lock().await;
@@ -47,7 +50,7 @@ impl Context {
             return Ok(());
         }
         // AMQP has no way to look for a binding, and some brokers do not let us look for the exchange.
-        match connection.find_exchange(RETRY_EXCHANGE).await {
+        match connection.find_exchange(self.side.retry_exchange()).await {
             Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(()),
             found => found,
         }

@@ -95,10 +95,11 @@ pub(crate) struct Holdings<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CancelCost {
     None,
-    /// The next single active consumer takes over, while this one's handlers still run.
+    /// Another consumer takes the place of this only one, while this one's handlers still run.
     HandsOver,
     /// The queue is temporary, and may be deleted.
     Deletes,
+    Both,
 }
 
 /// Why a consumer starts nothing.
@@ -115,7 +116,7 @@ impl Holdings<'_> {
 
     /// Whether to leave its place among the queue's consumers, and the order of its deliveries, alone.
     fn keeps_order(&self) -> bool {
-        self.is_ordered || self.cancel_cost == CancelCost::HandsOver
+        self.is_ordered || matches!(self.cancel_cost, CancelCost::HandsOver | CancelCost::Both)
     }
 
     fn taking_slots(&self) -> usize {
@@ -357,7 +358,7 @@ impl Intake {
 
         self.gate = Gate::Paused;
         // A single active consumer that cannot work, and runs nothing, had better hand over.
-        if holdings.cancel_cost == CancelCost::Deletes {
+        if matches!(holdings.cancel_cost, CancelCost::Deletes | CancelCost::Both) {
             return Step::Wait(None);
         }
         // It could not widen its window again without handing over.

@@ -95,7 +95,7 @@ fn set_aside_queue(facts: &Facts, name: &str) -> Vec<Declaration> {
     steps.retain(|step| match step {
         Declaration::Exchange(_) => true,
         Declaration::Queue(queue) => queue.name == name && facts.missing.contains(name),
-        Declaration::Binding(binding) => binding.queue == name,
+        Declaration::Binding(binding) => binding.leads_to_queue(name),
     });
     steps
 }

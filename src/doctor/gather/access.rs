@@ -88,7 +88,7 @@ fn to_declare(facts: &Facts) -> BTreeSet<Permission> {
                 }
             }
             Declaration::Binding(binding) => {
-                needed.insert(permission(Access::Write, &binding.queue));
+                needed.insert(permission(Access::Write, &binding.destination));
                 needed.insert(permission(Access::Read, &binding.exchange));
             }
         }

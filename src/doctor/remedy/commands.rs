@@ -31,7 +31,7 @@ pub(super) fn declare(facts: &Facts, steps: &[Declaration]) -> String {
                 "bindings",
                 json!({
                     "source": it.exchange, "routing_key": it.key, "arguments": {},
-                    "destination": it.queue, "destination_type": "queue",
+                    "destination": it.destination, "destination_type": "queue",
                 }),
             ),
         };

@@ -21,7 +21,7 @@ use super::{
     multiplexer::{Batch, ConsumerKey, Opened},
 };
 use crate::{
-    transport::{Channel, ChannelEvent, LastAcks, SettleFrame},
+    transport::{Channel, ChannelEvent, LastAcks, SettleFrame, Terms},
     wire::Error,
 };
 
@@ -31,6 +31,7 @@ const SUBSCRIPTIONS_KEPT: usize = 64;
 pub(super) struct AmqpChannel {
     key: ConsumerKey,
     queue: String,
+    terms: Terms,
     events: mpsc::UnboundedReceiver<ChannelEvent>,
     shared: Arc<Shared>,
     /// Whether a subscription was asked for, and its end has not been told.
@@ -54,6 +55,7 @@ impl AmqpChannel {
         Self {
             key,
             queue: queue.to_owned(),
+            terms: Terms::default(),
             events,
             shared,
             is_subscribed: false,
@@ -74,9 +76,15 @@ impl AmqpChannel {
 }
 
 impl Channel for AmqpChannel {
+    fn set_terms(&mut self, terms: Terms) {
+        self.terms = terms;
+    }
+
     fn consume(&mut self, prefetch: u16) {
         self.is_subscribed = true;
-        self.shared.update(|multiplexer| multiplexer.consume(self.key, &self.queue, prefetch));
+        self.shared.update(|multiplexer| {
+            multiplexer.consume(self.key, &self.queue, prefetch, &self.terms)
+        });
     }
 
     fn cancel(&mut self) {

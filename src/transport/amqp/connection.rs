@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     secret::Secret,
-    topology::{Declaration, QueueStatus},
+    topology::{Declaration, QueueStatus, Removal},
     transport::{Channel, Connection, PublishRequest, Status},
     watched::Watched,
     wire::{Error, ErrorKind, Result},
@@ -113,6 +113,14 @@ impl Connection for AmqpConnection {
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
         self.call(Command::declare(step)).map(|answer| answer.map(drop)).boxed()
+    }
+
+    fn remove<'a>(&'a self, removal: &'a Removal) -> BoxFuture<'a, Result<u32>> {
+        let count = |answer| match answer {
+            Method::Removed { messages } => messages,
+            _ => 0,
+        };
+        self.call(Command::remove(removal)).map(move |answer| answer.map(count)).boxed()
     }
 
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>> {

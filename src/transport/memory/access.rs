@@ -3,7 +3,7 @@
 use super::state::State;
 use crate::{
     secret::Secret,
-    topology::Declaration,
+    topology::{Binding, Declaration, Removal},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -13,11 +13,11 @@ const DEFAULT_EXCHANGE: &str = "amq.default";
 /// One of RabbitMQ's permissions. See [`MemoryBroker::refuse_access`](crate::MemoryBroker::refuse_access).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
-    /// To declare a queue or an exchange.
+    /// To declare or delete a queue or an exchange.
     Configure,
     /// To publish to an exchange, or to bind a queue.
     Write,
-    /// To consume a queue, or to bind to an exchange.
+    /// To consume or purge a queue, or to bind to an exchange.
     Read,
 }
 
@@ -52,11 +52,30 @@ impl State {
                 }
                 self.check_lock(&queue.name, connection)
             }
-            Declaration::Binding(binding) => {
-                self.check_access(Access::Write, &binding.queue)?;
-                self.check_access(Access::Read, &binding.exchange)?;
-                self.check_lock(&binding.queue, connection)
+            Declaration::Binding(binding) => self.check_may_bind(binding, connection),
+        }
+    }
+
+    pub(super) fn check_may_remove(&self, removal: &Removal, connection: u64) -> Result<()> {
+        match removal {
+            Removal::Queue(name) => {
+                self.check_access(Access::Configure, name).and(self.check_lock(name, connection))
             }
+            Removal::Messages(name) => {
+                self.check_access(Access::Read, name).and(self.check_lock(name, connection))
+            }
+            Removal::Exchange(name) => self.check_access(Access::Configure, name),
+            Removal::Binding(binding) => self.check_may_bind(binding, connection),
+        }
+    }
+
+    fn check_may_bind(&self, binding: &Binding, connection: u64) -> Result<()> {
+        self.check_access(Access::Write, &binding.destination)?;
+        self.check_access(Access::Read, &binding.exchange)?;
+        if binding.is_to_exchange {
+            Ok(())
+        } else {
+            self.check_lock(&binding.destination, connection)
         }
     }
 

@@ -8,6 +8,7 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{sync::mpsc, time::Instant};
+use tower_rabbitmq_layers::HeaderValue;
 
 use super::{
     Access, MemoryBroker, Version,
@@ -16,7 +17,9 @@ use super::{
     state::State,
 };
 use crate::{
-    transport::{Acknowledgement, Channel, ChannelEvent, LastAcks, SettleFrame},
+    transport::{
+        Acknowledgement, CONSUMER_PRIORITY, Channel, ChannelEvent, LastAcks, SettleFrame, Terms,
+    },
     wire::{Error, ErrorKind, Result},
 };
 
@@ -24,6 +27,7 @@ pub(super) struct ChannelState {
     pub(super) connection: u64,
     pub(super) queue: String,
     pub(super) unacked: BTreeMap<u64, Unacked>,
+    terms: Terms,
     /// The tags of deliveries that the queue has taken back. Settling one does nothing.
     timed_out: BTreeSet<u64>,
     /// The frames that are on their way, and when each arrives.
@@ -43,6 +47,10 @@ pub(super) struct Unacked {
 }
 
 impl ChannelState {
+    pub(super) fn priority(&self) -> i64 {
+        self.terms.arguments.get(CONSUMER_PRIORITY).and_then(HeaderValue::as_i64).unwrap_or(0)
+    }
+
     pub(super) fn has_room(&self) -> bool {
         self.room > 0
     }
@@ -84,6 +92,7 @@ impl State {
             connection,
             queue: queue.to_owned(),
             unacked: BTreeMap::new(),
+            terms: Terms::default(),
             timed_out: BTreeSet::new(),
             in_flight: VecDeque::new(),
             events: sender,
@@ -112,6 +121,7 @@ impl State {
         let Some(queue) = self.queues.get_mut(&channel.queue) else { return };
         let was_the_last = queue.consumers == [id];
         queue.consumers.retain(|&consumer| consumer != id);
+        queue.last_used = Instant::now();
         if was_the_last && queue.declared.auto_delete {
             self.delete_queue(&channel.queue.clone());
         }
@@ -133,9 +143,24 @@ impl State {
     fn add_consumer(&mut self, queue: &str, channel: u64, connection: u64) -> Result<()> {
         self.check_access(Access::Read, queue)?;
         self.check_lock(queue, connection)?;
+        self.check_exclusive_use(queue, channel)?;
         let consumers = &mut self.queue(queue)?.consumers;
         consumers.retain(|&replaced| replaced != channel);
         consumers.push_back(channel);
+        Ok(())
+    }
+
+    /// A quorum queue ignores a consumer's wish to be the only one.
+    fn check_exclusive_use(&self, name: &str, channel: u64) -> Result<()> {
+        let Some(queue) = self.queues.get(name).filter(|it| !it.declared.is_quorum()) else {
+            return Ok(());
+        };
+        let is_exclusive = |id: &u64| self.channels.get(id).is_some_and(|it| it.terms.is_exclusive);
+        if queue.consumers.iter().any(|other| is_exclusive(other) || is_exclusive(&channel)) {
+            let text =
+                format_args!("ACCESS_REFUSED - queue '{}' in exclusive use", name.escape_debug());
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
         Ok(())
     }
 
@@ -226,7 +251,7 @@ impl State {
             let queue =
                 self.queues.get_mut(name).filter(|queue| queue.first_sequence < stored.sequence);
             let Some(queue) = queue else {
-                self.drop_with_its_queue(&stored);
+                self.drop_stored(&stored, GiveUpCause::QueueDeleted);
                 continue;
             };
             if let Err(spent) = queue.take_back(stored, how, self.faults.version) {
@@ -243,6 +268,14 @@ pub(super) struct MemoryChannel {
 }
 
 impl Channel for MemoryChannel {
+    fn set_terms(&mut self, terms: Terms) {
+        self.broker.change(|state| {
+            if let Some(channel) = state.channels.get_mut(&self.id) {
+                channel.terms = terms;
+            }
+        });
+    }
+
     fn consume(&mut self, prefetch: u16) {
         self.broker.change(|state| state.subscribe(self.id, prefetch));
     }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     credentials::Credentials,
     secret::Secret,
-    topology::{Declaration, QueueStatus},
+    topology::{Declaration, QueueStatus, Removal},
     transport::{Channel, Config, Connection, ConnectionRole, PublishRequest, Status, Transport},
     watched::Watched,
     wire::{Error, ErrorKind, Result, refusal},
@@ -128,6 +128,13 @@ impl Connection for MemoryConnection {
                 return Err(refusal::transient_queue(words));
             }
             state.declare(step, self.id)
+        })
+    }
+
+    fn remove<'a>(&'a self, removal: &'a Removal) -> BoxFuture<'a, Result<u32>> {
+        self.call(|state| {
+            state.check_may_remove(removal, self.id)?;
+            state.remove(removal)
         })
     }
 

@@ -8,11 +8,9 @@ use std::{
 use super::{
     Access, MemoryBroker,
     record::{BrokerEvent, CloseCause},
-    state::State,
 };
 use crate::{
     secret::Secret,
-    transport::ChannelEvent,
     wire::{BrokerVersion, Error},
 };
 
@@ -220,23 +218,20 @@ impl MemoryBroker {
 
     /// Cancels every subscription to `queue`, from the broker's side.
     pub fn cancel_consumers(&self, queue: &str) {
-        self.change(|state| cancel_consumers(state, queue));
+        self.change(|state| state.cancel_consumers(queue));
     }
 
     /// Deletes `queue`, with its messages and bindings.
     pub fn delete_queue(&self, queue: &str) {
         self.change(|state| {
-            cancel_consumers(state, queue);
+            state.cancel_consumers(queue);
             state.delete_queue(queue);
         });
     }
 
     /// Deletes `exchange`, with its bindings.
     pub fn delete_exchange(&self, exchange: &str) {
-        self.change(|state| {
-            state.exchanges.remove(exchange);
-            state.bindings.retain(|binding| binding.exchange != exchange);
-        });
+        self.change(|state| state.delete_exchange(exchange));
     }
 
     /// How many connections are open. A [`Broker`](crate::Broker) has two.
@@ -248,15 +243,5 @@ impl MemoryBroker {
     /// RabbitMQ, that closes its channel.
     pub fn protocol_errors(&self) -> usize {
         self.0.state.read(|state| state.unknown_tags)
-    }
-}
-
-fn cancel_consumers(state: &mut State, queue: &str) {
-    for id in state.queues.get(queue).map(|queue| queue.consumers.clone()).unwrap_or_default() {
-        state.record.add(|| BrokerEvent::SubscriptionCancelled { channel: id });
-        state.unsubscribe(
-            id,
-            ChannelEvent::Lost(Error::connection("the broker cancelled the subscription")),
-        );
     }
 }

@@ -4,12 +4,14 @@ mod access;
 mod arguments;
 mod channel;
 mod connection;
+mod exchanges;
 mod faults;
 mod publishing;
 mod queue;
 pub(crate) mod record;
 mod routing;
 mod state;
+mod topology;
 
 use std::{
     collections::BTreeMap,

@@ -1,15 +1,18 @@
 //! One queue's messages: their order, their expiry, and what a return does.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tower_rabbitmq_layers::format::names;
 
 use super::{Overflow, Version};
 use crate::{
-    topology::{Queue, RETRY_EXCHANGE},
+    topology::{EXPIRES, Queue, RETRY_EXCHANGE, Role},
     wire::Content,
 };
+
+/// A quorum queue's, for a message that has none.
+const NORMAL_PRIORITY: u8 = 4;
 
 pub(super) struct Stored {
     /// Rises over the whole broker.
@@ -40,10 +43,66 @@ pub(super) struct MemoryQueue {
     pub(super) ready: VecDeque<Stored>,
     /// The subscribed channels; the next to be served is first.
     pub(super) consumers: VecDeque<u64>,
+    /// When it was last declared, or lost a consumer.
+    pub(super) last_used: Instant,
+    /// Whether any message has had a priority. Until then the first is always the next.
+    has_priorities: bool,
+    /// How many high-priority messages in a row have gone ahead of an older one.
+    overtakings: u8,
 }
 
 impl MemoryQueue {
+    pub(super) fn new(declared: Queue, connection: u64, first_sequence: u64) -> Self {
+        Self {
+            owner: declared.exclusive.then_some(connection),
+            declared,
+            length_policy: None,
+            first_sequence,
+            ready: VecDeque::new(),
+            consumers: VecDeque::new(),
+            last_used: Instant::now(),
+            has_priorities: false,
+            overtakings: 0,
+        }
+    }
+
+    pub(super) fn take_next(&mut self, version: Version) -> Option<Stored> {
+        let is_quorum = self.declared.is_quorum();
+        let place = match (self.number("x-max-priority"), version) {
+            _ if !self.has_priorities || (is_quorum && self.ready.front()?.returns > 0) => 0,
+            (Some(most), _) if !is_quorum => {
+                self.first_of_highest(|priority| u64::from(priority.unwrap_or(0)).min(most))
+            }
+            (_, Version::V4_3) if is_quorum => {
+                self.first_of_highest(|priority| priority.unwrap_or(NORMAL_PRIORITY).min(31).into())
+            }
+            (_, Version::V4_2) if is_quorum => self.next_of_two_levels(),
+            _ => 0,
+        };
+        self.ready.remove(place)
+    }
+
+    fn first_of_highest(&self, level: impl Fn(Option<u8>) -> u64) -> usize {
+        let levels = self.ready.iter().map(|stored| level(stored.content.properties.priority));
+        levels.enumerate().min_by_key(|&(_, level)| Reverse(level)).map_or(0, |(place, _)| place)
+    }
+
+    /// Two of high priority go for each normal one.
+    fn next_of_two_levels(&mut self) -> usize {
+        let high = self.first_of_highest(|priority| (priority > Some(NORMAL_PRIORITY)).into());
+        let place = if self.overtakings < 2 { high } else { 0 };
+        self.overtakings = if place > 0 { self.overtakings + 1 } else { 0 };
+        place
+    }
+
+    /// When it is deleted for want of use.
+    pub(super) fn expires_at(&self) -> Option<Instant> {
+        let unused_for = self.number(EXPIRES).filter(|_| self.consumers.is_empty())?;
+        self.last_used.checked_add(Duration::from_millis(unused_for))
+    }
+
     pub(super) fn push(&mut self, sequence: u64, content: Arc<Content>, now: Instant) {
+        self.has_priorities |= content.properties.priority.is_some();
         let own_ttl = content.properties.expiration.as_ref().and_then(|millis| millis.parse().ok());
         let ttl = self.number("x-message-ttl").into_iter().chain(own_ttl).min();
         let expires_at = ttl.and_then(|millis| now.checked_add(Duration::from_millis(millis)));
@@ -90,8 +149,9 @@ impl MemoryQueue {
     }
 
     pub(super) fn is_rung(&self) -> bool {
-        self.number("x-message-ttl").is_some()
-            && self.text("x-dead-letter-exchange") == Some(RETRY_EXCHANGE)
+        let leads_back = self.declared.role == Role::Rung
+            || self.text("x-dead-letter-exchange") == Some(RETRY_EXCHANGE);
+        self.number("x-message-ttl").is_some() && leads_back
     }
 
     /// Whether it would be over a length limit with one message more, if one is given.

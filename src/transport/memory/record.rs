@@ -130,6 +130,8 @@ pub enum GiveUpCause {
     Rejected,
     /// The queue was deleted.
     QueueDeleted,
+    /// The queue was purged.
+    Purged,
 }
 
 /// The number of the [delivery](BrokerEvent::Delivered) that `message` is, if the broker was recording.

@@ -1,23 +1,16 @@
-//! Declaring, and getting a message from an exchange into queues.
+//! Getting a message into a queue, and passing on those that a queue gives up.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{
-    HeaderValue, Headers, PublishError,
-    format::{now as wall_clock, topic_matches},
-};
+use tower_rabbitmq_layers::{HeaderValue, Headers, format::now as wall_clock};
 
 use super::{
-    arguments::{check_equivalent, check_valid},
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, GiveUpCause, Origin},
     state::State,
 };
-use crate::{
-    topology::{Binding, Declaration},
-    wire::{Content, Error, ErrorKind, Result, refusal},
-};
+use crate::wire::Content;
 
 /// RabbitMQ's default.
 const OFFER_AGAIN_AFTER: Duration = Duration::from_secs(180);
@@ -31,65 +24,6 @@ pub(super) struct Undelivered {
 }
 
 impl State {
-    pub(super) fn declare(&mut self, step: &Declaration, connection: u64) -> Result<()> {
-        match step {
-            Declaration::Exchange(exchange) => {
-                if !["direct", "fanout", "topic"].contains(&exchange.kind.as_str()) {
-                    return Err(Error::invalid(
-                        "the memory broker has only direct, fanout and topic exchanges",
-                    ));
-                }
-                let existing =
-                    self.exchanges.entry(exchange.name.clone()).or_insert_with(|| exchange.clone());
-                if existing == exchange {
-                    Ok(())
-                } else {
-                    Err(inequivalent(Declaration::Exchange(existing.clone())))
-                }
-            }
-            Declaration::Queue(queue) => {
-                let first_sequence = self.next_id();
-                if let Some(existing) = self.queues.get(&queue.name) {
-                    return check_equivalent(&existing.declared, queue);
-                }
-                check_valid(queue)?;
-                let made = MemoryQueue {
-                    declared: queue.clone(),
-                    length_policy: None,
-                    owner: queue.exclusive.then_some(connection),
-                    first_sequence,
-                    ready: Default::default(),
-                    consumers: Default::default(),
-                };
-                self.queues.insert(queue.name.clone(), made);
-                Ok(())
-            }
-            Declaration::Binding(binding) => {
-                self.queue(&binding.queue)?;
-                self.find_exchange(&binding.exchange)?;
-                if !self.bindings.contains(binding) {
-                    self.bindings.push(binding.clone());
-                }
-                Ok(())
-            }
-        }
-    }
-
-    pub(super) fn queue(&mut self, name: &str) -> Result<&mut MemoryQueue> {
-        self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
-    }
-
-    pub(super) fn find_exchange(&self, name: &str) -> Result<()> {
-        self.exchanges.get(name).map(drop).ok_or_else(|| not_found("exchange", name))
-    }
-
-    pub(super) fn delete_queue(&mut self, name: &str) {
-        for stored in self.queues.remove(name).into_iter().flat_map(|queue| queue.ready) {
-            self.drop_with_its_queue(&stored);
-        }
-        self.bindings.retain(|binding| binding.queue != name);
-    }
-
     /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
     pub(super) fn dead_letter(
         &mut self,
@@ -135,9 +69,9 @@ impl State {
         }
     }
 
-    pub(super) fn drop_with_its_queue(&mut self, stored: &Stored) {
+    pub(super) fn drop_stored(&mut self, stored: &Stored, cause: GiveUpCause) {
         let copy = stored.sequence;
-        self.record.add(|| BrokerEvent::GivenUp { copy, cause: GiveUpCause::QueueDeleted });
+        self.record.add(|| BrokerEvent::GivenUp { copy, cause });
         self.record.add(|| BrokerEvent::Dropped { copy });
     }
 
@@ -155,7 +89,7 @@ impl State {
             GiveUpCause::DeliveryLimit => "delivery_limit",
             GiveUpCause::LengthLimit => "maxlen",
             GiveUpCause::Rejected => "rejected",
-            GiveUpCause::QueueDeleted => return None,
+            GiveUpCause::QueueDeleted | GiveUpCause::Purged => return None,
         };
         let mut content = Arc::unwrap_or_clone(stored.content);
         record_death(&mut content, queue, reason);
@@ -166,52 +100,6 @@ impl State {
             content.properties.headers.remove("CC");
         }
         Some(Arc::new(content))
-    }
-
-    pub(super) fn route(
-        &self,
-        exchange: &str,
-        content: &Content,
-    ) -> Result<BTreeSet<String>, PublishError> {
-        let copies = ["CC", "BCC"].into_iter().filter_map(|name| {
-            match content.properties.headers.get(name) {
-                Some(HeaderValue::Array(keys)) => Some(keys.iter().filter_map(HeaderValue::as_str)),
-                _ => None,
-            }
-        });
-        let keys: Vec<_> = copies.flatten().chain([content.routing_key.as_str()]).collect();
-        if exchange.is_empty() {
-            return Ok(keys
-                .into_iter()
-                .filter(|key| self.queues.contains_key(*key))
-                .map(str::to_owned)
-                .collect());
-        }
-        let declared = self
-            .exchanges
-            .get(exchange)
-            .ok_or_else(|| refusal::before_sending(&not_found("exchange", exchange)))?;
-        let matches = |binding: &&Binding| match declared.kind.as_str() {
-            "fanout" => true,
-            "topic" => keys.iter().any(|key| topic_matches(&binding.key, key)),
-            _ => keys.contains(&binding.key.as_str()),
-        };
-        let bindings = self.bindings.iter().filter(|binding| binding.exchange == exchange);
-        let targets: BTreeSet<_> =
-            bindings.filter(matches).map(|binding| binding.queue.clone()).collect();
-        match declared.arguments.get("alternate-exchange").and_then(HeaderValue::as_str) {
-            Some(alternate) if targets.is_empty() && !self.has_alternate(alternate) => {
-                self.route(alternate, content)
-            }
-            _ => Ok(targets),
-        }
-    }
-
-    /// Only the last link of a chain of alternates is followed, which rules out loops.
-    fn has_alternate(&self, exchange: &str) -> bool {
-        self.exchanges
-            .get(exchange)
-            .is_some_and(|it| it.arguments.get("alternate-exchange").is_some())
     }
 
     /// Whether the queue took the message.
@@ -258,15 +146,4 @@ fn record_death(content: &mut Content, queue: &str, reason: &str) {
         deaths.extend(earlier);
     }
     content.properties.headers.insert("x-death", deaths);
-}
-
-fn inequivalent(existing: Declaration) -> Error {
-    Error::new(
-        ErrorKind::Conflict,
-        format_args!("PRECONDITION_FAILED - inequivalent to the existing {existing}"),
-    )
-}
-
-fn not_found(what: &str, name: &str) -> Error {
-    Error::new(ErrorKind::NotFound, format_args!("NOT_FOUND - no {what} '{}'", name.escape_debug()))
 }

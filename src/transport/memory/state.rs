@@ -1,6 +1,7 @@
 //! The whole broker as plain data, and the passing of time.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
@@ -11,6 +12,7 @@ use tower_rabbitmq_layers::format::names;
 use super::{
     channel::{ChannelState, Unacked},
     connection::ConnectionState,
+    exchanges::KINDS,
     faults::{Faults, Version},
     publishing::{Routed, Unconfirmed},
     queue::MemoryQueue,
@@ -48,8 +50,7 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn new() -> Self {
-        let built_in =
-            ["direct", "fanout", "topic"].map(|kind| Exchange::new(format!("amq.{kind}"), kind));
+        let built_in = KINDS.map(|kind| Exchange::new(format!("amq.{kind}"), kind));
         Self { exchanges: built_in.map(|it| (it.name.clone(), it)).into(), ..Self::default() }
     }
 
@@ -70,13 +71,22 @@ impl State {
             let name = name.clone();
             self.dead_letter(&name, expired, GiveUpCause::Expired, now);
         }
+        while let Some((name, _)) =
+            self.queues.iter().find(|(_, it)| it.expires_at().is_some_and(|at| at <= now))
+        {
+            self.delete_queue(&name.clone());
+        }
         for queue in self.queues.values_mut() {
             deliver(queue, &mut self.channels, &mut self.record, self.faults.version, now);
         }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let expiries = self.queues.values().filter_map(MemoryQueue::next_expiry);
+        let expiries = self
+            .queues
+            .values()
+            .flat_map(|queue| [queue.next_expiry(), queue.expires_at()])
+            .flatten();
         let of_channels = self.channels.values().flat_map(|channel| {
             [channel.next_settlement(), channel.times_out_at(self.faults.consumer_timeout)]
         });
@@ -140,13 +150,9 @@ fn deliver(
 ) {
     let eligible = if queue.has_single_active_consumer() { 1 } else { usize::MAX };
     while !queue.ready.is_empty()
-        && let Some(turn) = queue
-            .consumers
-            .iter()
-            .take(eligible)
-            .position(|id| channels.get(id).is_some_and(ChannelState::has_room))
+        && let Some(turn) = next_turn(queue.consumers.iter().take(eligible), channels)
         && let Some(channel) = channels.get_mut(&queue.consumers[turn])
-        && let Some(stored) = queue.ready.pop_front()
+        && let Some(stored) = queue.take_next(version)
     {
         let mut content = queue.content_of(&stored, version);
         let redelivered = stored.returns > 0;
@@ -168,4 +174,15 @@ fn deliver(
             queue.consumers.rotate_left(turn + 1);
         }
     }
+}
+
+/// The place of the first consumer with room, among those of the highest priority that have any.
+fn next_turn<'a>(
+    consumers: impl Iterator<Item = &'a u64>,
+    channels: &BTreeMap<u64, ChannelState>,
+) -> Option<usize> {
+    let with_room = consumers
+        .enumerate()
+        .filter_map(|(place, id)| Some((place, channels.get(id).filter(|it| it.has_room())?)));
+    with_room.min_by_key(|(_, channel)| Reverse(channel.priority())).map(|(place, _)| place)
 }

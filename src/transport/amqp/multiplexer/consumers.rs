@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::channels::Channels;
 use crate::{
     transport::{
-        ChannelEvent, RawDelivery, SettleFrame,
+        ChannelEvent, RawDelivery, SettleFrame, Terms,
         amqp::{
             errors::from_close,
             protocol::{BASIC_CANCEL, BASIC_CANCEL_OK, BASIC_CONSUME, BASIC_CONSUME_OK},
@@ -109,13 +109,14 @@ impl Consumers {
         key: ConsumerKey,
         queue: &str,
         prefetch: u16,
+        terms: &Terms,
         channels: &mut Channels,
     ) {
         let Some(consumer) = self.find(key) else { return };
         // A quorum queue would take an earlier tag for the earlier subscription, and keep its window.
         let consumer_tag = format!("tower-rabbitmq-{}", Uuid::new_v4().simple());
         channels.send(key.id, &Command::set_prefetch(prefetch));
-        channels.send(key.id, &Command::consume(queue, &consumer_tag));
+        channels.send(key.id, &Command::consume(queue, &consumer_tag, terms));
         let before =
             mem::replace(&mut consumer.subscription, Subscription::Active { consumer_tag });
         if let Subscription::Active { consumer_tag } = before {

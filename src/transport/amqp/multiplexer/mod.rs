@@ -21,7 +21,7 @@ use super::{
     write::Command,
 };
 use crate::{
-    transport::{PublishRequest, RawDelivery, SettleFrame},
+    transport::{PublishRequest, RawDelivery, SettleFrame, Terms},
     wire::{Error, Result, refusal::not_sent},
 };
 
@@ -61,8 +61,8 @@ impl Multiplexer {
         self.consumers.queue(&self.channels)
     }
 
-    pub(super) fn consume(&mut self, key: ConsumerKey, queue: &str, prefetch: u16) {
-        self.consumers.consume(key, queue, prefetch, &mut self.channels);
+    pub(super) fn consume(&mut self, key: ConsumerKey, queue: &str, prefetch: u16, terms: &Terms) {
+        self.consumers.consume(key, queue, prefetch, terms, &mut self.channels);
     }
 
     pub(super) fn cancel(&mut self, key: ConsumerKey) {

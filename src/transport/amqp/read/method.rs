@@ -5,7 +5,8 @@ use bytes::Buf;
 use super::{
     super::protocol::{
         BASIC_ACK, BASIC_NACK, CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CONNECTION_BLOCKED,
-        CONNECTION_CLOSE, CONNECTION_START, MethodId, QUEUE_DECLARE_OK,
+        CONNECTION_CLOSE, CONNECTION_START, MethodId, QUEUE_DECLARE_OK, QUEUE_DELETE_OK,
+        QUEUE_PURGE_OK,
     },
     Unreadable, method_id,
     properties::readable_entries,
@@ -27,6 +28,10 @@ pub(crate) enum Method {
     QueueDeclared {
         messages: u32,
         consumers: u32,
+    },
+    /// A queue was purged or deleted.
+    Removed {
+        messages: u32,
     },
     /// One whose arguments do not matter here.
     Other(MethodId),
@@ -70,6 +75,9 @@ impl Method {
                 let _queue = short_string(&mut arguments)?;
                 let messages = arguments.try_get_u32()?;
                 Self::QueueDeclared { messages, consumers: arguments.try_get_u32()? }
+            }
+            QUEUE_PURGE_OK | QUEUE_DELETE_OK => {
+                Self::Removed { messages: arguments.try_get_u32()? }
             }
             other => Self::Other(other),
         })

@@ -7,13 +7,14 @@ use tower_rabbitmq_layers::{Headers, Properties};
 
 use super::protocol::{
     BASIC_ACK, BASIC_CANCEL, BASIC_CONSUME, BASIC_NACK, BASIC_PUBLISH, BASIC_QOS, BODY,
-    CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CONFIRM_SELECT, CONTENT_HEADER,
-    EXCHANGE_DECLARE, FRAME_END, FRAME_OVERHEAD, METHOD, MethodId, QUEUE_BIND, QUEUE_DECLARE,
-    REPLY_SUCCESS, TX_COMMIT, TX_ROLLBACK, TX_SELECT,
+    CHANNEL_CLOSE, CHANNEL_CLOSE_OK, CHANNEL_OPEN, CONFIRM_SELECT, CONTENT_HEADER, EXCHANGE_BIND,
+    EXCHANGE_DECLARE, EXCHANGE_DELETE, EXCHANGE_UNBIND, FRAME_END, FRAME_OVERHEAD, METHOD,
+    MethodId, QUEUE_BIND, QUEUE_DECLARE, QUEUE_DELETE, QUEUE_PURGE, QUEUE_UNBIND, REPLY_SUCCESS,
+    TX_COMMIT, TX_ROLLBACK, TX_SELECT,
 };
 use crate::{
-    topology::Declaration,
-    transport::{Acknowledgement, SettleFrame},
+    topology::{Binding, Declaration, Removal},
+    transport::{Acknowledgement, SettleFrame, Terms},
     wire::Content,
 };
 
@@ -81,24 +82,23 @@ impl Command {
         })
     }
 
-    pub(super) fn consume(queue: &str, consumer_tag: &str) -> Self {
-        Self::consume_with(queue, consumer_tag, &Headers::new())
+    pub(super) fn consume(queue: &str, consumer_tag: &str, terms: &Terms) -> Self {
+        let no_local = false;
+        let no_ack = false;
+        Self::new(BASIC_CONSUME, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, queue);
+            short_string(out, consumer_tag);
+            flags(out, [no_local, no_ack, terms.is_exclusive]);
+            properties::table(out, &terms.arguments);
+        })
     }
 
     /// AMQP has no way to ask for a queue's type. But only a stream takes this argument, and the
     /// broker's refusal names the type. It needs no permission beyond that to consume.
     pub(super) fn reveal_queue_type(queue: &str) -> Self {
-        Self::consume_with(queue, "", &Headers::from_iter([("x-stream-offset", "next")]))
-    }
-
-    fn consume_with(queue: &str, consumer_tag: &str, arguments: &Headers) -> Self {
-        Self::new(BASIC_CONSUME, |out| {
-            out.put_u16(RESERVED);
-            short_string(out, queue);
-            short_string(out, consumer_tag);
-            flags(out, []);
-            properties::table(out, arguments);
-        })
+        let arguments = Headers::from_iter([("x-stream-offset", "next")]);
+        Self::consume(queue, "", &Terms { arguments, ..Terms::default() })
     }
 
     pub(super) fn cancel(consumer_tag: &str) -> Self {
@@ -161,16 +161,43 @@ impl Command {
                 flags(out, [passive, queue.durable, queue.exclusive, queue.auto_delete]);
                 properties::table(out, &queue.arguments);
             }),
-            Declaration::Binding(binding) => Self::new(QUEUE_BIND, |out| {
-                out.put_u16(RESERVED);
-                short_string(out, &binding.queue);
-                short_string(out, &binding.exchange);
-                short_string(out, &binding.key);
-                flags(out, []);
-                properties::table(out, &Headers::new());
-            }),
+            Declaration::Binding(binding) if binding.is_to_exchange => {
+                Self::of_binding(EXCHANGE_BIND, binding)
+            }
+            Declaration::Binding(binding) => Self::of_binding(QUEUE_BIND, binding),
         };
         Self { is_unusual, ..command }
+    }
+
+    pub(super) fn remove(removal: &Removal) -> Self {
+        let (id, name) = match removal {
+            Removal::Binding(binding) if binding.is_to_exchange => {
+                return Self::of_binding(EXCHANGE_UNBIND, binding);
+            }
+            Removal::Binding(binding) => return Self::of_binding(QUEUE_UNBIND, binding),
+            Removal::Queue(name) => (QUEUE_DELETE, name),
+            Removal::Exchange(name) => (EXCHANGE_DELETE, name),
+            Removal::Messages(name) => (QUEUE_PURGE, name),
+        };
+        Self::new(id, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, name);
+            flags(out, []);
+        })
+    }
+
+    fn of_binding(id: MethodId, binding: &Binding) -> Self {
+        Self::new(id, |out| {
+            out.put_u16(RESERVED);
+            short_string(out, &binding.destination);
+            short_string(out, &binding.exchange);
+            short_string(out, &binding.key);
+            // It alone has no `no-wait` flag.
+            if id != QUEUE_UNBIND {
+                flags(out, []);
+            }
+            properties::table(out, &binding.arguments);
+        })
     }
 
     pub(super) fn frame_length(&self) -> usize {

@@ -1,0 +1,121 @@
+//! Declaring and removing exchanges, queues and bindings.
+
+use tokio::time::Instant;
+
+use super::{
+    arguments::{check_equivalent, check_valid},
+    exchanges::KINDS,
+    queue::MemoryQueue,
+    record::{BrokerEvent, GiveUpCause},
+    state::State,
+};
+use crate::{
+    topology::{Declaration, Removal},
+    transport::ChannelEvent,
+    wire::{Error, ErrorKind, Result},
+};
+
+impl State {
+    pub(super) fn declare(&mut self, step: &Declaration, connection: u64) -> Result<()> {
+        match step {
+            Declaration::Exchange(exchange) => {
+                if !KINDS.contains(&exchange.kind.as_str()) {
+                    return Err(Error::invalid(
+                        "the memory broker has only direct, fanout, topic and headers exchanges",
+                    ));
+                }
+                let existing =
+                    self.exchanges.entry(exchange.name.clone()).or_insert_with(|| exchange.clone());
+                if existing == exchange {
+                    Ok(())
+                } else {
+                    Err(inequivalent(Declaration::Exchange(existing.clone())))
+                }
+            }
+            Declaration::Queue(queue) => {
+                let first_sequence = self.next_id();
+                if let Some(existing) = self.queues.get_mut(&queue.name) {
+                    existing.last_used = Instant::now();
+                    return check_equivalent(&existing.declared, queue);
+                }
+                check_valid(queue)?;
+                let made = MemoryQueue::new(queue.clone(), connection, first_sequence);
+                self.queues.insert(queue.name.clone(), made);
+                Ok(())
+            }
+            Declaration::Binding(binding) => {
+                if binding.is_to_exchange {
+                    self.find_exchange(&binding.destination)?;
+                } else {
+                    self.queue(&binding.destination)?;
+                }
+                self.find_exchange(&binding.exchange)?;
+                if !self.bindings.iter().any(|existing| existing.is_same_as(binding)) {
+                    self.bindings.push(binding.clone());
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn queue(&mut self, name: &str) -> Result<&mut MemoryQueue> {
+        self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
+    }
+
+    pub(super) fn find_exchange(&self, name: &str) -> Result<()> {
+        self.exchanges.get(name).map(drop).ok_or_else(|| not_found("exchange", name))
+    }
+
+    pub(super) fn delete_queue(&mut self, name: &str) {
+        for stored in self.queues.remove(name).into_iter().flat_map(|queue| queue.ready) {
+            self.drop_stored(&stored, GiveUpCause::QueueDeleted);
+        }
+        self.bindings.retain(|binding| !binding.leads_to_queue(name));
+    }
+
+    pub(super) fn delete_exchange(&mut self, name: &str) {
+        self.exchanges.remove(name);
+        self.bindings.retain(|binding| !binding.involves_exchange(name));
+    }
+
+    pub(super) fn cancel_consumers(&mut self, queue: &str) {
+        for id in self.queues.get(queue).map(|queue| queue.consumers.clone()).unwrap_or_default() {
+            self.record.add(|| BrokerEvent::SubscriptionCancelled { channel: id });
+            let cause = Error::connection("the broker cancelled the subscription");
+            self.unsubscribe(id, ChannelEvent::Lost(cause));
+        }
+    }
+
+    /// Gives how many messages were waiting in what it removed.
+    pub(super) fn remove(&mut self, removal: &Removal) -> Result<u32> {
+        let mut messages = 0;
+        match removal {
+            Removal::Queue(name) => {
+                messages = self.queues.get(name).map_or(0, |queue| queue.ready.len());
+                self.cancel_consumers(name);
+                self.delete_queue(name);
+            }
+            Removal::Messages(name) => {
+                let purged = std::mem::take(&mut self.queue(name)?.ready);
+                purged.iter().for_each(|stored| self.drop_stored(stored, GiveUpCause::Purged));
+                messages = purged.len();
+            }
+            Removal::Exchange(name) => self.delete_exchange(name),
+            Removal::Binding(removed) => {
+                self.bindings.retain(|binding| !binding.is_same_as(removed))
+            }
+        }
+        Ok(messages as u32)
+    }
+}
+
+fn inequivalent(existing: Declaration) -> Error {
+    Error::new(
+        ErrorKind::Conflict,
+        format_args!("PRECONDITION_FAILED - inequivalent to the existing {existing}"),
+    )
+}
+
+pub(super) fn not_found(what: &str, name: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format_args!("NOT_FOUND - no {what} '{}'", name.escape_debug()))
+}
