@@ -32,7 +32,8 @@ pub trait FromMessage<S = ()>: Sized {
     /// Extracts the value.
     ///
     /// # Errors
-    /// An error fails the message as the handler's own would. Mark it [`unreadable`] to park.
+    /// An error fails the message as the handler's own would. Mark it
+    /// [`unreadable`](crate::unreadable) to park.
     fn from_message(message: &Message, state: &S) -> Result<Self, BoxError>;
 }
 
