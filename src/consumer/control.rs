@@ -7,7 +7,7 @@ use std::sync::{
 
 use tower_rabbitmq_layers::driver::Driver;
 
-use super::state::intake::CancelCost;
+use super::state::holdings::CancelCost;
 use crate::{
     broker::{registry::Registration, stuck::StuckForwards},
     link::Declared,

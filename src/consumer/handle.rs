@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{
     control::{Control, Group, Member},
-    state::intake::CancelCost,
+    state::holdings::CancelCost,
 };
 use crate::{
     broker::registry::Activity,

@@ -20,11 +20,13 @@ use tracing::{Instrument, Span};
 
 use super::{
     Context,
+    deliveries::{Deliveries, Held},
     handlers::Finished,
     receive::Reception,
     settle::{Ending, Forward, Forwarded, Hold},
     state::{
-        intake::{CancelCost, Holdings, Intake, Ticket},
+        holdings::{CancelCost, Holdings},
+        intake::{Intake, Ticket},
         ledger::Ledger,
         line::{Line, Selection, Waiter},
         suspects::{Suspicion, hands_back_by_copy},
@@ -44,42 +46,6 @@ pub(super) struct Starting {
     pub(super) waiter: Waiter,
     pub(super) message: Message,
     pub(super) span: Span,
-}
-
-struct Held {
-    message: Message,
-    arrived: Instant,
-    span: Span,
-    took: Option<Duration>,
-    /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
-    carried_out: Option<Plan>,
-    /// Set while it runs in place, which is a way of being stuck.
-    hold: Option<Hold>,
-    /// How it ends if it is still open when the channel closes.
-    at_close: Settlement,
-}
-
-impl Held {
-    fn as_waiter(&self, tag: u64, channels_lost: u64) -> Waiter {
-        Waiter {
-            tag,
-            arrived: self.arrived,
-            suspicion: Suspicion::of(self.message.delivery_count(), channels_lost),
-            body_size: self.message.body().len(),
-            may_go_back: true,
-        }
-    }
-}
-
-struct Deliveries(Ledger<Held>);
-
-impl Drop for Deliveries {
-    fn drop(&mut self) {
-        // Newest first: a withdrawn message gives up its turn, and the next must not start with it.
-        for held in self.0.iter().rev() {
-            Driver::settle(&held.message, held.at_close);
-        }
-    }
 }
 
 pub(super) struct Session {

@@ -13,7 +13,11 @@ type Permissions = [Vec<String>; 3];
 fn rows() -> Vec<(&'static str, Permissions)> {
     let names = |cell: &str| {
         let quoted = cell.split('`').skip(1).step_by(2);
-        quoted.map(|name| name.replace("retry.*", "retry.100ms")).collect()
+        quoted
+            .map(|name| {
+                name.replace("retry.*", "retry.100ms").replace("cache.*", "cache.[0-9a-f]+")
+            })
+            .collect()
     };
     let rows = MANUAL.lines().filter(|line| line.starts_with("| ")).skip(1);
     rows.map(|row| {
@@ -27,7 +31,7 @@ fn rows() -> Vec<(&'static str, Permissions)> {
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn each_feature_needs_exactly_what_the_manual_lists() {
     let rows = rows();
-    assert_eq!(rows.len(), 11);
+    assert_eq!(rows.len(), 16);
     for (feature, permissions) in rows {
         attempt(feature, &permissions).await.unwrap_or_else(|why| panic!("{feature}: {why}"));
         for (kind, names) in permissions.iter().enumerate() {
@@ -98,6 +102,32 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
         "Consume, with `declare(false)`" => retry_and_dead_letter(world, &broker, false).await?,
         "Consume, and declare the side queues" => {
             retry_and_dead_letter(world, &broker, true).await?
+        }
+        "Consume, with `declare(false)` and `reject_failures`, and retry nothing" => {
+            let job = Consumer::new(&broker, "orders")
+                .declare(false)
+                .reject_failures(true)
+                .stop_when_empty();
+            job.run(handler(|| async { Outcome::reject("no") })).await?;
+            world.wait_for_depth("orders.dlq", 1).await;
+        }
+        "Unbind a queue" => {
+            broker.unbind(topology::Binding::queue("orders", "shop").key("#")).await?
+        }
+        "Purge a queue" => drop(broker.purge("orders").await?),
+        "Delete a queue and an exchange" => {
+            broker.delete_queue("orders").await?;
+            broker.delete_exchange("shop").await?;
+        }
+        "Listen on a temporary queue" => {
+            let queue = Queue::temporary("cache");
+            broker
+                .declare(Topology::new().bind(queue.name(), "shop", "#").queue(queue.clone()))
+                .await?;
+            Consumer::new(&broker, queue.name())
+                .stop_when_empty()
+                .run(handler(|| async {}))
+                .await?;
         }
         "Declare a work queue" => broker.declare(work_queue()).await?,
         "Declare an exchange, and bind to it" => {

@@ -87,6 +87,10 @@ async fn a_thousand_that_come_and_go_leave_nothing_behind(world: &World) {
         broker.declare(topology).await.unwrap();
         supervisor.add(Consumer::new(&broker, &queue), handler(|| async {})).await.unwrap();
         supervisor.remove(&queue).await.unwrap();
+        // The memory broker looks at every queue at every step.
+        if let Some(memory) = &world.memory {
+            memory.queues().iter().for_each(|queue| memory.delete_queue(queue));
+        }
     };
     let tasks = || Handle::current().metrics().num_alive_tasks();
     world.observer().await;

@@ -13,7 +13,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    line::{Line, Selection, Waiter},
+    holdings::{CancelCost, Holdings, MOST_STUCK_WITHOUT_A_SLOT},
+    line::{Selection, Waiter},
     suspects::Suspicion,
     window::Window,
 };
@@ -22,8 +23,6 @@ use super::{
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a prime suspect waits for the others, which the broker sends right behind it.
 const GATHERING: Duration = Duration::from_secs(1);
-/// Up to this many stuck forwards are held on top of the prefetch.
-const MOST_STUCK_WITHOUT_A_SLOT: usize = 100;
 
 /// Names a delivery across channels, each of which counts its tags from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,58 +69,11 @@ enum Gate {
     },
 }
 
-/// What the consumer holds at this moment.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Holdings<'a> {
-    pub(crate) line: &'a Line,
-    /// The first in line, if nothing about its channel keeps it from starting.
-    pub(crate) first: Option<Waiter>,
-    /// Whether the acks before a suspect may still be unwritten, so that a crash would undo them.
-    pub(crate) has_unwritten_acks: bool,
-    /// The handlers that are not at rest.
-    pub(crate) running: usize,
-    pub(crate) forwarding: usize,
-    /// The deliveries whose copies keep failing. They may be waiting or running, to run in place.
-    pub(crate) stuck: usize,
-    /// Those of them that came with the latest subscription, and so take up its prefetch.
-    pub(crate) stuck_in_window: usize,
-    /// The deliveries of this channel that are waiting, running or being forwarded.
-    pub(crate) unsettled: usize,
-    pub(crate) is_ordered: bool,
-    pub(crate) cancel_cost: CancelCost,
-}
-
-/// What a cancel would do, as far as we know the queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CancelCost {
-    None,
-    /// Another consumer takes the place of this only one, while this one's handlers still run.
-    HandsOver,
-    /// The queue is temporary, and may be deleted.
-    Deletes,
-    Both,
-}
-
 /// Why a consumer starts nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pause {
     Unready,
     ByUser,
-}
-
-impl Holdings<'_> {
-    fn may_cancel(&self) -> bool {
-        !self.is_ordered && self.cancel_cost == CancelCost::None
-    }
-
-    /// Whether to leave its place among the queue's consumers, and the order of its deliveries, alone.
-    fn keeps_order(&self) -> bool {
-        self.is_ordered || matches!(self.cancel_cost, CancelCost::HandsOver | CancelCost::Both)
-    }
-
-    fn taking_slots(&self) -> usize {
-        self.unsettled - self.stuck.min(MOST_STUCK_WITHOUT_A_SLOT)
-    }
 }
 
 /// What the consumer does next.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use proptest::prelude::*;
 
-use super::*;
+use super::{super::line::Line, *};
 
 const PREFETCH: u16 = 4;
 const PAUSE_AFTER: Duration = Duration::from_secs(5);

@@ -1,5 +1,6 @@
 //! The consumer's decisions, as plain code: no I/O, and the time passed in.
 
+pub(super) mod holdings;
 pub(super) mod intake;
 pub(super) mod ledger;
 pub(super) mod line;

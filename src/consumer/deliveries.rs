@@ -1,0 +1,52 @@
+//! The deliveries that a channel has open.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tower_rabbitmq_layers::{
+    Message,
+    driver::Driver,
+    settle::{Plan, Settlement},
+};
+use tracing::Span;
+
+use super::{
+    settle::Hold,
+    state::{ledger::Ledger, line::Waiter, suspects::Suspicion},
+};
+
+pub(super) struct Held {
+    pub(super) message: Message,
+    pub(super) arrived: Instant,
+    pub(super) span: Span,
+    pub(super) took: Option<Duration>,
+    /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
+    pub(super) carried_out: Option<Plan>,
+    /// Set while it runs in place, which is a way of being stuck.
+    pub(super) hold: Option<Hold>,
+    /// How it ends if it is still open when the channel closes.
+    pub(super) at_close: Settlement,
+}
+
+impl Held {
+    pub(super) fn as_waiter(&self, tag: u64, channels_lost: u64) -> Waiter {
+        Waiter {
+            tag,
+            arrived: self.arrived,
+            suspicion: Suspicion::of(self.message.delivery_count(), channels_lost),
+            body_size: self.message.body().len(),
+            may_go_back: true,
+        }
+    }
+}
+
+pub(super) struct Deliveries(pub(super) Ledger<Held>);
+
+impl Drop for Deliveries {
+    fn drop(&mut self) {
+        // Newest first: a withdrawn message gives up its turn, and the next must not start with it.
+        for held in self.0.iter().rev() {
+            Driver::settle(&held.message, held.at_close);
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! A consumer's settings.
+
+use std::time::Duration;
+
+use tower_rabbitmq_layers::{
+    HeaderValue, RetryPolicy, Shutdown, format::limits::DEFAULT_CONSUMER_TIMEOUT,
+};
+
+use super::Consumer;
+use crate::{
+    broker::Broker,
+    topology::{SideNames, SideQueues},
+    transport::{CONSUMER_PRIORITY, Terms},
+};
+
+#[derive(Clone, Debug)]
+pub(super) struct Options {
+    pub(super) declare: bool,
+    pub(super) side_names: Option<SideNames>,
+    pub(super) reject_failures: bool,
+    pub(super) terms: Terms,
+    pub(super) rungs: Option<RetryPolicy>,
+    pub(super) drain_bound: Option<Duration>,
+    pub(super) wait_out_backoff: bool,
+    pub(super) pause_after: Duration,
+    /// Half of the consumer timeout, which leaves the other half for the run.
+    pub(super) longest_wait: Duration,
+    pub(super) reject_uncopyable: bool,
+    pub(super) check_at_start: bool,
+    pub(super) stop_when_idle: Option<Duration>,
+    pub(super) shutdown: Option<Shutdown>,
+    pub(super) drains_others: bool,
+    /// Whether it is added to a supervisor that runs already.
+    pub(super) joins_late: bool,
+    /// How many consumers its group has.
+    pub(super) subscriptions: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            declare: true,
+            side_names: None,
+            reject_failures: false,
+            terms: Terms::default(),
+            rungs: None,
+            drain_bound: None,
+            wait_out_backoff: false,
+            pause_after: Duration::from_secs(5),
+            longest_wait: DEFAULT_CONSUMER_TIMEOUT / 2,
+            reject_uncopyable: false,
+            check_at_start: true,
+            stop_when_idle: None,
+            shutdown: None,
+            drains_others: true,
+            joins_late: false,
+            subscriptions: 1,
+        }
+    }
+}
+
+impl Options {
+    pub(super) fn side_queues(&self, broker: &Broker, queue: &str) -> SideQueues {
+        let side = broker.declared().side_queues(queue, self.side_names.as_ref());
+        SideQueues { rejects: side.rejects || self.reject_failures, ..side }
+    }
+}
+
+/// Settings.
+impl Consumer {
+    /// How many deliveries it holds at once: waiting, running or in a short backoff. The default is
+    /// 100, and the least 1.
+    pub fn prefetch(self, prefetch: u16) -> Self {
+        self.membership.control.group.update(|group| group.prefetch = prefetch.max(1));
+        self
+    }
+
+    /// Whether it declares `{queue}.dlq`, `{queue}.parked` and rungs, as it does by default. Turn
+    /// that off where an operator owns the queues; a missing rung is then waited out in process.
+    pub fn declare(mut self, declare: bool) -> Self {
+        self.options.declare = declare;
+        self
+    }
+
+    /// Uses side queues and exchanges of these names. By default it uses those that its broker
+    /// [declared](crate::Queue::side_names) the queue with, and otherwise the usual ones.
+    pub fn side_names(mut self, names: SideNames) -> Self {
+        self.options.side_names = Some(names);
+        self
+    }
+
+    /// Whether it leaves dead-lettering to the queue's own arguments or policy. It then rejects what it
+    /// would have copied to the dead-letter or parked queue, unless that queue is [named](Self::side_names).
+    ///
+    /// The reason is logged, and the message does not carry it. **If the queue has no dead-letter
+    /// exchange, or that routes nowhere, the message is dropped.** `tower-rabbitmq doctor` checks this.
+    pub fn reject_failures(mut self, reject: bool) -> Self {
+        self.options.reject_failures = reject;
+        self
+    }
+
+    /// Its priority among the queue's consumers. One of a lower priority gets messages only while all
+    /// those above it have their prefetch. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        self.argument(CONSUMER_PRIORITY, priority)
+    }
+
+    /// Sets an argument of its subscription.
+    pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
+        self.options.terms.arguments.insert(name, value);
+        self
+    }
+
+    /// Whether it must be the only consumer of its classic queue. It fails to start if there is another,
+    /// and waits its turn if one has come between after a reconnect. For replicas that stand by, and
+    /// for a quorum queue, use a [single active consumer](crate::Queue::single_active_consumer).
+    pub fn exclusive(mut self, is_exclusive: bool) -> Self {
+        self.options.terms.is_exclusive = is_exclusive;
+        self.membership.control.group.update(|group| group.is_exclusive = is_exclusive);
+        self
+    }
+
+    /// Declares the rungs of `policy` at start-up, so that a clash shows then. Otherwise each is
+    /// declared on first use.
+    pub fn rungs(mut self, policy: &RetryPolicy) -> Self {
+        self.options.rungs = Some(policy.clone());
+        self
+    }
+
+    /// A bound for this consumer's drain that is shorter than the shutdown's. It counts from the
+    /// start of the drain, and so leaves out any lead time.
+    pub fn drain_bound(mut self, bound: Duration) -> Self {
+        self.options.drain_bound = Some(bound);
+        self
+    }
+
+    /// Whether the drain waits for a short backoff to end, within the bound. By default the message
+    /// is handed back at once, at the attempt that just failed.
+    pub fn wait_out_backoff(mut self, wait: bool) -> Self {
+        self.options.wait_out_backoff = wait;
+        self
+    }
+
+    /// How long the stack may be unready, with no handler running, before the consumer pauses: it
+    /// unsubscribes and hands back all deliveries but one, until that one can run. The default is 5 s.
+    pub fn pause_after(mut self, duration: Duration) -> Self {
+        self.options.pause_after = duration;
+        self
+    }
+
+    /// The broker's consumer timeout, if that is not RabbitMQ's 30 minutes. It counts from the
+    /// delivery, so a message that has waited for half of it without starting is handed back, and
+    /// the prefetch is narrowed. The least is 1 s.
+    pub fn consumer_timeout(mut self, timeout: Duration) -> Self {
+        self.options.longest_wait = timeout.max(Duration::from_secs(1)) / 2;
+        self
+    }
+
+    /// Whether a message that is too large to be copied to the dead-letter or parked queue is rejected.
+    /// By default it is held, and named in health.
+    ///
+    /// The broker sends a rejected message to the queue's own dead-letter exchange, with no reason.
+    /// **If the queue has none, the message is dropped.**
+    pub fn reject_uncopyable(mut self, reject: bool) -> Self {
+        self.options.reject_uncopyable = reject;
+        self
+    }
+
+    /// Whether it makes its [check](Self::check) when it starts, as it does by default. What that
+    /// finds is logged and degrades health until it is mended, and the consumer runs all the same.
+    /// Turn it off if the consumer declares nothing, and its stack uses no `{queue}.dlq` or `{queue}.parked`.
+    pub fn check_at_start(mut self, check: bool) -> Self {
+        self.options.check_at_start = check;
+        self
+    }
+
+    /// Stops by itself once its queue is empty and it has held nothing for `duration`: no message that
+    /// is prefetched, running or in a short backoff. Messages that wait on rungs are not waited for.
+    ///
+    /// The rest of the process goes on. A paused consumer is not idle.
+    pub fn stop_when_idle(mut self, duration: Duration) -> Self {
+        self.options.stop_when_idle = Some(duration);
+        self
+    }
+
+    /// Stops by itself as soon as it [is idle](Self::stop_when_idle), which takes about half a second to see.
+    pub fn stop_when_empty(self) -> Self {
+        self.stop_when_idle(Duration::ZERO)
+    }
+
+    /// Drains with `shutdown` in place of the broker's token. That should be a
+    /// [next stage](Shutdown::next_stage) or a [child](Shutdown::child) of the broker's.
+    pub fn stop_with(mut self, shutdown: &Shutdown) -> Self {
+        self.options.shutdown = Some(shutdown.clone());
+        self
+    }
+
+    pub(crate) fn joining_late(mut self) -> Self {
+        self.options.joins_late = true;
+        self.registration.update(|entry| entry.is_awaited = false);
+        self
+    }
+
+    /// Whether its failure triggers the shared shutdown, as it does by default.
+    pub fn shutdown_on_failure(mut self, trigger: bool) -> Self {
+        self.options.drains_others = trigger;
+        self
+    }
+}
