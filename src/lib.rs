@@ -73,7 +73,7 @@ pub use tower_rabbitmq_layers::*;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod __doctor {
-    pub use crate::doctor::{Diagnosis, Doctor, Finding, Severity};
+    pub use crate::doctor::{Diagnosis, Doctor, Finding, Severity, Whereabouts};
 }
 
 /// For the command, so that it reads durations as the settings do. Not covered by semver.

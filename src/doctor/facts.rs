@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tower_rabbitmq_layers::{HeaderValue, Headers};
+use tower_rabbitmq_layers::{Destination, HeaderValue, Headers};
 
 use crate::{
     topology::{Declaration, SideQueues},
@@ -27,12 +27,13 @@ pub(super) struct Facts {
     pub(super) version: BrokerVersion,
     pub(super) virtual_host: String,
     pub(super) side: SideQueues,
-    /// Those of the source and its side queues that exist and could be read.
+    /// Those of the source, its side queues and the queues that get what its workers reject, that
+    /// exist and could be read.
     pub(super) queues: Vec<QueueFacts>,
     pub(super) missing: BTreeSet<String>,
     /// What a consumer with these settings declares, or expects to be there.
     pub(super) expected: Vec<Declaration>,
-    /// Where `acemq.retry` sends a message that has the source's name as its key.
+    /// Where the retry exchange sends a message that has the source's name as its key.
     pub(super) return_route: Route,
     /// That of any policy in the virtual host; `None` if policies could not be read.
     pub(super) highest_priority: Option<i64>,
@@ -127,6 +128,17 @@ impl Facts {
 
     pub(super) fn has_management(&self) -> bool {
         self.highest_priority.is_some()
+    }
+
+    /// Whether the workers leave any failure to the source's own dead-letter exchange.
+    pub(super) fn workers_reject(&self) -> bool {
+        [Destination::DeadLetter, Destination::Parked].iter().any(|it| self.side.is_rejected(it))
+    }
+
+    /// The queues in which failed messages wait for a person.
+    pub(super) fn holders(&self) -> impl Iterator<Item = &QueueFacts> {
+        let is_holder = |name: &str| name != self.side.source && !self.side.is_rung(name);
+        self.queues.iter().filter(move |queue| is_holder(&queue.name))
     }
 
     pub(super) fn rungs(&self) -> impl Iterator<Item = &QueueFacts> {

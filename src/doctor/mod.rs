@@ -9,19 +9,23 @@ mod finding;
 mod gather;
 mod http;
 mod remedy;
+mod whereabouts;
 
 use std::fmt;
 
-pub use self::finding::{Diagnosis, Finding, Severity};
 use self::{
     facts::{Kind, QueueFacts},
     gather::Management,
+};
+pub use self::{
+    finding::{Diagnosis, Finding, Severity},
+    whereabouts::Whereabouts,
 };
 use crate::{
     broker::{Broker, check_queue_name},
     replay::{Failures, safety::Looks},
     settings::Settings,
-    topology::SideQueues,
+    topology::{SideNames, SideQueues},
     transport::amqp::login::Login,
     wire::{BrokerVersion, Result},
 };
@@ -46,13 +50,22 @@ impl Doctor {
         Ok(Self { settings: settings.clone(), login, management })
     }
 
-    /// Dropping the future has no effect.
+    /// For workers that were given these names, and that may
+    /// [reject failures](crate::Consumer::reject_failures). Dropping the future has no effect.
     ///
     /// # Errors
     /// If there is no such queue, or the broker or its management API fails.
-    pub async fn examine(&self, broker: &Broker, queue: &str) -> Result<Diagnosis> {
+    pub async fn examine(
+        &self,
+        broker: &Broker,
+        queue: &str,
+        names: SideNames,
+        rejects: bool,
+    ) -> Result<Diagnosis> {
         check_queue_name(queue)?;
-        let facts = gather::facts(self, broker, queue).await?;
+        let side = SideQueues { names, rejects, ..SideQueues::of(queue) };
+        side.check_names()?;
+        let facts = gather::facts(self, broker, side).await?;
         let findings = remedy::complete(&facts, checks::all(&facts));
         Ok(Diagnosis {
             queue: queue.to_owned(),
@@ -63,16 +76,15 @@ impl Doctor {
         })
     }
 
-    /// The failures of `queue`, told what the management API shows of their delivery limits.
+    /// Tells `failures` what the management API shows of the queues that it would read.
     /// Dropping the future has no effect.
     ///
     /// # Errors
     /// If the management API fails.
-    pub async fn failures(&self, broker: &Broker, queue: &str) -> Result<Failures> {
-        let failures = Failures::of(broker, queue);
+    pub async fn inform(&self, broker: &Broker, failures: Failures) -> Result<Failures> {
         let Some(management) = &self.management else { return Ok(failures) };
         let version = broker.consuming().current()?.version();
-        let queues = management.queues(&SideQueues::of(queue)).await?.queues;
+        let queues = management.queues_named(&failures.queues()).await?;
         let shown = queues.iter().map(|queue| (queue.name.clone(), looks(queue, version)));
         Ok(failures.shown(shown.collect()))
     }
@@ -80,6 +92,7 @@ impl Doctor {
 
 fn looks(queue: &QueueFacts, version: BrokerVersion) -> Looks {
     match (queue.kind, queue.delivery_limit(version)) {
+        _ if queue.is_auto_delete => Looks::DeleteTheQueue,
         (Kind::Classic, _) => Looks::AreFree,
         // Before 4.0, a quorum queue with no limit moves what was looked at to its back.
         (Kind::Quorum, None) if !version.is_before(4, 0) => Looks::AreFree,

@@ -1,25 +1,35 @@
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    borrow::Cow,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq_layers::{
     HeaderValue, Headers, Message,
     format::{NO_REASON, limits::properties_size, names, now},
 };
+use uuid::Uuid;
 
+use super::account::{self, Account};
 use crate::wire::{Content, bare, republishable, rfc3339};
+
+/// A day in 2001, before any broker that could have kept the message.
+const EARLIEST_TIME: Duration = Duration::from_secs(1_000_000_000);
+/// How far ahead of ours a publisher's clock may be.
+const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
 /// Which of the two queues a failed message is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum State {
-    /// `{queue}.dlq`.
+    /// The dead-letter queue, `{queue}.dlq` by default.
     Dead,
-    /// `{queue}.parked`.
+    /// The parked queue, `{queue}.parked` by default.
     Parked,
 }
 
-/// A message that this library, one of AceMQ's, or the broker itself has set aside.
+/// A message that this library, another program or the broker itself has set aside.
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub(super) state: State,
@@ -37,58 +47,51 @@ impl Failure {
         &self.message
     }
 
-    /// The `x-acemq-error` header, else what the broker says, as in `the broker dead-lettered it: delivery_limit`.
-    pub fn reason(&self) -> String {
-        match (
-            self.message.envelope().error(),
-            self.last_death().and_then(|death| death.get("reason")?.as_str()),
-        ) {
-            (Some(reason), _) => reason.to_owned(),
-            (None, Some(reason)) => format!("the broker dead-lettered it: {reason}"),
-            (None, None) => NO_REASON.to_owned(),
-        }
+    /// Its own id, or that of its Celery task. A message with neither gets one that is made from
+    /// its content, so it is the same at every look, and exact copies share it.
+    pub fn id(&self) -> Cow<'_, str> {
+        let property = self.message.properties().message_id.as_deref().filter(|id| !id.is_empty());
+        account::text(self.headers(), names::ID)
+            .or(property)
+            .or_else(|| account::celery_id(self.headers()))
+            .map_or_else(|| self.id_from_content().to_string().into(), Cow::Borrowed)
     }
 
-    /// Its type. One that the broker dead-lettered without a type has its first routing key.
+    /// The `x-acemq-error` header, else the exception that MassTransit or Spring AMQP recorded, else
+    /// what the broker says, as in `the broker dead-lettered it: delivery_limit`.
+    pub fn reason(&self) -> String {
+        self.account().reason.map_or_else(|| NO_REASON.to_owned(), Cow::into_owned)
+    }
+
+    /// The queue that it failed on, if it says.
+    pub fn failed_on(&self) -> Option<&str> {
+        self.account().queue
+    }
+
+    /// The `x-acemq-type` header, else the type that Celery, Spring AMQP or MassTransit gave it, else
+    /// its first routing key, else its `type` property.
     pub fn message_type(&self) -> &str {
-        let stated = self.headers().get(names::TYPE).and_then(HeaderValue::as_str);
-        let first_key = || self.first_route().map(|(_, key)| key);
-        stated
-            .or_else(first_key)
-            .filter(|it| !it.is_empty())
+        account::text(self.headers(), names::TYPE)
+            .or_else(|| account::foreign_type(self.headers()))
+            .or_else(|| self.first_route().map(|(_, key)| key).filter(|key| !key.is_empty()))
+            .or(self.message.properties().kind.as_deref().filter(|kind| !kind.is_empty()))
             .unwrap_or(self.message.envelope().message_type())
     }
 
-    /// The time since it was first published, or failing that dead-lettered, if it says.
+    /// The time since it was first published, or failing that set aside, if it says.
+    ///
+    /// Its times may be in seconds, milliseconds, microseconds or nanoseconds. One that is before
+    /// September 2001, or over five minutes ahead, is passed over.
     pub fn age(&self) -> Option<Duration> {
-        if self
-            .headers()
-            .get(names::FIRST_SEEN)
-            .and_then(HeaderValue::as_i64)
-            .is_some_and(|millis| millis > 0)
-        {
-            return Some(self.message.envelope().age());
-        }
-        let died = self.last_death().and_then(|death| match death.get("time")? {
-            &HeaderValue::Timestamp(seconds) => Some(seconds),
-            _ => None,
-        });
-        let since: SystemTime = UNIX_EPOCH
-            .checked_add(Duration::from_secs(self.message.properties().timestamp.or(died)?))?;
-        Some(now().duration_since(since).unwrap_or_default())
-    }
-
-    /// Several queues may dead-letter into one. A message that does not say is taken to be `queue`'s.
-    pub(super) fn failed_on_queue(&self, queue: &str) -> bool {
-        // A library's copy may carry a death on a rung, which says nothing of where it failed.
-        let by_broker = || {
-            self.last_death().filter(|_| self.message.envelope().error().is_none())?.get("queue")
+        let header = self.headers().get(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+        let first_seen = header.and_then(|time| time_since(time.try_into().ok()?));
+        let stamped = self.message.properties().timestamp.and_then(time_since);
+        let published = match self.message.envelope().origin() {
+            Some(_) => first_seen.or(stamped),
+            // Another producer's message got its first-seen time only when it first failed.
+            None => first_seen.max(stamped),
         };
-        self.headers()
-            .get(names::FAILED_ON)
-            .or_else(by_broker)
-            .and_then(HeaderValue::as_str)
-            .is_none_or(|it| it == queue)
+        published.or_else(|| time_since(self.account().time?))
     }
 
     pub(super) fn replayed(&self, from: &str, to: &str, frame_size: usize) -> Content {
@@ -98,8 +101,7 @@ impl Failure {
             headers.insert(names::FIRST_EXCHANGE, exchange);
             headers.insert(names::FIRST_ROUTING_KEY, key);
         }
-        headers.remove(names::ERROR);
-        headers.remove(names::FAILED_ON);
+        account::erase(headers);
         headers.retain(|name, _| !names::OF_WAITING.contains(&name));
         headers.insert(names::ATTEMPT, 1);
         headers.insert(
@@ -112,44 +114,46 @@ impl Failure {
         headers.insert(names::REPLAYED_FROM, from);
         if properties_size(&properties).is_ok_and(|size| size > frame_size) {
             properties = bare(&self.message, frame_size);
-            properties.headers.retain(|name, _| {
-                ![names::ATTEMPT, names::ERROR, names::FAILED_ON].contains(&name)
-            });
+            account::erase(&mut properties.headers);
+            properties.headers.remove(names::ATTEMPT);
         }
         Content::to_queue(to, properties, self.message.body().clone())
     }
 
-    /// As we recorded it, or else as the broker did at the first death.
+    /// As we recorded it, or else as whoever set the message aside did.
     fn first_route(&self) -> Option<(&str, &str)> {
-        if self.headers().get(names::FIRST_ROUTING_KEY).is_some() {
-            return Some((
-                self.message.envelope().exchange(),
-                self.message.envelope().routing_key(),
-            ));
+        let envelope = self.message.envelope();
+        if self.headers().contains_key(names::FIRST_ROUTING_KEY) {
+            return Some((envelope.exchange(), envelope.routing_key()));
         }
-        let death =
-            self.deaths().next_back().filter(|_| self.message.envelope().error().is_none())?;
-        let HeaderValue::Array(keys) = death.get("routing-keys")? else { return None };
-        Some((death.get("exchange")?.as_str()?, keys.first()?.as_str()?))
+        self.account().route
     }
 
-    fn last_death(&self) -> Option<&Headers> {
-        self.deaths().next()
+    fn id_from_content(&self) -> Uuid {
+        // A quorum queue changes these at every look.
+        let mut properties = self.message.properties().clone();
+        properties.headers.remove(names::DELIVERY_COUNT);
+        properties.headers.remove(names::ACQUIRED_COUNT);
+        let properties = serde_json::to_vec(&properties).unwrap_or_default();
+        Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), &properties), self.message.body())
     }
 
-    /// Newest first.
-    fn deaths(&self) -> impl DoubleEndedIterator<Item = &Headers> {
-        let deaths = if let Some(HeaderValue::Array(deaths)) = self.headers().get("x-death") {
-            &deaths[..]
-        } else {
-            &[]
-        };
-        deaths.iter().filter_map(|death| {
-            if let HeaderValue::Table(death) = death { Some(death) } else { None }
-        })
+    fn account(&self) -> Account<'_> {
+        Account::of(self.headers())
     }
 
     fn headers(&self) -> &Headers {
         &self.message.properties().headers
     }
+}
+
+/// AMQP asks for seconds since the Unix epoch, and producers write whatever their language gives.
+/// The units are a thousand times apart, so at most one of them gives a believable time.
+fn time_since(time: u64) -> Option<Duration> {
+    let now = now().duration_since(UNIX_EPOCH).ok()?;
+    [Duration::from_secs, Duration::from_millis, Duration::from_micros, Duration::from_nanos]
+        .into_iter()
+        .map(|in_unit| in_unit(time))
+        .find(|time| (EARLIEST_TIME..=now + CLOCK_SKEW).contains(time))
+        .map(|time| now.saturating_sub(time))
 }

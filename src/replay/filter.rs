@@ -1,4 +1,9 @@
-use std::time::Duration;
+use std::{
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Failure, State};
 
@@ -12,6 +17,27 @@ pub struct Filter {
     reason: Option<String>,
     older_than: Option<Duration>,
     newer_than: Option<Duration>,
+    predicates: Vec<Predicate>,
+}
+
+/// Equal only to its own clones.
+#[derive(Clone)]
+struct Predicate(Arc<dyn Fn(&Failure) -> bool + Send + Sync>);
+
+// `Filter` is promised to be both, and a panic in a predicate leaves nothing of ours half changed.
+impl UnwindSafe for Predicate {}
+impl RefUnwindSafe for Predicate {}
+
+impl PartialEq for Predicate {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Predicate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Predicate").finish_non_exhaustive()
+    }
 }
 
 impl Filter {
@@ -25,7 +51,7 @@ impl Filter {
         Self { state: Some(state), ..self }
     }
 
-    /// With this id, or another given the same way.
+    /// With this [id](Failure::id), or another given the same way.
     pub fn id(mut self, id: impl Into<String>) -> Self {
         self.ids.push(id.into());
         self
@@ -52,6 +78,20 @@ impl Filter {
         Self { newer_than: Some(age), ..self }
     }
 
+    /// For which `predicate` is true, as is every other that is given this way.
+    ///
+    /// ```
+    /// # use tower_rabbitmq::replay::Filter;
+    /// let large = Filter::new().matching(|failure| failure.message().body().len() > 1000);
+    /// ```
+    pub fn matching(
+        mut self,
+        predicate: impl Fn(&Failure) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.predicates.push(Predicate(Arc::new(predicate)));
+        self
+    }
+
     pub(super) fn states(&self) -> Vec<State> {
         self.state.map_or_else(|| vec![State::Dead, State::Parked], |only| vec![only])
     }
@@ -61,16 +101,14 @@ impl Filter {
     }
 
     pub(super) fn passes(&self, failure: &Failure) -> bool {
-        let is_among = |wanted: &[String], value: &str| {
-            wanted.is_empty() || wanted.iter().any(|it| it == value)
-        };
-        is_among(&self.ids, failure.message.envelope().id())
-            && is_among(&self.types, failure.message_type())
+        (self.ids.is_empty() || self.ids.contains(&failure.id().into_owned()))
+            && (self.types.is_empty() || self.types.iter().any(|it| it == failure.message_type()))
             && self
                 .reason
                 .as_ref()
                 .is_none_or(|text| failure.reason().to_lowercase().contains(text))
             && self.older_than.is_none_or(|least| failure.age().is_some_and(|age| age >= least))
             && self.newer_than.is_none_or(|most| failure.age().is_some_and(|age| age < most))
+            && self.predicates.iter().all(|Predicate(predicate)| predicate(failure))
     }
 }

@@ -1,6 +1,9 @@
 //! Export and import as JSON Lines.
 
-use std::io::{BufRead, Read, Seek, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, BufRead, Read, Seek, SeekFrom, Write},
+};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -9,7 +12,8 @@ use tower_rabbitmq_layers::{Properties, format::binary};
 
 use super::{
     Failures, Progress, State,
-    scan::{LARGEST_WINDOW, WINDOW_BYTES},
+    account::{Account, reassign},
+    scan::{LARGEST_WINDOW, WINDOW_BYTES, weight},
 };
 use crate::wire::{Content, Error, ErrorKind, Result, republishable};
 
@@ -58,23 +62,34 @@ impl Failures {
     /// Blank lines, CRLF and a byte-order mark are allowed. The filter and the limit do not apply.
     /// If the future is dropped, some lines may have been sent.
     ///
+    /// The export of one queue becomes this queue's, so a replay sends its messages here. If the
+    /// lines name several queues that they failed on, each keeps its own.
+    ///
     /// # Errors
     /// [`ErrorKind::InvalidInput`], with the number of the first bad line, before anything is sent.
     /// [`ErrorKind::Transfer`] if the broker refuses a line; those before it have been sent.
     pub async fn import(&self, mut input: impl BufRead + Seek + Send) -> Result<Progress> {
         let frame_size = self.broker.outbound().link.connected().await?.frame_size();
-        let (mut progress, mut queues) = (Progress::default(), std::collections::BTreeSet::new());
+        let start = input.stream_position().map_err(unreadable)?;
+        check_encoding(input.fill_buf().map_err(unreadable)?)?;
+        let mut progress = Progress::default();
+        let mut queues = BTreeSet::new();
+        let mut sources = BTreeSet::new();
         for line in self.read_lines(&mut input, frame_size) {
-            queues.insert(line?.1.routing_key);
+            let (number, content) = line?;
+            if sources.len() < 2 {
+                sources.extend(Account::of(&content.properties.headers).queue.map(str::to_owned));
+            }
+            let adopted = self.adopt(content);
+            adopted.check(frame_size).map_err(|why| bad_line(number, why))?;
+            queues.insert(adopted.routing_key);
             progress.total += 1;
         }
         for queue in &queues {
             self.require(queue).await?;
         }
 
-        input.rewind().map_err(|error| {
-            Error::caused_by(ErrorKind::Transfer, "cannot read the input a second time", error)
-        })?;
+        input.seek(SeekFrom::Start(start)).map_err(unreadable)?;
         let mut lines = self.read_lines(&mut input, frame_size);
         while progress.matched < progress.total {
             let (mut window, mut bytes) = (Vec::new(), 0);
@@ -83,7 +98,8 @@ impl Failures {
                 && let Some(line) = lines.next()
             {
                 let (number, content) = line?;
-                bytes += content.body.len();
+                let content = if sources.len() == 1 { self.adopt(content) } else { content };
+                bytes += weight(&content);
                 window.push(async move {
                     self.publish(|_| content)
                         .await
@@ -99,6 +115,16 @@ impl Failures {
             self.report(progress);
         }
         Ok(progress)
+    }
+
+    fn adopt(&self, mut content: Content) -> Content {
+        let headers = &mut content.properties.headers;
+        if let Some(source) = self.places.source()
+            && Account::of(headers).queue.is_some_and(|stated| stated != source)
+        {
+            reassign(headers, source);
+        }
+        content
     }
 
     fn read_lines(
@@ -120,7 +146,7 @@ impl Failures {
                 }
                 Err(error) => Err(error.to_string()),
             };
-            let line = line.map_err(|why| Error::invalid(format_args!("line {number}: {why}")));
+            let line = line.map_err(|why| bad_line(number, why));
             Some(line.map(|content| content.map(|content| (number, content))).transpose())
         };
         (1..).map_while(read).flatten()
@@ -135,8 +161,13 @@ impl Failures {
         if text.is_empty() {
             return Ok(None);
         }
-        let line: Line = serde_json::from_str(text)
-            .map_err(|error| error.to_string().replace("at line 1 column", "at column"))?;
+        let line: Line = serde_json::from_str(text).map_err(|error| {
+            let why = error.to_string().replace("at line 1 column", "at column");
+            if error.is_data() {
+                return why;
+            }
+            format!("{why}; each line must be one whole JSON object, as `jq -c` writes them")
+        })?;
         if line.format != FORMAT {
             return Err(format!(
                 "it is in format {}, and this release reads format {FORMAT}",
@@ -159,8 +190,30 @@ impl Failures {
         {
             properties.headers.insert(name, value.clone());
         }
-        let content = Content::to_queue(self.queue_of(line.state), properties, line.body);
+        let queue = self.places.queue(line.state).ok_or("no queue is named for its state")?;
+        let content = Content::to_queue(queue, properties, line.body);
         content.check(frame_size).map_err(|error| error.to_string())?;
         Ok(Some(content))
     }
+}
+
+fn bad_line(number: usize, why: impl std::fmt::Display) -> Error {
+    Error::invalid(format_args!("line {number}: {why}"))
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::caused_by(ErrorKind::Transfer, "cannot read the input", error)
+}
+
+/// It is not converted, because what wrote UTF-16 from a pipe may have changed the bodies too.
+fn check_encoding(start: &[u8]) -> Result<()> {
+    let encoding = match start {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "UTF-32",
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => {
+            "UTF-16, as Windows PowerShell's `>` writes it"
+        }
+        [0x1f, 0x8b, ..] => "compressed with gzip",
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format_args!("the input is {encoding}; it must be plain UTF-8")))
 }

@@ -16,38 +16,37 @@
 //! A message is removed only after its copy has been confirmed. If the future is dropped or the
 //! process dies, each message is in one queue or both. A shutdown stops the work in good order.
 
+mod account;
 mod failure;
 mod filter;
 mod lines;
+mod places;
 pub(crate) mod safety;
 mod scan;
+mod walk;
 
-use std::{collections::BTreeMap, fmt, io, num::NonZeroU32, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, io, num::NonZeroU32, sync::Arc};
 
-use futures_util::future::join_all;
-use tokio::time::{MissedTickBehavior, interval};
 use tower_rabbitmq_layers::{PublishError, RetryPolicy};
 
 pub use self::{
     failure::{Failure, State},
     filter::Filter,
 };
-use self::{
-    safety::{Looks, Safety},
-    scan::{Scan, Seen},
-};
+use self::{places::Places, safety::Looks, walk::Action};
 use crate::{
     broker::Broker,
-    topology::{QueueStatus, SideQueues},
+    topology::{QueueStatus, SideNames},
     wire::{Content, Error, ErrorKind, Result},
 };
 
-/// The failed messages of one queue: those in `{queue}.dlq` and `{queue}.parked`.
+/// The failed messages of one queue: those in `{queue}.dlq` and `{queue}.parked`, or in queues that
+/// you name.
 #[derive(Clone)]
 #[must_use]
 pub struct Failures {
     broker: Broker,
-    side: SideQueues,
+    places: Places,
     filter: Filter,
     limit: u64,
     rate: Option<NonZeroU32>,
@@ -69,20 +68,30 @@ pub struct Progress {
     pub matched: u64,
     /// Whether the shutdown ended it early.
     pub interrupted: bool,
-}
-
-enum Action<'a> {
-    Look(&'a mut (dyn FnMut(&Failure) -> io::Result<()> + Send)),
-    Replay,
-    Discard,
+    /// Those that passed the filter, and were left because they failed on another queue.
+    pub of_other_queues: u64,
+    /// Those that passed the filter, and were left because they do not say where they failed.
+    pub of_unknown_queues: u64,
+    /// Those that passed the filter, and were not replayed because their queue no longer exists.
+    pub of_missing_queues: u64,
 }
 
 impl Failures {
-    /// All failed messages of `queue`.
+    /// All failed messages of `queue`. If `broker` declared it with
+    /// [side names](crate::Queue::side_names), it looks in those queues.
     pub fn of(broker: &Broker, queue: impl Into<String>) -> Self {
+        let side = broker.declared().side_queues(&queue.into(), None);
+        let mut failures = Self::of_any_queue(broker, side.names);
+        failures.places.source = Some(side.source);
+        failures
+    }
+
+    /// All messages in the dead-letter and parked queues that `names` gives. A replay sends each to
+    /// the queue that it says it [failed on](Failure::failed_on), and leaves those that do not say.
+    pub fn of_any_queue(broker: &Broker, names: SideNames) -> Self {
         Self {
             broker: broker.clone(),
-            side: SideQueues::of(queue),
+            places: Places { source: None, names, assumes_source: false },
             filter: Filter::new(),
             limit: u64::MAX,
             rate: None,
@@ -90,6 +99,30 @@ impl Failures {
             shown: BTreeMap::new(),
             on_progress: None,
         }
+    }
+
+    /// Looks in the queues of these names, in place of the usual ones. A dead-letter or parked queue
+    /// that is named must exist.
+    pub fn side_names(mut self, names: SideNames) -> Self {
+        self.places.names = names;
+        self
+    }
+
+    /// Takes a message that does not say where it failed to be this queue's.
+    ///
+    /// That is done anyway in a queue that is named after this one, such as `orders_error` for
+    /// `orders`. Any other may be shared, so by default such messages are left where they are.
+    pub fn assume_queue(mut self, assume: bool) -> Self {
+        self.places.assumes_source = assume;
+        self
+    }
+
+    /// The names of the queues that it looks in.
+    pub fn queues(&self) -> Vec<String> {
+        let mut names: Vec<_> =
+            self.filter.states().into_iter().filter_map(|state| self.places.queue(state)).collect();
+        names.dedup();
+        names
     }
 
     /// Only those that pass `filter`.
@@ -134,12 +167,16 @@ impl Failures {
     /// # Errors
     /// As [`Broker::queue_status`].
     pub async fn status(&self, policy: &RetryPolicy) -> Result<Vec<(String, Option<QueueStatus>)>> {
-        let rungs = self.side.rungs_of(policy)?.into_iter().map(|delay| self.side.rung(delay));
+        let mut names = Vec::from_iter(self.places.source().map(str::to_owned));
+        names.extend(
+            [State::Dead, State::Parked].into_iter().filter_map(|it| self.places.queue(it)),
+        );
+        if let Some(side) = self.places.side() {
+            names.extend(side.rungs_of(policy)?.into_iter().map(|delay| side.rung(delay)));
+        }
+        names.dedup();
         let mut all = Vec::new();
-        for queue in [self.side.source.clone(), self.side.dead_letter(), self.side.parked()]
-            .into_iter()
-            .chain(rungs.collect::<Vec<_>>())
-        {
+        for queue in names {
             let status = self.broker.queue_status(&queue).await?;
             all.push((queue, status));
         }
@@ -150,7 +187,8 @@ impl Failures {
     /// Dropping the future puts back what it holds.
     ///
     /// # Errors
-    /// That error; [`ErrorKind::NotFound`] if neither queue exists; [`ErrorKind::DeliveryLimit`]; or
+    /// That error; [`ErrorKind::NotFound`] if neither queue exists, or one that you named does not;
+    /// [`ErrorKind::DeliveryLimit`]; or
     /// a lost connection. Every other operation can fail in these ways too.
     pub async fn for_each(
         &self,
@@ -166,8 +204,16 @@ impl Failures {
     /// # Errors
     /// [`ErrorKind::Transfer`] if the queue refuses one. That one and the rest stay where they were.
     pub async fn replay(&self) -> Result<Progress> {
-        self.require(&self.side.source).await?;
         self.run(Action::Replay).await
+    }
+
+    /// Counts what [`replay`](Self::replay) would send, and sends nothing.
+    /// Dropping the future puts back what it holds.
+    ///
+    /// # Errors
+    /// As [`for_each`](Self::for_each).
+    pub async fn dry_run(&self) -> Result<Progress> {
+        self.run(Action::DryRun).await
     }
 
     /// Deletes each, for good.
@@ -179,115 +225,14 @@ impl Failures {
         self.run(Action::Discard).await
     }
 
-    async fn run(&self, mut action: Action<'_>) -> Result<Progress> {
-        let _hold = self.broker.shutdown().hold();
-        let (mut progress, mut scans) = (Progress::default(), Vec::new());
-        for state in self.filter.states() {
-            let queue = self.queue_of(state);
-            let shown = self.shown.get(&queue).copied();
-            let safety = Safety { accepts_risk: self.risk_delivery_limit, shown };
-            scans.extend(Scan::prepare(&self.broker, state, queue, safety).await?);
-        }
-        if scans.is_empty() {
-            self.require(&self.side.source).await?;
-        }
-        progress.total = scans.iter().map(Scan::remaining).sum();
-
-        for mut scan in scans {
-            let walked = self.walk(&mut scan, &mut action, &mut progress).await;
-            let returned = scan.give_back().await;
-            walked.and(returned)?;
-        }
-        Ok(progress)
-    }
-
-    async fn walk(
-        &self,
-        scan: &mut Scan,
-        action: &mut Action<'_>,
-        progress: &mut Progress,
-    ) -> Result<()> {
-        let mut pace = self.rate.filter(|_| matches!(action, Action::Replay)).map(|rate| {
-            // Timers are no finer than a millisecond, so a high rate goes in steps of several.
-            let step = rate.get().div_ceil(100);
-            let mut ticks = interval(Duration::from_secs(step.into()) / rate.get());
-            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            (step as usize, ticks)
-        });
-
-        while progress.matched < self.limit && scan.remaining() > 0 {
-            let wanted = self.limit - progress.matched;
-            let mut window =
-                scan.next_window(if self.filter.passes_all() { wanted } else { u64::MAX }).await?;
-            progress.seen += window.len() as u64;
-            window.retain(|seen| {
-                seen.failure.failed_on_queue(&self.side.source) && self.filter.passes(&seen.failure)
-            });
-            window.truncate(wanted.try_into().unwrap_or(usize::MAX));
-
-            for step in window.chunks(pace.as_ref().map_or(usize::MAX, |(step, _)| *step)) {
-                if let Some((_, ticks)) = &mut pace {
-                    ticks.tick().await;
-                }
-                if self.broker.shutdown().is_triggered() {
-                    break;
-                }
-                self.act(scan, action, step).await?;
-                progress.matched += step.len() as u64;
-                self.report(*progress);
-            }
-            self.report(*progress);
-            if self.broker.shutdown().is_triggered() {
-                progress.interrupted = true;
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    async fn act(&self, scan: &mut Scan, action: &mut Action<'_>, step: &[Seen]) -> Result<()> {
-        let results = match action {
-            Action::Look(look) => {
-                let looked = step.iter().try_for_each(|seen| look(&seen.failure));
-                return looked
-                    .map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot write", error));
-            }
-            Action::Discard => vec![Ok(()); step.len()],
-            Action::Replay => {
-                let (from, to) = (self.queue_of(scan.state), &self.side.source);
-                let mut copies = Vec::new();
-                for seen in step {
-                    copies.push(
-                        self.publish(|frame_size| seen.failure.replayed(&from, to, frame_size)),
-                    );
-                }
-                // A long list is polled in order, too.
-                join_all(copies).await
-            }
-        };
-        scan.remove(
-            step.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(seen, _)| seen),
-        )?;
-        results.into_iter().collect()
-    }
-
     async fn publish(&self, content: impl FnOnce(usize) -> Content) -> Result<()> {
         let make = |frame_size| Ok::<_, PublishError>(content(frame_size));
         let sent = self.broker.outbound().send(true, make).await;
         sent.map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot publish", error))
     }
 
-    fn queue_of(&self, state: State) -> String {
-        match state {
-            State::Dead => self.side.dead_letter(),
-            State::Parked => self.side.parked(),
-        }
-    }
-
     async fn require(&self, queue: &str) -> Result<()> {
-        let missing =
-            || Error::new(ErrorKind::NotFound, format_args!("there is no queue {queue:?}"));
-        self.broker.queue_status(queue).await?.map(drop).ok_or_else(missing)
+        self.broker.queue_status(queue).await?.map(drop).ok_or_else(|| missing(queue))
     }
 
     fn report(&self, progress: Progress) {
@@ -295,10 +240,14 @@ impl Failures {
     }
 }
 
+fn missing(queue: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format_args!("there is no queue {queue:?}"))
+}
+
 impl fmt::Debug for Failures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Failures")
-            .field("queue", &self.side.source)
+            .field("queue", &self.places.source())
             .field("filter", &self.filter)
             .finish_non_exhaustive()
     }

@@ -11,6 +11,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Safety {
     pub(super) accepts_risk: bool,
+    /// Whether someone else may have declared it, so that it may be auto-delete.
+    pub(super) is_foreign: bool,
     /// What the management API has shown. Only it sees policies.
     pub(super) shown: Option<Looks>,
 }
@@ -23,6 +25,8 @@ pub(crate) enum Looks {
     MayCount,
     /// The first look is the last.
     Drop,
+    /// A look ends a subscription, and with it an auto-delete queue.
+    DeleteTheQueue,
 }
 
 impl Looks {
@@ -37,12 +41,15 @@ impl Safety {
         let version = connection.version();
         let looks = match self.shown {
             Some(looks) => Some(looks),
-            None => ask(connection, queue).await?,
+            None => ask(connection, queue, self.is_foreign).await?,
         };
         let why = match looks {
             Some(Looks::AreFree) => return Ok(()),
             Some(Looks::Drop) => format!(
                 "{queue:?} has a delivery limit at which {version} drops a message after one look, so it is never read; `tower-rabbitmq doctor` has the remedy"
+            ),
+            Some(Looks::DeleteTheQueue) => format!(
+                "{queue:?} is auto-delete, so the broker would delete it with its messages after one look, and it is never read"
             ),
             None if version.takes_negative_limits_literally() => format!(
                 "{queue:?} may have a delivery limit of -1, at which {version} drops a message after one look; finding out takes the configure permission on it, or the command's --management"
@@ -60,16 +67,20 @@ impl Safety {
 }
 
 /// What AMQP can tell; `None` if the queue's arguments cannot be learnt.
-async fn ask(connection: &dyn Connection, queue: &str) -> Result<Option<Looks>> {
-    if connection.is_classic(queue).await? {
-        return Ok(Some(Looks::AreFree));
+async fn ask(connection: &dyn Connection, queue: &str, is_foreign: bool) -> Result<Option<Looks>> {
+    let by_type = connection.is_classic(queue).await?.then_some(Looks::AreFree);
+    if by_type.is_some() && !is_foreign {
+        return Ok(by_type);
     }
     match inspect(connection, &Queue::quorum(queue)).await {
+        Ok(Inspected::Known(it)) if it.auto_delete => Ok(Some(Looks::DeleteTheQueue)),
         // The answer to `is_classic` is cut off when the name is long.
-        Ok(Inspected::Known(it)) if it.is_classic() => Ok(Some(Looks::AreFree)),
+        Ok(Inspected::Known(it)) if it.is_classic() || by_type.is_some() => {
+            Ok(Some(Looks::AreFree))
+        }
         Ok(Inspected::Known(it)) => Ok(Some(Looks::under(it.delivery_limit(connection.version())))),
-        Ok(Inspected::Unreadable { .. }) => Ok(None),
-        Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(None),
+        Ok(Inspected::Unreadable { .. }) => Ok(by_type),
+        Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(by_type),
         Err(error) => Err(error),
     }
 }

@@ -1,22 +1,26 @@
 //! One pass over a queue, a window at a time, holding what it does not remove.
 //!
-//! Each window is a subscription of its own, cancelled before anything is acked, so the broker never
-//! sends more than one window's bodies.
+//! AMQP limits deliveries by number, never by size. So a window is filled by small subscriptions,
+//! one after another, until it has enough bytes. The last is cancelled before anything is acked, so
+//! the broker sends no more until it is asked.
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
-use tower_rabbitmq_layers::Source;
+use tower_rabbitmq_layers::{Source, format::limits::properties_size};
 
 use super::{Failure, State, safety::Safety};
 use crate::{
     broker::Broker,
     transport::{Acknowledgement, Channel, ChannelEvent, Connection, SettleFrame},
-    wire::{Error, Result},
+    wire::{Content, Error, Result},
 };
 
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
-pub(super) const LARGEST_WINDOW: usize = 500;
+/// Each subscription's acks are one command, and a quorum queue's channel keeps 32 in flight.
+pub(super) const LARGEST_WINDOW: usize = 16 * LARGEST_SUBSCRIPTION;
+/// The most messages that are asked for before their sizes are known.
+const LARGEST_SUBSCRIPTION: usize = 16;
 /// The broker searches a channel's unacked messages for every ack, so each holds only so many.
 const HELD_BY_A_CHANNEL: usize = 2000;
 /// After this long with no delivery, it asks whether someone else has emptied the queue.
@@ -27,8 +31,13 @@ pub(super) struct Seen {
     pub(super) failure: Failure,
 }
 
+/// The memory that a message takes, near enough.
+pub(super) fn weight(content: &Content) -> usize {
+    content.body.len() + properties_size(&content.properties).unwrap_or_default()
+}
+
 pub(super) struct Scan {
-    pub(super) state: State,
+    state: State,
     source: Source,
     connection: Arc<dyn Connection>,
     /// In the order of their messages; the last is in use.
@@ -36,7 +45,8 @@ pub(super) struct Scan {
     held_by_last: usize,
     held: u64,
     remaining: u64,
-    window: usize,
+    /// How many the next subscription asks for.
+    prefetch: usize,
 }
 
 impl Scan {
@@ -44,26 +54,28 @@ impl Scan {
     pub(super) async fn prepare(
         broker: &Broker,
         state: State,
-        queue: String,
+        queue: &str,
         safety: Safety,
     ) -> Result<Option<Self>> {
-        let Some(status) = broker.queue_status(&queue).await? else { return Ok(None) };
+        let Some(status) = broker.queue_status(queue).await? else { return Ok(None) };
         let connection = broker.consuming().connected().await?;
         if status.messages > 0 {
-            safety.check(&*connection, &queue).await?;
+            safety.check(&*connection, queue).await?;
         }
-        let (source, remaining) =
-            (Source::new(queue, 1, broker.shutdown()), status.messages.into());
         Ok(Some(Self {
             state,
-            source,
+            source: Source::new(queue, 1, broker.shutdown()),
             connection,
             channels: Vec::new(),
             held_by_last: 0,
             held: 0,
-            remaining,
-            window: 1,
+            remaining: status.messages.into(),
+            prefetch: 1,
         }))
+    }
+
+    pub(super) fn queue(&self) -> &str {
+        self.source.queue()
     }
 
     pub(super) fn remaining(&self) -> u64 {
@@ -75,30 +87,31 @@ impl Scan {
             self.channels.push(self.connection.channel(self.source.queue()).await?);
             self.held_by_last = 0;
         }
-        let size = self.remaining.min(at_most).min(self.window as u64) as usize;
+        let size = self.remaining.min(at_most).min(LARGEST_WINDOW as u64) as usize;
         let seen = self.receive(size).await?;
-
-        // A short window means that the queue has run out.
-        self.remaining = if seen.len() < size { 0 } else { self.remaining - size as u64 };
-        (self.held, self.held_by_last) =
-            (self.held + seen.len() as u64, self.held_by_last + seen.len());
-        let largest = seen.iter().map(|it| it.failure.message.body().len()).max().unwrap_or(0);
-        self.window = (WINDOW_BYTES / largest.max(1)).clamp(1, LARGEST_WINDOW.min(4 * size));
+        self.held += seen.len() as u64;
+        self.held_by_last += seen.len();
         Ok(seen)
     }
 
     async fn receive(&mut self, size: usize) -> Result<Vec<Seen>> {
-        let Self { state, source, connection, channels, .. } = self;
+        let Self { state, source, connection, channels, remaining, prefetch, .. } = self;
         let mut seen = Vec::new();
         let Some(channel) = channels.last_mut() else { return Ok(seen) };
-        channel.consume(size as u16);
+        let mut asked = size.min(*prefetch);
+        channel.consume(asked as u16);
+        let mut bytes = 0;
+        let mut largest = 1;
         let mut is_cancelling = false;
         loop {
             let has_run_out = match timeout(QUIET, poll_fn(|cx| channel.poll_event(cx))).await {
-                Ok(ChannelEvent::Cancelled) => return Ok(seen),
+                Ok(ChannelEvent::Cancelled) => break,
                 Ok(ChannelEvent::Lost(cause)) => return Err(cause),
                 Ok(ChannelEvent::Subscribed) => false,
                 Ok(ChannelEvent::Delivery(delivery)) => {
+                    let weight = weight(&delivery.content);
+                    bytes += weight;
+                    largest = largest.max(weight);
                     let message = delivery
                         .content
                         .into_message()
@@ -116,10 +129,23 @@ impl Scan {
                         || connection.queue_status(source.queue()).await?.messages == 0
                 }
             };
-            if (has_run_out || seen.len() == size) && !std::mem::replace(&mut is_cancelling, true) {
+            if is_cancelling || (seen.len() < asked && !has_run_out) {
+                continue;
+            }
+            *prefetch = (WINDOW_BYTES / largest).clamp(1, LARGEST_SUBSCRIPTION.min(4 * *prefetch));
+            is_cancelling = has_run_out || asked == size || bytes >= WINDOW_BYTES;
+            if is_cancelling {
                 channel.cancel();
+            } else {
+                // The subscription that this replaces is full, so nothing more can come from it.
+                let more = (size - asked).min(*prefetch);
+                channel.consume(more as u16);
+                asked += more;
             }
         }
+        // Fewer than were asked for means that the queue has run out.
+        *remaining = if seen.len() < asked { 0 } else { *remaining - asked as u64 };
+        Ok(seen)
     }
 
     /// Acks messages of the last window.

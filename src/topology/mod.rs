@@ -12,8 +12,6 @@ use std::fmt;
 
 use tower_rabbitmq_layers::RetryPolicy;
 
-#[cfg(feature = "cli")]
-pub(crate) use self::side_queues::DEAD_LETTER_EXCHANGE;
 pub use self::{
     binding::Binding,
     exchange::Exchange,

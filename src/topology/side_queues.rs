@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::{Destination, RetryPolicy};
 use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role, SideNames};
 use crate::wire::{Error, Result};
 
-pub(crate) const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
+const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
 const PARKED_SUFFIX: &str = ".parked";

@@ -1,7 +1,8 @@
 use std::io::Cursor;
 
 use tower_rabbitmq::{
-    replay::{Failures, Filter, State},
+    replay::{Failure, Failures, Filter, State},
+    topology::SideNames,
     *,
 };
 
@@ -14,6 +15,10 @@ on_both!(
     a_quorum_queue_is_read_only_on_request,
     a_refused_replay_loses_nothing,
     a_bad_line_is_named_before_anything_is_sent,
+    large_messages_behind_small_ones_are_not_taken_all_at_once,
+    an_import_starts_where_its_reader_stands,
+    predicates_choose_among_the_failures_in_queues_of_declared_names,
+    an_export_of_several_queues_keeps_them_apart,
 );
 
 async fn bodies(failures: Failures) -> Vec<String> {
@@ -192,6 +197,7 @@ async fn a_bad_line_is_named_before_anything_is_sent(world: &World) {
     );
     for (bad, explanation) in [
         (good.replace('}', "").into_bytes(), "EOF"),
+        (b"[".to_vec(), "one whole JSON object"),
         (good.replace('1', "2").into_bytes(), "format 2"),
         (good.replace("dead", "gone").into_bytes(), "parked"),
         (good.replace(r#""good""#, r#"{"base64": "?"}"#).into_bytes(), "bad base64"),
@@ -212,4 +218,78 @@ async fn a_bad_line_is_named_before_anything_is_sent(world: &World) {
         assert!(error.starts_with("line 3: ") && error.contains(explanation), "{error}");
     }
     assert_eq!(world.depth("q.dlq").await, 0);
+}
+
+async fn large_messages_behind_small_ones_are_not_taken_all_at_once(world: &World) {
+    const LARGE: usize = 1 << 20;
+    let broker = world.with_queue(&once()).await;
+    let large = Outgoing::raw("", "q.dlq", Properties::default(), vec![0; LARGE]);
+    for small in [341, 21, 0] {
+        world.send_numbers("q.dlq", small).await;
+        world.send(vec![large.clone(); 40]).await;
+        let stop_at_a_large_one = |failure: &Failure| match failure.message().body().len() {
+            LARGE => Err(std::io::Error::other("far enough")),
+            _ => Ok(()),
+        };
+        Failures::of(&broker, "q").for_each(stop_at_a_large_one).await.unwrap_err();
+
+        // The broker has marked each message that it had sent by then.
+        let messages = world.take("q.dlq", small + 40).await;
+        let sent = messages[small..].iter().filter(|message| message.redelivered());
+        let held: usize = sent.map(|message| message.body().len()).sum();
+        assert!((LARGE..=(4 << 20) + 16 * LARGE).contains(&held), "{held} bytes after {small}");
+    }
+}
+
+async fn an_import_starts_where_its_reader_stands(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let line = |body: &str| format!(r#"{{"format":1,"state":"dead","body":"{body}"}}"#) + "\n";
+    let mut input = Cursor::new(line("done") + &line("next"));
+    input.set_position(line("done").len() as u64);
+    Failures::of(&broker, "q").import(input).await.unwrap();
+    assert_eq!(text(&world.take_one("q.dlq").await), "next");
+}
+
+async fn predicates_choose_among_the_failures_in_queues_of_declared_names(world: &World) {
+    let names = SideNames::new().dead_letter_queue("q_error").parked_queue("q_error");
+    let source = Queue::classic("q").side_names(names);
+    let broker = world.with(Topology::new().work_queue(source, &once())).await;
+    world.send_numbers("q_error", 20).await;
+    let divisible_by = |divisor: usize| {
+        move |failure: &Failure| {
+            text(failure.message()).parse::<usize>().unwrap().is_multiple_of(divisor)
+        }
+    };
+    let filter = Filter::new().matching(divisible_by(2)).matching(divisible_by(3));
+    assert!(filter == filter.clone() && filter != Filter::new());
+
+    let failures = Failures::of(&broker, "q");
+    let progress = failures.clone().filter(filter).limit(3).replay().await.unwrap();
+    assert_eq!((progress.matched, progress.total), (3, 20));
+    let replayed = world.take("q", 3).await;
+    assert!(replayed.iter().map(text).eq(["0", "6", "12"]));
+
+    let only_parked = failures.filter(Filter::new().state(State::Parked));
+    assert_eq!(only_parked.discard().await.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+async fn an_export_of_several_queues_keeps_them_apart(world: &World) {
+    let topology = Topology::new().work_queue("q", &once()).queue("b");
+    let broker = world.with(topology).await;
+    let line = |queue: &str| {
+        let headers = serde_json::json!({"tower-rabbitmq-failed-on": {"string": queue}});
+        format!(
+            r#"{{"format":1,"state":"dead","properties":{{"headers":{headers}}},"body":"{queue}"}}"#
+        )
+    };
+    let file = ["a", "b", "q"].map(line).join("\n");
+    Failures::of(&broker, "q").import(Cursor::new(file)).await.unwrap();
+    assert_eq!(bodies(Failures::of(&broker, "q")).await, ["q"]);
+
+    let all = Failures::of_any_queue(&broker, SideNames::new().dead_letter_queue("q.dlq"));
+    let progress = all.replay().await.unwrap();
+    assert_eq!((progress.matched, progress.of_missing_queues), (2, 1));
+    for (queue, body) in [("b", "b"), ("q", "q"), ("q.dlq", "a")] {
+        assert_eq!(text(&world.take_one(queue).await), body);
+    }
 }

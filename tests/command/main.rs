@@ -7,6 +7,10 @@ mod support;
 
 mod doctor;
 mod exceptions;
+mod files;
+mod foreign;
+mod names;
+mod selecting;
 
 use std::{collections::BTreeSet, io::Write};
 
@@ -39,6 +43,32 @@ async fn run_json(world: &World, args: &str) -> Value {
     let (code, output) = run(world, &format!("{args} --json")).await;
     assert_eq!(code, 0, "{output}");
     serde_json::from_str(&output).unwrap()
+}
+
+/// Runs a command, and holds it to this exit code and to these parts of its output.
+async fn expect(world: &World, args: &str, code: i32, parts: &[&str]) {
+    let (actual, output) = run(world, args).await;
+    let has_parts = parts.iter().all(|part| output.contains(part));
+    assert!(actual == code && has_parts, "{args}: {actual} {output}");
+}
+
+/// The lines of JSON on a command's standard output.
+async fn json_lines(world: &World, args: &str) -> Vec<Value> {
+    let mut process = Process::spawn(command(world, args).arg("--json"));
+    assert!(process.exit().await.success(), "{args}: {}", process.err.text());
+    process.out.all().iter().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// A message for `queue` that has these headers, and nothing else of ours.
+fn with_headers(queue: &str, body: &str, headers: &[(&str, &str)]) -> Outgoing {
+    let mut properties = Properties::default();
+    properties.headers = headers.iter().copied().collect();
+    Outgoing::raw("", queue, properties, body.to_owned())
+}
+
+async fn take_bodies(world: &World, queue: &str) -> Vec<String> {
+    let messages = world.take(queue, world.depth(queue).await).await;
+    messages.iter().map(|message| text(message).to_owned()).collect()
 }
 
 async fn a_hundred_thousand_failures_are_explained_and_survive_a_killed_replay(world: &World) {

@@ -20,6 +20,7 @@ pub const REPLAYED_FROM: &str = "acemq-replayed-from";
 pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
 pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
 pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";
+pub const FAILED_AT: &str = "tower-rabbitmq-failed-at";
 pub const USER_ID: &str = "tower-rabbitmq-user-id";
 pub const EXPIRATION: &str = "tower-rabbitmq-expiration";
 pub const CC: &str = "tower-rabbitmq-cc";

@@ -1,17 +1,17 @@
-use std::{num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{num::NonZeroU32, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, builder::NonEmptyStringValueParser};
-use tower_rabbitmq::{
-    __parse_duration as parse_duration,
-    replay::{Filter, State},
-};
+use clap_complete::Shell;
+use tower_rabbitmq::{Broker, replay::Failures, topology::SideNames};
+
+use crate::selection::Selection;
 
 const EXIT_CODES: &str = "\
 Exit codes:
   0    done
   1    the broker or a file failed
   2    bad arguments, settings or input
-  3    no such queue
+  3    no such queue, or its dead letters go elsewhere
   4    no message matched
   5    not confirmed, or looking could drop messages
   6    doctor found that messages can be lost or stuck
@@ -42,15 +42,34 @@ pub(crate) struct Cli {
     #[arg(long, global = true)]
     pub(crate) json: bool,
     #[command(subcommand)]
-    pub(crate) command: Command,
+    pub(crate) request: Request,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Request {
+    #[command(flatten)]
+    OfTheBroker(Box<Command>),
+    /// Print the script that completes this command in a shell
+    Completions { shell: Shell },
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Depth and consumers of the queue, its dead-letter and parked queues, and its rungs
-    Status { queue: String },
+    Status {
+        queue: String,
+        #[command(flatten)]
+        holders: Holders,
+        /// What the names of the rungs start with [default: QUEUE.retry.]
+        #[arg(long, value_name = "PREFIX")]
+        rung_prefix: Option<String>,
+    },
     /// What could lose or stall the queue's messages, and how to mend it; changes nothing
-    Doctor { queue: String },
+    Doctor {
+        queue: String,
+        #[command(flatten)]
+        workers: Workers,
+    },
     /// Dead and parked messages, grouped by reason and type
     Failures(Selection),
     /// Single messages; the first 10 unless --limit says otherwise
@@ -70,12 +89,18 @@ pub(crate) enum Command {
     Export {
         #[command(flatten)]
         selection: Selection,
-        /// A new file to write, in place of standard output
+        /// A new file to write [default: -, standard output]
         #[arg(long, short)]
         output: Option<PathBuf>,
     },
-    /// Put an export's messages into the queue's .dlq and .parked
-    Import { queue: String, file: PathBuf },
+    /// Put an export's messages into the queue's dead-letter and parked queues
+    Import {
+        queue: String,
+        /// The export, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        holders: Holders,
+    },
     /// Delete messages for good, after asking
     Discard {
         #[command(flatten)]
@@ -86,49 +111,55 @@ pub(crate) enum Command {
     },
 }
 
+/// The queues that hold failed messages.
 #[derive(Args)]
-pub(crate) struct Selection {
-    pub(crate) queue: String,
-    /// Only this id; may be repeated
-    #[arg(long)]
-    id: Vec<String>,
-    /// Only this type; may be repeated
-    #[arg(long = "type", value_name = "TYPE")]
-    types: Vec<String>,
-    /// Only reasons that contain this text, in any case
-    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
-    reason: Option<String>,
-    /// Only messages first published at least this long ago, such as 2h
-    #[arg(long, value_parser = parse_duration, value_name = "AGE")]
-    older_than: Option<Duration>,
-    /// Only messages first published less than this long ago
-    #[arg(long, value_parser = parse_duration, value_name = "AGE")]
-    newer_than: Option<Duration>,
-    /// Only dead letters
-    #[arg(long, conflicts_with = "parked")]
-    dead: bool,
-    /// Only parked messages
-    #[arg(long)]
-    parked: bool,
-    /// At most this many
-    #[arg(long)]
-    pub(crate) limit: Option<u64>,
-    /// Read a queue that may be a quorum queue, where each look counts towards its delivery limit
-    #[arg(long)]
-    pub(crate) risk_delivery_limit: bool,
+pub(crate) struct Holders {
+    /// The queue that holds the dead letters [default: QUEUE.dlq]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) dead_letter_queue: Option<String>,
+    /// The queue that holds the parked messages [default: QUEUE.parked]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) parked_queue: Option<String>,
 }
 
-impl Selection {
-    pub(crate) fn filter(&self) -> Filter {
-        let filter = self.id.iter().fold(Filter::new(), |filter, id| filter.id(id.trim()));
-        let filter =
-            self.types.iter().fold(filter, |filter, name| filter.message_type(name.trim()));
-        let filter = self.reason.as_deref().into_iter().fold(filter, Filter::reason);
-        let filter = self.older_than.into_iter().fold(filter, Filter::older_than);
-        let filter = self.newer_than.into_iter().fold(filter, Filter::newer_than);
-        let only = [(self.dead, State::Dead), (self.parked, State::Parked)];
-        only.into_iter()
-            .filter_map(|(asked, state)| asked.then_some(state))
-            .fold(filter, Filter::state)
+/// How the workers were told to use the queue.
+#[derive(Args)]
+pub(crate) struct Workers {
+    #[command(flatten)]
+    holders: Holders,
+    /// What the names of the rungs start with [default: QUEUE.retry.]
+    #[arg(long, value_name = "PREFIX")]
+    rung_prefix: Option<String>,
+    /// The exchange through which rungs lead back; '' is the default exchange [default: acemq.retry]
+    #[arg(long, value_name = "NAME")]
+    retry_exchange: Option<String>,
+    /// The exchange through which the broker dead-letters [default: acemq.dlx]
+    #[arg(long, value_name = "NAME")]
+    dead_letter_exchange: Option<String>,
+    /// The workers reject failures, and leave them to the queue's own dead-letter exchange
+    #[arg(long)]
+    pub(crate) reject_failures: bool,
+}
+
+impl Holders {
+    pub(crate) fn names(&self) -> SideNames {
+        let names = SideNames::new();
+        let names = self.dead_letter_queue.iter().fold(names, SideNames::dead_letter_queue);
+        self.parked_queue.iter().fold(names, SideNames::parked_queue)
+    }
+
+    pub(crate) fn failures(&self, broker: &Broker, queue: Option<&str>) -> Failures {
+        match queue {
+            Some(queue) => Failures::of(broker, queue).side_names(self.names()),
+            None => Failures::of_any_queue(broker, self.names()),
+        }
+    }
+}
+
+impl Workers {
+    pub(crate) fn names(&self) -> SideNames {
+        let names = self.rung_prefix.iter().fold(self.holders.names(), SideNames::rung_prefix);
+        let names = self.retry_exchange.iter().fold(names, SideNames::retry_exchange);
+        self.dead_letter_exchange.iter().fold(names, SideNames::dead_letter_exchange)
     }
 }

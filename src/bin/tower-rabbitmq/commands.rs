@@ -1,6 +1,8 @@
 use std::{
+    collections::HashSet,
     fs::File,
-    io::{self, BufReader, BufWriter, Write},
+    hash::{DefaultHasher, Hash, Hasher},
+    io::{self, BufReader, BufWriter, Seek, Write},
     path::Path,
 };
 
@@ -10,15 +12,21 @@ use tower_rabbitmq::{
     __doctor::Doctor,
     Broker, Error, Settings,
     replay::{Failure, Failures, Progress},
+    topology::SideNames,
 };
 
 use crate::{
     Exit, Failed,
-    args::{Command, Selection},
+    args::{Command, Workers},
     diagnosis::print_diagnosis,
     groups::Groups,
-    terminal::{SafeJson, age, print_json, print_table, printable},
+    peek::print_failure,
+    selection::Selection,
+    terminal::{SafeJson, print_json, print_table},
 };
+
+/// In place of a file, standard input or output.
+const STANDARD_STREAM: &str = "-";
 
 pub(crate) struct Session {
     pub(crate) broker: Broker,
@@ -30,91 +38,72 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) async fn run(&self, command: Command) -> Result<Exit, Failed> {
         match command {
-            Command::Status { queue } => self.status(&queue).await,
-            Command::Doctor { queue } => self.examine(&queue).await,
+            Command::Status { queue, holders, rung_prefix } => {
+                let names = rung_prefix.into_iter().fold(holders.names(), SideNames::rung_prefix);
+                self.status(&queue, names).await
+            }
+            Command::Doctor { queue, workers } => self.examine(&queue, &workers).await,
             Command::Failures(selection) => self.failures(&selection).await,
             Command::Peek(selection) => {
-                let failures = self.select(&selection).await?.limit(selection.limit.unwrap_or(10));
-                Ok(conclude(failures.for_each(|failure| self.show(failure)).await?))
+                let failures = self.select(&selection).await?.assume_queue(true);
+                let failures = failures.limit(selection.limit.unwrap_or(10));
+                let result = failures.for_each(|failure| print_failure(failure, self.json)).await;
+                Ok(conclude(self.review(&selection, result).await?))
             }
             Command::Replay { selection, dry_run: true, .. } => {
-                self.summarize("would replay", self.count(&selection).await?)
+                let result = with_bar(self.select(&selection).await?).dry_run().await;
+                self.summarize("would replay", self.review(&selection, result).await?)
             }
             Command::Replay { selection, rate, .. } => {
                 let failures =
-                    rate.into_iter().fold(with_bar(self.select(&selection).await?), Failures::rate);
-                let progress = failures.replay().await;
-                drop(failures);
-                self.summarize("replayed", progress?)
+                    rate.into_iter().fold(self.select(&selection).await?, Failures::rate);
+                let result = with_bar(failures).replay().await;
+                self.summarize("replayed", self.review(&selection, result).await?)
             }
-            Command::Export { selection, output: None } => Ok(conclude(
-                self.select(&selection)
-                    .await?
-                    .export(SafeJson::new(BufWriter::new(io::stdout())))
-                    .await?,
-            )),
-            Command::Export { selection, output: Some(path) } => {
-                let file = File::create_new(&path).map_err(about(&path))?;
-                let progress = with_bar(self.select(&selection).await?)
-                    .export(SafeJson::new(BufWriter::new(&file)))
-                    .await?;
-                // The next command may well be `discard`.
-                file.sync_all().map_err(about(&path))?;
-                self.summarize("exported", progress)
+            Command::Export { selection, output } => {
+                let path = output.filter(|path| path != Path::new(STANDARD_STREAM));
+                self.export(&selection, path.as_deref()).await
             }
-            Command::Import { queue, file } => {
-                let input = BufReader::new(File::open(&file).map_err(about(&file))?);
-                let progress = with_bar(Failures::of(&self.broker, queue)).import(input).await?;
+            Command::Import { queue, file, holders } => {
+                let opening =
+                    tokio::task::spawn_blocking(move || open_seekable(&file).map_err(about(&file)));
+                let input = self.unless_interrupted(opening).await??;
+                let failures = holders.failures(&self.broker, Some(&queue));
+                let progress = with_bar(failures).import(BufReader::new(input)).await?;
                 self.summarize("imported", progress)
             }
             Command::Discard { selection, yes } => self.discard(&selection, yes).await,
         }
     }
 
-    async fn select(&self, selection: &Selection) -> Result<Failures, Failed> {
-        let queue = &selection.queue;
-        let failures = match &self.management {
-            Some(_) => {
-                self.unless_interrupted(self.doctor()?.failures(&self.broker, queue)).await?
-            }
-            None => Failures::of(&self.broker, queue),
-        };
-        Ok(failures
-            .filter(selection.filter())
-            .limit(selection.limit.unwrap_or(u64::MAX))
-            .risk_delivery_limit(selection.risk_delivery_limit))
-    }
-
-    fn doctor(&self) -> Result<Doctor, Error> {
+    pub(crate) fn doctor(&self) -> Result<Doctor, Error> {
         Doctor::new(&self.settings, self.management.as_deref())
     }
 
-    async fn examine(&self, queue: &str) -> Result<Exit, Failed> {
-        let diagnosis =
-            self.unless_interrupted(self.doctor()?.examine(&self.broker, queue)).await?;
+    async fn examine(&self, queue: &str, workers: &Workers) -> Result<Exit, Failed> {
+        let doctor = self.doctor()?;
+        let examining =
+            doctor.examine(&self.broker, queue, workers.names(), workers.reject_failures);
+        let diagnosis = self.unless_interrupted(examining).await?;
         print_diagnosis(&diagnosis, self.json)?;
         Ok(if diagnosis.ok { Exit::Done } else { Exit::AtRisk })
     }
 
-    async fn unless_interrupted<T>(
+    pub(crate) async fn unless_interrupted<T, E: Into<Failed>>(
         &self,
-        work: impl Future<Output = Result<T, Error>>,
+        work: impl Future<Output = Result<T, E>>,
     ) -> Result<T, Failed> {
         tokio::select! {
-            result = work => Ok(result?),
+            result = work => result.map_err(Into::into),
             () = self.broker.shutdown().draining() => {
                 Err(Failed(Exit::Interrupted, "interrupted".to_owned()))
             }
         }
     }
 
-    async fn count(&self, selection: &Selection) -> Result<Progress, Failed> {
-        Ok(with_bar(self.select(selection).await?).for_each(|_| Ok(())).await?)
-    }
-
-    async fn status(&self, queue: &str) -> Result<Exit, Failed> {
-        let queues =
-            Failures::of(&self.broker, queue).status(&self.settings.retry_policy()).await?;
+    async fn status(&self, queue: &str, names: SideNames) -> Result<Exit, Failed> {
+        let failures = Failures::of(&self.broker, queue).side_names(names);
+        let queues = failures.status(&self.settings.retry_policy()).await?;
         if self.json {
             let row = |(queue, status): &(String, Option<tower_rabbitmq::QueueStatus>)| json!({"queue": queue, "exists": status.is_some(), "messages": status.map(|it| it.messages), "consumers": status.map(|it| it.consumers)});
             print_json(&queues.iter().map(row).collect())?;
@@ -136,87 +125,67 @@ impl Session {
             groups.add(failure);
             Ok(())
         };
-        let progress = with_bar(self.select(selection).await?).for_each(add).await?;
+        let result = with_bar(self.select(selection).await?.assume_queue(true)).for_each(add).await;
+        let progress = self.review(selection, result).await?;
         groups.print(self.json)?;
         // No failures is good news, not an error.
         Ok(if progress.interrupted { Exit::Interrupted } else { Exit::Done })
     }
 
-    fn show(&self, failure: &Failure) -> io::Result<()> {
-        let (message, envelope) = (failure.message(), failure.message().envelope());
-        let body = String::from_utf8_lossy(message.body());
-        if self.json {
-            return print_json(&json!({
-                "state": failure.state(), "id": envelope.id(), "type": failure.message_type(), "reason": failure.reason(),
-                "attempt": envelope.attempt(), "age_seconds": failure.age().map(|age| age.as_secs()),
-                "properties": message.properties(), "body": body, "body_bytes": message.body().len(),
-            }));
-        }
-        let about = format!(
-            "{:?}, at attempt {}, {} old",
-            failure.state(),
-            envelope.attempt(),
-            age(failure.age())
-        )
-        .to_lowercase();
-        let fields = [
-            ("id", envelope.id().to_owned()),
-            ("type", failure.message_type().to_owned()),
-            ("state", about),
-            ("reason", failure.reason()),
-        ];
-        let headers = message.headers().map(|(name, value)| {
-            (
-                "header",
-                format!(
-                    "{name} = {}",
-                    value.as_str().map_or_else(|| json!(value).to_string(), str::to_owned)
-                ),
-            )
-        });
-        let mut output = io::stdout().lock();
-        for (label, text) in fields.into_iter().chain(headers).chain([("body", body.into_owned())])
-        {
-            writeln!(output, "{label:>6}  {}", printable(&text, 1000))?;
-        }
-        writeln!(output)
+    async fn export(&self, selection: &Selection, path: Option<&Path>) -> Result<Exit, Failed> {
+        let failures = self.select(selection).await?;
+        let Some(path) = path else {
+            let result = failures.export(SafeJson::new(BufWriter::new(io::stdout()))).await;
+            return Ok(conclude(self.review(selection, result).await?));
+        };
+        let file = File::create_new(path).map_err(about(path))?;
+        let result = with_bar(failures).export(SafeJson::new(BufWriter::new(&file))).await;
+        // The next command may well be `discard`.
+        file.sync_all().map_err(about(path))?;
+        self.summarize("exported", self.review(selection, result).await?)
     }
 
     async fn discard(&self, selection: &Selection, yes: bool) -> Result<Exit, Failed> {
-        let mut failures = self.select(selection).await?;
-        if !yes {
-            let found = self.count(selection).await?;
-            if found.matched == 0 || found.interrupted {
-                return self.summarize("would discard", found);
-            }
-            eprint!(
-                "Discard {} failed messages of {:?} for good? [y/N] ",
-                found.matched, selection.queue
-            );
-            let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next());
-            let answer = tokio::select! {
-                answer = answer => answer.map_err(io::Error::from)?.transpose()?.unwrap_or_default(),
-                () = self.broker.shutdown().draining() => return Ok(Exit::Interrupted),
-            };
-            if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-                return Err(Failed(
-                    Exit::Refused,
-                    "nothing was discarded; --yes skips the question".to_owned(),
-                ));
-            }
-            // More may have failed while the question stood.
-            failures = failures.limit(found.matched);
+        let failures = self.select(selection).await?;
+        if yes {
+            let result = with_bar(failures).discard().await;
+            return self.summarize("discarded", self.review(selection, result).await?);
         }
-        let progress = with_bar(failures).discard().await?;
+        let mut counted = HashSet::new();
+        let count = |failure: &Failure| {
+            counted.insert(fingerprint(failure));
+            Ok(())
+        };
+        let result = with_bar(failures.clone()).for_each(count).await;
+        let found = self.review(selection, result).await?;
+        if found.matched == 0 || found.interrupted {
+            return self.summarize("would discard", found);
+        }
+
+        let whose = match &selection.queue {
+            Some(queue) => format!("of {queue:?}"),
+            None => format!("in {:?}", failures.queues()),
+        };
+        eprint!("Discard {} failed messages {whose} for good? [y/N] ", found.matched);
+        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next());
+        let answer = self.unless_interrupted(answer).await?.transpose()?.unwrap_or_default();
+        if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+            let why = "nothing was discarded; --yes skips the question";
+            return Err(Failed(Exit::Refused, why.to_owned()));
+        }
+
+        // More may have failed, or grown old enough, while the question stood.
+        let filter = selection.filter().matching(move |it| counted.contains(&fingerprint(it)));
+        let progress = with_bar(failures.filter(filter).limit(found.matched)).discard().await?;
         self.summarize("discarded", progress)
     }
 
     fn summarize(&self, action: &str, progress: Progress) -> Result<Exit, Failed> {
         let Progress { matched, total, interrupted, .. } = progress;
         if self.json {
-            print_json(
-                &json!({"action": action, "matched": matched, "total": total, "interrupted": interrupted}),
-            )?;
+            print_json(&json!({
+                "action": action, "matched": matched, "total": total, "interrupted": interrupted,
+            }))?;
         } else {
             writeln!(
                 io::stdout(),
@@ -243,6 +212,25 @@ fn with_bar(failures: Failures) -> Failures {
         bar.set_length(progress.total);
         bar.set_position(progress.seen);
     })
+}
+
+fn fingerprint(failure: &Failure) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (failure.state(), failure.id()).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// An import reads its input twice, so a pipe is first copied to a file that has no name.
+fn open_seekable(path: &Path) -> io::Result<File> {
+    let mut pipe: Box<dyn io::Read> = match path {
+        _ if path == Path::new(STANDARD_STREAM) => Box::new(io::stdin()),
+        _ if path.is_file() => return File::open(path),
+        _ => Box::new(File::open(path)?),
+    };
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut pipe, &mut copy)?;
+    copy.rewind()?;
+    Ok(copy)
 }
 
 fn about(path: &Path) -> impl Fn(io::Error) -> Failed {

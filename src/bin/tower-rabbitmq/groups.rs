@@ -26,8 +26,10 @@ struct Group {
 impl Groups {
     pub(crate) fn add(&mut self, failure: &Failure) {
         let cut = |text: &str| text.chars().take(LONGEST_TEXT).collect::<String>();
-        let (mut reason, age) = (cut(&failure.reason()), failure.age());
-        let mut key = (failure.state(), cut(failure.message_type()), shape(&reason));
+        let whole_reason = failure.reason();
+        let mut reason = cut(&whole_reason);
+        let age = failure.age();
+        let mut key = (failure.state(), cut(failure.message_type()), cut(&shape(&whole_reason)));
         if self.0.len() >= MOST_GROUPS && !self.0.contains_key(&key) {
             reason = "(other reasons)".to_owned();
             key = (failure.state(), "(others)".to_owned(), reason.clone());
@@ -79,7 +81,7 @@ impl Groups {
 }
 
 /// The reason with `#` for each word that has a digit, so that ids do not make every reason its own.
-fn shape(reason: &str) -> String {
+pub(crate) fn shape(reason: &str) -> String {
     let is_separator = |character: char| !character.is_alphanumeric() && character != '-';
     let mask = |piece: &str| match piece.contains(|character: char| character.is_ascii_digit()) {
         true => format!("#{}", piece.trim_start_matches(|character| !is_separator(character))),

@@ -4,14 +4,25 @@ mod args;
 mod commands;
 mod diagnosis;
 mod groups;
+mod peek;
+mod search;
+mod selection;
 mod terminal;
 
-use std::{io, time::Duration};
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use tower_rabbitmq::{Error, ErrorKind, Settings, Shutdown};
 
-use self::{args::Cli, commands::Session, terminal::printable};
+use self::{
+    args::{Cli, Request},
+    commands::Session,
+    terminal::note,
+};
 
 #[derive(Clone, Copy)]
 enum Exit {
@@ -45,17 +56,30 @@ impl From<io::Error> for Failed {
     }
 }
 
+impl From<tokio::task::JoinError> for Failed {
+    fn from(error: tokio::task::JoinError) -> Self {
+        io::Error::from(error).into()
+    }
+}
+
 #[tokio::main]
 async fn main() {
     let exit = run(Cli::parse()).await.unwrap_or_else(|Failed(exit, why)| {
-        eprintln!("tower-rabbitmq: {}", printable(&why, 2000));
+        note(&why);
         exit
     });
     // Returning would wait for a question that nobody is going to answer.
     std::process::exit(exit as i32);
 }
 
-async fn run(Cli { url, management, json, command }: Cli) -> Result<Exit, Failed> {
+async fn run(Cli { url, management, json, request }: Cli) -> Result<Exit, Failed> {
+    let command = match request {
+        Request::OfTheBroker(command) => *command,
+        Request::Completions { shell } => {
+            io::stdout().write_all(completions(shell).as_bytes())?;
+            return Ok(Exit::Done);
+        }
+    };
     let settings = url.as_deref().into_iter().fold(Settings::from_env()?, Settings::with_url);
     let management = management.filter(|url| !url.trim().is_empty());
     let broker = settings
@@ -69,4 +93,13 @@ async fn run(Cli { url, management, json, command }: Cli) -> Result<Exit, Failed
     let result = session.run(command).await;
     let closed = session.broker.close().await;
     result.and_then(|exit| Ok(closed.map(|()| exit)?))
+}
+
+fn completions(shell: Shell) -> String {
+    // The script for bash completes no subcommand's flags if the command's name has a hyphen. So it
+    // is made for another name, and then registered for ours.
+    let name = if shell == Shell::Bash { "tower_rabbitmq" } else { "tower-rabbitmq" };
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), name, &mut script);
+    String::from_utf8_lossy(&script).replace("default tower_rabbitmq", "default tower-rabbitmq")
 }

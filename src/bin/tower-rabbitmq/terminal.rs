@@ -7,6 +7,8 @@ use std::{
 };
 
 use comfy_table::{Table, presets::NOTHING};
+use serde_json::{Value, json};
+use tower_rabbitmq::HeaderValue;
 
 /// Control characters, and those that reorder or break lines unseen.
 fn is_unsafe(character: char) -> bool {
@@ -25,6 +27,23 @@ pub(crate) fn printable(text: &str, most: usize) -> String {
         }
     }
     shown
+}
+
+/// A text, a number or a flag as itself, and any other value as the export format has it.
+pub(crate) fn header_text(value: &HeaderValue) -> String {
+    match (value, value.as_str(), value.as_i64()) {
+        (_, Some(text), _) => text.to_owned(),
+        (_, _, Some(number)) => number.to_string(),
+        (HeaderValue::Bool(flag), ..) => flag.to_string(),
+        (HeaderValue::F32(number), ..) => number.to_string(),
+        (HeaderValue::F64(number), ..) => number.to_string(),
+        _ => json!(value).to_string(),
+    }
+}
+
+/// Says something to the person, apart from the output that a program may be reading.
+pub(crate) fn note(text: &str) {
+    eprintln!("tower-rabbitmq: {}", printable(text, 2000));
 }
 
 /// JSON escapes only the first 32 control characters. This escapes the rest, in whole lines of JSON.
@@ -62,7 +81,7 @@ impl<W: Write> Write for SafeJson<W> {
     }
 }
 
-pub(crate) fn print_json(value: &serde_json::Value) -> io::Result<()> {
+pub(crate) fn print_json(value: &Value) -> io::Result<()> {
     writeln!(SafeJson::new(io::stdout()), "{value}")
 }
 

@@ -5,7 +5,7 @@ use tower_rabbitmq_layers::{
     format::{
         epoch_millis,
         limits::{check_name, entry_size, properties_size},
-        names,
+        names, now,
     },
     settle::{Purpose, Republish},
 };
@@ -29,6 +29,8 @@ pub(super) fn annotated(
     // A parked message keeps the headers it came with: they may be why it could not be read.
     if republish.purpose != Purpose::Park {
         pin_envelope(&mut copy, message);
+    } else if !copy.headers.contains_key(names::FIRST_SEEN) {
+        copy.headers.insert(names::FAILED_AT, epoch_millis(now()));
     }
     pin_first_route(&mut copy.headers, message);
     copy.headers.remove(names::ERROR);

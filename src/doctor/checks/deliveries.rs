@@ -10,7 +10,7 @@ use crate::{
         },
         remedy::Draft,
     },
-    topology::{self, Declaration, Exchange, Queue},
+    topology::{Declaration, Exchange, Queue},
 };
 
 const DEFAULT_TIMEOUT_MILLIS: i64 = 30 * 60 * 1000;
@@ -25,34 +25,38 @@ pub(super) fn all(facts: &Facts) -> Vec<Draft> {
         drafts.extend(negative_limit(facts, source).or_else(|| limit_of_zero(facts, source)));
         drafts.extend(consumer_timeout(source));
     }
-    for name in [facts.side.dead_letter(), facts.side.parked()] {
-        let Some(queue) = facts.queue(&name) else { continue };
+    for queue in facts.holders() {
         drafts.extend(negative_limit(facts, queue).or_else(|| looks_count(facts, queue)));
     }
     drafts
 }
 
 fn no_dead_letter_exchange(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
-    let limit =
-        source.delivery_limit(facts.version).filter(|_| source.route == Route::NoExchange)?;
+    let what_is_lost = match source.delivery_limit(facts.version) {
+        _ if source.route != Route::NoExchange => return None,
+        _ if facts.workers_reject() => "Each message that the workers reject is dropped".to_owned(),
+        limit => format!(
+            "A message that comes back more than {} times, as after crashes or lost connections, is dropped ({})",
+            limit?,
+            source.origins(&[DELIVERY_LIMIT])
+        ),
+    };
+    let exchange = facts.side.dead_letter_exchange();
     let dead_letter = facts.side.dead_letter();
     let draft = Draft::new("no-dead-letter-exchange", Loss, &source.name)
-        .problem(format!(
-            "A message that comes back more than {limit} times, as after crashes or lost connections, is dropped ({}). The queue has no dead-letter exchange.",
-            source.origins(&[DELIVERY_LIMIT])
-        ))
+        .problem(format!("{what_is_lost}. The queue has no dead-letter exchange."))
         .remedy(format!(
-            "Give it the dead-letter exchange {:?}, with the key {dead_letter:?}.",
-            topology::DEAD_LETTER_EXCHANGE
+            "Give it the dead-letter exchange {exchange:?}, with the key {dead_letter:?}."
         ))
         .declare(set_aside_queue(facts, &dead_letter))
-        .set(DEAD_LETTER_EXCHANGE, topology::DEAD_LETTER_EXCHANGE);
+        .set(DEAD_LETTER_EXCHANGE, exchange);
     Some(draft.set(DEAD_LETTER_KEY, dead_letter))
 }
 
 fn unroutable(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
     let exchange = source.text(DEAD_LETTER_EXCHANGE).filter(|_| source.route == Route::Nowhere)?;
-    let gives_up_messages = source.delivery_limit(facts.version).is_some()
+    let gives_up_messages = facts.workers_reject()
+        || source.delivery_limit(facts.version).is_some()
         || source.number(MESSAGE_TTL).is_some()
         || (!source.length_limits().is_empty() && !source.refuses_when_full());
     let (severity, fate) = match (gives_up_messages, source.dead_letters_at_least_once()) {
@@ -60,8 +64,15 @@ fn unroutable(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
         (true, false) => (Loss, "is dropped"),
         (true, true) => (Stall, "stays in it, and is never delivered"),
     };
+    let (which, victim) = match (facts.workers_reject(), source.text(DEAD_LETTER_KEY)) {
+        (false, _) => ("Its", "it gives up at a delivery limit, a time to live or a length limit"),
+        (true, Some(_)) => ("Its", "the workers reject"),
+        (true, None) => {
+            ("With the keys that they came with, some or all of its", "the workers reject")
+        }
+    };
     let draft = Draft::new("dead-letters-unroutable", severity, &source.name).problem(format!(
-        "Its dead letters reach no other queue ({}). A message that it gives up at a delivery limit, a time to live or a length limit {fate}.",
+        "{which} dead letters reach no other queue ({}). A message that {victim} {fate}.",
         source.origins(&[DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY])
     ));
 

@@ -10,7 +10,7 @@ use super::{
     remedy::Draft,
 };
 use crate::{
-    topology::{Declaration, Role},
+    topology::{Declaration, Role, SideQueues},
     wire::BrokerVersion,
 };
 
@@ -91,10 +91,13 @@ fn missing_queues(facts: &Facts) -> impl Iterator<Item = Draft> {
 
 /// What makes the dead-letter or parked queue `name`, if it is missing, and binds it.
 fn set_aside_queue(facts: &Facts, name: &str) -> Vec<Declaration> {
-    let mut steps = facts.side.declare_set_aside();
+    // Workers that reject declare none, yet the broker needs one to put their dead letters in.
+    let mut steps = SideQueues { rejects: false, ..facts.side.clone() }.declare_set_aside();
+    let may_be_missing =
+        facts.missing.contains(name) || (facts.workers_reject() && facts.queue(name).is_none());
     steps.retain(|step| match step {
         Declaration::Exchange(_) => true,
-        Declaration::Queue(queue) => queue.name == name && facts.missing.contains(name),
+        Declaration::Queue(queue) => queue.name == name && may_be_missing,
         Declaration::Binding(binding) => binding.leads_to_queue(name),
     });
     steps

@@ -1,15 +1,12 @@
 //! Whether a message that waits on a rung comes back.
 
-use crate::{
-    doctor::{
-        Severity::{self, Advice, Loss, Stall},
-        facts::{
-            DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, Facts, Kind, MESSAGE_TTL,
-            OVERFLOW, QueueFacts, Route,
-        },
-        remedy::Draft,
+use crate::doctor::{
+    Severity::{self, Advice, Loss, Stall},
+    facts::{
+        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, Facts, Kind, MESSAGE_TTL,
+        OVERFLOW, QueueFacts, Route,
     },
-    topology::RETRY_EXCHANGE,
+    remedy::Draft,
 };
 
 pub(super) fn all(facts: &Facts) -> Vec<Draft> {
@@ -25,7 +22,7 @@ pub(super) fn all(facts: &Facts) -> Vec<Draft> {
 }
 
 fn uses_return_binding(facts: &Facts, rung: &QueueFacts) -> bool {
-    rung.text(DEAD_LETTER_EXCHANGE) == Some(RETRY_EXCHANGE)
+    rung.text(DEAD_LETTER_EXCHANGE) == Some(facts.side.retry_exchange())
         && rung.text(DEAD_LETTER_KEY) == Some(&facts.side.source)
 }
 
@@ -36,6 +33,7 @@ fn fate(is_kept: bool) -> (Severity, &'static str) {
 
 fn return_binding(facts: &Facts) -> Option<Draft> {
     let source = &facts.side.source;
+    let exchange = facts.side.retry_exchange();
     if facts.return_route.may_reach(source) {
         return None;
     }
@@ -48,9 +46,9 @@ fn return_binding(facts: &Facts) -> Option<Draft> {
     };
     let draft = Draft::new("return-binding-missing", severity, source)
         .problem(format!(
-            "The exchange {RETRY_EXCHANGE:?} is missing, or does not lead to it. A retry whose wait is over {fate}."
+            "The exchange {exchange:?} is missing, or does not lead to it. A retry whose wait is over {fate}."
         ))
-        .remedy(format!("Bind it to the direct exchange {RETRY_EXCHANGE:?}, with its name as the key."));
+        .remedy(format!("Bind it to the direct exchange {exchange:?}, with its name as the key."));
     Some(draft.declare(facts.side.declare_return_binding()))
 }
 

@@ -3,7 +3,7 @@
 //! Its statistics, and the effective policy among them, lag by seconds and can be turned off. So
 //! this asks for none, and reads the policies themselves.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fancy_regex::Regex;
 use serde::{Deserialize, de::IgnoredAny};
@@ -66,8 +66,20 @@ impl Management {
         Ok(Self { http: Http::new(url, login, tls)?, virtual_host: encode(&login.virtual_host) })
     }
 
-    pub(in crate::doctor) async fn queues(&self, side: &SideQueues) -> Result<Found> {
-        let listed = self.list(side).await?;
+    pub(super) async fn queues(&self, side: &SideQueues) -> Result<Found> {
+        let parts = [side.source.clone(), side.dead_letter(), side.parked(), side.rung_prefix()];
+        self.describe(self.list(&parts, |name| side.includes(name)).await?).await
+    }
+
+    pub(in crate::doctor) async fn queues_named(
+        &self,
+        names: &[String],
+    ) -> Result<Vec<QueueFacts>> {
+        let listed = self.list(names, |name| names.iter().any(|it| it == name)).await?;
+        Ok(self.describe(listed).await?.queues)
+    }
+
+    async fn describe(&self, listed: Vec<ListedQueue>) -> Result<Found> {
         let policies = self.policies("policies").await?;
         let operator_policies = self.policies("operator-policies").await?;
         let priorities = policies.iter().chain(&operator_policies).map(|it| it.priority);
@@ -91,27 +103,41 @@ impl Management {
         Ok(found)
     }
 
-    async fn list(&self, side: &SideQueues) -> Result<Vec<ListedQueue>> {
-        let names = [side.source.clone(), side.dead_letter(), side.parked()];
-        let is_ours = |it: &ListedQueue| names.contains(&it.name) || side.is_rung(&it.name);
-        let mut queues = Vec::new();
-        for number in 1.. {
-            let path = format!(
-                "queues/{}?disable_stats=true&sort=name&page_size=500&page={number}&name={}",
-                self.virtual_host,
-                encode(&side.source)
-            );
-            let page: Page = self.http.get(&path).await?;
-            queues.extend(page.items.into_iter().filter(is_ours));
-            if number >= page.page_count {
-                break;
+    /// The wanted queues among those that have one of `parts` in their name, sorted by name.
+    async fn list(
+        &self,
+        parts: &[String],
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<ListedQueue>> {
+        let is_covered = |part: &&String| parts.iter().any(|it| it != *part && part.contains(it));
+        let mut queues = BTreeMap::new();
+        for part in parts.iter().filter(|part| !is_covered(part)) {
+            for number in 1.. {
+                let path = format!(
+                    "queues/{}?disable_stats=true&sort=name&page_size=500&page={number}&name={}",
+                    self.virtual_host,
+                    encode(part)
+                );
+                let page: Page = self.http.get(&path).await?;
+                let wanted = page.items.into_iter().filter(|queue| is_wanted(&queue.name));
+                queues.extend(wanted.map(|queue| (queue.name.clone(), queue)));
+                if number >= page.page_count {
+                    break;
+                }
             }
         }
-        Ok(queues)
+        Ok(queues.into_values().collect())
     }
 
     async fn policies(&self, kind: &str) -> Result<Vec<Policy>> {
         self.http.get(&format!("{kind}/{}", self.virtual_host)).await
+    }
+
+    /// The keys and patterns by which messages reach the queue, its own name among them.
+    pub(super) async fn binding_keys(&self, queue: &str) -> Result<BTreeSet<String>> {
+        let path = format!("queues/{}/{}/bindings", self.virtual_host, encode(queue));
+        let bindings: Vec<Binding> = self.http.get(&path).await?;
+        Ok(bindings.into_iter().map(|binding| binding.routing_key).collect())
     }
 
     /// Where a message with this key goes when it leaves the queue `from`.

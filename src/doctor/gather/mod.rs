@@ -3,17 +3,19 @@
 mod access;
 mod amqp;
 mod management;
+mod rejected;
 
 use std::collections::BTreeSet;
 
 pub(super) use self::management::Management;
 use super::{
     Doctor,
-    facts::{AccessFacts, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts},
+    facts::{AccessFacts, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts, Route},
 };
 use crate::{
     broker::Broker,
-    topology::{Declaration, Queue, RETRY_EXCHANGE, SideQueues},
+    topology::{Declaration, Queue, SideQueues},
+    transport::Connection,
     wire::{Error, ErrorKind, Result},
 };
 
@@ -33,9 +35,9 @@ impl Found {
     }
 }
 
-pub(super) async fn facts(doctor: &Doctor, broker: &Broker, source: &str) -> Result<Facts> {
+pub(super) async fn facts(doctor: &Doctor, broker: &Broker, mut side: SideQueues) -> Result<Facts> {
     let connection = &*broker.consuming().current()?;
-    let mut side = SideQueues::of(source);
+    let source = &side.source.clone();
     let mut found = match &doctor.management {
         Some(management) => management.queues(&side).await?,
         None if !connection.can_refuse(source) => {
@@ -49,21 +51,13 @@ pub(super) async fn facts(doctor: &Doctor, broker: &Broker, source: &str) -> Res
         return Err(Error::new(ErrorKind::NotFound, format_args!("there is no queue {source:?}")));
     }
 
-    let route = async |from: &str, exchange: &str, key: &str| match &doctor.management {
-        Some(management) => management.route(from, exchange, key).await,
-        None => amqp::route(connection, from, exchange, key).await,
-    };
     for queue in &mut found.queues {
-        if let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) {
-            // With no key set, a message keeps its own. That of a consumer's copy is the queue's name.
-            let key = queue.text(DEAD_LETTER_KEY).unwrap_or(&queue.name);
-            queue.route = route(&queue.name, exchange, key).await?;
-        }
+        queue.route = dead_letter_route(doctor, connection, queue).await?;
     }
-    let return_route = route("", RETRY_EXCHANGE, source).await?;
+    let return_route = route(doctor, connection, "", side.retry_exchange(), source).await?;
 
     // A side queue that is missing should be like those that exist.
-    side.replicated = found.queues.iter().all(|it| it.name == source || it.kind == Kind::Quorum);
+    side.replicated = found.queues.iter().all(|it| it.name == *source || it.kind == Kind::Quorum);
     let expected = expected(doctor, &side)?;
     let names = queues_of(&expected).map(|queue| queue.name.clone());
     let missing = names.filter(|name| found.lacks(name)).collect();
@@ -80,9 +74,52 @@ pub(super) async fn facts(doctor: &Doctor, broker: &Broker, source: &str) -> Res
         highest_priority: found.highest_priority,
         not_checked: found.not_checked,
     };
+    if facts.workers_reject() {
+        rejected::follow(doctor, connection, &mut facts).await?;
+    }
     access::try_out(broker, &mut facts).await?;
     access::add_patterns(doctor, &mut facts).await?;
     Ok(facts)
+}
+
+/// One queue and where its dead letters go; `None` if it is missing or cannot be read.
+pub(super) async fn queue(
+    doctor: &Doctor,
+    broker: &Broker,
+    name: &str,
+) -> Result<Option<QueueFacts>> {
+    let connection = &*broker.consuming().current()?;
+    let mut queues = match &doctor.management {
+        Some(management) => management.queues_named(&[name.to_owned()]).await?,
+        None if !connection.can_refuse(name) => Vec::new(),
+        None => amqp::queues(connection, name, &[]).await?.queues,
+    };
+    let Some(queue) = queues.pop() else { return Ok(None) };
+    Ok(Some(QueueFacts { route: dead_letter_route(doctor, connection, &queue).await?, ..queue }))
+}
+
+async fn dead_letter_route(
+    doctor: &Doctor,
+    connection: &dyn Connection,
+    queue: &QueueFacts,
+) -> Result<Route> {
+    let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) else { return Ok(Route::NoExchange) };
+    // With no key set, a message keeps its own. That of a consumer's copy is the queue's name.
+    let key = queue.text(DEAD_LETTER_KEY).unwrap_or(&queue.name);
+    route(doctor, connection, &queue.name, exchange, key).await
+}
+
+async fn route(
+    doctor: &Doctor,
+    connection: &dyn Connection,
+    from: &str,
+    exchange: &str,
+    key: &str,
+) -> Result<Route> {
+    match &doctor.management {
+        Some(management) => management.route(from, exchange, key).await,
+        None => amqp::route(connection, from, exchange, key).await,
+    }
 }
 
 fn expected(doctor: &Doctor, side: &SideQueues) -> Result<Vec<Declaration>> {

@@ -1,0 +1,188 @@
+//! One operation: it opens the queues, chooses among their messages, and acts on those.
+
+use std::{collections::BTreeMap, io, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::{
+    Failure, Failures, Progress, missing,
+    places::{Owner, nowhere_to_look},
+    safety::Safety,
+    scan::{Scan, Seen},
+};
+use crate::{
+    broker::check_queue_name,
+    wire::{Error, ErrorKind, Result},
+};
+
+pub(super) enum Action<'a> {
+    Look(&'a mut (dyn FnMut(&Failure) -> io::Result<()> + Send)),
+    Replay,
+    DryRun,
+    Discard,
+}
+
+impl Action<'_> {
+    fn needs_a_destination(&self) -> bool {
+        matches!(self, Self::Replay | Self::DryRun)
+    }
+}
+
+struct Walk<'a, 'b> {
+    failures: &'a Failures,
+    action: Action<'b>,
+    progress: Progress,
+    /// By name, whether a queue that messages failed on still exists.
+    destinations: BTreeMap<String, bool>,
+}
+
+impl Failures {
+    pub(super) async fn run(&self, action: Action<'_>) -> Result<Progress> {
+        let _hold = self.broker.shutdown().hold();
+        if let Some(source) = self.places.source().filter(|_| action.needs_a_destination()) {
+            self.require(source).await?;
+        }
+        let scans = self.prepare_scans().await?;
+        let total = scans.iter().map(Scan::remaining).sum();
+        let progress = Progress { total, ..Progress::default() };
+        let mut walk = Walk { failures: self, action, progress, destinations: BTreeMap::new() };
+        for mut scan in scans {
+            let walked = walk.through(&mut scan).await;
+            let returned = scan.give_back().await;
+            walked.and(returned)?;
+        }
+        Ok(walk.progress)
+    }
+
+    async fn prepare_scans(&self) -> Result<Vec<Scan>> {
+        let mut scans = Vec::new();
+        for (state, queue) in self.places.to_read(&self.filter.states())? {
+            let safety = Safety {
+                accepts_risk: self.risk_delivery_limit,
+                is_foreign: self.places.named(state).is_some(),
+                shown: self.shown.get(&queue).copied(),
+            };
+            match Scan::prepare(&self.broker, state, &queue, safety).await? {
+                None if safety.is_foreign => return Err(missing(&queue)),
+                scan => scans.extend(scan),
+            }
+        }
+        if let Some(side) = self.places.side().filter(|_| scans.is_empty()) {
+            self.require(&side.source).await?;
+            // The filter may have left out the one that exists.
+            if self.broker.queue_status(&side.dead_letter()).await?.is_none()
+                && self.broker.queue_status(&side.parked()).await?.is_none()
+            {
+                return Err(nowhere_to_look(&side));
+            }
+        }
+        Ok(scans)
+    }
+}
+
+impl Walk<'_, '_> {
+    async fn through(&mut self, scan: &mut Scan) -> Result<()> {
+        let failures = self.failures;
+        let shutdown = failures.broker.shutdown();
+        let mut pace =
+            failures.rate.filter(|_| matches!(self.action, Action::Replay)).map(|rate| {
+                // Timers are no finer than a millisecond, so a high rate goes in steps of several.
+                let step = rate.get().div_ceil(100);
+                let mut ticks = interval(Duration::from_secs(step.into()) / rate.get());
+                ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+                (step as usize, ticks)
+            });
+
+        while self.progress.matched < failures.limit && scan.remaining() > 0 {
+            let wanted = failures.limit - self.progress.matched;
+            let at_most = if failures.filter.passes_all() { wanted } else { u64::MAX };
+            let window = scan.next_window(at_most).await?;
+            self.progress.seen += window.len() as u64;
+            let mut chosen = Vec::new();
+            for seen in window {
+                if (chosen.len() as u64) < wanted && self.takes(&seen.failure, scan.queue()).await?
+                {
+                    chosen.push(seen);
+                }
+            }
+
+            for step in chosen.chunks(pace.as_ref().map_or(usize::MAX, |(step, _)| *step)) {
+                if let Some((_, ticks)) = &mut pace {
+                    ticks.tick().await;
+                }
+                if shutdown.is_triggered() {
+                    break;
+                }
+                self.act(scan, step).await?;
+                self.progress.matched += step.len() as u64;
+                failures.report(self.progress);
+            }
+            failures.report(self.progress);
+            if shutdown.is_triggered() {
+                self.progress.interrupted = true;
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts a message that passes the filter and is left all the same.
+    async fn takes(&mut self, failure: &Failure, holder: &str) -> Result<bool> {
+        let Failures { places, filter, .. } = self.failures;
+        if !filter.passes(failure) {
+            return Ok(false);
+        }
+        let needs_a_destination = self.action.needs_a_destination();
+        let left = match places.owner(failure, holder) {
+            Owner::Wanted(queue) if !needs_a_destination || self.exists(queue).await? => None,
+            Owner::Wanted(_) => Some(&mut self.progress.of_missing_queues),
+            Owner::Other => Some(&mut self.progress.of_other_queues),
+            Owner::Unknown if places.source().is_none() && !needs_a_destination => None,
+            Owner::Unknown => Some(&mut self.progress.of_unknown_queues),
+        };
+        let Some(count) = left else { return Ok(true) };
+        *count += 1;
+        Ok(false)
+    }
+
+    async fn exists(&mut self, queue: &str) -> Result<bool> {
+        if check_queue_name(queue).is_err() {
+            return Ok(false);
+        }
+        if !self.destinations.contains_key(queue) {
+            let status = self.failures.broker.queue_status(queue).await?;
+            self.destinations.insert(queue.to_owned(), status.is_some());
+        }
+        Ok(self.destinations[queue])
+    }
+
+    async fn act(&mut self, scan: &mut Scan, step: &[Seen]) -> Result<()> {
+        let failures = self.failures;
+        let results = match &mut self.action {
+            Action::Look(look) => {
+                let looked = step.iter().try_for_each(|seen| look(&seen.failure));
+                return looked
+                    .map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot write", error));
+            }
+            Action::DryRun => return Ok(()),
+            Action::Discard => vec![Ok(()); step.len()],
+            Action::Replay => {
+                let from = scan.queue();
+                let mut copies = Vec::new();
+                for Seen { failure, .. } in step {
+                    let to = failures.places.source().or(failure.failed_on()).unwrap_or_default();
+                    copies.push(
+                        failures.publish(move |frame_size| failure.replayed(from, to, frame_size)),
+                    );
+                }
+                // A long list is polled in order, too.
+                join_all(copies).await
+            }
+        };
+        scan.remove(
+            step.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(seen, _)| seen),
+        )?;
+        results.into_iter().collect()
+    }
+}
