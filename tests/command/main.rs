@@ -11,6 +11,7 @@ mod files;
 mod foreign;
 mod names;
 mod selecting;
+mod takeover;
 
 use std::{collections::BTreeSet, io::Write};
 

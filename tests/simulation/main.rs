@@ -87,7 +87,11 @@ fn every_seed_keeps_the_guarantees() {
                 Ok(violations) => violations.first().map(Violation::to_string),
                 Err(_) => Some("it panicked".to_owned()),
             };
-            failures.lock().extend(failure.map(|failure| format!("seed {seed}: {failure}")));
+            if let Some(failure) = failure {
+                // A long search shows this at once, under `--nocapture`.
+                eprintln!("seed {seed} fails");
+                failures.lock().push(format!("seed {seed}: {failure}"));
+            }
         }
     };
     let began = Instant::now();
