@@ -23,7 +23,7 @@ use crate::{
     driver::{Stage, reached},
 };
 
-/// Hands back, unrun, every message that has not started when the drain begins.
+/// Hands back, unrun, every message that has not started when the drain or a pause begins.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DrainGuardLayer {
     interrupt: bool,
@@ -80,9 +80,9 @@ where
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
-        let is_withdrawn = message.is_withdrawn();
+        let is_held_back = must_not_start(&message);
         // In the drain the service is about to be dropped, which frees its permit too.
-        if is_withdrawn && self.is_limited && !message.source().shutdown().is_draining() {
+        if is_held_back && self.is_limited && !message.source().shutdown().is_draining() {
             drop(self.inner.call(message.stand_in()));
         }
         ResponseFuture {
@@ -90,10 +90,14 @@ where
                 .layer
                 .interrupt
                 .then(|| reached(message.source().shutdown(), Stage::Draining)),
-            inner: (!is_withdrawn).then(|| self.inner.call(message.clone())),
+            inner: (!is_held_back).then(|| self.inner.call(message.clone())),
             unstarted: Some(message),
         }
     }
+}
+
+fn must_not_start(message: &Message) -> bool {
+    message.is_withdrawn() || message.source().is_paused()
 }
 
 /// The future of [`DrainGuard`].
@@ -118,8 +122,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let withdrawn = this.unstarted.take().is_some_and(|message| message.is_withdrawn());
-        let Some(inner) = this.inner.as_pin_mut().filter(|_| !withdrawn) else {
+        let is_held_back = this.unstarted.take().is_some_and(|message| must_not_start(&message));
+        let Some(inner) = this.inner.as_pin_mut().filter(|_| !is_held_back) else {
             return Poll::Ready(Ok(Outcome::requeue()));
         };
         if let Poll::Ready(result) = inner.poll(cx) {

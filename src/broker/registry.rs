@@ -1,6 +1,12 @@
 //! The broker's consumers and what each is doing, for health.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use tower_rabbitmq_layers::Source;
 
@@ -10,10 +16,10 @@ use crate::{watched::Watched, wire::Error};
 #[derive(Clone, Debug)]
 pub(crate) enum Activity {
     Starting,
+    /// Or it would be, if the application had not paused it.
     Subscribed,
     /// Its service is not ready.
     Paused,
-    PausedByUser,
     Resubscribing(Error),
     Failed(Error),
 }
@@ -44,8 +50,10 @@ pub(crate) struct Registry(Arc<Watched<BTreeMap<u64, Entry>>>);
 
 impl Registry {
     pub(crate) fn register(&self, queue: &str) -> Registration {
-        let id = self.0.update(|entries| {
-            let id = entries.last_key_value().map_or(0, |(id, _)| id + 1);
+        // Never used again, since a failed consumer's entry can go before its registration does.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        self.0.update(|entries| {
             entries.retain(|_, entry| !entry.has_failed_on(queue));
             entries.insert(
                 id,
@@ -57,7 +65,6 @@ impl Registry {
                     is_awaited: true,
                 },
             );
-            id
         });
         Registration { registry: self.clone(), id }
     }
@@ -107,7 +114,7 @@ impl Registration {
 
     pub(crate) fn resume(&self) {
         self.update(|entry| {
-            if matches!(entry.activity, Activity::Paused | Activity::PausedByUser) {
+            if matches!(entry.activity, Activity::Paused) {
                 entry.activity = Activity::Subscribed;
             }
         });

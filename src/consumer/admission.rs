@@ -101,6 +101,8 @@ impl<S: Stack> Admission<S> {
             }
             admitted = Admitted::Something;
         }
+        // One that comes up paused has done all that it was asked to.
+        session.has_subscribed |= intake.pause() == Some(Pause::ByUser);
         self.note_pause(intake.pause());
         Ok(admitted)
     }
@@ -176,7 +178,7 @@ impl<S: Stack> Admission<S> {
                 tracing::warn!(queue, "the service is not ready; pausing");
             }
             Some(Pause::ByUser) => {
-                self.context.set_activity(Activity::PausedByUser);
+                self.context.note_subscribed();
                 tracing::info!(queue, "paused");
             }
             None => self.context.member.registration.resume(),

@@ -3,7 +3,6 @@
 use std::{
     future::poll_fn,
     task::{self, Poll},
-    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -15,35 +14,14 @@ use tower_rabbitmq_layers::{
 use super::{
     Worker,
     admission::Admission,
+    gathering::Gathering,
     session::Session,
     state::{
         intake::{Intake, Step},
         line::Selection,
     },
-    timer::Timer,
 };
 use crate::{transport::LastAcks, wire::QueueReport};
-
-/// A quorum queue forgets a burst of acks that a close follows, so here they gather before they go:
-/// for this long, or longer if the channel asks.
-const ACK_GATHERING: Duration = Duration::from_millis(20);
-
-#[derive(Default)]
-struct Gathering {
-    until: Option<Instant>,
-    timer: Timer,
-}
-
-impl Gathering {
-    /// The first poll starts a gathering, and so does the first after it is over.
-    fn poll_is_over(&mut self, session: &Session, cx: &mut task::Context<'_>) -> bool {
-        let length = || session.channel.gathering_time().max(ACK_GATHERING);
-        let until = self.until.unwrap_or_else(|| Instant::now() + length());
-        let is_over = self.timer.poll_at(until, cx);
-        self.until = (!is_over).then_some(until);
-        is_over
-    }
-}
 
 struct Drain<S> {
     /// The service, if it has never been called, and so has yet to say whether it is ordered.
@@ -169,6 +147,9 @@ impl Worker {
             is_done &= !session.channel.is_open()
                 || (session.forwarding() == 0 && !self.intake.is_cancelling());
         }
+        let (waiting, unsettled) =
+            self.session.as_ref().map_or((0, 0), |it| (it.waiting(), it.unsettled()));
+        self.context.member.counts.set(waiting, self.handlers.running(), unsettled);
         if is_done { Poll::Ready(()) } else { Poll::Pending }
     }
 }

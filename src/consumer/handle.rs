@@ -188,7 +188,7 @@ pub(super) fn state_of(group: &Group) -> ConsumerState {
         Some(Activity::Starting) | None => ConsumerState::Starting,
         Some(Activity::Paused) => ConsumerState::Unready,
         Some(Activity::Resubscribing(_)) => ConsumerState::Resubscribing,
-        Some(Activity::Subscribed | Activity::PausedByUser) => ConsumerState::Consuming,
+        Some(Activity::Subscribed) => ConsumerState::Consuming,
         Some(Activity::Failed(_)) => ConsumerState::Draining,
     };
     match group.result() {

@@ -9,6 +9,7 @@ mod check;
 mod control;
 mod deliveries;
 mod drain;
+mod gathering;
 mod handle;
 mod handlers;
 mod idle;

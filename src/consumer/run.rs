@@ -8,6 +8,7 @@ use super::{
     Consumer, Options,
     admission::Admission,
     control::{Control, Counts, Member},
+    gathering::Gathering,
     handlers::Handlers,
     session::Session,
     settle::ReturnRoute,
@@ -38,6 +39,7 @@ pub(super) struct Worker {
     pub(super) intake: Intake,
     pub(super) handlers: Handlers,
     pub(super) session: Option<Session>,
+    pub(super) paused_acks: Gathering,
     /// How many it has begun.
     pub(super) sessions: u64,
 }
@@ -81,6 +83,7 @@ impl Worker {
             handlers: Handlers::new(context.clone()),
             context,
             session: None,
+            paused_acks: Gathering::default(),
             sessions: 0,
         }
     }
@@ -113,7 +116,7 @@ impl Context {
 
     /// Returns the activity before.
     pub(super) fn set_activity(&self, activity: Activity) -> Option<Activity> {
-        if matches!(activity, Activity::Subscribed | Activity::PausedByUser) {
+        if matches!(activity, Activity::Subscribed) {
             self.control.group.update(|group| group.has_started = true);
         }
         self.member.registration.set(activity)
@@ -126,7 +129,8 @@ impl Context {
                 self.broker.announcer().announce(Event::Resubscribed { queue: queue.to_owned() });
             }
             Some(Activity::Starting) => {
-                tracing::info!(queue, prefetch = self.source().prefetch(), "subscribed");
+                let paused = self.source().is_paused().then_some(true);
+                tracing::info!(queue, prefetch = self.source().prefetch(), paused, "subscribed");
             }
             _ => {}
         }
@@ -136,10 +140,12 @@ impl Context {
         tracing::error!(queue = self.source().queue(), %failure, "the consumer failed");
         self.set_activity(Activity::Failed(failure.clone()));
         // Whoever adds a consumer to a running service is told if it cannot start.
-        let is_told =
-            self.options.joins_late && !self.control.group.read(|group| group.has_started);
-        if self.options.drains_others && !is_told {
+        if self.options.drains_others && !self.is_being_added() {
             self.broker.shutdown().trigger();
         }
+    }
+
+    pub(super) fn is_being_added(&self) -> bool {
+        self.options.joins_late && !self.control.group.read(|group| group.has_started)
     }
 }

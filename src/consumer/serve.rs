@@ -20,7 +20,7 @@ use crate::{
     link::{Event, declared::declare_available},
     topology::Topology,
     transport::{Channel, Connection},
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Obstacle, Result},
 };
 
 /// How one attempt to subscribe and consume came to its end.
@@ -47,7 +47,11 @@ impl Worker {
             let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
             // The one that is in the way may be our own, on a connection that the broker thinks alive.
             let awaits_its_turn = has_subscribed && cause.is_exclusive_use();
-            if is_missing_at_start || (cause.is_permanent() && !was_subscribed && !awaits_its_turn)
+            let is_one_too_many =
+                cause.obstacle() == Some(Obstacle::NoChannel) && self.context.is_being_added();
+            if is_missing_at_start
+                || is_one_too_many
+                || (cause.is_permanent() && !was_subscribed && !awaits_its_turn)
             {
                 let queue = self.context.source().queue();
                 return Err(cause.context(format_args!("cannot consume {queue:?}")));
@@ -88,7 +92,8 @@ impl Worker {
         admission: &mut Admission<impl Stack>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<Ended>> {
-        let Self { session: Some(session), context, handlers, intake, .. } = self else {
+        let Self { session: Some(session), context, handlers, intake, paused_acks, .. } = self
+        else {
             return Poll::Pending;
         };
         loop {
@@ -101,7 +106,12 @@ impl Worker {
                 return Poll::Ready(Ok(Ended { cause, was_subscribed: session.has_subscribed }));
             }
             if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
-                session.flush();
+                // A pause has used up the cancel, so a stop that follows cannot wait for these acks.
+                if !context.source().is_paused()
+                    || (session.unflushed() > 0 && paused_acks.poll_is_over(session, cx))
+                {
+                    session.flush();
+                }
                 context.member.counts.set(
                     session.waiting(),
                     handlers.running(),

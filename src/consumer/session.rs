@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    Message, Outcome,
+    Message, Outcome, Verdict,
     driver::{Driver, LastRunTook},
     settle::{Plan, Settlement, Then},
 };
@@ -246,6 +246,14 @@ impl Session {
         if ticket.session == self.number
             && let Some(held) = self.deliveries.0.get_mut(ticket.tag)
         {
+            let source = self.context.source();
+            let is_turned_back =
+                outcome.verdict() == Verdict::Requeue && outcome.destination().is_none();
+            if is_turned_back && source.is_paused() && !source.shutdown().is_draining() {
+                // It keeps its place, and goes back to the queue only if the line does.
+                held.message.mark_unstarted();
+                return self.line.join(held.as_waiter(ticket.tag, self.number));
+            }
             held.took = Some(outcome.extensions().get().map_or(took, |&LastRunTook(last)| last));
             let plan = Plan::of(outcome, &held.message);
             self.carry_out(ticket.tag, plan);

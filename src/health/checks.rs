@@ -47,13 +47,17 @@ pub(super) fn consumers(broker: &Broker, when_stalled: HealthStatus) -> HealthRe
         let activity = match entry.activity {
             Activity::Starting | Activity::Subscribed => None,
             Activity::Paused => Some("paused until its service is ready".to_owned()),
-            Activity::PausedByUser => Some("paused by the application".to_owned()),
             Activity::Resubscribing(cause) => Some(format!("subscribing again: {cause}")),
             Activity::Failed(cause) => Some(format!("stopped: {cause}")),
         };
         is_stalled |= entry.stuck.is_stalled();
+        let pause = entry
+            .source
+            .iter()
+            .filter(|it| it.is_paused())
+            .map(|_| "paused by the application".to_owned());
         let from_layers = entry.source.iter().flat_map(|source| source.degradations());
-        let all = activity.into_iter().chain(entry.stuck.describe()).chain(from_layers);
+        let all = pause.chain(activity).chain(entry.stuck.describe()).chain(from_layers);
         concerns.extend(all.map(|concern| format!("{:?}: {concern}", entry.queue)));
     }
     concerns.dedup();

@@ -49,7 +49,7 @@ impl Attempts {
         match cause.obstacle() {
             Some(Obstacle::Login) => !self.login_time_left(cause).is_zero(),
             Some(Obstacle::Lock | Obstacle::TlsFile) => true,
-            None => !cause.is_permanent(),
+            Some(Obstacle::NoChannel) | None => !cause.is_permanent(),
         }
     }
 

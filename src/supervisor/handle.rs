@@ -38,7 +38,7 @@ impl SupervisorHandle {
     /// failure [triggers the shutdown](Consumer::shutdown_on_failure) as any other's does.
     ///
     /// # Errors
-    /// [`ErrorKind::Conflict`] if a consumer of that queue is running here, and [`ErrorKind::Shutdown`]
+    /// [`ErrorKind::Conflict`] if a consumer of that queue is running or draining here, and [`ErrorKind::Shutdown`]
     /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing.
     pub async fn add(&self, consumer: Consumer, stack: impl Stack) -> Result<ConsumerHandle> {
         self.start(consumer.handle(), consumer.joining_late().run(stack)).await
@@ -80,7 +80,7 @@ impl SupervisorHandle {
         if self.broker.shutdown().is_triggered() {
             return Err(Error::new(ErrorKind::Shutdown, "the shutdown has begun"));
         }
-        if self.consumers().iter().any(|other| other.queue() == queue && !other.has_ended()) {
+        if self.members.is_consumed(queue) {
             return Err(Error::new(
                 ErrorKind::Conflict,
                 format_args!("{queue:?} has a consumer already"),
@@ -97,16 +97,18 @@ impl SupervisorHandle {
     ///
     /// Nothing is deleted. But the broker forgets that it declared the queue, its side queues and any
     /// exchange that was declared with these alone, so that a reconnect does not make them again.
+    /// It does so even if there is no consumer, as after an `add` that failed. Declare the queue again
+    /// before you add another, which follows what was declared.
     ///
     /// # Errors
     /// [`ErrorKind::NotFound`] if there is no consumer of `queue`. Otherwise as [`Consumer::run`]; the
     /// consumer is removed in that case too.
     pub async fn remove(&self, queue: &str) -> Result<Report> {
         let handles = self.members.take(|handle| handle.queue() == queue);
+        self.broker.declared().forget_with_side_queues(queue);
         if handles.is_empty() {
             return Err(Error::new(ErrorKind::NotFound, format_args!("{queue:?} has no consumer")));
         }
-        self.broker.declared().forget_with_side_queues(queue);
         handles.iter().for_each(ConsumerHandle::begin_to_stop);
         self.broker.registry().forget_failures(queue);
 

@@ -21,6 +21,8 @@ pub(super) struct Members {
 #[derive(Debug, Default)]
 struct State {
     consumers: Vec<ConsumerHandle>,
+    /// Those that have been taken out, until their drain is over.
+    leaving: Vec<ConsumerHandle>,
     /// In the order in which they ended, so that the first failure is the one reported.
     ended: Vec<(Option<ConsumerHandle>, Result<Report>)>,
 }
@@ -35,6 +37,7 @@ impl Members {
         let members = self.clone();
         let keep_result = move |result| {
             let mut state = members.state.lock();
+            state.leaving.retain(|other| !other.is(&handle));
             if state.consumers.iter().any(|enrolled| enrolled.is(&handle)) {
                 state.ended.push((Some(handle), result));
             }
@@ -56,7 +59,17 @@ impl Members {
         let taken: Vec<_> = state.consumers.extract_if(.., |handle| test(handle)).collect();
         let is_taken = |handle: &ConsumerHandle| taken.iter().any(|other| other.is(handle));
         state.ended.retain(|(handle, _)| !handle.as_ref().is_some_and(is_taken));
+        state.leaving.extend(taken.iter().filter(|handle| !handle.has_ended()).cloned());
         taken
+    }
+
+    pub(super) fn is_consumed(&self, queue: &str) -> bool {
+        let state = self.state.lock();
+        state
+            .consumers
+            .iter()
+            .chain(&state.leaving)
+            .any(|it| it.queue() == queue && !it.has_ended())
     }
 
     pub(super) fn reports(&self) -> Reports {

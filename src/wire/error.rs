@@ -19,6 +19,8 @@ pub struct Error {
 /// A failure that is usually a mistake, but can also be a moment in a change that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Obstacle {
+    /// The connection has all the channels that it may have.
+    NoChannel,
     /// An exclusive queue belongs to another connection. After a lost connection that may be our
     /// own, whose lock goes once the broker notices the loss.
     Lock,

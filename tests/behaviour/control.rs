@@ -16,6 +16,10 @@ on_both!(
     nothing_that_waits_inside_the_stack_starts_in_a_pause,
     a_consumer_that_starts_paused_is_ready_and_stays_paused_through_a_reconnect,
     where_a_cancel_would_do_harm_a_pause_only_starts_nothing,
+    a_pause_keeps_the_order_of_what_waited_inside_the_stack,
+    a_pause_shows_in_health_right_after_a_resize,
+    a_stop_after_a_pause_leaves_no_ack_in_doubt,
+    a_consumer_that_starts_paused_declares_its_deleted_queue_again,
     the_prefetch_changes_with_nothing_handed_back,
     a_stop_drains_the_whole_group_and_nothing_else,
     a_job_stops_when_nothing_is_prefetched_running_or_in_a_backoff,
@@ -120,6 +124,7 @@ async fn where_a_cancel_would_do_harm_a_pause_only_starts_nothing(world: &World)
         (Queue::quorum("ordered"), "ordered", "ordered"),
         (Queue::quorum("single").single_active_consumer(), "single", "single active"),
         (Queue::classic("passing").auto_delete(), "passing", "auto-delete"),
+        (Queue::classic("expiring").argument("x-expires", 60_000), "expiring", "temporary"),
         (Queue::classic("own").exclusive(), "own", "exclusive"),
     ];
     for (queue, name, obstacle) in cases {
@@ -177,6 +182,89 @@ async fn a_pause_of_a_week_uses_up_no_delivery_limit_of_an_ordered_consumer() {
     }
 }
 
+async fn a_pause_keeps_the_order_of_what_waited_inside_the_stack(world: &World) {
+    let broker =
+        world.with(Topology::new().queue(Queue::quorum("q").single_active_consumer())).await;
+    world.send_numbers("q", 8).await;
+    let (started, mut starts) = tokio::sync::mpsc::unbounded_channel();
+    let may_finish = Arc::new(Semaphore::new(0));
+    let permits = may_finish.clone();
+    // It is no `handler`, so only the guard can hold a message back.
+    let own_service = tower::service_fn(move |message: Message| {
+        let (started, permits) = (started.clone(), permits.clone());
+        async move {
+            started.send(text(&message).to_owned())?;
+            permits.acquire().await?.forget();
+            Ok::<_, BoxError>(())
+        }
+    });
+    let stack = ServiceBuilder::new()
+        .buffer(2)
+        .concurrency_limit(1)
+        .layer(DrainGuardLayer::new())
+        .service(own_service);
+    let (handle, consumer) = steered(&broker, Consumer::new(&broker, "q"), stack);
+    assert_eq!(starts.recv().await.unwrap(), "0");
+    wait_for_counts(&handle, 4, 4).await;
+
+    handle.pause();
+    may_finish.add_permits(8);
+    wait_for_counts(&handle, 7, 0).await;
+    assert!(starts.is_empty());
+    handle.resume();
+    for number in 1..8 {
+        assert_eq!(starts.recv().await.unwrap(), number.to_string());
+    }
+    consumer.stop().await;
+}
+
+async fn a_stop_after_a_pause_leaves_no_ack_in_doubt(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    world.send_numbers("q", 51).await;
+    let (service, mut calls) = scripted();
+    let stack = full_stack(once(), 50, service);
+    let (handle, _consumer) = steered(&broker, Consumer::new(&broker, "q"), stack);
+    let mut running = calls.take(50).await;
+    running.sort_by_key(|call| text(call).parse::<u8>().unwrap());
+    wait_for_counts(&handle, 1, 50).await;
+    handle.pause();
+    world.wait_for_depth("q", 1).await;
+
+    for call in running {
+        call.ack().settled().await;
+    }
+    assert!(!handle.stop().await.unwrap().in_doubt());
+    assert_eq!(world.resting_depth("q").await, 1);
+}
+
+async fn a_pause_shows_in_health_right_after_a_resize(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let (handle, consumer) = steered(&broker, Consumer::new(&broker, "q"), handler(|| async {}));
+    broker.subscribed().await.unwrap();
+    for prefetch in 1..10 {
+        handle.set_prefetch(prefetch).unwrap();
+        tokio::task::yield_now().await;
+        handle.pause();
+        world.resting_depth("q").await;
+        assert!(Health::new(&broker).report().await.detail().contains("paused"));
+        handle.resume();
+    }
+    consumer.stop().await;
+}
+
+async fn a_consumer_that_starts_paused_declares_its_deleted_queue_again(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let consumer = Consumer::new(&broker, "q");
+    consumer.handle().pause();
+    let (handle, consumer) = steered(&broker, consumer, handler(|| async {}));
+    broker.subscribed().await.unwrap();
+    world.delete_queue("q").await;
+    handle.resume();
+    eventually("it consumes", async || world.status("q").await.is_some_and(|it| it.consumers == 1))
+        .await;
+    consumer.stop().await;
+}
+
 async fn the_prefetch_changes_with_nothing_handed_back(world: &World) {
     let broker = world.with_queue(&once()).await;
     world.send_numbers("q", 30).await;
@@ -218,6 +306,7 @@ async fn a_stop_drains_the_whole_group_and_nothing_else(world: &World) {
             call.source().shutdown().draining().await;
             assert_eq!(handle.status().state, ConsumerState::Draining);
             call.ack();
+            eventually("it is counted", async || handle.status().running < 2).await;
         }
     };
     let (report, ()) = tokio::join!(handle.stop(), finish);

@@ -16,6 +16,51 @@ on_both!(
     a_handler_stops_the_whole_process_through_the_root,
 );
 
+mod real {
+    use super::*;
+
+    on_rabbitmq!(a_consumer_past_the_limit_on_channels_is_refused);
+
+    async fn a_consumer_past_the_limit_on_channels_is_refused(world: &World) {
+        let url = format!("{}?channel_max=3", world.url);
+        let broker = Broker::connect(&url, &Shutdown::new()).await.unwrap();
+        let (supervisor, _running) = supervise(&broker);
+        let add = async |queue| {
+            broker.declare(Topology::new().queue(Queue::classic(queue))).await?;
+            supervisor.add(Consumer::new(&broker, queue), handler(|| async {})).await
+        };
+        add("first").await.unwrap();
+        add("second").await.unwrap();
+        assert!(add("third").await.unwrap_err().to_string().contains("channel_max"));
+        broker.close().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_removal_of_a_consumer_that_failed_leaves_the_next_one_in_health() {
+    let world = World::memory();
+    let broker = world.with(Topology::new().queue("failing").queue("next")).await;
+    let (supervisor, _running) = supervise(&broker);
+    let (service, mut calls) = scripted();
+    let failing = Consumer::new(&broker, "failing").shutdown_on_failure(false);
+    supervisor.add(failing, service).await.unwrap();
+    world.send_numbers("failing", 1).await;
+    let running = calls.next().await;
+    world.refuse_access(tower_rabbitmq::memory::Access::Read, "failing").await;
+    world.cut_connections().await;
+    running.source().shutdown().draining().await;
+
+    let add_meanwhile = async {
+        let next = supervisor.add(Consumer::new(&broker, "next"), handler(|| async {})).await;
+        running.ack();
+        next.unwrap()
+    };
+    let (removed, next) = tokio::join!(biased; supervisor.remove("failing"), add_meanwhile);
+    assert_eq!(removed.unwrap_err().kind(), ErrorKind::AccessRefused);
+    next.pause();
+    degraded_with(&Health::new(&broker), &[r#""next": paused"#]).await;
+}
+
 fn supervise(
     broker: &Broker,
 ) -> (SupervisorHandle, tokio::task::JoinHandle<Result<Report, Error>>) {
@@ -36,6 +81,7 @@ async fn a_consumer_joins_and_leaves_a_running_supervisor(world: &World) {
     let call = calls.next().await;
     let finish = async {
         call.source().shutdown().draining().await;
+        assert_eq!(add("leaves").await.unwrap_err().kind(), ErrorKind::Conflict);
         call.ack();
     };
     let (report, ()) = tokio::join!(supervisor.remove("leaves"), finish);

@@ -11,7 +11,8 @@ use super::{
 use crate::probe::{Ending, Worker};
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    if delivery.end == End::RanInPlace && !delivery.may_run_in_place() {
+    if delivery.end == End::RanInPlace && !delivery.may_run_in_place() && !delivery.was_turned_back
+    {
         findings.blame(delivery, Breach::RepeatedRun, "was given to the stack twice");
     }
     check_runs_in_place(delivery, promises, findings);

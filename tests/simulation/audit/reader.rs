@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use tower_rabbitmq::{
-    ConnectionRole, Message,
+    ConnectionRole, Message, Verdict,
     memory::{BrokerEvent, CloseCause, Origin, delivery_number},
 };
 
@@ -48,9 +48,14 @@ impl Reader {
             Event::Broker(ref event) => self.read_broker(event, now),
             Event::Called { delivery, attempt } => self.call(delivery, attempt, now),
             Event::Answered { delivery, ref outcome } => {
+                let pause = self.history.pauses.last().filter(|(_, pause)| pause.contains(&now));
+                let is_paused = pause
+                    .map(|&(queue, _)| queue)
+                    .is_some_and(|queue| self.delivery(delivery).queue == queue);
                 let delivery = self.delivery(delivery);
                 delivery.outcome = Some(outcome.clone());
                 delivery.answered = now;
+                delivery.was_turned_back = is_paused && outcome.verdict() == Verdict::Requeue;
             }
             Event::WorkStarted { work, delivery, attempt, worker } => {
                 let all = &mut self.delivery(delivery).work;

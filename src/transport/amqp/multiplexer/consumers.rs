@@ -19,7 +19,7 @@ use crate::{
             write::{self, Command},
         },
     },
-    wire::{Error, Result},
+    wire::{Error, Obstacle, Result},
 };
 
 /// Names one use of a channel id, so that a late ack cannot reach the id's next owner.
@@ -65,7 +65,8 @@ impl Consumers {
             return Err(Error::connection(format_args!(
                 "the connection's channel_max of {} leaves no channel for another consumer",
                 channels.channel_max()
-            )));
+            ))
+            .with_obstacle(Obstacle::NoChannel));
         }
         let (reply, opened) = oneshot::channel();
         self.waiting.push_back(reply);
