@@ -39,7 +39,8 @@ impl Broker {
     }
 
     /// Checks that every queue and exchange of `topology` exists, and changes nothing. AMQP cannot compare
-    /// arguments or list bindings without declaring. Dropping the future has no effect.
+    /// arguments or list bindings without declaring. An exchange that the login may not look at
+    /// is passed over, with a warning. Dropping the future has no effect.
     ///
     /// # Errors
     /// [`ErrorKind::NotFound`], naming each that is missing.
@@ -62,7 +63,9 @@ impl Broker {
                     missing_exchanges.push(&exchange.name)
                 }
                 // Some versions of RabbitMQ let a login look only at what it has a permission for.
-                Err(error) if error.kind() == ErrorKind::AccessRefused => {}
+                Err(error) if error.kind() == ErrorKind::AccessRefused => {
+                    tracing::warn!(exchange = exchange.name, %error, "cannot tell whether it exists");
+                }
                 found => found?,
             }
         }

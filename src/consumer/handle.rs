@@ -106,7 +106,9 @@ impl ConsumerHandle {
             CancelCost::HandsOver | CancelCost::Both => {
                 "it has an exclusive or single active consumer"
             }
-            CancelCost::Deletes => "it is temporary, exclusive or auto-delete",
+            CancelCost::Deletes => {
+                "it is temporary, exclusive or auto-delete, or expires within a day"
+            }
             CancelCost::None => {
                 self.wish(|group| group.prefetch = prefetch.max(1));
                 return Ok(());

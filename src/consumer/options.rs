@@ -93,7 +93,9 @@ impl Consumer {
     /// would have copied to the dead-letter or parked queue, unless that queue is [named](Self::side_names).
     ///
     /// The reason is logged, and the message does not carry it. **If the queue has no dead-letter
-    /// exchange, or that routes nowhere, the message is dropped.** `tower-rabbitmq doctor` checks this.
+    /// exchange, or that routes nowhere, the message is dropped.** A message that has been retried
+    /// or replayed has the queue's name as its routing key, so the exchange must route that too.
+    /// `tower-rabbitmq doctor --reject-failures` checks this.
     pub fn reject_failures(mut self, reject: bool) -> Self {
         self.options.reject_failures = reject;
         self

@@ -1,6 +1,6 @@
 //! A consumer's life: it serves until the shutdown or a failure, and then drains.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
 
@@ -31,6 +31,7 @@ pub(super) struct Context {
     pub(super) options: Options,
     pub(super) metrics: Arc<ConsumeMetrics>,
     pub(super) declaring: tokio::sync::Mutex<()>,
+    pub(super) has_warned_of_key: AtomicBool,
     pub(super) return_route: ReturnRoute,
 }
 
@@ -62,6 +63,7 @@ pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report>
         side: options.side_queues(&broker, queue),
         metrics: Arc::new(ConsumeMetrics::new(queue)),
         declaring: Default::default(),
+        has_warned_of_key: AtomicBool::new(false),
         return_route: ReturnRoute::default(),
         control,
         broker,
@@ -143,6 +145,10 @@ impl Context {
         if self.options.drains_others && !self.is_being_added() {
             self.broker.shutdown().trigger();
         }
+    }
+
+    pub(super) fn queue_expires(&self) -> bool {
+        self.broker.declared().queue(self.source().queue()).is_some_and(|it| it.expires_soon())
     }
 
     pub(super) fn is_being_added(&self) -> bool {

@@ -170,7 +170,9 @@ impl Context {
 
         let connection = broker.consuming().connected().await?;
         match connection.queue_status(queue).await {
-            Err(missing) if again && missing.kind() == ErrorKind::NotFound => {
+            Err(missing)
+                if (again || self.queue_expires()) && missing.kind() == ErrorKind::NotFound =>
+            {
                 broker.declared().restore(&*connection).await?;
                 connection.queue_status(queue).await
             }

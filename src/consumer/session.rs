@@ -62,6 +62,7 @@ pub(super) struct Session {
     /// The first tag of the latest subscription.
     window_start: u64,
     cancel_cost: CancelCost,
+    queue_expires: bool,
     pub(super) has_subscribed: bool,
     /// Why the session must end, once it must.
     pub(super) lost: Option<Error>,
@@ -75,6 +76,7 @@ impl Session {
         Self {
             reception: Reception::new(context.clone()),
             cancel_cost: context.control.cancel_cost(),
+            queue_expires: context.queue_expires(),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),
@@ -226,6 +228,7 @@ impl Session {
             unsettled: self.unsettled(),
             is_ordered: self.context.source().is_ordered(),
             cancel_cost: self.cancel_cost,
+            queue_expires: self.queue_expires,
         }
     }
 

@@ -80,12 +80,13 @@ impl Places {
     }
 }
 
-/// Whether `source` is in `name` as whole words, as in `orders_error` or `dead.orders`.
+/// Whether `name` is `source` and one word more, as in `orders_error` or `dead.orders`. With two, as in
+/// `orders.eu.dlq`, it may be named after another queue.
 fn is_named_after(name: &str, source: &str) -> bool {
-    name.match_indices(source).any(|(at, _)| {
-        !name[..at].ends_with(char::is_alphanumeric)
-            && !name[at + source.len()..].starts_with(char::is_alphanumeric)
-    })
+    let is_separator = |character: char| !character.is_alphanumeric();
+    let after = name.strip_prefix(source).and_then(|rest| rest.strip_prefix(is_separator));
+    let before = name.strip_suffix(source).and_then(|rest| rest.strip_suffix(is_separator));
+    after.into_iter().chain(before).any(|word| !word.contains(is_separator))
 }
 
 /// For a source that exists, and has neither of its queues for failures.

@@ -8,6 +8,7 @@ use crate::wire::BrokerVersion;
 pub(crate) const EXPIRES: &str = "x-expires";
 /// Long enough for a broker to restart.
 const TEMPORARY_EXPIRES_MILLIS: i32 = 5 * 60 * 1000;
+const DAY_MILLIS: i64 = 24 * 3600 * 1000;
 const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
@@ -107,9 +108,14 @@ impl Queue {
         Self { auto_delete: true, ..self }
     }
 
+    /// Whether it expires sooner than a pause may well last.
+    pub(crate) fn expires_soon(&self) -> bool {
+        self.number(EXPIRES).is_some_and(|millis| millis < DAY_MILLIS)
+    }
+
     /// Whether it may be deleted while it has no consumer.
     pub(crate) fn needs_a_consumer(&self) -> bool {
-        self.auto_delete || self.exclusive || self.arguments.contains_key(EXPIRES)
+        self.auto_delete || self.exclusive || self.expires_soon()
     }
 
     /// RabbitMQ 4.3 refuses such a queue.

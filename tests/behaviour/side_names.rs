@@ -9,6 +9,8 @@ use crate::support::*;
 on_both!(
     every_side_queue_and_exchange_can_be_named,
     a_queue_cannot_be_its_own_side_queue,
+    a_rung_of_another_queue_is_not_used,
+    a_retried_message_is_rejected_under_the_name_of_its_queue,
     rejected_failures_go_where_the_queue_sends_them,
     a_rejected_failure_is_dropped_by_a_queue_with_no_dead_letter_exchange,
     each_process_gets_a_broadcast_on_a_queue_that_leaves_nothing_behind,
@@ -196,4 +198,58 @@ async fn a_temporary_queue_can_share_a_dead_letter_queue(world: &World) {
     assert_eq!(text(&world.take_one("failed").await), "news");
     running.stop().await;
     eventually("only it stays", async || queues_of(world).await == ["failed"]).await;
+}
+
+async fn a_rung_of_another_queue_is_not_used(world: &World) {
+    let names = SideNames::new().rung_prefix("wait-");
+    let first = Queue::quorum("first").side_names(names.clone());
+    let broker = world.with(Topology::new().work_queue(first, &on_a_rung()).queue("q")).await;
+    let (service, mut calls) = scripted();
+    let consumer = Consumer::new(&broker, "q").side_names(names);
+    let consumer = start(&broker, consumer, full_stack(on_a_rung(), 1, service));
+    world.send_numbers("q", 1).await;
+    calls.next().await.fail("no");
+    assert_eq!(calls.next().await.ack().envelope().attempt(), 2);
+    degraded_with(&Health::new(&broker), &["wait-200ms", "would not come back"]).await;
+    consumer.stop().await;
+}
+
+async fn a_retried_message_is_rejected_under_the_name_of_its_queue(world: &World) {
+    let topology = Topology::new()
+        .exchange(Exchange::topic("shop"))
+        .exchange(Exchange::topic("dlx"))
+        .queue(Queue::quorum("q").argument("x-dead-letter-exchange", "dlx"))
+        .bind("q", "shop", "order.*");
+    let topology = [("by-key", "order.*"), ("by-name", "q")]
+        .into_iter()
+        .fold(topology, |all, (queue, key)| all.queue(queue).bind(queue, "dlx", key));
+    let broker = world.with(topology).await;
+    world.send([Outgoing::to_exchange("shop", "order.placed", "body")]).await;
+    let fails =
+        full_stack(RetryPolicy::fixed(2, ms(1)), 1, handler(|| async { Err::<(), _>("no") }));
+    let consumer = start(&broker, Consumer::new(&broker, "q").reject_failures(true), fails);
+    world.wait_for_depth("by-name", 1).await;
+    assert_eq!(world.depth("by-key").await, 0);
+    consumer.stop().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_temporary_queue_outlasts_a_late_start_and_a_reconnect_in_a_pause() {
+    let world = World::memory();
+    let queue = Queue::temporary("cache");
+    let broker = world.with(Topology::new().queue(queue.clone())).await;
+    tokio::time::sleep(secs(600)).await;
+    let (service, mut calls) = scripted();
+    let consumer = Consumer::new(&broker, queue.name());
+    let handle = consumer.handle();
+    let _consumer = start(&broker, consumer, service);
+    broker.subscribed().await.unwrap();
+
+    handle.pause();
+    world.send_numbers(queue.name(), 1).await;
+    world.cut_connections().await;
+    tokio::time::sleep(secs(3600)).await;
+    calls.assert_none();
+    handle.resume();
+    tokio::time::timeout(secs(60), calls.next()).await.expect("the queue has expired").ack();
 }

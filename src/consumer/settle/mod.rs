@@ -178,6 +178,7 @@ impl Forward {
         self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
             if self.context.side.is_rejected(&copy.destination) {
+                self.context.note_rejected(&self.message);
                 log_copy(&self.message, copy, plan.outcome());
                 return Ok(Ending { disposition: Disposition::of(copy), ..Ending::REJECTED });
             }

@@ -1,6 +1,10 @@
 //! Makes sure of the way back before a copy goes to a rung, since a rung drops what it cannot route.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    time::Duration,
+};
 
 use tokio::{sync::Mutex, time::timeout_at};
 
@@ -15,6 +19,8 @@ use crate::{
 pub(in crate::consumer) struct ReturnRoute {
     checks_begun: AtomicU64,
     latest: Mutex<Option<Check>>,
+    /// The waits of the rungs that are known to lead back here.
+    own_rungs: Mutex<BTreeSet<Duration>>,
 }
 
 struct Check {
@@ -23,7 +29,25 @@ struct Check {
 }
 
 impl Context {
-    pub(super) async fn ensure_return_route(&self) -> Result<()> {
+    pub(super) async fn ensure_way_back(&self, delay: Duration) -> Result<()> {
+        self.ensure_own_rung(delay).await?;
+        self.ensure_return_route().await
+    }
+
+    /// Another queue may have been given the same prefix, and then its rung would take our retries there.
+    async fn ensure_own_rung(&self, delay: Duration) -> Result<()> {
+        if self.side.names.rung_prefix.is_none() || !self.options.declare {
+            return Ok(());
+        }
+        let mut own_rungs = self.return_route.own_rungs.lock().await;
+        if !own_rungs.contains(&delay) {
+            declare(&*self.broker.consuming().current()?, &self.side.declare_rung(delay)).await?;
+            own_rungs.insert(delay);
+        }
+        Ok(())
+    }
+
+    async fn ensure_return_route(&self) -> Result<()> {
         // The default exchange leads to every queue.
         if self.side.retry_exchange().is_empty() {
             return Ok(());

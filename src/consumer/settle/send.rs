@@ -1,6 +1,6 @@
 //! Gets one copy to its destination, and says so when that fails.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tower_rabbitmq_layers::{
     Destination, Message, Properties, PublishError,
@@ -63,8 +63,8 @@ impl Context {
         plan: &Plan,
         republish: &Republish,
     ) -> Result<(), SendError> {
-        if matches!(republish.destination, Destination::Rung(_)) {
-            self.ensure_return_route().await.map_err(SendError::NoReturnRoute)?;
+        if let Destination::Rung(delay) = republish.destination {
+            self.ensure_way_back(delay).await.map_err(SendError::NoReturnRoute)?;
         }
         let sent = self.send(message, plan, republish).await;
         let found_missing =
@@ -187,6 +187,24 @@ impl Context {
                 tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
                 self.metrics.failed_forwards(target).increment(1);
             }
+        }
+    }
+
+    pub(super) fn note_rejected(&self, message: &Message) {
+        let queue = self.source().queue();
+        let is_a_copy = message.properties().headers.contains_key(names::FIRST_ROUTING_KEY);
+        let has_lost_its_key = is_a_copy && message.envelope().routing_key() != queue;
+        // A temporary queue drops its failures by design.
+        if self.options.reject_failures
+            && has_lost_its_key
+            && !self.has_warned_of_key.swap(true, Relaxed)
+        {
+            tracing::warn!(
+                queue,
+                "a retried message is rejected under the queue's name as its routing key, and is \
+                 dropped unless the dead-letter exchange routes that; `tower-rabbitmq doctor \
+                 --reject-failures` checks it"
+            );
         }
     }
 

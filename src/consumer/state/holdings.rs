@@ -24,6 +24,8 @@ pub(crate) struct Holdings<'a> {
     pub(crate) unsettled: usize,
     pub(crate) is_ordered: bool,
     pub(crate) cancel_cost: CancelCost,
+    /// Whether only a subscription keeps the queue from expiring.
+    pub(crate) queue_expires: bool,
 }
 
 /// What a cancel would do, as far as we know the queue.

@@ -150,13 +150,14 @@ impl Intake {
         self.waking_when_overdue(step, holdings, now)
     }
 
-    /// Once it is stopped it stays so, even where it could not have cancelled. An ordered consumer
-    /// thus meets the consumer timeout only once, however long the pause.
+    /// Once it is stopped it stays so, unless its queue would expire. An ordered consumer thus
+    /// meets the consumer timeout only once, however long the pause.
     fn stay_paused(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
         if !matches!(self.gate, Gate::Behind { .. }) {
             self.gate = Gate::Unchecked;
         }
         let surplus = match self.phase {
+            Phase::Stopped(_) if holdings.queue_expires => return self.subscribe(),
             Phase::Stopped(_) => {
                 Some(Selection::ArrivedBy(now)).filter(|&all| holdings.line.has(all))
             }

@@ -86,6 +86,7 @@ impl Model {
                 + self.stuck.len()
                 + self.running.iter().filter(on_channel).count(),
             is_ordered: false,
+            queue_expires: false,
             cancel_cost: if self.is_auto_delete { CancelCost::Deletes } else { CancelCost::None },
         };
         match self.intake.next(&holdings, self.now) {

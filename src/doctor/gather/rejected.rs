@@ -27,7 +27,12 @@ pub(super) async fn follow(
     if let Some(exchange) = source.text(DEAD_LETTER_EXCHANGE).map(str::to_owned)
         && source.text(DEAD_LETTER_KEY).is_none()
     {
-        for key in management.binding_keys(&source.name).await? {
+        let keys = management.binding_keys(&source.name).await?;
+        if keys.iter().any(|key| key.is_empty() || key.contains(['*', '#'])) {
+            let what = "whether the dead-letter exchange routes every key that the queue's bindings let in";
+            facts.not_checked.push(format!("{what}; a dead-letter-routing-key would settle that"));
+        }
+        for key in keys {
             match (management.route(&source.name, &exchange, &key).await?, &mut source.route) {
                 (Route::To(more), Route::To(queues)) => queues.extend(more),
                 _ => source.route = Route::Nowhere,

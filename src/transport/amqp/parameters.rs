@@ -40,7 +40,14 @@ impl Parameters {
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) = pair.split_once('=').ok_or("a parameter has no value")?;
             let value = percent_decode_str(value).decode_utf8_lossy();
-            check(name, &value)?;
+            // What follows a password may be the rest of it.
+            check(name, &value).map_err(|why| match parameters.contains_key("password") {
+                true => {
+                    "a parameter after the password is not valid; write a `&` in a password as %26"
+                        .to_owned()
+                }
+                false => why,
+            })?;
             if !value.is_empty() {
                 parameters.insert(name.to_owned(), value.into_owned());
             }
