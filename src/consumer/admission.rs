@@ -89,8 +89,12 @@ impl<S: Stack> Admission<S> {
                 Step::Cancel => session.cancel(),
                 Step::StartOver { prefetch } => session.lost = Some(too_heavy(prefetch)),
                 Step::HandBack(selection) => {
+                    let was_ordered = self.context.source().is_ordered();
                     self.learn_whether_ordered(session, cx)?;
-                    session.hand_back(selection);
+                    // Otherwise the intake must think again.
+                    if self.context.source().is_ordered() == was_ordered {
+                        session.hand_back(selection);
+                    }
                 }
                 Step::Offer => self.start_first(intake, session, handlers, now),
                 Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {

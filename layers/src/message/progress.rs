@@ -30,11 +30,12 @@ impl Message {
     /// timeout is taken for queueing and defers the message, [ten times](Self::deferred_timeouts) at most.
     #[must_use]
     pub fn try_start(&self) -> bool {
-        let may_start = !self.is_withdrawn() && !self.source().is_paused();
-        if may_start {
-            self.set_progress(Progress::Started);
+        if self.is_withdrawn() {
+            return false;
         }
-        may_start
+        // In a pause too, since a `from_fn` runs whatever the answer, and its time must count.
+        self.set_progress(Progress::Started);
+        !self.source().is_paused()
     }
 
     /// Says that the message only waits for its turn, so that a timeout now costs nothing, however

@@ -158,6 +158,8 @@ impl Intake {
         }
         let surplus = match self.phase {
             Phase::Stopped(_) if holdings.queue_expires => return self.subscribe(),
+            // It has learnt only since its cancel that it is ordered.
+            Phase::Stopped(_) if holdings.is_ordered => None,
             Phase::Stopped(_) => {
                 Some(Selection::ArrivedBy(now)).filter(|&all| holdings.line.has(all))
             }

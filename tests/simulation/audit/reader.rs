@@ -206,6 +206,10 @@ impl Reader {
             let next = Delivery {
                 refused_for,
                 lost_its_channel: last.lost_its_channel,
+                // The broker may have taken it back a moment before the consumer heard of that.
+                end: last.end,
+                ended: last.ended,
+                released: last.released,
                 ..Delivery::new(number, last.copy, &last.queue, message, last.returns, now)
             };
             last.end = End::RanInPlace;
