@@ -9,18 +9,20 @@ use std::{
     task::{Context, Poll},
 };
 
+use serde::Serialize;
 use tower::{BoxError, Service};
 
 pub use self::{
     error::{Panicked, box_error},
     future::ResponseFuture,
 };
-use crate::{Message, Outcome, accessors::opaque_debug, extract::FromMessage};
+use crate::{Json, Message, Outcome, Outgoing, accessors::opaque_debug, extract::FromMessage};
 
 /// Makes a service of an async function whose arguments are [extractors](crate::extract).
 ///
-/// The function returns `()`, an [`Outcome`], or a `Result` of either. It is not called once the
-/// drain has begun, and a panic in it fails that one message.
+/// The function returns `()`, an [`Outcome`], or a `Result` of either. To reply, or to feed the next
+/// step of a pipeline, it [returns a value](HandlerOutput). It is not called once the drain has
+/// begun, and a panic in it fails that one message.
 ///
 /// ```
 /// # use tower_rabbitmq_layers::*;
@@ -89,9 +91,19 @@ handler_of!(A1 A2 A3 A4 A5 A6 A7);
 handler_of!(A1 A2 A3 A4 A5 A6 A7 A8);
 
 /// What a handler may return.
+///
+/// | Value | Outcome |
+/// |---|---|
+/// | `()` | an ack |
+/// | an [`Outcome`] | that |
+/// | an [`Outgoing`] | an ack that [publishes](Outcome::and_publish) it |
+/// | `Json(value)`, `Protobuf(value)` | an ack that publishes it [where a layer says](Outgoing::unaddressed) |
+/// | `Ok(inner)` | that of `inner` |
+/// | `Err(error)` | a [failure](Outcome::from_result) |
 #[diagnostic::on_unimplemented(
     message = "a handler cannot return `{Self}`",
-    note = "return `()`, `Outcome`, or a `Result` of either whose error converts into `BoxError`"
+    note = "return `()`, `Outcome`, or a `Result` of either whose error converts into `BoxError`",
+    note = "wrap a reply, or a step's output, in a codec, as in `Json(value)`"
 )]
 pub trait HandlerOutput {
     /// The value as a service's result.
@@ -122,6 +134,25 @@ impl HandlerOutput for () {
 impl HandlerOutput for Outcome {
     fn into_result(self) -> Result<Outcome, BoxError> {
         Ok(self)
+    }
+}
+
+impl HandlerOutput for Outgoing {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        Ok(Outcome::ack().and_publish(self))
+    }
+}
+
+impl<T: Serialize> HandlerOutput for Json<T> {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        Outgoing::unaddressed(self).into_result()
+    }
+}
+
+#[cfg(feature = "protobuf")]
+impl<T: prost::Message> HandlerOutput for crate::Protobuf<T> {
+    fn into_result(self) -> Result<Outcome, BoxError> {
+        Outgoing::unaddressed(self).into_result()
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod error;
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use uuid::Uuid;
@@ -36,6 +36,7 @@ pub struct Outgoing {
     body: Bytes,
     is_mandatory: bool,
     is_raw: bool,
+    is_addressed: bool,
     /// The random id that it was made with. `None` for a raw message.
     default_id: Option<Uuid>,
     mistake: Option<PublishError>,
@@ -83,6 +84,16 @@ impl Outgoing {
         this
     }
 
+    /// A handler's value: a message that a layer further out [addresses](Self::set_address), as the
+    /// reply or as the next hop of a routing slip. A handler that returns `Json(value)` makes one.
+    /// Return one yourself to give the value headers or a type, or to use another codec.
+    ///
+    /// It is among the outcome's [publishes](crate::Outcome::publishes) from the start, so a layer
+    /// that encodes bodies covers it wherever that layer stands.
+    pub fn unaddressed(body: impl Encode) -> Self {
+        Self { is_addressed: false, ..Self::to_exchange("", "", body) }
+    }
+
     /// A message with exactly these properties: no envelope is added, and it is persistent only if
     /// they say so.
     pub fn raw(
@@ -98,6 +109,7 @@ impl Outgoing {
             body: body.into(),
             is_mandatory: true,
             is_raw: true,
+            is_addressed: true,
             default_id: None,
             mistake: None,
         }
@@ -187,6 +199,18 @@ impl Outgoing {
         &self.routing_key
     }
 
+    /// Whether it has somewhere to go, as all have but an [unaddressed](Self::unaddressed) one.
+    pub fn is_addressed(&self) -> bool {
+        self.is_addressed
+    }
+
+    /// Replaces the exchange and the routing key. The type and the other properties stay as they are.
+    pub fn set_address(&mut self, exchange: impl Into<String>, routing_key: impl Into<String>) {
+        self.exchange = exchange.into();
+        self.routing_key = routing_key.into();
+        self.is_addressed = true;
+    }
+
     /// The properties, with every header.
     pub fn properties(&self) -> &Properties {
         &self.properties
@@ -209,7 +233,11 @@ impl Outgoing {
 
     /// The first mistake that was made in building it, which sending it would give.
     pub fn mistake(&self) -> Option<&PublishError> {
-        self.mistake.as_ref()
+        static NO_ADDRESS: LazyLock<PublishError> = LazyLock::new(|| {
+            let why = "the handler's value has nowhere to go: the stack needs a ReplyLayer or a SlipLayer";
+            PublishError::new(PublishErrorKind::Invalid, why)
+        });
+        self.mistake.as_ref().or_else(|| (!self.is_addressed).then(|| &*NO_ADDRESS))
     }
 
     /// The exchange, routing key, properties and body, to store and give to [`raw`](Self::raw) later.
@@ -218,7 +246,7 @@ impl Outgoing {
     /// # Errors
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
     pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
-        self.mistake.map_or(Ok(()), Err)?;
+        self.mistake().cloned().map_or(Ok(()), Err)?;
         limits::check(&self.exchange, &self.routing_key, &self.properties, usize::MAX)?;
         Ok((self.exchange, self.routing_key, self.properties, self.body))
     }
