@@ -24,6 +24,9 @@ pub mod writing_a_layer {}
 #[doc = include_str!("../docs/publishing.md")]
 pub mod publishing {}
 
+#[doc = include_str!("../docs/pipelines.md")]
+pub mod pipelines {}
+
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 

@@ -37,6 +37,7 @@ pub mod park;
 pub mod retry;
 pub mod router;
 pub mod settle;
+pub mod slip;
 
 mod accessors;
 mod codec;

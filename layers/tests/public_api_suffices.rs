@@ -3,8 +3,9 @@
 #![allow(dead_code, unreachable_pub, unused_imports, unused_macros)]
 
 pub use tower_rabbitmq_layers::{
-    Degradation, Destination, FromMessage, HeaderValue, Message, Outcome, Outgoing, Properties,
-    Source, Stack, State, Verdict, catch_panic, driver, format, handler, settle,
+    Degradation, Destination, Encode, FromMessage, HeaderValue, Headers, Message, Outcome,
+    Outgoing, Properties, Source, Stack, State, Verdict, catch_panic, driver, format, handler,
+    settle,
 };
 
 #[path = "../src/accessors.rs"]
@@ -37,5 +38,7 @@ mod retry;
 mod router;
 #[path = "../src/set_aside.rs"]
 mod set_aside;
+#[path = "../src/slip/mod.rs"]
+mod slip;
 #[path = "../src/turns.rs"]
 mod turns;

@@ -162,6 +162,15 @@ impl Observer for ConsumeMetrics {
                 self.open_breakers.fetch_sub(1, Relaxed);
                 self.breaker_open.decrement(1);
             }
+            Observation::RunEnded { message, pipeline, step, is_early } => {
+                let labels = [
+                    ("pipeline", pipeline.unwrap_or("none").to_owned()),
+                    ("step", step.to_owned()),
+                    ("outcome", if is_early { "ended_early" } else { "completed" }.to_owned()),
+                ];
+                counter!(names::PIPELINE_RUNS, &labels).increment(1);
+                histogram!(names::PIPELINE_RUN_DURATION, &labels).record(message.envelope().age());
+            }
             _ => {}
         }
     }

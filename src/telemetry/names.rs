@@ -20,6 +20,8 @@ pub(super) const STRANDED: &str = "acemq.messages.stranded.total";
 pub(super) const SET_ASIDE_FAILED: &str = "acemq.messages.set.aside.failed";
 pub(super) const RUNG_MISSING: &str = "acemq.retry.rung.missing";
 pub(super) const DRAIN_DURATION: &str = "acemq.drain.duration";
+pub(super) const PIPELINE_RUNS: &str = "acemq.pipeline.run.total";
+pub(super) const PIPELINE_RUN_DURATION: &str = "acemq.pipeline.run.duration";
 pub(super) const PUBLISH_TOTAL: &str = "acemq.publish.total";
 pub(super) const PUBLISH_DURATION: &str = "acemq.publish.duration";
 pub(super) const CONNECTION_UP: &str = "acemq.connection.up";
@@ -63,6 +65,11 @@ pub(super) fn describe() {
         "Retries that waited in the consumer because their rung could not be used."
     );
     describe_histogram!(DRAIN_DURATION, "Seconds that the drain of a consumer took.");
+    describe_counter!(PIPELINE_RUNS, "Runs of a routing slip that have ended, by how they did.");
+    describe_histogram!(
+        PIPELINE_RUN_DURATION,
+        "Seconds from the first publish of a run to the end of its last step."
+    );
     describe_counter!(PUBLISH_TOTAL, "Publishes that have ended, by how they did.");
     describe_histogram!(
         PUBLISH_DURATION,

@@ -10,7 +10,7 @@ mod side_queues;
 
 use std::fmt;
 
-use tower_rabbitmq_layers::RetryPolicy;
+use tower_rabbitmq_layers::{RetryPolicy, slip::Pipeline};
 
 pub use self::{
     binding::Binding,
@@ -82,21 +82,48 @@ impl Topology {
     ///
     /// A side queue that exists with other arguments is used as it is, with a warning if it is unsafe.
     pub fn work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
-        self.with_side_queues(queue.into(), policy, false)
+        self.with_work_queue(queue.into(), policy, false)
     }
 
     /// As [`work_queue`](Self::work_queue), with side queues that are quorum queues and survive the
     /// loss of a node. AceMQ's libraries can share them only with their own declaring turned off.
     pub fn replicated_work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
-        self.with_side_queues(queue.into(), policy, true)
+        self.with_work_queue(queue.into(), policy, true)
     }
 
-    fn with_side_queues(self, queue: Queue, policy: &RetryPolicy, replicated: bool) -> Self {
+    /// Adds a pipeline's exchange and, for each step, its queue and side queues, all as AceMQ
+    /// declares them: a step's queue has no dead-letter exchange, and its side queues are classic.
+    /// Unless it is shared with AceMQ, prefer [`replicated_pipeline`](Self::replicated_pipeline).
+    pub fn pipeline(self, pipeline: &Pipeline, policy: &RetryPolicy) -> Self {
+        pipeline.steps().fold(self.with_bindings_of(pipeline), |topology, step| {
+            let queue = pipeline.queue(step);
+            topology.queue(&queue).with_side_queues(&SideQueues::of(queue), policy)
+        })
+    }
+
+    /// Adds a pipeline's exchange, and a [`replicated_work_queue`](Self::replicated_work_queue) for
+    /// each step.
+    pub fn replicated_pipeline(self, pipeline: &Pipeline, policy: &RetryPolicy) -> Self {
+        pipeline.steps().fold(self.with_bindings_of(pipeline), |topology, step| {
+            topology.replicated_work_queue(pipeline.queue(step), policy)
+        })
+    }
+
+    fn with_bindings_of(self, pipeline: &Pipeline) -> Self {
+        let binding = |step| Declaration::binding(pipeline.queue(step), pipeline.name(), step);
+        self.exchange(Exchange::direct(pipeline.name())).with(pipeline.steps().map(binding))
+    }
+
+    fn with_work_queue(self, queue: Queue, policy: &RetryPolicy, replicated: bool) -> Self {
         let side = SideQueues { replicated, ..SideQueues::of_declared(&queue) };
-        if let Err(error) = side.check_names() {
-            return Self { error: Some(error), ..self };
+        self.queue(side.wire(queue)).with_side_queues(&side, policy)
+    }
+
+    fn with_side_queues(self, side: &SideQueues, policy: &RetryPolicy) -> Self {
+        match side.check_names() {
+            Ok(()) => self.with(side.declare_set_aside()).with_rungs(side, policy),
+            Err(error) => Self { error: Some(error), ..self },
         }
-        self.queue(side.wire(queue)).with(side.declare_set_aside()).with_rungs(&side, policy)
     }
 
     pub(crate) fn with_rungs(self, side: &SideQueues, policy: &RetryPolicy) -> Self {

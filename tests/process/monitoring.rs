@@ -9,6 +9,8 @@ const DASHBOARD: &str = include_str!("../../docs/monitoring/dashboard.json");
 const RULES: &str = include_str!("../../docs/monitoring/alerts.yml");
 /// Prometheus adds these to every series that it scrapes.
 const TARGET_LABELS: [&str; 2] = ["job", "instance"];
+/// The example does not use these parts. Their own tests hold their metrics to the manual.
+const OF_OTHER_PARTS: &[&str] = &["acemq_outbox", "acemq_pipeline"];
 
 /// The metrics page of the example, after one order.
 async fn scrape() -> String {
@@ -92,7 +94,8 @@ async fn the_dashboard_and_the_rules_name_only_what_is_exported() {
 #[tokio::test]
 async fn the_manual_lists_just_what_is_exported() {
     // The PostgreSQL crate's tests see to the outbox.
-    Page(&scrape().await).assert_matches_the_manual(|name| !name.starts_with("acemq_outbox"));
+    let is_tested_elsewhere = |name: &str| OF_OTHER_PARTS.iter().any(|it| name.starts_with(it));
+    Page(&scrape().await).assert_matches_the_manual(|name| !is_tested_elsewhere(name));
 }
 
 #[tokio::test]

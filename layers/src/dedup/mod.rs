@@ -37,6 +37,19 @@ use crate::{
     settle::{Plan, Then},
 };
 
+/// An [extension](Outcome::extensions) of the ack for a message that was not run, since it had
+/// been handled already.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Duplicate;
+
+impl Duplicate {
+    fn mark(mut outcome: Outcome) -> Outcome {
+        outcome.extensions_mut().insert(Self);
+        outcome
+    }
+}
+
 /// What a [`DedupStore`] knows of a key.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -171,8 +184,10 @@ impl<D: DedupStore> DedupLayer<D> {
         }
         let token = match claim {
             Ok(Claim::Granted(token)) => token,
-            Ok(Claim::Done) => return Outcome::ack(),
-            Ok(Claim::Unpublished(kept)) => return self.then_forget(kept.into(), key, message),
+            Ok(Claim::Done) => return Duplicate::mark(Outcome::ack()),
+            Ok(Claim::Unpublished(kept)) => {
+                return self.then_forget(Duplicate::mark(kept.into()), key, message);
+            }
             Ok(Claim::Held) => return deferred(),
             Err(error) => {
                 warn_of(&error, &message, "the deduplication store is away");

@@ -20,6 +20,8 @@ pub enum Observation<'a> {
     BreakerOpened { again: bool },
     /// A breaker that this consumer saw open no longer is.
     BreakerClosed,
+    /// The run of a [routing slip](crate::slip) has ended, at its last step or before.
+    RunEnded { message: &'a Message, pipeline: Option<&'a str>, step: &'a str, is_early: bool },
 }
 
 /// Hears the [`Observation`]s of one [driver's](super::Driver::set_observer) stack.

@@ -17,6 +17,11 @@ pub const REPLAY_COUNT: &str = "acemq-replay-count";
 pub const REPLAYED_AT: &str = "acemq-replayed-at";
 pub const REPLAYED_FROM: &str = "acemq-replayed-from";
 
+pub const ROUTE: &str = "x-acemq-route";
+pub const ROUTE_POSITION: &str = "x-acemq-route-position";
+pub const ROUTE_ID: &str = "x-acemq-route-id";
+pub const ROUTING_SLIP: &str = "acemq-routing-slip";
+
 pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
 pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
 pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";

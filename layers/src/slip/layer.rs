@@ -1,0 +1,158 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use pin_project::pin_project;
+use tower::{BoxError, Service};
+
+use super::{
+    EndsEarly, NoOutput, Pipeline, UnreadableSlip, hop::Hop, itinerary::Travels, route::Route,
+};
+use crate::{
+    Message, Outcome, Outgoing, Verdict,
+    accessors::{layer_and_accessors, opaque_debug},
+    decide::{Decide, Deciding},
+    dedup::Duplicate,
+    driver::Observation,
+    format::names,
+};
+
+/// Sends a handler's value to the next step of the message's routing slip.
+///
+/// The message is acked once the broker has confirmed that hop. Put the layer inside the
+/// dead-letter and retry layers, and inside any deduplication.
+///
+/// A message whose slip cannot be followed is dead-lettered unrun, with an [`UnreadableSlip`]. So,
+/// after its run, is one for which a step before the last gave [`NoOutput`].
+#[derive(Clone, Debug, Default)]
+pub struct SlipLayer {
+    pipeline: Option<Pipeline>,
+}
+
+impl SlipLayer {
+    /// For a stop of [itineraries](super::Itinerary).
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// For any step of `pipeline`; the consumer's queue says which. A message that arrives with no
+    /// slip starts a run at that step, and one with an itinerary follows that.
+    pub fn for_pipeline(pipeline: &Pipeline) -> Self {
+        Self { pipeline: Some(pipeline.clone()) }
+    }
+
+    /// `None` if this is the last step.
+    fn next_hop(&self, message: &Message) -> Result<Option<Hop>, String> {
+        if let Some(json) = text_header(message, names::ROUTING_SLIP)? {
+            return Ok(Travels::read(json)?.into_hop());
+        }
+        match (text_header(message, names::ROUTE)?, &self.pipeline) {
+            (Some(list), Some(pipeline)) => {
+                Ok(Route::read(list, message, pipeline)?.into_hop(pipeline))
+            }
+            (None, Some(pipeline)) => {
+                Ok(Route::starting_with(message, pipeline)?.into_hop(pipeline))
+            }
+            (Some(_), None) => {
+                Err("it names the steps of a pipeline, which takes `SlipLayer::for_pipeline`"
+                    .into())
+            }
+            (None, None) => Err(format!("the message has no {} header", names::ROUTING_SLIP)),
+        }
+    }
+
+    fn note_end(&self, message: &Message, is_early: bool) {
+        let queue = message.source().queue();
+        let pipeline = self.pipeline.as_ref();
+        let step = pipeline.and_then(|it| it.step_of(queue)).map_or(queue, |(_, step)| step);
+        let pipeline = pipeline.map(Pipeline::name);
+        message.source().observe(Observation::RunEnded { message, pipeline, step, is_early });
+    }
+}
+
+/// An empty header counts as none.
+fn text_header<'a>(message: &'a Message, name: &str) -> Result<Option<&'a str>, String> {
+    let Some(value) = message.properties().headers.get(name) else { return Ok(None) };
+    let text = value.as_str().ok_or_else(|| format!("{name} is not UTF-8 text"))?;
+    Ok(Some(text).filter(|text| !text.is_empty()))
+}
+
+fn dead_letter(error: impl Into<BoxError>) -> Outcome {
+    let outcome = Outcome::reject(error).into_fatal();
+    let reason = outcome.error_text();
+    outcome.with_reason(reason)
+}
+
+impl Decide for SlipLayer {
+    fn before(&self, message: &mut Message) -> Option<Outcome> {
+        self.next_hop(message).err().map(|why| dead_letter(UnreadableSlip(why)))
+    }
+
+    fn after(&self, mut outcome: Outcome, message: &Message) -> Outcome {
+        // A duplicate's first run has made the hop.
+        if outcome.verdict() != Verdict::Ack || outcome.extensions().get::<Duplicate>().is_some() {
+            return outcome;
+        }
+        let hop = match self.next_hop(message) {
+            Ok(hop) => hop,
+            Err(why) => return dead_letter(UnreadableSlip(why)),
+        };
+        let ends_early = hop.is_some() && outcome.extensions().get::<EndsEarly>().is_some();
+        let Some(hop) = hop.filter(|_| !ends_early) else {
+            outcome.publishes_mut().retain(Outgoing::is_addressed);
+            self.note_end(message, ends_early);
+            return outcome;
+        };
+        if outcome.publishes().iter().all(Outgoing::is_addressed) {
+            return dead_letter(NoOutput);
+        }
+        let address = |it: Outgoing| if it.is_addressed() { it } else { hop.address(it, message) };
+        let publishes = std::mem::take(outcome.publishes_mut());
+        *outcome.publishes_mut() = publishes.into_iter().map(address).collect();
+        outcome
+    }
+}
+
+/// The service of [`SlipLayer`].
+#[derive(Clone, Debug)]
+pub struct Slip<S> {
+    inner: S,
+    layer: SlipLayer,
+}
+
+layer_and_accessors!(SlipLayer, Slip);
+
+impl<S> Service<Message> for Slip<S>
+where
+    S: Service<Message, Response: Into<Outcome>, Error: Into<BoxError>>,
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        ResponseFuture(Deciding::call(&mut self.inner, &self.layer, message))
+    }
+}
+
+/// The future of [`Slip`].
+#[pin_project]
+pub struct ResponseFuture<F>(#[pin] Deciding<F, SlipLayer>);
+
+opaque_debug!(ResponseFuture<F>);
+
+impl<F, T: Into<Outcome>, E: Into<BoxError>> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<T, E>>,
+{
+    type Output = Result<Outcome, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().0.poll(cx)
+    }
+}
