@@ -27,6 +27,9 @@ pub mod publishing {}
 #[doc = include_str!("../docs/pipelines.md")]
 pub mod pipelines {}
 
+#[doc = include_str!("../docs/replies.md")]
+pub mod replies {}
+
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 

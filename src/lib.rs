@@ -44,6 +44,7 @@ pub mod guide;
 pub mod memory;
 pub mod prelude;
 pub mod replay;
+pub mod reply;
 pub mod topology;
 
 mod backoff;

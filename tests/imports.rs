@@ -9,7 +9,7 @@ use std::{
 const ROWS: &[&[&str]] = &[
     &["doctor"],
     &["settings", "prelude", "control", "memory", "guide"],
-    &["supervisor", "health", "replay"],
+    &["supervisor", "health", "replay", "reply"],
     &["consumer"],
     &["publisher"],
     &["broker"],

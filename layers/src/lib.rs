@@ -34,6 +34,7 @@ pub mod from_fn;
 pub mod handler;
 pub mod keyed;
 pub mod park;
+pub mod reply;
 pub mod retry;
 pub mod router;
 pub mod settle;

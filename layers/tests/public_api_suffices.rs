@@ -32,6 +32,8 @@ mod from_fn;
 mod keyed;
 #[path = "../src/park.rs"]
 mod park;
+#[path = "../src/reply/mod.rs"]
+mod reply;
 #[path = "../src/retry/mod.rs"]
 mod retry;
 #[path = "../src/router/mod.rs"]

@@ -13,7 +13,7 @@ pub(crate) use self::cap::Reservation;
 use self::cap::{Cap, Permit};
 use crate::{
     link::Link,
-    telemetry::PublishMetrics,
+    telemetry::{PublishMetrics, RequestMetrics},
     transport::{Confirm, Connection, Outstanding, PublishRequest, Target, Traffic},
     wire::{Content, refusal::not_sent},
 };
@@ -36,6 +36,8 @@ pub(crate) struct Outbound {
     pub(crate) origin: String,
     pub(crate) max_message_size: usize,
     pub(crate) metrics: PublishMetrics,
+    /// All of a broker's requesters share these, and so one limit on labels.
+    pub(crate) requests: RequestMetrics,
     user_cap: Arc<Cap>,
     forward_cap: Arc<Cap>,
     /// The user's publishes that the transport has. A forward's original is still on its queue.
@@ -65,6 +67,7 @@ impl Outbound {
             origin: format!("{service_name}@{}", gethostname::gethostname().to_string_lossy()),
             max_message_size: limits.max_message_size,
             metrics: PublishMetrics::default(),
+            requests: RequestMetrics::default(),
             user_cap: Cap::new(limits.max_outstanding),
             forward_cap: Cap::new(MOST_OUTSTANDING_FORWARDS),
             unconfirmed: closed_tracker(),

@@ -11,6 +11,7 @@ mod log;
 mod names;
 mod process;
 mod publish;
+mod request;
 
 pub(crate) use self::{
     connection::ConnectionMetrics,
@@ -19,4 +20,5 @@ pub(crate) use self::{
     log::{log_copy, log_copy_in_place},
     process::{process_span, record_foreign_envelope},
     publish::{PublishMetrics, PublishRecord},
+    request::{DroppedReplies, DroppedReply, RequestEnd, RequestMetrics},
 };

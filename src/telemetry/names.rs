@@ -24,6 +24,10 @@ pub(super) const PIPELINE_RUNS: &str = "acemq.pipeline.run.total";
 pub(super) const PIPELINE_RUN_DURATION: &str = "acemq.pipeline.run.duration";
 pub(super) const PUBLISH_TOTAL: &str = "acemq.publish.total";
 pub(super) const PUBLISH_DURATION: &str = "acemq.publish.duration";
+pub(super) const REQUEST_TOTAL: &str = "acemq.request.total";
+pub(super) const REQUEST_DURATION: &str = "acemq.request.duration";
+pub(super) const REQUEST_IN_FLIGHT: &str = "acemq.request.in.flight";
+pub(super) const REPLIES_DROPPED: &str = "acemq.request.replies.dropped.total";
 pub(super) const CONNECTION_UP: &str = "acemq.connection.up";
 pub(super) const CONNECTION_DOWN: &str = "acemq.connection.down";
 pub(super) const CONNECTION_LOST: &str = "acemq.connection.lost.total";
@@ -75,6 +79,10 @@ pub(super) fn describe() {
         PUBLISH_DURATION,
         "Seconds from the start of a publish to its confirm or failure."
     );
+    describe_counter!(REQUEST_TOTAL, "Calls of a requester that have ended, by how they did.");
+    describe_histogram!(REQUEST_DURATION, "Seconds from the start of such a call to its end.");
+    describe_gauge!(REQUEST_IN_FLIGHT, "Calls that wait for their replies now.");
+    describe_counter!(REPLIES_DROPPED, "Replies that no call was waiting for.");
     describe_gauge!(CONNECTION_UP, "Connections that are open now.");
     describe_gauge!(CONNECTION_DOWN, "Connections that are being made, or made again.");
     describe_counter!(CONNECTION_LOST, "Connections that were lost.");

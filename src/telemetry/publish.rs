@@ -13,6 +13,8 @@ use super::names as metric;
 use crate::wire::Content;
 
 const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
+/// Callers name their reply queues at random, and would use up the labels that real routes need.
+const ANY_REPLY_QUEUE: &str = "(reply)";
 
 #[derive(Default)]
 pub(crate) struct PublishMetrics(Mutex<ByRoute<Arc<Route>>>);
@@ -40,7 +42,9 @@ impl PublishMetrics {
     pub(crate) fn start(&self, content: &mut Content) -> PublishRecord {
         let Content { exchange, routing_key, properties, .. } = content;
         let text = |name| properties.headers.get(name).and_then(HeaderValue::as_str);
-        let destination = if exchange.is_empty() { &**routing_key } else { &**exchange };
+        let is_reply = exchange.is_empty() && properties.headers.contains_key(names::IS_REPLY);
+        let key_label = if is_reply { ANY_REPLY_QUEUE } else { &**routing_key };
+        let destination = if exchange.is_empty() { key_label } else { &**exchange };
         let span = tracing::info_span!(
             "publish",
             otel.name = format!("{destination} publish"),
@@ -61,7 +65,7 @@ impl PublishMetrics {
         trace::continue_from(&span, &properties.headers);
         trace::inject(&span, &mut properties.headers);
         PublishRecord {
-            route: self.0.lock().get(exchange, routing_key, Route::new),
+            route: self.0.lock().get(exchange, key_label, Route::new),
             span,
             start: Instant::now(),
         }

@@ -15,7 +15,9 @@ fn rows() -> Vec<(&'static str, Permissions)> {
         let quoted = cell.split('`').skip(1).step_by(2);
         quoted
             .map(|name| {
-                name.replace("retry.*", "retry.100ms").replace("cache.*", "cache.[0-9a-f]+")
+                name.replace("retry.*", "retry.100ms")
+                    .replace("cache.*", "cache.[0-9a-f]+")
+                    .replace("reply-*", "reply-[0-9a-f]+")
             })
             .collect()
     };
@@ -31,7 +33,7 @@ fn rows() -> Vec<(&'static str, Permissions)> {
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn each_feature_needs_exactly_what_the_manual_lists() {
     let rows = rows();
-    assert_eq!(rows.len(), 16);
+    assert_eq!(rows.len(), 17);
     for (feature, permissions) in rows {
         attempt(feature, &permissions).await.unwrap_or_else(|why| panic!("{feature}: {why}"));
         for (kind, names) in permissions.iter().enumerate() {
@@ -129,6 +131,7 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
                 .run(handler(|| async {}))
                 .await?;
         }
+        "Make requests to a queue, and answer them" => ask_and_answer(&broker).await?,
         "Declare a work queue" => broker.declare(work_queue()).await?,
         "Declare an exchange, and bind to it" => {
             broker
@@ -154,6 +157,15 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
         other => panic!("no test for {other:?}"),
     }
     Ok(())
+}
+
+async fn ask_and_answer(broker: &Broker) -> Result<(), BoxError> {
+    let requester = reply::Requester::start(broker).await?;
+    let stack = tower::Layer::layer(&reply::ReplyLayer::new(), handler(|| async { Json(7) }));
+    let responder = start(broker, Consumer::new(broker, "orders").declare(false), stack);
+    broker.subscribed().await?;
+    requester.ask::<Json<u8>>(Outgoing::to_queue("orders", "body")).await?;
+    Ok(responder.end().await.map(drop)?)
 }
 
 async fn retry_and_dead_letter(world: &World, broker: &Broker, declare: bool) -> Result<(), Error> {

@@ -29,7 +29,7 @@ pub use self::{
     unpublished::Unpublished,
 };
 use crate::{
-    Message, Outcome, Stack, Verdict,
+    Message, Outcome, Outgoing, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
     driver::Observation,
     format::describe,
@@ -38,14 +38,17 @@ use crate::{
 };
 
 /// An [extension](Outcome::extensions) of the ack for a message that was not run, since it had
-/// been handled already.
+/// been handled already. An ack that brings back the first run's value does not have it, since that
+/// value has yet to be addressed and sent.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Duplicate;
 
 impl Duplicate {
     fn mark(mut outcome: Outcome) -> Outcome {
-        outcome.extensions_mut().insert(Self);
+        if outcome.publishes().iter().all(Outgoing::is_addressed) {
+            outcome.extensions_mut().insert(Self);
+        }
         outcome
     }
 }

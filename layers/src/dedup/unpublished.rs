@@ -28,6 +28,9 @@ struct Publish {
     properties: Properties,
     #[serde(with = "binary")]
     body: Bytes,
+    /// A handler's value, which a layer further out has yet to address.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    unaddressed: bool,
 }
 
 impl Unpublished {
@@ -40,8 +43,13 @@ impl Unpublished {
         }
         let publishes = outcome.publishes().iter().map(|outgoing| {
             let mandatory = outgoing.is_mandatory();
-            let (exchange, routing_key, properties, body) = outgoing.clone().into_parts().ok()?;
-            Some(Publish { exchange, routing_key, mandatory, properties, body })
+            let unaddressed = !outgoing.is_addressed();
+            let mut outgoing = outgoing.clone();
+            if unaddressed {
+                outgoing.set_address("", "");
+            }
+            let (exchange, routing_key, properties, body) = outgoing.into_parts().ok()?;
+            Some(Publish { exchange, routing_key, mandatory, properties, body, unaddressed })
         });
         // The consumer leaves out a header that AMQP cannot carry, and JSON could not hold some.
         let header_edits = outcome
@@ -71,11 +79,20 @@ impl From<Unpublished> for Outcome {
                 None => outcome.without_header(name),
             };
         }
-        for Publish { exchange, routing_key, mandatory, properties, body } in kept.publishes {
-            let outgoing = Outgoing::raw(exchange, routing_key, properties, body);
-            outcome = outcome.and_publish(outgoing.mandatory(mandatory));
-        }
-        outcome
+        kept.publishes.into_iter().map(Outgoing::from).fold(outcome, Self::and_publish)
+    }
+}
+
+impl From<Publish> for Outgoing {
+    fn from(kept: Publish) -> Self {
+        let outgoing = if kept.unaddressed {
+            let mut value = Self::unaddressed(kept.body);
+            *value.properties_mut() = kept.properties;
+            value
+        } else {
+            Self::raw(kept.exchange, kept.routing_key, kept.properties, kept.body)
+        };
+        outgoing.mandatory(kept.mandatory)
     }
 }
 

@@ -22,6 +22,10 @@ pub const ROUTE_POSITION: &str = "x-acemq-route-position";
 pub const ROUTE_ID: &str = "x-acemq-route-id";
 pub const ROUTING_SLIP: &str = "acemq-routing-slip";
 
+pub const REPLY_TO: &str = "acemq-reply-to";
+pub const REPLY_ERROR: &str = "acemq-error";
+pub const IS_REPLY: &str = "tower-rabbitmq-reply";
+
 pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
 pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
 pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";

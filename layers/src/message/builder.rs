@@ -86,6 +86,7 @@ impl MessageBuilder {
             progress: Default::default(),
             expects_retries: Default::default(),
             redactions: Default::default(),
+            notices: Default::default(),
             settlement: Default::default(),
         };
         Message {

@@ -5,6 +5,7 @@ mod builder;
 mod envelope;
 mod header_value;
 mod headers;
+mod notices;
 mod progress;
 mod properties;
 mod redaction;
@@ -25,7 +26,7 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 pub(crate) use self::progress::Progress;
-use self::{adoption::Adopted, redaction::Redactions};
+use self::{adoption::Adopted, notices::Notices, redaction::Redactions};
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,
@@ -70,6 +71,7 @@ struct Delivery {
     progress: AtomicU8,
     expects_retries: AtomicBool,
     redactions: Mutex<Redactions>,
+    notices: Mutex<Notices>,
     settlement: SetOnce<Settlement>,
 }
 

@@ -26,6 +26,9 @@ pub struct Plan {
     /// A wait that the copy makes after it is published, on its rung or by its headers.
     long_wait: Option<Duration>,
     then: Then,
+    /// The outcome's publishes and then the [notices](Message::notify_if_set_aside), if there are
+    /// any. They stay out of the outcome, which a layer may take back and change.
+    with_notices: Option<Vec<Outgoing>>,
 }
 
 /// The last step of a [`Plan`]. There is no way to drop a message but to ack it.
@@ -106,7 +109,8 @@ impl Plan {
     /// The plan for `outcome`, which is the stack's answer to `message`. It does no I/O.
     pub fn of(mut outcome: Outcome, message: &Message) -> Self {
         if !publishes_of(&outcome).is_empty() {
-            derive_ids(&mut outcome, message);
+            let publishes = std::mem::take(outcome.publishes_mut());
+            *outcome.publishes_mut() = with_derived_ids(publishes, outcome.verdict(), message);
         }
         let (then, wait) = match (Purpose::of(&outcome), outcome.verdict()) {
             (Some(purpose), _) => return Self::republishing(outcome, purpose, message),
@@ -114,7 +118,7 @@ impl Plan {
             (None, _) if message.redelivered() => (Then::HandBack, Self::REQUEUE_PAUSE),
             (None, _) => (Then::HandBack, Duration::ZERO),
         };
-        Self { outcome, wait, long_wait: None, then }
+        Self { outcome, wait, long_wait: None, then, with_notices: None }
     }
 
     fn republishing(outcome: Outcome, purpose: Purpose, message: &Message) -> Self {
@@ -142,13 +146,15 @@ impl Plan {
         header_edits
             .extend(outcome.header_edits().map(|(name, value)| (name.to_owned(), value.cloned())));
         let then = Then::Republish(Republish { destination, purpose, header_edits });
-        Self { outcome, wait, long_wait, then }
+        let with_notices = purpose.sets_aside().then(|| with_notices(&outcome, message)).flatten();
+        Self { outcome, wait, long_wait, then, with_notices }
     }
 
     /// Sends a message on unchanged, after `wait`.
     pub(super) fn unchanged(destination: Destination, wait: Duration) -> Self {
         let copy = Republish { destination, purpose: Purpose::Defer, header_edits: Vec::new() };
-        Self { outcome: Outcome::defer(), wait, long_wait: None, then: Then::Republish(copy) }
+        let then = Then::Republish(copy);
+        Self { outcome: Outcome::defer(), wait, long_wait: None, then, with_notices: None }
     }
 
     /// How long to hold the delivery first. A drain may cut that short, and hand it back.
@@ -158,7 +164,7 @@ impl Plan {
 
     /// The new messages to publish, in order, each once the one before is confirmed.
     pub fn publishes(&self) -> &[Outgoing] {
-        publishes_of(&self.outcome)
+        self.with_notices.as_deref().unwrap_or_else(|| publishes_of(&self.outcome))
     }
 
     /// The last step.
@@ -251,9 +257,19 @@ fn publishes_of(outcome: &Outcome) -> &[Outgoing] {
     if is_last_run { outcome.publishes() } else { &[] }
 }
 
-fn derive_ids(outcome: &mut Outcome, message: &Message) {
+fn with_notices(failure: &Outcome, message: &Message) -> Option<Vec<Outgoing>> {
+    let notices = Some(message.notices_of(failure)).filter(|notices| !notices.is_empty())?;
+    let publishes = [failure.publishes(), &notices].concat();
+    Some(with_derived_ids(publishes, failure.verdict(), message))
+}
+
+fn with_derived_ids(
+    publishes: Vec<Outgoing>,
+    verdict: Verdict,
+    message: &Message,
+) -> Vec<Outgoing> {
     // A dead letter may be replayed and succeed, and what it publishes then is another message.
-    let end = match outcome.verdict() {
+    let end = match verdict {
         Verdict::Ack => "done".to_owned(),
         _ => format!("failed after {} replays", message.envelope().replay_count()),
     };
@@ -266,8 +282,7 @@ fn derive_ids(outcome: &mut Outcome, message: &Message) {
         *count += 1;
         outgoing.derived_from(message, &place)
     };
-    let publishes = std::mem::take(outcome.publishes_mut());
-    *outcome.publishes_mut() = publishes.into_iter().map(derive).collect();
+    publishes.into_iter().map(derive).collect()
 }
 
 /// The edits that keep the copy's attempt and its record of waiting true.

@@ -143,12 +143,17 @@ impl Forward {
             plan.wait_here(&self.message, self.context.options.longest_wait);
         }
         self.wait(plan).await?;
-        for outgoing in plan.publishes() {
-            self.publish(outgoing, plan.outcome().verdict()).await?;
-        }
+        self.publish_all(plan).await?;
         let ending = self.republish(plan).await?;
         plan.before_ack().await.map_err(|error| Halt::FallBack(Outcome::retry(error)))?;
         Ok(ending)
+    }
+
+    async fn publish_all(&mut self, plan: &Plan) -> Result<(), Halt> {
+        for outgoing in plan.publishes() {
+            self.publish(outgoing, plan.outcome().verdict()).await?;
+        }
+        Ok(())
     }
 
     async fn publish(&mut self, outgoing: &Outgoing, verdict: Verdict) -> Result<(), Halt> {
@@ -156,7 +161,7 @@ impl Forward {
         self.hold.trying();
         while let Err(cause) = self.context.broker.publisher().send(outgoing.clone()).await {
             self.context.note_failed_publish(&self.message, &cause);
-            match remedy::for_publish(cause.kind(), verdict, self.history()) {
+            match remedy::for_publish(outgoing, cause.kind(), verdict, self.history()) {
                 PublishRemedy::Hold => {
                     self.note_held(&destination_of(outgoing), &cause.into(), Duration::ZERO);
                     self.pause(backoff.next(), Stage::Draining).await?;
@@ -217,7 +222,10 @@ impl Forward {
                     self.note_held(&destination, &error, Duration::ZERO);
                     self.pause(backoff.next(), Stage::Draining).await?;
                 }
-                CopyRemedy::DeadLetter => *plan = Plan::of(no_room_to_count(), &self.message),
+                CopyRemedy::DeadLetter => {
+                    *plan = Plan::of(no_room_to_count(), &self.message);
+                    self.publish_all(plan).await?;
+                }
             }
         }
         Ok(Ending::ACKED)

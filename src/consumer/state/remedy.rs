@@ -1,7 +1,8 @@
 //! What to do when a step of a plan fails.
 
 use tower_rabbitmq_layers::{
-    Destination, PublishErrorKind, Verdict,
+    Destination, Outgoing, PublishErrorKind, Verdict,
+    format::names,
     settle::{Plan, Then},
 };
 
@@ -93,11 +94,15 @@ pub(crate) enum PublishRemedy {
 }
 
 pub(crate) fn for_publish(
+    outgoing: &Outgoing,
     kind: PublishErrorKind,
     verdict: Verdict,
     history: History,
 ) -> PublishRemedy {
-    use PublishErrorKind::{Invalid, TooLarge, Unroutable};
+    use PublishErrorKind::{Invalid, Nacked, TooLarge, Unroutable};
+    let is_reply = outgoing.properties().headers.contains_key(names::IS_REPLY);
+    // The caller chose the reply queue. If it lets that fill up, it must not take every slot.
+    let kind = if is_reply && kind == Nacked { Unroutable } else { kind };
     match kind {
         Invalid | TooLarge | Unroutable if verdict != Verdict::Ack => PublishRemedy::Skip,
         Invalid | TooLarge => PublishRemedy::Reject,

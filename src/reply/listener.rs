@@ -1,0 +1,163 @@
+//! Keeps a requester's reply queue, and makes a new one whenever it is lost.
+//!
+//! This is no [`Consumer`](crate::Consumer), since it must not stop in the drain, when handlers
+//! still await their replies, and must not keep the broker from closing afterwards.
+
+use std::{future::poll_fn, sync::Arc};
+
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tower_rabbitmq_layers::driver::Driver;
+use uuid::Uuid;
+
+use super::inbox::Inbox;
+use crate::{
+    backoff::Backoff,
+    broker::Broker,
+    link::declared::declare,
+    telemetry::DroppedReplies,
+    topology::{Declaration, Queue, Removal},
+    transport::{Acknowledgement, Channel, ChannelEvent, Connection, RawDelivery, SettleFrame},
+    watched::Watched,
+    wire::{Error, ErrorKind, Result},
+};
+
+/// Each reply is acked as it arrives, so this only has to cover the trip of the acks.
+const PREFETCH: u16 = 1000;
+
+enum State {
+    Listening(Arc<Inbox>),
+    /// A queue is being made.
+    Away,
+    /// The broker is closed, or only a person can mend this, so no call waits.
+    Refused(Error),
+}
+
+/// Dropping it ends the task, and the queue goes with that.
+pub(super) struct Listener {
+    state: Arc<Watched<State>>,
+    _stop: DropGuard,
+}
+
+impl Listener {
+    pub(super) fn spawn(broker: &Broker, prefix: &str) -> Self {
+        let state = Arc::new(Watched::new(State::Away));
+        let stop = CancellationToken::new();
+        let task = Task {
+            broker: broker.clone(),
+            prefix: prefix.to_owned(),
+            state: state.clone(),
+            stop: stop.clone(),
+            dropped: DroppedReplies::new(),
+        };
+        tokio::spawn(task.run());
+        Self { state, _stop: stop.drop_guard() }
+    }
+
+    /// Waits through an outage. Dropping the future has no effect.
+    pub(super) async fn inbox(&self) -> Result<Arc<Inbox>> {
+        let settled = |state: &State| match state {
+            State::Listening(inbox) => Some(Ok(inbox.clone())),
+            State::Away => None,
+            State::Refused(cause) => Some(Err(cause.clone())),
+        };
+        self.state.wait_for(settled).await
+    }
+}
+
+struct Task {
+    broker: Broker,
+    prefix: String,
+    state: Arc<Watched<State>>,
+    stop: CancellationToken,
+    dropped: DroppedReplies,
+}
+
+impl Task {
+    async fn run(self) {
+        let mut backoff = Backoff::new();
+        loop {
+            let since = Instant::now();
+            let Some(cause) = self.use_one_queue().await else { return };
+            backoff.reset_if_stable(since.elapsed());
+            match self.broker.consuming().current() {
+                Err(closed) if closed.kind() == ErrorKind::Shutdown => {
+                    return self.set(State::Refused(closed));
+                }
+                // The link logs its own trouble.
+                Err(_) => {}
+                Ok(_) => tracing::warn!(%cause, "a requester has no reply queue, and tries again"),
+            }
+            self.set(if cause.is_permanent() { State::Refused(cause) } else { State::Away });
+            if self.stop.run_until_cancelled(sleep(backoff.next())).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    /// Why the queue was lost or could not be made. `None` once the listener is dropped.
+    async fn use_one_queue(&self) -> Option<Error> {
+        let connected = self.stop.run_until_cancelled(self.broker.consuming().connected()).await?;
+        // The broker may not know yet that the last connection is gone, and keeps its queue locked.
+        let inbox = Inbox::new(queue_name(&self.prefix));
+        // A stop does not cut this short, which could leave a queue that nothing deletes.
+        let subscribed = async { subscribe(&*connected?, inbox.queue()).await };
+        let channel = match subscribed.await {
+            Ok(channel) => channel,
+            Err(cause) => return Some(cause),
+        };
+        self.set(State::Listening(inbox.clone()));
+        let cause = self.stop.run_until_cancelled(self.listen(channel, &inbox)).await?;
+        // First, so that a caller who asks again at once waits for the next queue.
+        self.set(State::Away);
+        inbox.lose(cause.clone());
+        Some(cause)
+    }
+
+    async fn listen(&self, mut channel: Box<dyn Channel>, inbox: &Inbox) -> Error {
+        let driver = Driver::new(inbox.queue(), PREFETCH, 1, self.broker.shutdown(), None);
+        driver.set_max_message_size(self.broker.outbound().max_message_size);
+        loop {
+            let RawDelivery { tag, content, defect, .. } =
+                match poll_fn(|cx| channel.poll_event(cx)).await {
+                    ChannelEvent::Delivery(delivery) => delivery,
+                    ChannelEvent::Lost(cause) => return cause,
+                    ChannelEvent::Subscribed | ChannelEvent::Cancelled => continue,
+                };
+            let acknowledgement = Acknowledgement::Ack;
+            channel.settle(SettleFrame { tag, multiple: false, acknowledgement });
+            let reply = content.into_message().source(driver.source().clone()).build();
+            if let Err(reason) = inbox.deliver(reply, defect) {
+                self.dropped.count(reason);
+            }
+        }
+    }
+
+    fn set(&self, next: State) {
+        self.state.update(|state| *state = next);
+    }
+}
+
+pub(super) fn queue_name(prefix: &str) -> String {
+    format!("{prefix}-{}", Uuid::new_v4().simple())
+}
+
+async fn subscribe(connection: &dyn Connection, name: &str) -> Result<Box<dyn Channel>> {
+    // RabbitMQ is phasing out transient queues, but not exclusive ones.
+    let queue = Queue { durable: false, ..Queue::classic(name).exclusive().auto_delete() };
+    declare(connection, &Declaration::Queue(queue)).await?;
+    let subscribing = async {
+        let mut channel = connection.channel(name).await?;
+        channel.consume(PREFETCH);
+        match poll_fn(|cx| channel.poll_event(cx)).await {
+            ChannelEvent::Lost(cause) => Err(cause),
+            _ => Ok(channel),
+        }
+    };
+    let subscribed = subscribing.await;
+    if subscribed.is_err() {
+        // A queue that never had a consumer is not deleted automatically, and each try makes one.
+        let _ = connection.remove(&Removal::Queue(name.to_owned())).await;
+    }
+    subscribed.map_err(|cause| cause.context(format_args!("cannot consume {name:?}")))
+}
