@@ -8,6 +8,7 @@ mod asking;
 mod faults;
 mod orders;
 mod peers;
+mod process;
 
 use tokio::task::JoinHandle;
 use tower::Layer;
