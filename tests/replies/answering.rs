@@ -13,6 +13,7 @@ on_both!(
     a_request_with_no_address_is_handled,
     an_address_that_no_queue_can_have_is_parked_unrun,
     a_caller_that_has_gone_costs_nothing,
+    a_request_that_names_its_own_queue_starts_no_loop,
     a_full_reply_queue_holds_up_no_other_caller,
     a_reply_that_is_too_large_is_answered_with_an_error,
     no_success_is_told_that_another_publish_undoes,
@@ -121,6 +122,24 @@ async fn a_caller_that_has_gone_costs_nothing(world: &World) {
     world.wait_for_depth("q.dlq", 1).await;
     running.stop().await;
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 1));
+}
+
+async fn a_request_that_names_its_own_queue_starts_no_loop(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let (running, mut calls) = respond(&broker, once());
+    let mut request = request(1).header("acemq-reply-to", "q");
+    request.properties_mut().reply_to = Some("q".to_owned());
+    world.send([request]).await;
+
+    // An echo that copies every property would otherwise be a request again.
+    let call = calls.next().await;
+    let mut echo = Outgoing::unaddressed(call.body().clone());
+    *echo.properties_mut() = call.properties().clone();
+    call.answer(Outcome::ack().and_publish(echo));
+    let reply = calls.next().await.answer(value(7));
+    assert_eq!(address_of(&reply).unwrap(), None);
+    running.stop().await;
+    assert_eq!(world.resting_depth("q").await, 0);
 }
 
 async fn a_full_reply_queue_holds_up_no_other_caller(world: &World) {

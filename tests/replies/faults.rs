@@ -267,3 +267,16 @@ async fn a_refusal_fails_calls_at_once_until_it_is_mended() {
     assert_eq!(number(ask(&requester, request(1))).await, 2);
     running.stop().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_requester_reconnects_during_the_drain() {
+    let world = World::memory();
+    let broker = asking_process(&world).await;
+    let _responder = consume(&world.connect(Shutdown::new()).await, doubler());
+    let requester = Requester::start(&broker).await.unwrap();
+
+    broker.shutdown().trigger();
+    world.cut_connections().await;
+    sleep(secs(1)).await;
+    assert_eq!(number(ask(&requester, request(2))).await, 4);
+}

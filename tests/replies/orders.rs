@@ -125,6 +125,14 @@ async fn a_request_is_answered_once_and_after_redaction_in_every_order() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_drops_the_reply_layers_future_is_answered_too() {
+    use Part::*;
+    for order in permutations(&[Reply, DeadLetter, Park, Retry, Timeout]) {
+        check(&order).await;
+    }
+}
+
 /// A store that commits a handler's effects, as the one for PostgreSQL does.
 #[derive(Default)]
 struct Transactional(Arc<Mutex<Option<String>>>);

@@ -100,6 +100,14 @@ async fn an_unreadable_position_is_the_first_and_one_past_the_end_is_finished() 
 }
 
 #[tokio::test]
+async fn an_empty_or_null_header_is_no_slip() {
+    for nothing in ["".into(), HeaderValue::Void] {
+        assert_eq!(hops_for(&[("acemq-routing-slip", nothing.clone())]).await, ["b"]);
+        assert_eq!(hops_for(&[("x-acemq-route", nothing)]).await, ["b"]);
+    }
+}
+
+#[tokio::test]
 async fn an_itinerary_is_read_as_each_language_writes_it() {
     let hops = async |slip: Value| {
         hops_for(&[("acemq-routing-slip", Bytes::from(slip.to_string()).into())]).await

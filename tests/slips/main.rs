@@ -6,6 +6,7 @@ mod support;
 mod failures;
 mod foreign;
 mod process;
+mod replies;
 mod runs;
 
 use tower::ServiceBuilder;

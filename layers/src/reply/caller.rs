@@ -74,6 +74,9 @@ impl Caller {
     pub(super) fn reply_with(&self, mut value: Outgoing) -> Outgoing {
         value.set_address("", &self.address);
         let properties = value.properties_mut();
+        // A value that copies its request's properties would ask for a reply in turn.
+        properties.reply_to = None;
+        properties.headers.remove(names::REPLY_TO);
         properties.headers.insert(names::IS_REPLY, true);
         properties.headers.insert(names::CORRELATION, self.correlation_header.as_str());
         properties.correlation_id.clone_from(&self.correlation_property);

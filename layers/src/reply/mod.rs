@@ -64,6 +64,12 @@ impl ReplyLayer {
     }
 }
 
+/// An [extension](Message::extension) of a request whose caller a [`ReplyLayer`] further out will
+/// answer. A layer that would drop the handler's value should pass it outward instead.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Awaited;
+
 impl Decide for ReplyLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
         match Caller::of(message) {
@@ -72,6 +78,7 @@ impl Decide for ReplyLayer {
                 let caller = caller?;
                 let id = message.envelope().id().to_owned();
                 message.notify_if_set_aside(move |failure| caller.reply_to_failure(failure, &id));
+                message.insert_extension(Awaited);
                 None
             }
             Err(bad_address) => {

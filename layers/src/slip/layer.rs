@@ -10,18 +10,20 @@ use super::{
     EndsEarly, NoOutput, Pipeline, UnreadableSlip, hop::Hop, itinerary::Travels, route::Route,
 };
 use crate::{
-    Message, Outcome, Outgoing, Verdict,
+    HeaderValue, Message, Outcome, Outgoing, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
     decide::{Decide, Deciding},
     dedup::Duplicate,
     driver::Observation,
     format::names,
+    reply::Awaited,
 };
 
 /// Sends a handler's value to the next step of the message's routing slip.
 ///
 /// The message is acked once the broker has confirmed that hop. Put the layer inside the
-/// dead-letter and retry layers, and inside any deduplication.
+/// dead-letter and retry layers, and inside any deduplication. The value that ends a run is dropped,
+/// unless a [`ReplyLayer`](crate::reply::ReplyLayer) has a caller for it.
 ///
 /// A message whose slip cannot be followed is dead-lettered unrun, with an [`UnreadableSlip`]. So,
 /// after its run, is one for which a step before the last gave [`NoOutput`].
@@ -71,10 +73,12 @@ impl SlipLayer {
     }
 }
 
-/// An empty header counts as none.
+/// An empty or null header counts as none.
 fn text_header<'a>(message: &'a Message, name: &str) -> Result<Option<&'a str>, String> {
-    let Some(value) = message.properties().headers.get(name) else { return Ok(None) };
-    let text = value.as_str().ok_or_else(|| format!("{name} is not UTF-8 text"))?;
+    let text = match message.properties().headers.get(name) {
+        None | Some(HeaderValue::Void) => return Ok(None),
+        Some(value) => value.as_str().ok_or_else(|| format!("{name} is not UTF-8 text"))?,
+    };
     Ok(Some(text).filter(|text| !text.is_empty()))
 }
 
@@ -100,7 +104,9 @@ impl Decide for SlipLayer {
         };
         let ends_early = hop.is_some() && outcome.extensions().get::<EndsEarly>().is_some();
         let Some(hop) = hop.filter(|_| !ends_early) else {
-            outcome.publishes_mut().retain(Outgoing::is_addressed);
+            if message.extension::<Awaited>().is_none() {
+                outcome.publishes_mut().retain(Outgoing::is_addressed);
+            }
             self.note_end(message, ends_early);
             return outcome;
         };
