@@ -36,6 +36,10 @@ pub mod other_producers {}
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 
+#[cfg(feature = "simulation")]
+#[doc = include_str!("../docs/simulation.md")]
+pub mod simulation {}
+
 #[doc = include_str!("../docs/operations.md")]
 pub mod operations {}
 

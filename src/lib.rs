@@ -36,6 +36,7 @@
 //! | `opentelemetry` | | W3C trace context on every message, and what your propagator adds |
 //! | `protobuf` | | the `Protobuf` codec |
 //! | `governor` | | `RateLimitByKeyLayer` |
+//! | `simulation` | | the `simulation` module, which tests your worker under faults |
 //! | `cli` | | the `tower-rabbitmq` command |
 
 pub mod control;
@@ -45,6 +46,8 @@ pub mod memory;
 pub mod prelude;
 pub mod replay;
 pub mod reply;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 pub mod topology;
 
 mod backoff;

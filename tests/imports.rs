@@ -7,7 +7,7 @@ use std::{
 
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
-    &["doctor"],
+    &["doctor", "simulation"],
     &["settings", "prelude", "control", "memory", "guide"],
     &["supervisor", "health", "replay", "reply"],
     &["consumer"],

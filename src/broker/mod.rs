@@ -4,6 +4,8 @@ mod builder;
 pub(crate) mod registry;
 pub(crate) mod stuck;
 mod topology;
+#[cfg(feature = "simulation")]
+pub(crate) mod witness;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -42,6 +44,8 @@ struct Shared {
     registry: Registry,
     events: Announcer,
     memory: Option<MemoryBroker>,
+    #[cfg(feature = "simulation")]
+    witness: std::sync::OnceLock<Arc<dyn witness::Witness>>,
 }
 
 impl Broker {
@@ -88,6 +92,8 @@ impl Broker {
             registry: Registry::default(),
             events,
             memory,
+            #[cfg(feature = "simulation")]
+            witness: Default::default(),
         })))
     }
 

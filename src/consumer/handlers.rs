@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::FutureExt;
 use tokio::{task::JoinSet, time::Instant};
-use tower_rabbitmq_layers::{Outcome, Stack};
+use tower_rabbitmq_layers::{Message, Outcome, Stack};
 use tracing::Instrument;
 
 use super::{Context, session::Starting, state::intake::Ticket};
@@ -43,7 +43,7 @@ impl Handlers {
     ) {
         self.context.metrics.in_flight.increment(1);
         let start = Instant::now();
-        let outcome = span.in_scope(|| self.context.member.driver.call(service, &message));
+        let outcome = span.in_scope(|| self.context.call(service, &message));
         // These follow the call, in which a layer may have read the envelope.
         self.context.metrics.started(&message);
         record_foreign_envelope(&span, &message);
@@ -69,6 +69,25 @@ impl Handlers {
         let abandoned = std::mem::take(&mut self.tasks).len();
         self.context.metrics.in_flight.decrement(abandoned as f64);
         abandoned
+    }
+}
+
+impl Context {
+    fn call<S: Stack>(
+        &self,
+        service: &mut S,
+        message: &Message,
+    ) -> impl Future<Output = Outcome> + Send + use<S> {
+        let driver = &self.member.driver;
+        #[cfg(feature = "simulation")]
+        return match self.broker.witness() {
+            Some(witness) => {
+                witness.watch(message, &mut || driver.call(service, message).boxed()).left_future()
+            }
+            None => driver.call(service, message).right_future(),
+        };
+        #[cfg(not(feature = "simulation"))]
+        driver.call(service, message)
     }
 }
 

@@ -1,6 +1,4 @@
-use tower_rabbitmq_layers::{HeaderValue, Headers};
-
-use uuid::Uuid;
+use tower_rabbitmq_layers::{HeaderValue, Headers, format::new_id};
 
 use super::SideNames;
 use crate::wire::BrokerVersion;
@@ -66,7 +64,7 @@ impl Queue {
     /// It gets no side queues. Retries wait in the consumer, and **a message that fails for good is
     /// logged, counted and dropped**, unless you [name](Self::side_names) a queue for such messages.
     pub fn temporary(prefix: impl AsRef<str>) -> Self {
-        let name = format!("{}.{}", prefix.as_ref(), Uuid::new_v4().simple());
+        let name = format!("{}.{}", prefix.as_ref(), new_id().simple());
         Self {
             role: Role::Temporary,
             ..Self::quorum(name).argument(EXPIRES, TEMPORARY_EXPIRES_MILLIS)

@@ -4,12 +4,12 @@ use std::{io, sync::Arc};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tower_rabbitmq::{BoxError, Destination, Message, Next, Outcome, Outgoing, fatal, retry_after};
-
-use crate::{
-    probe::{Ending, Probe, WorkInProgress, Worker},
-    scenario::{Millis, Script, Step, Then, duration},
+use tower_rabbitmq::{
+    BoxError, Destination, Message, Next, Outcome, Outgoing, fatal, retry_after,
+    simulation::custom::{Ending, Work, Worker, World},
 };
+
+use crate::scenario::{Millis, Script, Step, Then, duration};
 
 /// The outer error is how a handler fails through `anyhow`.
 type Played = anyhow::Result<Result<Outcome, BoxError>>;
@@ -20,22 +20,22 @@ pub(crate) const FORWARD_QUEUE: &str = "q.out";
 /// Plays the scripts of one queue's messages, whose ids are their indexes. Clones share their progress.
 #[derive(Clone)]
 pub(crate) struct Actor {
-    probe: Probe,
+    world: World,
     remaining: Arc<Mutex<Vec<Script>>>,
     uses_anyhow: bool,
 }
 
 impl Actor {
-    pub(crate) fn new(probe: &Probe, scripts: &[Script], uses_anyhow: bool) -> Self {
+    pub(crate) fn new(world: &World, scripts: &[Script], uses_anyhow: bool) -> Self {
         Self {
-            probe: probe.clone(),
+            world: world.clone(),
             remaining: Arc::new(Mutex::new(scripts.to_vec())),
             uses_anyhow,
         }
     }
 
     pub(crate) async fn pass_on(self, message: Message, next: Next) -> Outcome {
-        let work = self.probe.start_work(&message, Worker::Layer);
+        let work = self.world.start_work(&message, Worker::Layer);
         let takes = take_first(&mut self.remaining.lock()[index_of(&message)].layer_takes);
         spend(takes.unwrap_or(0)).await;
         work.end(Ending::PassedOn);
@@ -57,15 +57,15 @@ impl Actor {
         members.into_iter().map(|(message, (work, then))| self.end(message, work, then)).collect()
     }
 
-    async fn begin(&self, message: &Message, batch_size: usize) -> (WorkInProgress, Then) {
-        let work = self.probe.start_work(message, Worker::Handler { batch_size });
+    async fn begin(&self, message: &Message, batch_size: usize) -> (Work, Then) {
+        let work = self.world.start_work(message, Worker::Handler { batch_size });
         let step = take_first(&mut self.remaining.lock()[index_of(message)].steps);
         let Step(takes, then) = step.unwrap_or(Step(0, Then::Ack));
         spend(takes).await;
         (work, then)
     }
 
-    fn end(&self, message: &Message, work: WorkInProgress, then: Then) -> Played {
+    fn end(&self, message: &Message, work: Work, then: Then) -> Played {
         let (ending, result) = match then {
             Then::Ack => (Ending::Succeeded { forward_to: None }, Ok(Ok(Outcome::ack()))),
             Then::AckAndForward => {

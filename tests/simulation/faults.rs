@@ -3,18 +3,22 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tower_rabbitmq::{Health, MemoryBroker, PublishFault, memory::Access};
+use tower_rabbitmq::{
+    Health, PublishFault,
+    memory::Access,
+    simulation::custom::{Event, World},
+};
 
 use crate::{
-    probe::{Event, Probe},
     run::QUEUE,
     scenario::{Fault, FaultKind, duration},
 };
 
-pub(crate) async fn inflict(memory: MemoryBroker, probe: Probe, health: Health, fault: Fault) {
+pub(crate) async fn inflict(world: World, health: Health, fault: Fault) {
     let Fault { begins, lasts, kind } = fault;
+    let memory = world.memory();
     sleep(duration(begins)).await;
-    probe.add(Event::Note(format!("Fault: {kind:?} for {lasts} ms")));
+    world.add(Event::Fault(format!("{kind:?} for {lasts} ms")));
     let mut queues = memory.queues();
     queues.retain(|queue| queue.starts_with(QUEUE));
     let queue =
@@ -50,10 +54,10 @@ pub(crate) async fn inflict(memory: MemoryBroker, probe: Probe, health: Health, 
     sleep(duration(lasts)).await;
     let report = health.report().await;
     let exists = memory.queues().iter().any(|queue| queue == QUEUE);
-    probe.add(Event::HealthChecked {
+    world.add(Event::HealthChecked {
         status: report.status(),
         detail: report.detail().to_owned(),
-        queue: QUEUE,
+        queue: QUEUE.to_owned(),
         waiting: if exists { memory.messages(QUEUE).len() } else { 0 },
     });
     set(false);

@@ -1,4 +1,5 @@
-//! Seeded runs on the memory broker under paused time, each held to the guarantees.
+//! Seeded runs on the memory broker under paused time, each held to the guarantees. They use
+//! `tower_rabbitmq::simulation::custom`, and so the runner, the audit and the shrinker that users have.
 //!
 //! It runs the seeds from `SIMULATION_FROM` (0) up to `SIMULATION_SEEDS` (2,000). `SIMULATION_SEED`
 //! replays one, shrinks it if it fails, and prints its scenario and its timeline. To keep a failure
@@ -6,28 +7,22 @@
 //! `SIMULATION_SCENARIO` prints the timeline of the file of that name.
 
 mod actor;
-mod audit;
 mod faults;
 mod generate;
 mod planted;
-mod probe;
 mod run;
 mod scenario;
 mod shrink;
 mod stack;
 
-use std::{
-    fs,
-    panic::catch_unwind,
-    path::Path,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    thread,
-    time::Instant,
+use std::{fs, path::Path, thread, time::Instant};
+
+use tower_rabbitmq::simulation::{
+    Breach,
+    custom::{Scenario as _, Search, Violation},
 };
 
-use parking_lot::Mutex;
-
-use self::{audit::Violation, run::Run, scenario::Scenario, shrink::shrink};
+use self::scenario::Scenario;
 
 const DEFAULT_SEEDS: u64 = 2000;
 /// A search stops when this many seeds have failed.
@@ -38,14 +33,10 @@ fn setting(name: &str) -> Option<u64> {
     Some(value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
 }
 
-fn violations(scenario: &Scenario) -> Vec<Violation> {
-    Run::of(scenario).violations()
-}
-
 /// Prints all that is known of a scenario, and fails if it does.
 fn replay(name: &str, scenario: &Scenario) {
-    let run = Run::of(scenario);
-    println!("{name}\n{}\n{}", serde_json::to_string(scenario).unwrap(), run.timeline);
+    let run = scenario.play();
+    println!("{name}\n{scenario}\n{:#}", run.timeline);
     let violations: Vec<_> = run.violations().iter().map(Violation::to_string).collect();
     assert!(violations.is_empty(), "{name}:\n{}", violations.join("\n"));
 }
@@ -64,51 +55,53 @@ fn stored_scenarios() -> Vec<(String, Scenario)> {
 #[test]
 fn every_seed_keeps_the_guarantees() {
     if let Some(seed) = setting("SIMULATION_SEED") {
-        let mut scenario = generate::scenario(seed);
-        if let Some(first) = violations(&scenario).first() {
-            println!("{first}; shrinking\n{}", serde_json::to_string(&scenario).unwrap());
-            scenario =
-                shrink(scenario, |it| violations(it).iter().any(|it| it.breach == first.breach));
+        if let Err(failure) = Search::new(seed..seed + 1).run(generate::scenario) {
+            panic!("{failure:#}");
         }
-        return replay(&format!("seed {seed}"), &scenario);
+        return replay(&format!("seed {seed}"), &generate::scenario(seed));
     }
 
     let first = setting("SIMULATION_FROM").unwrap_or(0);
     let end = setting("SIMULATION_SEEDS").unwrap_or(DEFAULT_SEEDS);
-    let next = AtomicU64::new(first);
-    let failures = Mutex::new(Vec::new());
-    let search = || {
-        while failures.lock().len() < MOST_FAILURES {
-            let seed = next.fetch_add(1, Relaxed);
-            if seed >= end {
-                break;
-            }
-            let failure = match catch_unwind(|| violations(&generate::scenario(seed))) {
-                Ok(violations) => violations.first().map(Violation::to_string),
-                Err(_) => Some("it panicked".to_owned()),
-            };
-            if let Some(failure) = failure {
-                // A long search shows this at once, under `--nocapture`.
-                eprintln!("seed {seed} fails");
-                failures.lock().push(format!("seed {seed}: {failure}"));
-            }
-        }
-    };
+    let threads = thread::available_parallelism().unwrap().get();
     let began = Instant::now();
-    thread::scope(|threads| {
-        for _ in 0..thread::available_parallelism().unwrap().get() {
-            threads.spawn(search);
-        }
-    });
+    let mut failures = Vec::new();
+    let mut next = first;
+    while next < end && failures.len() < MOST_FAILURES {
+        let Err(failure) = Search::new(next..end).threads(threads).run(generate::scenario) else {
+            next = end;
+            break;
+        };
+        // A long search shows this at once, under `--nocapture`.
+        eprintln!("seed {} fails", failure.seed());
+        // That one is reported only when all the seeds have been played.
+        next = if failure.breach() == Breach::NotRepeatable { end } else { failure.seed() + 1 };
+        failures.push(failure.to_string().lines().next().unwrap().to_owned());
+    }
 
-    let count = next.into_inner().min(end).saturating_sub(first);
+    let count = next - first;
     println!("{count} seeds, {:.0} a second", count as f64 / began.elapsed().as_secs_f64());
-    let failures = failures.into_inner();
     assert!(
         failures.is_empty(),
         "{}\nreplay one: SIMULATION_SEED=<seed> cargo test --test simulation every_seed",
         failures.join("\n")
     );
+}
+
+/// The audit of a user's stack knows no promises, and these stacks are as odd as any.
+#[test]
+fn without_promises_the_audit_raises_no_false_alarm() {
+    for seed in 0..500 {
+        let scenario = generate::scenario(seed);
+        let mut run = scenario.play();
+        run.promises.clear();
+        // With these limits the broker does lose messages, as the guarantees say.
+        let may_lose =
+            scenario.setup.delivery_limit.is_some() || scenario.setup.length_limit.is_some();
+        let mut violations = run.violations();
+        violations.retain(|violation| !(may_lose && violation.breach == Breach::Lost));
+        assert!(violations.is_empty(), "seed {seed}: {}", violations[0]);
+    }
 }
 
 /// Each of these once broke a guarantee.
@@ -118,7 +111,7 @@ fn stored_scenarios_keep_the_guarantees() {
     assert!(!stored.is_empty());
     let wanted = std::env::var("SIMULATION_SCENARIO").ok();
     for (name, scenario) in stored {
-        if wanted.as_ref() == Some(&name) || !violations(&scenario).is_empty() {
+        if wanted.as_ref() == Some(&name) || !scenario.play().violations().is_empty() {
             replay(&name, &scenario);
         }
     }
@@ -128,9 +121,9 @@ fn stored_scenarios_keep_the_guarantees() {
 fn a_scenario_replays_exactly_even_from_its_json() {
     for seed in 0..200 {
         let scenario = generate::scenario(seed);
-        let stored = serde_json::from_str(&serde_json::to_string(&scenario).unwrap()).unwrap();
-        let first = Run::of(&scenario).timeline.to_string();
-        let second = Run::of(&stored).timeline.to_string();
+        let stored: Scenario = serde_json::from_str(&scenario.to_string()).unwrap();
+        let first = format!("{:#}", scenario.play().timeline);
+        let second = format!("{:#}", stored.play().timeline);
         let difference = first.lines().zip(second.lines()).find(|(one, other)| one != other);
         assert!(first == second, "seed {seed}: {difference:#?}");
     }

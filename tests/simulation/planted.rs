@@ -6,13 +6,13 @@ use serde_json::json;
 use tower_rabbitmq::{
     HealthStatus, Message, Outcome,
     memory::{BrokerEvent, CloseCause},
+    simulation::{
+        Breach,
+        custom::{Ending, Event, Run, Scenario as _},
+    },
 };
 
-use crate::{
-    audit::Breach,
-    probe::{Ending, Event},
-    run::Run,
-};
+use crate::scenario::Scenario;
 
 /// A run with no violation, of one process with one message at a time.
 fn clean_run(
@@ -44,8 +44,8 @@ fn clean_run_with(
             "shutdown_at": 0, "bound": 1000, "faults": faults,
         }],
     });
-    let run = Run::of(&serde_json::from_value(scenario).unwrap());
-    assert_eq!(run.breaches(), [], "{}", run.timeline);
+    let run = serde_json::from_value::<Scenario>(scenario).unwrap().play();
+    assert_eq!(run.breaches(), [], "{:#}", run.timeline);
     run
 }
 
@@ -59,22 +59,31 @@ fn run_of(endings: &[serde_json::Value]) -> Run {
 /// The position of the last event that matches a pattern.
 macro_rules! last {
     ($run:expr, $pattern:pat) => {
-        $run.timeline.0.iter().rposition(|(_, event)| matches!(event, $pattern)).unwrap()
+        $run.timeline.events.iter().rposition(|(_, event)| matches!(event, $pattern)).unwrap()
     };
 }
 
-impl Run {
+trait Doctoring {
+    fn breaches(&self) -> Vec<Breach>;
+    fn assert_shows(&self, breach: Breach);
+    fn event(&mut self, position: usize) -> &mut Event;
+    fn end_first_run_with(&mut self, doctored: Ending);
+    /// The routing key and the message of the last publish.
+    fn last_publish(&mut self) -> (&mut String, &mut Message);
+}
+
+impl Doctoring for Run {
     fn breaches(&self) -> Vec<Breach> {
         self.violations().iter().map(|violation| violation.breach).collect()
     }
 
     #[track_caller]
     fn assert_shows(&self, breach: Breach) {
-        assert!(self.breaches().contains(&breach), "{:?}\n{}", self.breaches(), self.timeline);
+        assert!(self.breaches().contains(&breach), "{:?}\n{:#}", self.breaches(), self.timeline);
     }
 
     fn event(&mut self, position: usize) -> &mut Event {
-        &mut self.timeline.0[position].1
+        &mut self.timeline.events[position].1
     }
 
     fn end_first_run_with(&mut self, doctored: Ending) {
@@ -82,7 +91,6 @@ impl Run {
         *self.event(position) = Event::WorkEnded { work: 1, ending: doctored };
     }
 
-    /// The routing key and the message of the last publish.
     fn last_publish(&mut self) -> (&mut String, &mut Message) {
         let position = last!(self, Event::Broker(BrokerEvent::Published { .. }));
         match self.event(position) {
@@ -99,7 +107,7 @@ fn an_ack_before_the_confirm_is_found() {
     let mut run = run_of(&[json!("Fatal")]);
     let confirm = last!(run, Event::Broker(BrokerEvent::Confirmed { .. }));
     let ack = last!(run, Event::Broker(BrokerEvent::Acked { .. }));
-    run.timeline.0.swap(confirm, ack);
+    run.timeline.events.swap(confirm, ack);
     run.assert_shows(Breach::AckedBeforeConfirm);
 }
 
@@ -108,7 +116,7 @@ fn an_ack_over_an_unfinished_delivery_is_found() {
     let mut run = run_of(&[json!("Ack")]);
     let end = last!(run, Event::WorkEnded { .. });
     let ack = last!(run, Event::Broker(BrokerEvent::Acked { .. }));
-    run.timeline.0[end..=ack].rotate_right(1);
+    run.timeline.events[end..=ack].rotate_right(1);
     run.assert_shows(Breach::AckedWithoutSuccess);
 }
 
@@ -116,7 +124,7 @@ fn an_ack_over_an_unfinished_delivery_is_found() {
 fn a_copy_that_was_never_stored_is_found() {
     let mut run = run_of(&[json!("Fatal")]);
     let stored = last!(run, Event::Broker(BrokerEvent::Stored { .. }));
-    run.timeline.0.remove(stored);
+    run.timeline.events.remove(stored);
     run.assert_shows(Breach::Lost);
 }
 
@@ -143,8 +151,8 @@ fn a_double_run_is_found() {
     let mut run = run_of(&[json!("Ack")]);
     let start = last!(run, Event::WorkStarted { .. });
     let end = last!(run, Event::WorkEnded { .. });
-    let again = run.timeline.0[start..=end].to_vec();
-    run.timeline.0.splice(start..start, again);
+    let again = run.timeline.events[start..=end].to_vec();
+    run.timeline.events.splice(start..start, again);
     assert_eq!(run.breaches(), [Breach::RepeatedRun]);
 }
 
@@ -164,7 +172,7 @@ fn a_fault_excuses_only_the_duplicates_of_the_delivery_that_it_touched() {
     }
     let violations = run.violations();
     assert_eq!(run.breaches(), [Breach::RepeatedRun]);
-    assert!(violations[0].detail.starts_with("message 1 "), "{}", violations[0]);
+    assert!(violations[0].detail.starts_with("message \"1\" "), "{}", violations[0]);
 }
 
 #[test]
@@ -172,8 +180,8 @@ fn a_second_copy_is_found() {
     let mut run = run_of(&[json!("Fatal")]);
     let sent = last!(run, Event::Broker(BrokerEvent::Published { .. }));
     let confirmed = last!(run, Event::Broker(BrokerEvent::Confirmed { .. }));
-    let again = run.timeline.0[sent..=confirmed].to_vec();
-    run.timeline.0.splice(sent..sent, again);
+    let again = run.timeline.events[sent..=confirmed].to_vec();
+    run.timeline.events.splice(sent..sent, again);
     assert_eq!(run.breaches(), [Breach::ExtraCopy]);
 }
 
@@ -218,7 +226,7 @@ fn a_wait_that_is_cut_short_is_found() {
 fn an_ack_that_is_held_up_is_found() {
     let mut run = run_of(&[json!("Fatal")]);
     let ack = last!(run, Event::Broker(BrokerEvent::Acked { .. }));
-    run.timeline.0[ack..].iter_mut().for_each(|(at, _)| *at += Duration::from_secs(1));
+    run.timeline.events[ack..].iter_mut().for_each(|(at, _)| *at += Duration::from_secs(1));
     assert_eq!(run.breaches(), [Breach::Late]);
 }
 
@@ -235,7 +243,7 @@ fn a_start_in_the_drain_is_found() {
     let mut run = run_of(&[json!("Ack")]);
     let start = last!(run, Event::WorkStarted { .. });
     let drain = last!(run, Event::DrainBegan { .. });
-    run.timeline.0[start..=drain].rotate_right(1);
+    run.timeline.events[start..=drain].rotate_right(1);
     assert_eq!(run.breaches(), [Breach::StartedInDrain]);
 }
 
@@ -243,8 +251,9 @@ fn a_start_in_the_drain_is_found() {
 fn a_start_in_a_pause_is_found() {
     let mut run = run_of(&[json!("Ack")]);
     let start = last!(run, Event::WorkStarted { .. });
-    let pause = (run.timeline.0[start].0, Event::Paused { queue: "q", is_paused: true });
-    run.timeline.0.insert(start, pause);
+    let pause =
+        (run.timeline.events[start].0, Event::Paused { queue: "q".to_owned(), is_paused: true });
+    run.timeline.events.insert(start, pause);
     assert_eq!(run.breaches(), [Breach::StartedInPause]);
 }
 
@@ -256,7 +265,7 @@ fn a_stuck_message_that_health_hides_or_that_holds_up_others_is_found() {
     let doctored = |status, detail: &str, waiting| Event::HealthChecked {
         status,
         detail: detail.to_owned(),
-        queue: "q",
+        queue: "q".to_owned(),
         waiting,
     };
 
@@ -274,7 +283,7 @@ fn a_message_that_waits_until_the_consumer_timeout_is_found() {
         &[json!([[40_000, "Ack"]])],
         json!([]),
     );
-    run.timeline.0.retain(|(_, event)| !matches!(event, Event::Called { delivery: 1, .. }));
+    run.timeline.events.retain(|(_, event)| !matches!(event, Event::Called { delivery: 1, .. }));
     assert_eq!(run.breaches(), [Breach::TimedOutWaiting]);
 }
 
@@ -286,6 +295,35 @@ fn a_message_that_the_broker_takes_on_no_listed_ground_is_found() {
         &[json!([[10, "Requeue"]])],
         json!([]),
     );
-    run.promises.get_mut("q").unwrap().queue.allows_no_return = false;
+    run.promises.get_mut("q").unwrap().allows_no_return = false;
     assert_eq!(run.breaches(), [Breach::UndeservedDeadLetter]);
+}
+
+#[test]
+fn a_connection_that_outlives_its_process_is_found() {
+    let clean = run_of(&[json!("Ack")]);
+    let mut run = clean.clone();
+    let closed = last!(run, Event::Broker(BrokerEvent::Disconnected { .. }));
+    run.timeline.events.remove(closed);
+    assert_eq!(run.breaches(), [Breach::LeftOpen]);
+
+    let mut run = clean;
+    let opened = last!(run, Event::Broker(BrokerEvent::Connected { .. }));
+    run.timeline.events.push(run.timeline.events[opened].clone());
+    assert_eq!(run.breaches(), [Breach::LeftOpen]);
+}
+
+#[test]
+fn a_process_that_closes_late_or_fails_is_found() {
+    let clean = run_of(&[json!("Ack")]);
+    let end = last!(clean, Event::ProcessEnded { .. });
+    let mut run = clean.clone();
+    run.timeline.events[end].0 += Duration::from_secs(4);
+    assert_eq!(run.breaches(), [Breach::SlowClose]);
+
+    let mut run = clean;
+    if let Event::ProcessEnded { failure, .. } = run.event(end) {
+        *failure = Some("it gave up".to_owned());
+    }
+    assert_eq!(run.breaches(), [Breach::ProcessFailed]);
 }

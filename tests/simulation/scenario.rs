@@ -1,7 +1,7 @@
 //! All that decides a run. It is plain data, so that one that failed can be stored as JSON.
 
 use serde::{Deserialize, Serialize};
-use tower_rabbitmq::RetryPolicy;
+use tower_rabbitmq::{RetryPolicy, memory::Overflow};
 
 pub(crate) type Millis = u64;
 
@@ -67,6 +67,12 @@ pub(crate) struct Setup {
 pub(crate) struct LengthLimit {
     pub(crate) messages: u64,
     pub(crate) drops_head: bool,
+}
+
+impl LengthLimit {
+    pub(crate) fn overflow(self) -> Overflow {
+        if self.drops_head { Overflow::DropHead } else { Overflow::RejectPublish }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,16 +1,9 @@
-//! Takes out of a failing scenario all that it fails without.
+//! What can be taken out of a failing scenario.
 
 use crate::scenario::{Scenario, Setup};
 
-pub(crate) fn shrink(mut scenario: Scenario, fails: impl Fn(&Scenario) -> bool) -> Scenario {
-    while let Some(smaller) = smaller_than(&scenario).into_iter().find(&fails) {
-        scenario = smaller;
-    }
-    scenario
-}
-
 /// Each scenario that has one thing less.
-fn smaller_than(scenario: &Scenario) -> Vec<Scenario> {
+pub(crate) fn smaller_than(scenario: &Scenario) -> Vec<Scenario> {
     let mut smaller = Vec::new();
     if scenario.lives.len() > 1 {
         smaller.extend(without_each(scenario, |it| &mut it.lives));

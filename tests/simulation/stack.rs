@@ -6,11 +6,14 @@ use tokio::sync::Semaphore;
 use tower::{
     ServiceBuilder, ServiceExt, limit::GlobalConcurrencyLimitLayer, util::BoxCloneService,
 };
-use tower_rabbitmq::{dedup::MemoryStore, *};
+use tower_rabbitmq::{
+    dedup::MemoryStore,
+    simulation::custom::{Promises, Timeout},
+    *,
+};
 
 use crate::{
     actor::Actor,
-    audit::{Promises, QueueRules, Timeout},
     scenario::{Layer, duration},
 };
 
@@ -32,7 +35,7 @@ pub(crate) struct Blueprint {
 }
 
 impl Blueprint {
-    pub(crate) fn promises(&self, queue: QueueRules) -> Promises {
+    pub(crate) fn promises(&self) -> Promises {
         // A failure belongs to the nearest retry layer outside the place where it arises.
         let attempts_within = |outer: &[Layer]| {
             let nearest = outer.iter().rev().find_map(|layer| match layer {
@@ -48,16 +51,15 @@ impl Blueprint {
             }),
             _ => None,
         });
-        Promises {
-            queue,
-            max_attempts: attempts_within(&self.layers),
-            timeout,
-            order_by: self.layers.contains(&Layer::Order).then_some(key_of),
-            batches: self.batch_size.is_some(),
-            deduplicates: self.layers.contains(&Layer::Dedup),
-            outages_are_free: self.layers.contains(&Layer::Breaker),
-            interrupts: self.layers.contains(&Layer::InterruptingDrainGuard),
-        }
+        let mut promises = Promises::default();
+        promises.max_attempts = attempts_within(&self.layers);
+        promises.timeout = timeout;
+        promises.order_by = self.layers.contains(&Layer::Order).then_some(key_of);
+        promises.batches = self.batch_size.is_some();
+        promises.deduplicates = self.layers.contains(&Layer::Dedup);
+        promises.outages_are_free = self.layers.contains(&Layer::Breaker);
+        promises.interrupts = self.layers.contains(&Layer::InterruptingDrainGuard);
+        promises
     }
 
     pub(crate) fn build(&self, shared_limit: &Arc<Semaphore>) -> Boxed {

@@ -8,11 +8,13 @@ pub mod trace;
 
 mod clock;
 mod labels;
+mod repeatable;
 mod topic;
 
 pub use self::{
     clock::{epoch_millis, now},
     labels::ByRoute,
+    repeatable::{make_repeatable, new_id},
     topic::topic_matches,
 };
 pub use crate::outcome::classify::describe;

@@ -28,7 +28,7 @@ impl Envelope {
     /// The `x-acemq-id` header, else the `message_id` property, else a new UUID that retries keep.
     pub fn id(&self) -> &str {
         self.given_id().unwrap_or_else(|| {
-            self.delivery.fallback_id.get_or_init(|| uuid::Uuid::new_v4().to_string())
+            self.delivery.fallback_id.get_or_init(|| format::new_id().to_string())
         })
     }
 

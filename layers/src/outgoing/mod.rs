@@ -11,7 +11,7 @@ pub use self::error::{PublishError, PublishErrorKind};
 use crate::{
     Encode, HeaderValue, Message, Properties,
     driver::CURRENT,
-    format::{PERSISTENT, describe, epoch_millis, limits, names, now, trace},
+    format::{PERSISTENT, describe, epoch_millis, limits, names, new_id, now, trace},
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -74,7 +74,7 @@ impl Outgoing {
 
         let default_type = if this.routing_key.is_empty() { "message" } else { &this.routing_key };
         let default_type = default_type.to_owned();
-        let default_id = Uuid::new_v4();
+        let default_id = new_id();
         this.default_id = Some(default_id);
         this = this.message_type(default_type).id(default_id);
         if let Ok(cause) = CURRENT.try_with(Message::clone) {

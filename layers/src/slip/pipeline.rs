@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
-use uuid::Uuid;
-
 use super::{InvalidPipeline, route::Route};
-use crate::{Encode, Outgoing, format::limits::check_name};
+use crate::{
+    Encode, Outgoing,
+    format::{limits::check_name, new_id},
+};
 
 /// Named steps that run one after another.
 ///
@@ -70,7 +71,7 @@ impl Pipeline {
     /// The message that starts a run at the first step.
     pub fn start(&self, body: impl Encode) -> Outgoing {
         let mut first = Outgoing::to_exchange(self.name(), &self.steps[0], body);
-        Route::new(self, 0, Uuid::new_v4()).write(&mut first.properties_mut().headers);
+        Route::new(self, 0, new_id()).write(&mut first.properties_mut().headers);
         first
     }
 

@@ -71,7 +71,12 @@ impl Transport for Client {
             state
                 .connections
                 .insert(id, ConnectionState { client: self.id, status: status.clone() });
-            state.record.add(|| BrokerEvent::Connected { connection: id, role });
+            let client = &state.clients[&self.id];
+            state.record.add(|| BrokerEvent::Connected {
+                connection: id,
+                role,
+                client: client.clone(),
+            });
             Ok(Arc::new(MemoryConnection { broker: self.broker.clone(), id, status }) as _)
         });
         ready(connection).boxed()
@@ -203,7 +208,7 @@ impl Connection for MemoryConnection {
                 state.record.add(|| BrokerEvent::Blocked { connection: self.id });
             }
             let number = state.next_id();
-            state.record.add_publish(number, &request.content);
+            state.record.add_publish(number, self.id, &request);
             let due = Instant::now() + state.faults.confirm_delay;
             state.unconfirmed.push_back(Unconfirmed { number, connection: self.id, due, request });
         });

@@ -10,6 +10,8 @@ mod publishing;
 mod queue;
 pub(crate) mod record;
 mod routing;
+#[cfg(feature = "simulation")]
+pub(crate) mod simulated;
 mod state;
 mod topology;
 
@@ -156,7 +158,11 @@ impl MemoryBroker {
 
     /// Counts a consumer from when it is made, so that `idle` does not resolve before it subscribes.
     pub(crate) fn expect_consumer(&self, queue: &str) -> ExpectedConsumer {
-        self.change(|state| state.expected_consumers.push(queue.to_owned()));
+        self.change(|state| {
+            state.expected_consumers.push(queue.to_owned());
+            #[cfg(feature = "simulation")]
+            state.record.note_consumer(queue);
+        });
         ExpectedConsumer(self.clone(), queue.to_owned())
     }
 

@@ -53,16 +53,16 @@ impl State {
         self.unconfirmed.front().filter(|_| self.faults.blocked.is_none()).map(|first| first.due)
     }
 
-    /// Leaves the publishes of a closed connection unanswered.
-    pub(super) fn abandon_publishes(&mut self, connection: u64) {
+    /// Leaves the publishes of a closed connection unanswered. `arrived` says how many of them, the
+    /// oldest, reach their queues all the same.
+    pub(super) fn abandon_publishes(&mut self, connection: u64, arrived: fn(usize) -> usize) {
         for routed in self.stalled.extract_if(.., |it| it.publish.connection == connection) {
             self.record.add(|| BrokerEvent::Abandoned { publish: routed.publish.number });
         }
         let (lost, others): (VecDeque<_>, _) =
             self.unconfirmed.drain(..).partition(|it| it.connection == connection);
         self.unconfirmed = others;
-        // "Unknown" means either: the older half reached its queues, the rest did not.
-        let arrived = lost.len() / 2;
+        let arrived = arrived(lost.len());
         for (index, publish) in lost.into_iter().enumerate() {
             self.record.add(|| BrokerEvent::Abandoned { publish: publish.number });
             if index < arrived {

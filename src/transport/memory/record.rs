@@ -6,7 +6,10 @@ use tokio::time::Instant;
 use tower_rabbitmq_layers::{Message, PublishError, Shutdown, Source};
 
 use super::MemoryBroker;
-use crate::{transport::ConnectionRole, wire::Content};
+use crate::{
+    transport::{ConnectionRole, PublishRequest},
+    wire::Content,
+};
 
 /// Under the reserved prefix, so that it is not among the application's headers.
 const DELIVERY_NUMBER: &str = "tower-rabbitmq-delivery";
@@ -29,9 +32,9 @@ pub struct Entry {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the fields are the numbers that are described above")]
 pub enum BrokerEvent {
-    /// A client opened a connection.
+    /// The client with this [name](crate::BrokerBuilder::name) opened a connection.
     #[non_exhaustive]
-    Connected { connection: u64, role: ConnectionRole },
+    Connected { connection: u64, role: ConnectionRole, client: String },
     /// A connection was closed or cut.
     #[non_exhaustive]
     Disconnected { connection: u64 },
@@ -43,7 +46,14 @@ pub enum BrokerEvent {
     Unblocked {},
     /// A client sent a message along this route.
     #[non_exhaustive]
-    Published { publish: u64, exchange: String, routing_key: String, message: Message },
+    Published {
+        publish: u64,
+        connection: u64,
+        exchange: String,
+        routing_key: String,
+        is_mandatory: bool,
+        message: Message,
+    },
     /// A publish was confirmed. `is_awaited` is false if its sender had stopped waiting.
     #[non_exhaustive]
     Confirmed { publish: u64, is_awaited: bool },
@@ -58,7 +68,7 @@ pub enum BrokerEvent {
     Stored { copy: u64, queue: String, origin: Origin },
     /// A consumer was handed a copy, which its queue had had back `returns` times.
     #[non_exhaustive]
-    Delivered { delivery: u64, copy: u64, channel: u64, returns: u32 },
+    Delivered { delivery: u64, copy: u64, connection: u64, channel: u64, returns: u32 },
     /// A consumer acked a delivery, so its copy is gone.
     #[non_exhaustive]
     Acked { delivery: u64 },
@@ -169,6 +179,8 @@ pub(super) struct Record {
     source: Option<Source>,
     entries: parking_lot::Mutex<Vec<Entry>>,
     deliveries: u64,
+    #[cfg(feature = "simulation")]
+    pub(super) census: super::simulated::Census,
 }
 
 impl Record {
@@ -178,14 +190,31 @@ impl Record {
         }
     }
 
-    pub(super) fn add_publish(&mut self, publish: u64, content: &Content) {
+    pub(super) fn add_publish(&mut self, publish: u64, connection: u64, request: &PublishRequest) {
         let Some(source) = self.source.clone() else { return };
+        let content = &*request.content;
         self.add(|| BrokerEvent::Published {
             publish,
+            connection,
+            is_mandatory: request.is_mandatory,
             exchange: content.exchange.clone(),
             routing_key: content.routing_key.clone(),
             message: content.clone().into_message().source(source).build(),
         });
+    }
+
+    #[cfg(feature = "simulation")]
+    pub(super) fn note_queue(&mut self, queue: &crate::topology::Queue) {
+        if self.source.is_some() {
+            self.census.declared.insert(queue.name.clone(), queue.clone());
+        }
+    }
+
+    #[cfg(feature = "simulation")]
+    pub(super) fn note_consumer(&mut self, queue: &str) {
+        if self.source.is_some() {
+            self.census.consumed.insert(queue.to_owned());
+        }
     }
 
     /// Gives a delivery its number, and writes that into its headers if this is recording.

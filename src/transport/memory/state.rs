@@ -132,7 +132,8 @@ impl State {
         for channel in channels.map(|(&channel, _)| channel).collect::<Vec<_>>() {
             self.close_channel(channel, cause, error.clone());
         }
-        self.abandon_publishes(id);
+        // "Unknown" means either: the older half reached its queues, the rest did not.
+        self.abandon_publishes(id, |sent| sent / 2);
 
         let owned = self.queues.iter().filter(|(_, queue)| queue.owner == Some(id));
         for queue in owned.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
@@ -160,6 +161,7 @@ fn deliver(
         record.add(|| BrokerEvent::Delivered {
             delivery,
             copy: stored.sequence,
+            connection: channel.connection,
             channel: queue.consumers[turn],
             returns: stored.returns,
         });

@@ -39,6 +39,8 @@ impl State {
                     return check_equivalent(&existing.declared, queue);
                 }
                 check_valid(queue)?;
+                #[cfg(feature = "simulation")]
+                self.record.note_queue(queue);
                 let made = MemoryQueue::new(queue.clone(), connection, first_sequence);
                 self.queues.insert(queue.name.clone(), made);
                 Ok(())

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use tower_rabbitmq::HealthStatus;
-
 use super::{
     Breach, Findings, Promises,
     excuses::CONFIRM_TIMEOUT,
     history::{Delivery, Forward, History, Moment, Reply},
 };
-use crate::probe::{Event, Timeline};
+use crate::{
+    health::HealthStatus,
+    simulation::{event::Event, timeline::Timeline},
+};
 
 /// A forward that still fails after this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
@@ -32,7 +33,7 @@ pub(super) fn check_health(
     promises: &Promises,
     findings: &mut Findings,
 ) {
-    for (step, (at, event)) in timeline.0.iter().enumerate() {
+    for (step, (at, event)) in timeline.events.iter().enumerate() {
         let Event::HealthChecked { status, detail, queue: checked, waiting } = event else {
             continue;
         };
@@ -52,7 +53,7 @@ pub(super) fn check_health(
         let keeps_its_subscription = promises.order_by.is_some();
         let is_paused = history.pauses.iter().any(|(_, pause)| pause.contains(&now));
         let are_all_stuck = held.iter().all(|delivery| is_stuck(delivery, now));
-        if *checked == queue
+        if checked == queue
             && *waiting > 0
             && !is_paused
             && are_all_stuck

@@ -1,36 +1,37 @@
 //! The broker itself takes a message only in the ways that the guarantees list.
 
-use tower_rabbitmq::memory::GiveUpCause;
-
 use super::{
     Breach, Findings, Promises,
     history::{Delivery, End, History, Moment, Place, Reply, StoredCopy},
     order::MOVED_BACK_AFTER_RETURNS,
 };
-use crate::scenario::LengthLimit;
+use crate::transport::memory::{Overflow, record::GiveUpCause};
 
 pub(super) fn check(queue: &str, history: &History, promises: &Promises, findings: &mut Findings) {
     let own = history.copies.iter().filter(|(_, copy)| copy.queue.starts_with(queue));
     for (&number, copy) in own {
         let Some((cause, when)) = copy.taken_by_the_broker() else { continue };
-        let rules = promises.queue;
         let is_listed = match cause {
             GiveUpCause::DeliveryLimit => {
                 let last = history.deliveries.iter().rfind(|delivery| delivery.copy == number);
-                rules.allows_no_return || last.is_some_and(|it| could_not_be_copied(it, promises))
+                promises.allows_no_return
+                    || last.is_some_and(|it| could_not_be_copied(it, promises))
             }
             GiveUpCause::LengthLimit => {
-                copy.queue == queue && rules.length_limit.is_some_and(|limit| limit.drops_head)
+                copy.queue == queue
+                    && promises
+                        .length_limit
+                        .is_some_and(|(_, overflow)| overflow == Overflow::DropHead)
             }
             GiveUpCause::Expired if copy.queue.contains(".retry.") => {
-                let is_refused = |limit: LengthLimit| {
-                    !limit.drops_head && waiting_in(queue, when, history) >= limit.messages
+                let is_refused = |(most, overflow)| {
+                    overflow == Overflow::RejectPublish && waiting_in(queue, when, history) >= most
                 };
-                (rules.is_classic && rules.length_limit.is_some_and(is_refused))
-                    || (rules.is_temporary && is_gone(queue, when, history))
+                (promises.is_classic && promises.length_limit.is_some_and(is_refused))
+                    || (promises.is_temporary && is_gone(queue, when, history))
             }
             GiveUpCause::QueueDeleted => {
-                rules.is_temporary && history.channel_faults.contains(&when.at)
+                promises.is_temporary && history.channel_faults.contains(&when.at)
             }
             _ => false,
         };

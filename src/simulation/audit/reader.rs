@@ -2,23 +2,33 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use tower_rabbitmq::{
-    ConnectionRole, Message, Verdict,
-    memory::{BrokerEvent, CloseCause, Origin, delivery_number},
-};
+use tower_rabbitmq_layers::{Message, Verdict};
 
-use super::history::{Delivery, End, Forward, History, Moment, Place, Reply, StoredCopy, Work};
-use crate::probe::{Ending, Event, Timeline};
+use super::history::{
+    Delivery, End, Forward, History, Moment, Place, Publish, Reply, StoredCopy, Work,
+};
+use crate::{
+    simulation::{
+        event::{Ending, Event},
+        timeline::Timeline,
+    },
+    transport::{
+        ConnectionRole,
+        memory::record::{BrokerEvent, CloseCause, Origin, delivery_number},
+    },
+};
 
 pub(super) fn read(timeline: &Timeline) -> History {
     let mut reader = Reader::default();
-    for (step, (at, event)) in timeline.0.iter().enumerate() {
+    for (step, (at, event)) in timeline.events.iter().enumerate() {
         reader.read(event, Moment { step, at: *at });
     }
     for delivery in &mut reader.history.deliveries {
         let from = if delivery.outcome.is_some() { delivery.answered } else { delivery.delivered };
         let overlaps = |gap: &Range<Moment>| gap.start < delivery.ended && from < gap.end;
-        delivery.could_not_publish = reader.publishing_gaps.iter().any(overlaps);
+        let process = reader.processes.get(&delivery.process);
+        delivery.could_not_publish =
+            process.is_some_and(|it| it.publishing_gaps.iter().any(overlaps));
     }
     reader.history
 }
@@ -26,20 +36,40 @@ pub(super) fn read(timeline: &Timeline) -> History {
 #[derive(Default)]
 struct Reader {
     history: History,
-    published: BTreeMap<u64, Message>,
     /// By publish, and by piece of work: the index of its delivery, and its own index there.
     forwards: BTreeMap<u64, (usize, usize)>,
     work: BTreeMap<usize, (usize, usize)>,
     /// The channel of each delivery that is held.
     held: BTreeMap<u64, u64>,
-    /// The index of the running process's first delivery.
-    process_start: usize,
+    /// By name.
+    processes: BTreeMap<String, ProcessState>,
+    /// The name of each connection's process.
+    owners: BTreeMap<u64, String>,
+    /// The drain of one queue's consumer alone.
+    stop: Option<(String, Moment, Duration)>,
+}
+
+#[derive(Default)]
+struct ProcessState {
+    has_ended: bool,
     drain: Option<(Moment, Duration)>,
-    /// The drain of one consumer alone.
-    stop: Option<(&'static str, Moment, Duration)>,
     publishing_connection: Option<u64>,
     /// The times at which that connection was missing or blocked.
     publishing_gaps: Vec<Range<Moment>>,
+}
+
+impl ProcessState {
+    fn begin_publishing_gap(&mut self, now: Moment) {
+        if self.publishing_gaps.last().is_none_or(|gap| gap.end != Moment::NEVER) {
+            self.publishing_gaps.push(now..Moment::NEVER);
+        }
+    }
+
+    fn end_publishing_gap(&mut self, now: Moment) {
+        if let Some(gap) = self.publishing_gaps.last_mut() {
+            gap.end = gap.end.min(now);
+        }
+    }
 }
 
 impl Reader {
@@ -48,10 +78,10 @@ impl Reader {
             Event::Broker(ref event) => self.read_broker(event, now),
             Event::Called { delivery, attempt } => self.call(delivery, attempt, now),
             Event::Answered { delivery, ref outcome } => {
-                let pause = self.history.pauses.last().filter(|(_, pause)| pause.contains(&now));
-                let is_paused = pause
-                    .map(|&(queue, _)| queue)
-                    .is_some_and(|queue| self.delivery(delivery).queue == queue);
+                let queue = self.delivery(delivery).queue.clone();
+                let pause = self.history.pauses.last();
+                let is_paused =
+                    pause.is_some_and(|(of, pause)| *of == queue && pause.contains(&now));
                 let delivery = self.delivery(delivery);
                 delivery.outcome = Some(outcome.clone());
                 delivery.answered = now;
@@ -70,25 +100,29 @@ impl Reader {
                 work.ending = ending.clone();
                 work.ended = now;
             }
-            Event::DrainBegan { bound } => self.drain = Some((now, now.at + bound)),
-            Event::Paused { queue, is_paused: true } => {
-                self.history.pauses.push((queue, now..Moment::NEVER))
+            Event::DrainBegan { ref process, bound } => {
+                self.process(process).drain = Some((now, now.at + bound))
+            }
+            Event::Paused { ref queue, is_paused: true } => {
+                self.history.pauses.push((queue.clone(), now..Moment::NEVER))
             }
             Event::Paused { is_paused: false, .. } => self.end_pause(now),
-            Event::StopBegan { queue, bound } => self.stop = Some((queue, now, now.at + bound)),
-            Event::Stopped => self.end_stop(),
-            Event::ProcessEnded { .. } => {
-                self.end_pause(now);
-                self.end_stop();
-                if let Some((drain, bound)) = self.drain.take() {
-                    self.note_drain(None, drain, bound);
-                }
-                self.process_start = self.history.deliveries.len();
+            Event::StopBegan { ref queue, bound } => {
+                self.stop = Some((queue.clone(), now, now.at + bound))
             }
-            Event::CallDropped { .. }
-            | Event::HealthChecked { .. }
-            | Event::RunEnded { .. }
-            | Event::Note(_) => {}
+            Event::Stopped => self.end_stop(),
+            Event::ProcessEnded { ref process, .. } => self.end_process(process, now),
+            _ => {}
+        }
+    }
+
+    fn end_process(&mut self, name: &str, now: Moment) {
+        self.end_pause(now);
+        self.end_stop();
+        self.process(name).has_ended = true;
+        let Some((drain, bound)) = self.process(name).drain else { return };
+        for delivery in self.history.deliveries.iter_mut().filter(|it| it.process == name) {
+            delivery.note_drain(drain, bound);
         }
     }
 
@@ -99,40 +133,61 @@ impl Reader {
     }
 
     fn end_stop(&mut self) {
-        if let Some((queue, drain, bound)) = self.stop.take() {
-            self.note_drain(Some(queue), drain, bound);
-        }
-    }
-
-    fn note_drain(&mut self, queue: Option<&str>, drain: Moment, bound: Duration) {
-        let of_this_process = self.history.deliveries[self.process_start..].iter_mut();
-        for delivery in of_this_process.filter(|it| queue.is_none_or(|queue| it.queue == queue)) {
-            delivery.drain = delivery.drain.min(drain);
-            delivery.bound = delivery.bound.min(bound);
+        let Some((queue, drain, bound)) = self.stop.take() else { return };
+        let is_running =
+            |process: &str| self.processes.get(process).is_some_and(|it| !it.has_ended);
+        for delivery in self.history.deliveries.iter_mut().filter(|it| it.queue == queue) {
+            if is_running(&delivery.process) {
+                delivery.note_drain(drain, bound);
+            }
         }
     }
 
     fn read_broker(&mut self, event: &BrokerEvent, now: Moment) {
         match *event {
-            BrokerEvent::Connected { connection, role: ConnectionRole::Publishing, .. } => {
-                self.publishing_connection = Some(connection);
-                self.end_publishing_gap(now);
+            BrokerEvent::Connected { connection, role, ref client } => {
+                self.owners.insert(connection, client.clone());
+                let process = self.process(client);
+                if role == ConnectionRole::Publishing {
+                    process.publishing_connection = Some(connection);
+                    process.end_publishing_gap(now);
+                }
             }
-            BrokerEvent::Disconnected { connection, .. }
-                if self.publishing_connection == Some(connection) =>
-            {
-                self.publishing_connection = None;
-                self.begin_publishing_gap(now);
+            BrokerEvent::Disconnected { connection } => {
+                let process = self.owner_of(connection);
+                if process.publishing_connection.take_if(|it| *it == connection).is_some() {
+                    process.begin_publishing_gap(now);
+                } else {
+                    self.history.channel_faults.push(now.at);
+                }
             }
-            BrokerEvent::Disconnected { .. } => self.history.channel_faults.push(now.at),
-            BrokerEvent::Blocked { .. } => self.begin_publishing_gap(now),
-            BrokerEvent::Unblocked { .. } if self.publishing_connection.is_some() => {
-                self.end_publishing_gap(now);
+            BrokerEvent::Blocked { connection } => {
+                self.owner_of(connection).begin_publishing_gap(now)
+            }
+            BrokerEvent::Unblocked {} => {
+                let all = self.processes.values_mut();
+                let connected = all.filter(|it| it.publishing_connection.is_some());
+                connected.for_each(|process| process.end_publishing_gap(now));
             }
             BrokerEvent::Published {
-                publish, ref exchange, ref routing_key, ref message, ..
+                publish,
+                ref exchange,
+                ref routing_key,
+                is_mandatory,
+                ref message,
+                ..
             } => {
-                self.published.insert(publish, message.clone());
+                let sent = Publish {
+                    exchange: exchange.clone(),
+                    routing_key: routing_key.clone(),
+                    message: message.clone(),
+                    is_mandatory,
+                    sent: now,
+                    is_stored: false,
+                    reply: Reply::Missing,
+                    replied: Moment::NEVER,
+                };
+                self.history.publishes.insert(publish, sent);
                 self.add_forward(publish, exchange, routing_key, message, now);
             }
             BrokerEvent::Confirmed { publish, is_awaited, .. } => {
@@ -151,9 +206,9 @@ impl Reader {
             BrokerEvent::Stored { copy, ref queue, origin, .. } => {
                 self.store(copy, queue, origin, now)
             }
-            BrokerEvent::Delivered { delivery, copy, channel, returns, .. } => {
+            BrokerEvent::Delivered { delivery, copy, connection, channel, returns } => {
                 self.held.insert(delivery, channel);
-                self.add_delivery(delivery, copy, returns, now);
+                self.add_delivery(delivery, copy, connection, returns, now);
             }
             BrokerEvent::Acked { delivery, .. } => {
                 self.end(delivery, End::Acked, now);
@@ -161,6 +216,7 @@ impl Reader {
                 self.copy(copy).is_acked = true;
             }
             BrokerEvent::Requeued { delivery, .. } => self.end(delivery, End::HandedBack, now),
+            BrokerEvent::Rejected { delivery } => self.end(delivery, End::Rejected, now),
             BrokerEvent::SettlementDelayed { delivery, .. } => self.delivery(delivery).ended = now,
             BrokerEvent::TimedOut { delivery, .. } => {
                 self.delivery(delivery).timed_out = true;
@@ -210,7 +266,15 @@ impl Reader {
                 end: last.end,
                 ended: last.ended,
                 released: last.released,
-                ..Delivery::new(number, last.copy, &last.queue, message, last.returns, now)
+                ..Delivery::new(
+                    number,
+                    last.copy,
+                    &last.queue,
+                    &last.process,
+                    message,
+                    last.returns,
+                    now,
+                )
             };
             last.end = End::RanInPlace;
             last.ended = now;
@@ -228,7 +292,8 @@ impl Reader {
         message: &Message,
         now: Moment,
     ) {
-        let Some(number) = delivery_number(message) else { return };
+        let is_known = |number: &u64| self.history.last_rounds.contains_key(number);
+        let Some(number) = delivery_number(message).filter(is_known) else { return };
         let delivery = self.delivery(number);
         let place = match exchange {
             "" => Place::of_queue(key, &delivery.queue),
@@ -249,6 +314,8 @@ impl Reader {
     }
 
     fn reply(&mut self, publish: u64, reply: Reply, now: Moment) {
+        self.publish(publish).reply = reply;
+        self.publish(publish).replied = now;
         if let Some(forward) = self.forward(publish) {
             forward.reply = reply;
             forward.replied = now;
@@ -258,16 +325,16 @@ impl Reader {
     fn store(&mut self, copy: u64, queue: &str, origin: Origin, now: Moment) {
         let (message, source) = match origin {
             Origin::Publish(publish) => {
+                self.publish(publish).is_stored = true;
                 if let Some(forward) = self.forward(publish) {
                     forward.is_stored = true;
                 }
                 let source = self.forwards.get(&publish).map(|&(delivery, _)| delivery);
-                (self.published[&publish].clone(), source)
+                (self.publish(publish).message.clone(), source)
             }
             Origin::DeadLetter(earlier) => {
                 (self.copy(earlier).message.clone(), self.copy(earlier).source)
             }
-            unknown => panic!("the audit does not know the origin {unknown:?}"),
         };
         let queue = queue.to_owned();
         let stored = StoredCopy {
@@ -282,9 +349,11 @@ impl Reader {
         self.history.copies.insert(copy, stored);
     }
 
-    fn add_delivery(&mut self, number: u64, copy: u64, returns: u32, now: Moment) {
-        let stored = self.copy(copy);
-        let delivery = Delivery::new(number, copy, &stored.queue, &stored.message, returns, now);
+    fn add_delivery(&mut self, number: u64, copy: u64, connection: u64, returns: u32, now: Moment) {
+        let stored = &self.history.copies[&copy];
+        let process = &self.owners[&connection];
+        let delivery =
+            Delivery::new(number, copy, &stored.queue, process, &stored.message, returns, now);
         self.add_round(delivery);
     }
 
@@ -301,16 +370,16 @@ impl Reader {
         delivery.released = now;
     }
 
-    fn begin_publishing_gap(&mut self, now: Moment) {
-        if self.publishing_gaps.last().is_none_or(|gap| gap.end != Moment::NEVER) {
-            self.publishing_gaps.push(now..Moment::NEVER);
-        }
+    fn process(&mut self, name: &str) -> &mut ProcessState {
+        self.processes.entry(name.to_owned()).or_default()
     }
 
-    fn end_publishing_gap(&mut self, now: Moment) {
-        if let Some(gap) = self.publishing_gaps.last_mut() {
-            gap.end = gap.end.min(now);
-        }
+    fn owner_of(&mut self, connection: u64) -> &mut ProcessState {
+        self.processes.entry(self.owners[&connection].clone()).or_default()
+    }
+
+    fn publish(&mut self, number: u64) -> &mut Publish {
+        self.history.publishes.get_mut(&number).expect("it was published earlier")
     }
 
     fn held_by(&self, channel: u64) -> Vec<u64> {

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use tower_rabbitmq::Verdict;
+use tower_rabbitmq_layers::Verdict;
 
 use super::{
     Breach, Findings, Promises,
     history::{Delivery, End, History, Moment, Place, Work},
 };
-use crate::probe::Ending;
+use crate::simulation::event::Ending;
 
 /// The drain cuts a shorter wait short.
 const LONG_WAIT: Duration = Duration::from_secs(30);

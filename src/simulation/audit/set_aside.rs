@@ -1,13 +1,13 @@
 //! Each dead letter and each parked message was deserved, and says why.
 
-use tower_rabbitmq::PublishErrorKind;
+use tower_rabbitmq_layers::PublishErrorKind;
 
 use super::{
     Breach, Findings, Promises,
     attempts::failures_at,
     history::{Delivery, Place},
 };
-use crate::probe::Ending;
+use crate::simulation::event::Ending;
 
 /// The default of `ParkLayer::max_deliveries`.
 const PARKED_AFTER_RETURNS: u32 = 10;

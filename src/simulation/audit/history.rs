@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use tower_rabbitmq::{
-    Destination, Message, Outcome, PublishErrorKind, Verdict,
-    memory::{GiveUpCause, delivery_number},
-};
+use tower_rabbitmq_layers::{Destination, Message, Outcome, PublishErrorKind, Verdict};
 
-use crate::probe::{Ending, Worker};
+use crate::{
+    simulation::event::{Ending, Worker},
+    transport::memory::record::{GiveUpCause, delivery_number},
+};
 
 /// A place in the timeline. Many events have the same time, so the step is what orders them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,14 +23,28 @@ impl Moment {
 #[derive(Default)]
 pub(crate) struct History {
     pub(crate) copies: BTreeMap<u64, StoredCopy>,
+    /// By their numbers in the record, and so in order.
+    pub(crate) publishes: BTreeMap<u64, Publish>,
     /// In the order in which they began.
     pub(crate) deliveries: Vec<Delivery>,
     /// By number, the index of each delivery's last round.
     pub(crate) last_rounds: BTreeMap<u64, usize>,
     /// By queue, when the application had paused its consumer.
-    pub(crate) pauses: Vec<(&'static str, Range<Moment>)>,
+    pub(crate) pauses: Vec<(String, Range<Moment>)>,
     /// When a consuming connection ended, or a fault ended a channel or a subscription.
     pub(crate) channel_faults: Vec<Duration>,
+}
+
+/// One sending of a message, by anyone.
+pub(crate) struct Publish {
+    pub(crate) exchange: String,
+    pub(crate) routing_key: String,
+    pub(crate) message: Message,
+    pub(crate) is_mandatory: bool,
+    pub(crate) sent: Moment,
+    pub(crate) is_stored: bool,
+    pub(crate) reply: Reply,
+    pub(crate) replied: Moment,
 }
 
 /// A message in one queue.
@@ -62,6 +76,8 @@ pub(crate) struct Delivery {
     pub(crate) number: u64,
     pub(crate) copy: u64,
     pub(crate) queue: String,
+    /// The name of the process that got it.
+    pub(crate) process: String,
     /// As it was published.
     pub(crate) message: Message,
     pub(crate) returns: u32,
@@ -99,6 +115,7 @@ pub(crate) enum End {
     StillHeld,
     Acked,
     HandedBack,
+    Rejected,
     /// The next round began.
     RanInPlace,
 }
@@ -157,7 +174,7 @@ impl Place {
             Destination::Parked => Self::Parked,
             Destination::Queue(queue) => Self::of_queue(queue, source),
             Destination::Exchange { name, .. } => Self::Elsewhere(name.clone()),
-            unknown => panic!("the audit does not know where {unknown:?} leads"),
+            other => Self::Elsewhere(format!("{other:?}")),
         }
     }
 }
@@ -167,6 +184,7 @@ impl Delivery {
         number: u64,
         copy: u64,
         queue: &str,
+        process: &str,
         message: &Message,
         returns: u32,
         now: Moment,
@@ -175,6 +193,7 @@ impl Delivery {
             number,
             copy,
             queue: queue.to_owned(),
+            process: process.to_owned(),
             message: message.clone(),
             returns,
             delivered: now,
@@ -194,6 +213,11 @@ impl Delivery {
             drain: Moment::NEVER,
             bound: Duration::MAX,
         }
+    }
+
+    pub(crate) fn note_drain(&mut self, began: Moment, bound: Duration) {
+        self.drain = self.drain.min(began);
+        self.bound = self.bound.min(bound);
     }
 
     pub(crate) fn id(&self) -> &str {

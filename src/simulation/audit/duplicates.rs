@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use tower_rabbitmq::Verdict;
+use tower_rabbitmq_layers::Verdict;
 
 use super::{
     Breach, Findings, Promises,
     history::{Delivery, End, Place, Reply, Work},
 };
-use crate::probe::{Ending, Worker};
+use crate::simulation::event::{Ending, Worker};
 
 pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
     if delivery.end == End::RanInPlace && !delivery.may_run_in_place() && !delivery.was_turned_back

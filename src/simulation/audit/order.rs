@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use tower_rabbitmq::Verdict;
+use tower_rabbitmq_layers::Verdict;
 
 use super::{
     Breach, Findings, Promises,

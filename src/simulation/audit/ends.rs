@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use tower_rabbitmq::Verdict;
+use tower_rabbitmq_layers::Verdict;
 
 use super::{
     Breach, Findings, Promises,
-    history::{Delivery, End, History, Place, Work},
+    history::{Delivery, History, Place, Work},
 };
-use crate::probe::Ending;
+use crate::simulation::event::Ending;
 
 pub(super) fn check_delivery(
     delivery: &Delivery,
@@ -31,21 +31,6 @@ pub(super) fn check_delivery(
             || forward.message.body() != delivery.message.body()
         {
             findings.blame(delivery, Breach::Lost, "was copied with another id or body");
-        }
-    }
-    if delivery.end == End::Acked {
-        if is_plain_ack && delivery.ended < delivery.answered {
-            findings.blame(
-                delivery,
-                Breach::AckedWithoutSuccess,
-                "was acked before its stack answered",
-            );
-        } else if !is_plain_ack && delivery.confirmed_forward().is_none() {
-            findings.blame(
-                delivery,
-                Breach::AckedBeforeConfirm,
-                "was acked with no confirmed copy",
-            );
         }
     }
     if delivery.verdict() == Some(Verdict::Ack) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_rabbitmq::Verdict;
+use tower_rabbitmq_layers::Verdict;
 
 use super::{
     Promises,

@@ -1,12 +1,12 @@
 //! An attempt is charged for work that ran and failed, for nothing else, and within the policy.
 
-use tower_rabbitmq::{HeaderValue, PublishErrorKind, Verdict};
+use tower_rabbitmq_layers::{HeaderValue, PublishErrorKind, Verdict};
 
 use super::{
     Breach, Findings, Promises,
     history::{Delivery, Work},
 };
-use crate::probe::{Ending, Worker};
+use crate::simulation::event::{Ending, Worker};
 
 /// A timeout in a queue that does not say so, such as tower's buffer, is free this many times.
 const FREE_TIMEOUTS: u32 = 10;

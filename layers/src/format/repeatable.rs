@@ -1,0 +1,52 @@
+//! Ids and dates that come out the same in every run of a simulation.
+
+use std::{
+    cell::RefCell,
+    marker::PhantomData,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use tokio::time::Instant;
+use uuid::Uuid;
+
+/// The start of 2025, since the Unix epoch.
+const FIRST_DATE: Duration = Duration::from_secs(1_735_689_600);
+
+struct Seeded {
+    ids: fastrand::Rng,
+    began: Instant,
+}
+
+thread_local! {
+    static SEEDED: RefCell<Option<Seeded>> = const { RefCell::new(None) };
+}
+
+/// Until the guard is dropped, this thread's [ids](new_id) follow from `seed`, and its
+/// [clock](super::now) runs with tokio's from a fixed date. It is for tests alone, since the same
+/// seed gives the same ids.
+#[must_use]
+pub fn make_repeatable(seed: u64) -> impl Drop {
+    /// It must be dropped on the thread that made it.
+    struct Guard(PhantomData<*const ()>);
+
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            SEEDED.set(None);
+        }
+    }
+
+    SEEDED.set(Some(Seeded { ids: fastrand::Rng::with_seed(seed), began: Instant::now() }));
+    Guard(PhantomData)
+}
+
+/// A random id, for a message or a queue. Unlike `Uuid::new_v4`, it [can repeat](make_repeatable).
+pub fn new_id() -> Uuid {
+    match SEEDED.with_borrow_mut(|seeded| Some(seeded.as_mut()?.ids.u128(..))) {
+        Some(bits) => uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid(),
+        None => Uuid::new_v4(),
+    }
+}
+
+pub(super) fn date() -> Option<SystemTime> {
+    SEEDED.with_borrow(|seeded| Some(UNIX_EPOCH + FIRST_DATE + seeded.as_ref()?.began.elapsed()))
+}

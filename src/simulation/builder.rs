@@ -1,0 +1,210 @@
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tower_rabbitmq_layers::{BoxError, Outgoing};
+
+use super::{
+    Breach, Failure, Fault, Queues, Remote,
+    case::{Case, Extent},
+    search::Search,
+};
+use crate::{broker::Broker, topology::Topology};
+
+pub(super) type Main<T> =
+    Box<dyn Fn(Broker, Remote<T>) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+type Check<T> = Box<dyn Fn(&T, &Queues) + Send + Sync>;
+
+/// Runs your worker on many seeds, each with its own faults, and checks every run.
+///
+/// `T` is your state outside the processes, such as a fake database. The [module](super) has an
+/// example. Every closure is called anew for each run, on another thread, so none should keep state
+/// of its own.
+#[must_use = "a simulation does nothing until it is run"]
+pub struct Simulation<T> {
+    pub(super) topology: Topology,
+    pub(super) state: Box<dyn Fn() -> T + Send + Sync>,
+    pub(super) messages: Box<dyn Fn() -> Vec<Outgoing> + Send + Sync>,
+    pub(super) processes: Vec<Main<T>>,
+    pub(super) clients: Vec<Main<T>>,
+    pub(super) checks: Vec<Check<T>>,
+    pub(super) replicas: usize,
+    pub(super) faults: Vec<(Fault, u32)>,
+    pub(super) most_faults: usize,
+    pub(super) most_steps: Option<usize>,
+    pub(super) linger: Duration,
+    pub(super) allowed: Vec<Breach>,
+    search: Search,
+}
+
+impl<T: Send + 'static> Simulation<T> {
+    /// A simulation each of whose runs begins with `topology` declared, and with a new `state`.
+    pub fn new(topology: Topology, state: impl Fn() -> T + Send + Sync + 'static) -> Self {
+        Self {
+            topology,
+            state: Box::new(state),
+            messages: Box::new(Vec::new),
+            processes: Vec::new(),
+            clients: Vec::new(),
+            checks: Vec::new(),
+            replicas: 1,
+            faults: Fault::DEFAULT_WEIGHTS.into(),
+            most_faults: 3,
+            most_steps: None,
+            linger: Duration::from_secs(60),
+            allowed: Vec::new(),
+            search: Search::new(0..200),
+        }
+    }
+
+    /// The messages that are sent, in order, before the first process starts. A handful finds most
+    /// mistakes. They are made inside each run, so that their ids and dates repeat.
+    pub fn messages<I>(mut self, messages: impl Fn() -> I + Send + Sync + 'static) -> Self
+    where
+        I: IntoIterator<Item = Outgoing>,
+    {
+        self.messages = Box::new(move || messages().into_iter().collect());
+        self
+    }
+
+    /// Your `main`, from its connect on. It is called for each lifetime, and its future should run
+    /// until the broker's shutdown, as those of [`Consumer::run`](crate::Consumer::run) and
+    /// [`Supervisor::run`](crate::Supervisor::run) do. A process that ends is started again.
+    ///
+    /// Call this again to add another service, which has deploys and crashes of its own.
+    pub fn process<F, R, E>(
+        mut self,
+        main: impl Fn(Broker, Remote<T>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<R, E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        self.processes.push(Box::new(move |broker, remote| {
+            main(broker, remote).map(|result| result.map(drop).map_err(Into::into)).boxed()
+        }));
+        self
+    }
+
+    /// Adds a caller from outside, such as one that makes requests or sends messages over time.
+    ///
+    /// It runs once, beside the processes, and the run lasts until it has returned. It is never
+    /// deployed or crashed. The other faults do reach it, so its publishes can fail.
+    pub fn client<F>(
+        mut self,
+        client: impl Fn(Broker, Remote<T>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        self.clients.push(Box::new(move |broker, remote| client(broker, remote).map(Ok).boxed()));
+        self
+    }
+
+    /// Adds a check of your state and the queues, once the work is done and the processes have shut
+    /// down. It fails by panicking, as an `assert!` does.
+    pub fn check(mut self, check: impl Fn(&T, &Queues) + Send + Sync + 'static) -> Self {
+        self.checks.push(Box::new(check));
+        self
+    }
+
+    /// How many of each process run at once: one by default, and at least.
+    pub fn replicas(mut self, replicas: usize) -> Self {
+        self.replicas = replicas.max(1);
+        self
+    }
+
+    /// The faults to choose from, each with its weight. The default is all of them, with crashes the
+    /// most frequent. With none, only the timing varies.
+    pub fn faults(mut self, weighted: impl IntoIterator<Item = (Fault, u32)>) -> Self {
+        self.faults = weighted.into_iter().filter(|&(_, weight)| weight > 0).collect();
+        self
+    }
+
+    /// How many faults a run has at most, up to 1,000. The default is 3.
+    pub fn most_faults(mut self, most: usize) -> Self {
+        self.most_faults = most.min(1000);
+        self
+    }
+
+    /// The seeds to play. The default is `0..200`. The variable `SIMULATION_SEED` overrides it.
+    pub fn seeds(mut self, seeds: Range<u64>) -> Self {
+        self.search.seeds = seeds;
+        self
+    }
+
+    /// How long the processes run on after the queues are empty, for tasks such as an outbox's relay.
+    /// The default is a minute, and the most a year.
+    pub fn linger(mut self, linger: Duration) -> Self {
+        self.linger = linger.min(Duration::from_secs(365 * 24 * 3600));
+        self
+    }
+
+    /// After how many steps a run counts as one that never ends. A step is an event, an await or a jump
+    /// of the clock. The default is 100,000, and 1,000 more for each message.
+    pub fn most_steps(mut self, most: usize) -> Self {
+        self.most_steps = Some(most);
+        self
+    }
+
+    /// How long one run may take by the real clock before it counts as [blocked](Breach::Blocked).
+    /// The default is a minute.
+    pub fn time_limit(mut self, limit: Duration) -> Self {
+        self.search = self.search.time_limit(limit);
+        self
+    }
+
+    /// Lets runs pass in spite of this finding, where it is what you intend. A run that is
+    /// [blocked](Breach::Blocked) fails all the same.
+    pub fn allow(mut self, breach: Breach) -> Self {
+        self.allowed.push(breach);
+        self
+    }
+
+    /// Plays the seeds, and blocks until it is done. That works in a `#[tokio::test]` too.
+    ///
+    /// # Panics
+    /// With the [`Failure`], if a seed fails. Otherwise as [`try_run`](Self::try_run).
+    #[track_caller]
+    pub fn run(self) {
+        if let Err(failure) = self.try_run() {
+            panic!("{failure}");
+        }
+    }
+
+    /// As [`run`](Self::run), for a test that expects a failure.
+    ///
+    /// # Errors
+    /// The first seed that fails, shrunk.
+    ///
+    /// # Panics
+    /// If there is no process or no seed, or `SIMULATION_SEED` is not a number.
+    #[track_caller]
+    pub fn try_run(self) -> Result<(), Failure> {
+        assert!(
+            !self.processes.is_empty(),
+            "the simulation has nothing to run: give it a `process`"
+        );
+        let search = self.search.clone();
+        let simulation = Arc::new(self);
+        // Measuring runs the user's code, so it belongs on the search's thread.
+        let extent = OnceLock::new();
+        search.run(move |seed| {
+            Case::generate(&simulation, *extent.get_or_init(|| Extent::measure(&simulation)), seed)
+        })
+    }
+}
+
+impl<T> fmt::Debug for Simulation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulation")
+            .field("replicas", &self.replicas)
+            .field("faults", &self.faults)
+            .field("search", &self.search)
+            .finish_non_exhaustive()
+    }
+}

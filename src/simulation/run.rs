@@ -1,0 +1,83 @@
+//! Plays one script under paused time.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tower_rabbitmq_layers::format::make_repeatable;
+
+use super::{
+    audit::{Breach, Promises, Violation, audit},
+    event::Event,
+    panics,
+    timeline::Timeline,
+    world::{Steps, World},
+};
+
+const MOST_STEPS: usize = 2_000_000;
+
+/// What a script came to.
+#[derive(Clone, Debug)]
+pub struct Run {
+    /// What happened.
+    pub timeline: Timeline,
+    /// By queue, what was [promised](World::promise).
+    pub promises: BTreeMap<String, Promises>,
+    pub(super) allowed: Vec<Breach>,
+    pub(super) steps: usize,
+}
+
+impl Run {
+    /// Plays `script` on this thread, in a new runtime whose time is paused, with a new broker.
+    ///
+    /// `seed` decides this crate's ids and jitter, and what `fastrand` gives. A panic becomes an event.
+    /// The run is given up after two million steps, each an event, an await or a jump of the clock.
+    ///
+    /// # Panics
+    /// Inside an async runtime. A [`Search`](super::custom::Search) has threads of its own.
+    pub fn of(seed: u64, script: impl AsyncFnOnce(World)) -> Self {
+        let is_in_a_runtime = tokio::runtime::Handle::try_current().is_ok();
+        assert!(!is_in_a_runtime, "a run makes a runtime of its own, so it cannot start in one");
+        let steps = Arc::new(Steps::new(MOST_STEPS));
+        let counted = steps.clone();
+        // An idle runtime parks, and under paused time that is a jump to its next timer.
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .on_thread_park(move || counted.take(1))
+            .build()
+            .expect("a runtime with no I/O needs nothing that can fail");
+
+        let _keeping = panics::keep();
+        let inside = runtime.enter();
+        fastrand::seed(seed);
+        let _repeatable = make_repeatable(seed);
+        let world = World::new(steps.clone());
+        let bounded = async {
+            let script = std::pin::pin!(script(world.clone()));
+            tokio::select! {
+                biased;
+                () = steps.used_up.cancelled() => {
+                    world.give_up("the run does not end: it has used up its steps");
+                }
+                () = script => {}
+            }
+            // The script's tasks are still alive, so what they do as they are dropped is left out.
+            world.finish()
+        };
+        let finished = panics::catch(|| runtime.block_on(bounded));
+        let (timeline, promises) = finished.unwrap_or_else(|panic| {
+            world.add(Event::Panicked(panic));
+            world.finish()
+        });
+        drop(inside);
+        // Dropping it would wait for whatever was given to `spawn_blocking`.
+        runtime.shutdown_background();
+        Self { timeline, promises, allowed: Vec::new(), steps: steps.taken() }
+    }
+
+    /// What the audit finds.
+    pub fn violations(&self) -> Vec<Violation> {
+        let mut violations = audit(&self.timeline, &self.promises);
+        violations.retain(|violation| !self.allowed.contains(&violation.breach));
+        violations
+    }
+}

@@ -1,0 +1,52 @@
+//! Takes out of a failing scenario all that it fails without, and sees whether it repeats.
+
+use super::{audit::Violation, failure::Failure, run::Run, search::Scenario};
+
+/// The steps of all the runs of one shrinking. Real time would not give the same result again.
+const MOST_STEPS: usize = 3_000_000;
+/// One random choice between two ways goes unseen in this many replays once in a thousand times.
+const REPLAYS: usize = 10;
+const MOST_REPLAYED_STEPS: usize = 200_000;
+
+pub(super) fn shrink<S: Scenario>(
+    seed: u64,
+    mut scenario: S,
+    mut run: Run,
+    mut violation: Violation,
+    play: &impl Fn(&S) -> Run,
+) -> Failure {
+    let at_first = scenario.to_string();
+    let replays = (MOST_REPLAYED_STEPS / run.steps.max(1)).clamp(1, REPLAYS);
+    let unrepeatable = (0..replays).find_map(|_| difference(&run, &play(&scenario)));
+
+    let mut steps = 0;
+    while steps < MOST_STEPS {
+        let mut found = None;
+        for smaller in scenario.smaller() {
+            let run = play(&smaller);
+            steps += run.steps;
+            let same = run.violations().into_iter().find(|it| it.is_like(&violation));
+            found = same.map(|same| (smaller, run, same));
+            if found.is_some() || steps >= MOST_STEPS {
+                break;
+            }
+        }
+        let Some(smaller) = found else { break };
+        (scenario, run, violation) = smaller;
+    }
+    Failure::new(seed, violation).shrunk(at_first, scenario.to_string(), run.timeline, unrepeatable)
+}
+
+/// Where two runs of one scenario part, if they do.
+pub(super) fn difference(one: &Run, other: &Run) -> Option<String> {
+    let one = format!("{:#}the end", one.timeline);
+    let other = format!("{:#}the end", other.timeline);
+    let (one, other) = one.lines().zip(other.lines()).find(|(one, other)| one != other)?;
+    Some(format!(
+        "the code is not repeatable, since two runs of one seed part here:\n{}\n{}\n\
+         The usual causes are the order of a HashMap, a select! that is not biased, random numbers, \
+         the real clock, and state in a static.",
+        one.trim_start(),
+        other.trim_start()
+    ))
+}
