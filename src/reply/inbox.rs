@@ -4,8 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tower_rabbitmq_layers::{HeaderValue, Message, Outgoing, format::names};
-use uuid::Uuid;
+use tower_rabbitmq_layers::{
+    HeaderValue, Message, Outgoing,
+    format::{names, new_id},
+};
 
 use super::{RequestError, RequestErrorKind};
 use crate::{telemetry::DroppedReply, watched::Watched, wire::Error};
@@ -37,7 +39,7 @@ impl Inbox {
 
     /// A call takes its slot before it publishes, since the reply may overtake the confirm.
     pub(super) fn take_slot(self: Arc<Self>) -> Slot {
-        let correlation_id = Uuid::new_v4().to_string();
+        let correlation_id = new_id().to_string();
         let (sender, answer) = oneshot::channel();
         self.waiting.lock().insert(correlation_id.clone(), sender);
         Slot { inbox: self, correlation_id, answer }

@@ -7,8 +7,7 @@ use std::{future::poll_fn, sync::Arc};
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tower_rabbitmq_layers::driver::Driver;
-use uuid::Uuid;
+use tower_rabbitmq_layers::{driver::Driver, format::new_id};
 
 use super::inbox::Inbox;
 use crate::{
@@ -139,7 +138,7 @@ impl Task {
 }
 
 pub(super) fn queue_name(prefix: &str) -> String {
-    format!("{prefix}-{}", Uuid::new_v4().simple())
+    format!("{prefix}-{}", new_id().simple())
 }
 
 async fn subscribe(connection: &dyn Connection, name: &str) -> Result<Box<dyn Channel>> {

@@ -9,11 +9,12 @@ mod shipping;
 
 mod audit;
 mod example;
-mod explore;
 mod faults;
 mod patterns;
 mod repeating;
+mod replies;
 mod reports;
+mod slips;
 
 use tower_rabbitmq::{
     simulation::{Breach, Failure, Remote, Simulation},
