@@ -30,6 +30,9 @@ pub mod pipelines {}
 #[doc = include_str!("../docs/replies.md")]
 pub mod replies {}
 
+#[doc = include_str!("../docs/delays.md")]
+pub mod delays {}
+
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 

@@ -41,6 +41,7 @@
 
 pub mod control;
 pub mod credentials;
+pub mod delay;
 pub mod guide;
 pub mod memory;
 pub mod prelude;

@@ -9,7 +9,7 @@ use std::{
 const ROWS: &[&[&str]] = &[
     &["doctor", "simulation"],
     &["settings", "prelude", "control", "memory", "guide"],
-    &["supervisor", "health", "replay", "reply"],
+    &["supervisor", "health", "replay", "reply", "delay"],
     &["consumer"],
     &["publisher"],
     &["broker"],

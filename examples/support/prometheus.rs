@@ -15,6 +15,7 @@ pub(crate) fn install() -> Result<PrometheusHandle, BuildError> {
         .set_buckets(SECONDS)?
         .set_buckets_for_metric(Matcher::Full("acemq_consume_attempts".into()), ATTEMPTS)?
         .set_buckets_for_metric(Matcher::Full("acemq_consume_message_age".into()), AGES)?
+        .set_buckets_for_metric(Matcher::Full("acemq_delay_lateness".into()), AGES)?
         .install_recorder()?;
 
     // The exporter keeps every sample until a scrape or this, so memory would grow while nobody scrapes.

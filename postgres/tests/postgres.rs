@@ -24,6 +24,7 @@ on_rabbitmq!(
     relays_share_the_outbox_and_a_bad_row_blocks_none,
     an_outage_of_the_broker_costs_a_row_no_attempt,
     an_event_with_no_subscriber_leaves_the_outbox,
+    a_delayed_message_goes_through_the_outbox,
     tables_of_the_first_release_open,
     ten_thousand_orders_with_duplicates_and_sigkill_give_ten_thousand_rows,
     clicks_are_inserted_in_batches_and_a_bad_one_fails_alone,
@@ -275,6 +276,30 @@ async fn an_event_with_no_subscriber_leaves_the_outbox(world: &World) {
     let published = "SELECT routing_key FROM tower_rabbitmq_outbox WHERE published_at IS NOT NULL";
     let published: Vec<String> = sqlx::query_scalar(published).fetch_all(&pool).await.unwrap();
     assert_eq!(published, ["optional"]);
+}
+
+async fn a_delayed_message_goes_through_the_outbox(world: &World) {
+    let pool = database(world).await;
+    let broker = world.with(Topology::new().queue("q")).await;
+    let message = Outgoing::to_queue("q", "body").id("late").mandatory(false).delay(secs(4));
+    let due = message.due().unwrap();
+    outbox::record(&pool, message.header("tenant", "north")).await.unwrap();
+
+    tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
+    let told = "tower_rabbitmq_outbox WHERE last_error LIKE '%Topology::delay_queues%'";
+    eventually("the row says what is missing", async || count(&pool, told).await == 1).await;
+    broker.declare(Topology::new().delay_queues()).await.unwrap();
+    let relay = delay::Relay::new(&broker);
+    tokio::spawn(relay.consumer().run(relay));
+
+    let (service, mut calls) = scripted();
+    let _consumer = consume(&broker, service);
+    let arrived = calls.next().await.ack();
+    assert!(std::time::SystemTime::now() >= due);
+    assert_eq!(
+        (arrived.envelope().id(), arrived.header("tenant")),
+        ("late", Some(&"north".into()))
+    );
 }
 
 async fn tables_of_the_first_release_open(world: &World) {

@@ -51,6 +51,7 @@ pub(crate) struct Admission {
     traffic: Traffic,
     /// Keeps the broker from closing.
     unconfirmed: Option<TaskTrackerToken>,
+    _held: Box<dyn Send>,
 }
 
 impl Outbound {
@@ -86,10 +87,22 @@ impl Outbound {
         is_mandatory: bool,
         make: impl FnOnce(usize) -> Result<Content, E>,
     ) -> Result<(), E> {
+        self.send_holding((), is_mandatory, make).await
+    }
+
+    /// As [`send`](Self::send), and keeps `held` for as long as the publish is outstanding. That may be
+    /// past the deadline, and after the future is dropped.
+    pub(crate) async fn send_holding<E: From<PublishError>>(
+        &self,
+        held: impl Send + 'static,
+        is_mandatory: bool,
+        make: impl FnOnce(usize) -> Result<Content, E>,
+    ) -> Result<(), E> {
         let deadline = self.deadline();
         let frame_size = self.connection(deadline).await?.frame_size();
         let content = make(frame_size)?;
         let admission = self.admit(&content, Traffic::Forward, None, deadline).await?;
+        let admission = Admission { _held: Box::new(held), ..admission };
         let confirm = self.submit(content, is_mandatory, admission, deadline).await?;
         Ok(confirm.wait().await?)
     }
@@ -121,7 +134,7 @@ impl Outbound {
                     .map_err(|_| not_sent("too many publishes are waiting for their confirms"))?
             }
         };
-        Ok(Admission { permit, traffic, unconfirmed: None })
+        Ok(Admission { permit, traffic, unconfirmed: None, _held: Box::new(()) })
     }
 
     /// Hands `content` to the transport, as soon as there is a connection.

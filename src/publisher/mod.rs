@@ -7,7 +7,10 @@ use std::{
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use parking_lot::Mutex;
 use tower::Service;
-use tower_rabbitmq_layers::{Outgoing, PublishError, PublishErrorKind, format::names};
+use tower_rabbitmq_layers::{
+    Outgoing, PublishError, PublishErrorKind,
+    format::{delay, names},
+};
 
 use crate::{
     broker::Broker,
@@ -111,6 +114,7 @@ impl Publisher {
     }
 
     async fn start(&self, message: Outgoing, turn: Turn) -> Started {
+        let message = delay::as_sent(message);
         let mistake = message.mistake().cloned();
         let is_mandatory = message.is_mandatory();
         let mut content = Content::from(message);

@@ -6,6 +6,7 @@
 
 mod connection;
 mod consume;
+mod delay;
 mod disposition;
 mod log;
 mod names;
@@ -16,6 +17,7 @@ mod request;
 pub(crate) use self::{
     connection::ConnectionMetrics,
     consume::{ConsumeMetrics, PauseReason},
+    delay::{DelayMetrics, DelayOutcome},
     disposition::Disposition,
     log::{log_copy, log_copy_in_place},
     process::{process_span, record_foreign_envelope},

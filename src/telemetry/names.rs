@@ -22,6 +22,8 @@ pub(super) const RUNG_MISSING: &str = "acemq.retry.rung.missing";
 pub(super) const DRAIN_DURATION: &str = "acemq.drain.duration";
 pub(super) const PIPELINE_RUNS: &str = "acemq.pipeline.run.total";
 pub(super) const PIPELINE_RUN_DURATION: &str = "acemq.pipeline.run.duration";
+pub(super) const DELAY_TOTAL: &str = "acemq.delay.total";
+pub(super) const DELAY_LATENESS: &str = "acemq.delay.lateness";
 pub(super) const PUBLISH_TOTAL: &str = "acemq.publish.total";
 pub(super) const PUBLISH_DURATION: &str = "acemq.publish.duration";
 pub(super) const REQUEST_TOTAL: &str = "acemq.request.total";
@@ -74,6 +76,8 @@ pub(super) fn describe() {
         PIPELINE_RUN_DURATION,
         "Seconds from the first publish of a run to the end of its last step."
     );
+    describe_counter!(DELAY_TOTAL, "Tries to deliver a delayed message that was due.");
+    describe_histogram!(DELAY_LATENESS, "Seconds from the due time to the end of such a try.");
     describe_counter!(PUBLISH_TOTAL, "Publishes that have ended, by how they did.");
     describe_histogram!(
         PUBLISH_DURATION,

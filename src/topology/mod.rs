@@ -1,5 +1,7 @@
 //! Exchanges, queues and bindings. The [guide](crate::guide::topology) shows how to use those of others.
 
+pub(crate) mod delay_queues;
+
 mod binding;
 mod declaration;
 mod exchange;

@@ -2,12 +2,16 @@
 
 use std::fmt;
 
-use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind, format::delay};
 
 use super::{Content, Error, ErrorKind};
 
 pub(crate) fn returned(content: &Content) -> PublishError {
     let detail = match content.exchange.as_str() {
+        "" if content.routing_key.starts_with(delay::QUEUE) => format!(
+            "there is no queue {:?}; declare the delay queues with `Topology::delay_queues`",
+            content.routing_key
+        ),
         "" => format!("there is no queue {:?}", content.routing_key),
         exchange => {
             format!("no queue is bound to {exchange:?} for the key {:?}", content.routing_key)

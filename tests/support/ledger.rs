@@ -29,6 +29,15 @@ pub struct Account {
 impl Ledger {
     /// Publishes to `q` until the account is drawn. With `retries`, every tenth message fails once.
     pub async fn open(url: &str, retries: bool) -> Self {
+        Self::open_with(url, retries, |_, message| message).await
+    }
+
+    /// As `open`, with each message and its number put through `edit` first.
+    pub async fn open_with(
+        url: &str,
+        retries: bool,
+        edit: fn(usize, Outgoing) -> Outgoing,
+    ) -> Self {
         let broker =
             Broker::builder(url).confirm_timeout(secs(5)).connect(&Shutdown::new()).await.unwrap();
         let stop = CancellationToken::new();
@@ -43,7 +52,9 @@ impl Ledger {
                 let body = |number| json!({"id": format!("{number}"), "sleep_ms": number % 20, "then": "retry", "ok_from": ok_from(number)});
                 let results = broker
                     .publisher()
-                    .send_all((first..first + 20).map(|number| order("q", body(number))))
+                    .send_all(
+                        (first..first + 20).map(|number| edit(number, order("q", body(number)))),
+                    )
                     .await;
                 let sent = (first..).zip(results).filter(|(_, result)| result.is_ok());
                 confirmed.extend(sent.map(|(number, _)| format!("{number}/{}", ok_from(number))));

@@ -2,6 +2,7 @@
 //! An application needs none of this.
 
 pub mod binary;
+pub mod delay;
 pub mod limits;
 pub mod names;
 pub mod trace;

@@ -1,8 +1,12 @@
 //! A message to publish, through a publisher or as part of an outcome.
 
+mod delay;
 mod error;
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use uuid::Uuid;
@@ -37,6 +41,7 @@ pub struct Outgoing {
     is_mandatory: bool,
     is_raw: bool,
     is_addressed: bool,
+    due: Option<SystemTime>,
     /// The random id that it was made with. `None` for a raw message.
     default_id: Option<Uuid>,
     mistake: Option<PublishError>,
@@ -110,6 +115,7 @@ impl Outgoing {
             is_mandatory: true,
             is_raw: true,
             is_addressed: true,
+            due: None,
             default_id: None,
             mistake: None,
         }
@@ -184,9 +190,10 @@ impl Outgoing {
         self
     }
 
-    /// Whether it is [mandatory](Self::mandatory).
+    /// Whether it is sent as [mandatory](Self::mandatory). A [delayed](Self::delay) one always is,
+    /// since the delay queues must take it, and carries your choice with it to its target.
     pub fn is_mandatory(&self) -> bool {
-        self.is_mandatory
+        self.is_mandatory || self.due.is_some()
     }
 
     /// The exchange. It is empty for a message straight to a queue.
@@ -241,14 +248,16 @@ impl Outgoing {
     }
 
     /// The exchange, routing key, properties and body, to store and give to [`raw`](Self::raw) later.
-    /// Store [`is_mandatory`](Self::is_mandatory) with them.
+    /// Store [`is_mandatory`](Self::is_mandatory) with them. Those of a [delayed](Self::delay) message
+    /// lead to the delay queues, and have its target and its due time in headers.
     ///
     /// # Errors
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
     pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
-        self.mistake().cloned().map_or(Ok(()), Err)?;
-        limits::check(&self.exchange, &self.routing_key, &self.properties, usize::MAX)?;
-        Ok((self.exchange, self.routing_key, self.properties, self.body))
+        let sent = self.addressed_to_the_relay();
+        sent.mistake().cloned().map_or(Ok(()), Err)?;
+        limits::check(&sent.exchange, &sent.routing_key, &sent.properties, usize::MAX)?;
+        Ok((sent.exchange, sent.routing_key, sent.properties, sent.body))
     }
 
     /// Makes it the same message in every run of `cause`. `place` tells it from the others of that run.

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use tower_rabbitmq_layers::{
     Destination, Message, Outcome, Outgoing, PublishErrorKind, Verdict,
     driver::{Stage, reached},
+    format::delay,
     settle::{Plan, Purpose, Republish, Settlement, Then},
 };
 
@@ -306,6 +307,7 @@ impl Forward {
 
 fn destination_of(outgoing: &Outgoing) -> Destination {
     match outgoing.exchange() {
+        _ if outgoing.due().is_some() => Destination::Queue(delay::QUEUE.to_owned()),
         "" => Destination::Queue(outgoing.routing_key().to_owned()),
         name => Destination::Exchange { name: name.to_owned(), routing_key: None },
     }

@@ -151,7 +151,8 @@ impl MemoryBroker {
     }
 
     /// Ends the wait of every message on a rung now, and returns how many there were. For tests
-    /// that cannot pause time, such as those with a real database.
+    /// that cannot pause time, such as those with a real database. A delayed message that a relay
+    /// has put on a rung becomes due.
     pub fn expire_rungs(&self) -> usize {
         self.change(State::expire_rungs)
     }

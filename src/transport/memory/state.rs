@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::format::names;
+use tower_rabbitmq_layers::format::{delay, epoch_millis, names, now as wall_clock};
 
 use super::{
     channel::{ChannelState, Unacked},
@@ -117,8 +117,12 @@ impl State {
             .flat_map(|queue| &mut queue.ready);
         waiting.fold(0, |count, stored| {
             stored.expires_at = Some(now);
-            // Or the consumer would find it early, and send it back to wait.
-            Arc::make_mut(&mut stored.content).properties.headers.remove(names::NOT_BEFORE);
+            // Or the consumer or the relay would find it early, and send it back to wait.
+            let headers = &mut Arc::make_mut(&mut stored.content).properties.headers;
+            headers.remove(names::NOT_BEFORE);
+            if let Some(due) = headers.get_mut(delay::DUE) {
+                *due = epoch_millis(wall_clock()).into();
+            }
             count + 1
         })
     }

@@ -1,0 +1,124 @@
+//! Drains, outages, and trouble with the delay queues themselves.
+
+use tokio::time::sleep;
+
+use crate::{targets::all_numbers, *};
+
+on_both!(
+    drains_lose_nothing_and_make_no_duplicate,
+    lost_connections_lose_nothing,
+    a_deleted_rung_is_declared_again_or_done_without,
+);
+
+const COUNT: usize = 300;
+
+async fn send_over_three_seconds(world: &World) {
+    world.send((0..COUNT).map(|number| to_q(number, ms(10 * number as u64)))).await;
+}
+
+async fn drains_lose_nothing_and_make_no_duplicate(world: &World) {
+    world.with(topology()).await;
+    if let Some(memory) = &world.memory {
+        memory.delay_confirms(ms(20));
+    }
+    send_over_three_seconds(world).await;
+    let mut is_in_doubt = false;
+    while world.depth("q").await < COUNT {
+        let relay = start_relay(&world.connect(Shutdown::new()).await);
+        sleep(ms(230)).await;
+        is_in_doubt |= relay.stop().await.in_doubt();
+    }
+    let _relay = start_relay(&world.connect(Shutdown::new()).await);
+    let taken = all_numbers(&mut Arrivals::at(world, "q").await, COUNT).await;
+    assert!(is_in_doubt || taken == COUNT, "{taken} copies");
+}
+
+async fn lost_connections_lose_nothing(world: &World) {
+    let _relay = start_relay(&world.with(topology()).await);
+    if let Some(memory) = &world.memory {
+        memory.delay_confirms(ms(40));
+    }
+    send_over_three_seconds(world).await;
+    for _ in 0..4 {
+        sleep(ms(650)).await;
+        world.cut_connections().await;
+    }
+    all_numbers(&mut Arrivals::at(world, "q").await, COUNT).await;
+}
+
+async fn a_deleted_rung_is_declared_again_or_done_without(world: &World) {
+    const RUNG: &str = "tower-rabbitmq.delay.wait.30m";
+    let owner = world.with(topology()).await;
+    world.delete_queue(RUNG).await;
+
+    let guest = start_relay(&world.connect(Shutdown::new()).await);
+    world.send([to_q("first", HOUR)]).await;
+    world.wait_for_depth("tower-rabbitmq.delay.wait.8m", 1).await;
+    degraded_with(&Health::new(&guest.broker), &[RUNG, "Topology::delay_queues"]).await;
+    guest.stop().await;
+
+    let _relay = start_relay(&owner);
+    world.send([to_q("second", HOUR)]).await;
+    world.wait_for_depth(RUNG, 1).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_that_ends_before_the_due_time_makes_no_message_late() {
+    let block = |memory: &MemoryBroker, is_on: bool| {
+        if is_on { memory.block("low on disk") } else { memory.unblock() }
+    };
+    let cut_off = |memory: &MemoryBroker, is_on: bool| {
+        memory.set_reachable(!is_on);
+        memory.cut_connections();
+    };
+    for outage in [block, cut_off] {
+        let world = World::memory();
+        let memory = world.memory.as_ref().unwrap();
+        let broker = world.with(topology()).await;
+        let mut arrivals = Arrivals::at(&world, "q").await;
+        let _relay = start_relay(&broker);
+        // It leaves the rung of three hours in the outage, and would take that rung again.
+        let due = schedule(&world, to_q("body", 7 * HOUR)).await;
+        sleep(2 * HOUR).await;
+        outage(memory, true);
+        sleep(4 * HOUR).await;
+        outage(memory, false);
+        arrivals.expect(&world, due, ON_TIME).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_hands_back_what_no_queue_takes() {
+    for stalls in [true, false] {
+        let world = World::memory();
+        let memory = world.memory.as_ref().unwrap();
+        let broker = world.with(topology()).await;
+        const RUNG: &str = "tower-rabbitmq.delay.wait.500ms";
+        memory.stall_queue(RUNG, stalls);
+        memory.refuse_publishes(RUNG, Some(PublishFault::Nack));
+        world.send([to_q("body", secs(1))]).await;
+        let relay = start_relay(&broker);
+        sleep(secs(2)).await;
+        relay.broker.shutdown().trigger();
+        assert_eq!(relay.task.await.unwrap().unwrap().stranded(), 0);
+        assert_eq!(world.resting_depth(delay::QUEUE).await, 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn crashes_of_the_relays_process_set_no_message_aside() {
+    let world = World::memory();
+    let broker = world.with(topology()).await;
+    world.send((0..10).map(|number| to_q(number, HOUR))).await;
+    let never_answers =
+        || tower::service_fn(|_| std::future::pending::<Result<Outcome, BoxError>>());
+    for _ in 0..30 {
+        let process = world.connect(Shutdown::new()).await;
+        let crashing = start(&process, Relay::new(&process).consumer(), never_answers());
+        sleep(ms(10)).await;
+        crashing.task.abort();
+    }
+    let _relay = start_relay(&broker);
+    world.memory.as_ref().unwrap().settled().await;
+    assert_eq!(world.depth("q").await, 10);
+}
