@@ -79,8 +79,9 @@ impl Run<'_> {
                 Step::Deliver => self.deliver_or_keep().await,
                 Step::TooFarAhead => {
                     let due = rfc3339(self.delayed.due);
+                    let now = rfc3339(now());
                     return Outcome::park(format!(
-                        "it is due at {due}, which is over a year ahead"
+                        "it is due at {due}, which is over a year ahead of the relay's clock, {now}"
                     ));
                 }
             };

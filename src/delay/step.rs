@@ -6,10 +6,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tower_rabbitmq_layers::{
-    HeaderValue, Headers,
-    format::{delay, limits::LONGEST_WAIT},
-};
+use tower_rabbitmq_layers::{HeaderValue, Headers, format::delay};
 
 use crate::topology::{SideQueues, delay_queues::RUNGS};
 
@@ -19,7 +16,7 @@ const TOLERANCE: Duration = Duration::from_secs(3);
 /// A wait this short keeps a prefetch slot about as long as a trip through a rung would.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// A publisher's clock may be ahead of ours.
-const FURTHEST_AHEAD: Duration = LONGEST_WAIT.saturating_add(Duration::from_secs(24 * 3600));
+const FURTHEST_AHEAD: Duration = delay::LONGEST.saturating_add(Duration::from_secs(24 * 3600));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -97,7 +94,7 @@ mod tests {
     use super::*;
 
     const HOUR: u64 = 3_600_000;
-    const YEAR: u64 = 365 * 24 * HOUR;
+    const YEAR: u64 = 366 * 24 * HOUR;
     const START: u64 = 50 * YEAR;
 
     struct Journey {

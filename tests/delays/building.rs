@@ -1,6 +1,7 @@
 //! What a delayed message keeps, and the mistakes in making one.
 
 use tokio::time::sleep;
+use tower_rabbitmq::replay::Failures;
 
 use crate::*;
 
@@ -8,6 +9,7 @@ on_both!(
     a_message_arrives_as_it_would_have_without_the_delay,
     one_that_was_handed_back_on_its_way_keeps_its_route_and_type,
     missing_delay_queues_are_an_error_that_says_what_to_declare,
+    a_follow_up_keeps_its_cause_and_is_not_delayed_again_by_a_retry_or_a_replay,
 );
 on_rabbitmq!(@logins a_user_id_is_checked_when_it_is_published_and_arrives_in_a_header);
 
@@ -27,7 +29,7 @@ async fn a_message_arrives_as_it_would_have_without_the_delay(world: &World) {
     let plain = Outgoing::to_exchange("amq.direct", "q", Json(7));
     let finish = |message: Outgoing| {
         message
-            .header("traceparent", "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01")
+            .header("traceparent", TRACE)
             .header("CC", vec!["cc".into()])
             .header("BCC", vec!["bcc".into()])
             .priority(3)
@@ -65,8 +67,47 @@ async fn one_that_was_handed_back_on_its_way_keeps_its_route_and_type(world: &Wo
     other.task.abort();
 
     let _relay = start_relay(&broker);
-    let arrived = world.take_one("q").await;
+    let mut arrivals = Arrivals::at(world, "q").await;
+    // The abort may have lost the original's ack, and then that arrives too, with no id.
+    let arrived = loop {
+        let (_, message) = arrivals.next().await;
+        if message.properties().message_id.is_some() {
+            break message;
+        }
+    };
     assert_eq!((arrived.envelope().routing_key(), arrived.envelope().message_type()), ("q", "q"));
+}
+
+async fn a_follow_up_keeps_its_cause_and_is_not_delayed_again_by_a_retry_or_a_replay(
+    world: &World,
+) {
+    let policy = RetryPolicy::fixed(2, secs(1)).rung_threshold(secs(1));
+    let topology = Topology::new().delay_queues().queue(Queue::classic("in"));
+    let broker = world.with(topology.work_queue("q", &policy)).await;
+    let relay = start_relay(&broker);
+    let follow_up = handler(|| async { Outcome::ack().and_publish(to_q("later", secs(1))) });
+    let other = world.connect(Shutdown::new()).await;
+    let _first = start(&other, Consumer::new(&other, "in"), follow_up);
+    let (service, mut calls) = scripted();
+    let _second = consume(&other, full_stack(policy, 1, service));
+    let began = now();
+    world.send([Outgoing::to_queue("in", "now").id("cause").header("traceparent", TRACE)]).await;
+
+    let first = calls.next().await;
+    assert_on_time(world, began + secs(1), now(), ON_TIME);
+    // What follows would never arrive if it went back to the delay queues.
+    relay.stop().await;
+    let id = first.fail("not yet").envelope().id().to_owned();
+    calls.next().await.fail("not yet");
+    world.wait_for_depth("q.dlq", 1).await;
+    Failures::of(&other, "q").replay().await.unwrap();
+
+    let replayed = calls.next().await.ack();
+    let envelope = replayed.envelope();
+    assert_eq!((envelope.id(), envelope.causation_id()), (&*id, Some("cause")));
+    let headers = &replayed.properties().headers;
+    assert_eq!(headers.get("traceparent"), Some(&TRACE.into()));
+    assert!(headers.keys().all(|name| !name.starts_with("tower-rabbitmq-delay-")), "{headers:?}");
 }
 
 async fn a_user_id_is_checked_when_it_is_published_and_arrives_in_a_header(world: &World) {
@@ -103,9 +144,9 @@ async fn what_could_never_be_delivered_is_refused_at_once() {
     let publisher = World::memory().with(topology()).await.publisher();
     let plain = || Outgoing::to_queue("q", "body");
     for (message, kind, words) in [
-        (plain().delay(365 * DAY + ms(1)), Invalid, "over 365 days"),
-        (plain().delay(Duration::MAX), Invalid, "over 365 days"),
-        (plain().deliver_at(now() + 400 * DAY), Invalid, "400.0 days"),
+        (plain().delay(366 * DAY + ms(1)), Invalid, "about 367 days, and must not be over 366"),
+        (plain().delay(Duration::MAX), Invalid, "over 366 days"),
+        (plain().deliver_at(now() + 400 * DAY), Invalid, "400 days"),
         (Outgoing::to_queue("q".repeat(256), "body").delay(HOUR), Invalid, "256 bytes"),
         (plain().delay(HOUR).time_to_live(Duration::MAX), Invalid, "expiration"),
         (plain().delay(HOUR).header("CC", "not a list"), Invalid, "arrays"),

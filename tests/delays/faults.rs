@@ -1,6 +1,8 @@
 //! Drains, outages, and trouble with the delay queues themselves.
 
+use serde_json::json;
 use tokio::time::sleep;
+use tower_rabbitmq::replay::Failures;
 
 use crate::{targets::all_numbers, *};
 
@@ -8,6 +10,11 @@ on_both!(
     drains_lose_nothing_and_make_no_duplicate,
     lost_connections_lose_nothing,
     a_deleted_rung_is_declared_again_or_done_without,
+    two_relays_share_the_work,
+    a_relay_with_no_delay_queues_names_the_one_that_it_lacks,
+);
+on_rabbitmq!(@policies
+    only_a_policy_limits_the_returns_and_what_it_sets_aside_can_be_replayed,
 );
 
 const COUNT: usize = 300;
@@ -38,12 +45,65 @@ async fn lost_connections_lose_nothing(world: &World) {
     if let Some(memory) = &world.memory {
         memory.delay_confirms(ms(40));
     }
+    let mut arrivals = Arrivals::at(world, "q").await;
     send_over_three_seconds(world).await;
     for _ in 0..4 {
         sleep(ms(650)).await;
         world.cut_connections().await;
     }
-    all_numbers(&mut Arrivals::at(world, "q").await, COUNT).await;
+    all_numbers(&mut arrivals, COUNT).await;
+}
+
+async fn two_relays_share_the_work(world: &World) {
+    let relays = [world.with(topology()).await, world.connect(Shutdown::new()).await];
+    let relays = relays.each_ref().map(start_relay);
+    let consumers = async || world.status(delay::QUEUE).await.unwrap().consumers == 2;
+    eventually("both subscribe", consumers).await;
+    let mut arrivals = Arrivals::at(world, "q").await;
+    send_over_three_seconds(world).await;
+    assert_eq!(all_numbers(&mut arrivals, COUNT).await, COUNT);
+    for relay in relays {
+        relay.stop().await;
+    }
+}
+
+async fn a_relay_with_no_delay_queues_names_the_one_that_it_lacks(world: &World) {
+    let relay = start_relay(&world.connect(Shutdown::new()).await);
+    let error = relay.task.await.unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NotFound);
+    assert!(error.to_string().contains(delay::QUEUE), "{error}");
+}
+
+/// A process takes the one message of the relays' queue, and dies with it.
+async fn crash_a_relay(world: &World) {
+    let process = world.connect(Shutdown::new()).await;
+    let (service, mut calls) = scripted();
+    let crashing = start(&process, Relay::new(&process).consumer(), service);
+    let _held = calls.next().await;
+    crashing.task.abort();
+    let _ = crashing.task.await;
+}
+
+async fn only_a_policy_limits_the_returns_and_what_it_sets_aside_can_be_replayed(world: &World) {
+    let broker = world.with(topology()).await;
+    world.send([to_q("body", secs(1)).id("survivor")]).await;
+    // RabbitMQ 4's default limit is 20.
+    for _ in 0..22 {
+        crash_a_relay(world).await;
+    }
+    world.wait_for_depth(delay::QUEUE, 1).await;
+
+    let pattern = r"^tower-rabbitmq\.delay$";
+    world.set_policy("limit", pattern, json!({"delivery-limit": 5})).await;
+    let has_policy = async || world.describe_queue(delay::QUEUE).await["policy"] == "limit";
+    eventually("the policy applies", has_policy).await;
+    crash_a_relay(world).await;
+    world.wait_for_depth("tower-rabbitmq.delay.dlq", 1).await;
+
+    let _relay = start_relay(&broker);
+    Failures::of(&broker, delay::QUEUE).risk_delivery_limit(true).replay().await.unwrap();
+    let arrived = world.take_one("q").await;
+    assert_eq!((arrived.envelope().id(), arrived.envelope().routing_key()), ("survivor", "q"));
 }
 
 async fn a_deleted_rung_is_declared_again_or_done_without(world: &World) {

@@ -18,6 +18,7 @@ use tower_rabbitmq::{delay::Relay, format::now, *};
 
 const OVERDUE: &str = "tower-rabbitmq.delay.overdue";
 const PARKED: &str = "tower-rabbitmq.delay.parked";
+const TRACE: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
 const HOUR: Duration = secs(3600);
 const DAY: Duration = secs(24 * 3600);
 /// The shortest rung, and the rounding of a due time and of timers.

@@ -55,14 +55,25 @@ async fn a_restart_of_the_broker_loses_nothing_and_a_queue_with_no_leader_holds_
 
     let world = node.world().await;
     let mut ledger = open_ledger(&world).await;
-    let processes = [ledger.replica(false).await, reminders(&world.url, &[])];
+    let worker = ledger.replica(false).await;
+    let mut relay = reminders(&world.url, &[]);
+    world.with(Topology::new().queue("traced")).await;
+    let mut arrivals = Arrivals::at(&world, "traced").await;
     world.send([to_q("not yet", HOUR)]).await;
-    for _ in 0..size(1, 3) {
-        ledger.progress().await;
-        node.restart().await;
-    }
     ledger.progress().await;
-    ledger.close(processes, "a broker restart, with delays").await;
+    let traced = Outgoing::to_queue("traced", "body").id("kept").header("traceparent", TRACE);
+    let due = schedule(&world, traced.header("tenant", "north").delay(secs(30))).await;
+    for _ in 0..size(1, 3) {
+        node.restart().await;
+        relay.kill().await;
+        relay = reminders(&world.url, &[]);
+        ledger.progress().await;
+    }
+    let arrived = arrivals.expect(&world, due, ON_TIME).await;
+    let header = |name| arrived.properties().headers.get(name).and_then(HeaderValue::as_str);
+    assert_eq!(arrived.envelope().id(), "kept");
+    assert_eq!((header("tenant"), header("traceparent")), (Some("north"), Some(TRACE)));
+    ledger.close([worker, relay], "a broker restart, with delays").await;
     assert!(world.depth("tower-rabbitmq.delay.wait.30m").await >= 1);
     assert_none_set_aside(&world).await;
 }

@@ -10,6 +10,7 @@ use crate::{support::metric_names::Page, *};
 on_both!(
     undeliverable_messages_are_kept_and_hold_up_no_other,
     an_event_that_is_not_mandatory_may_go_nowhere,
+    one_whose_exchange_was_deleted_while_it_waited_is_kept_even_if_not_mandatory,
 );
 on_rabbitmq!(@logins a_publisher_and_a_relay_need_what_the_manual_says);
 
@@ -18,7 +19,9 @@ pub(crate) async fn all_numbers(arrivals: &mut Arrivals, count: usize) -> usize 
     let mut missing: BTreeSet<_> = (0..count).map(|number| number.to_string()).collect();
     let mut taken = 0;
     while !missing.is_empty() {
-        missing.remove(text(&arrivals.next().await.1));
+        let (time, message) = arrivals.next().await;
+        assert!(time >= message.envelope().first_seen(), "it is early");
+        missing.remove(text(&message));
         taken += 1;
     }
     taken
@@ -101,6 +104,30 @@ async fn an_event_that_is_not_mandatory_may_go_nowhere(world: &World) {
     let is_done = async || metric("acemq_delay_total", &[&key, "delivered"]) == 1.0;
     eventually("it counts as delivered", is_done).await;
     assert_eq!(metric("acemq_delay_total", &[&key, "overdue"]), 0.0);
+}
+
+async fn one_whose_exchange_was_deleted_while_it_waited_is_kept_even_if_not_mandatory(
+    world: &World,
+) {
+    let name = world.unique("deleted");
+    let routed = Topology::new().exchange(Exchange::fanout(&name)).bind("q", &name, "");
+    let owner = world.with(topology()).await;
+    owner.declare(routed.clone()).await.unwrap();
+    let _relay = start_relay(&world.connect(Shutdown::new()).await);
+    let mut arrivals = Arrivals::at(world, "q").await;
+    let event = |number: usize| {
+        Outgoing::to_exchange(&name, "", number.to_string()).mandatory(false).delay(ms(100))
+    };
+    // The relay's connection now trusts the exchange, and sends to it without waiting.
+    world.send([event(0)]).await;
+    arrivals.next().await;
+
+    world.delete_exchange(&name).await;
+    world.send((0..50).map(event)).await;
+    let overdue = async || metric("acemq_delay_total", &[&name, "overdue"]) >= 50.0;
+    eventually("they count as overdue", overdue).await;
+    owner.declare(routed).await.unwrap();
+    all_numbers(&mut arrivals, 50).await;
 }
 
 /// Each of `queues` stalls for some minutes, and `count` messages are due for them in all.

@@ -34,14 +34,14 @@ async fn messages_arrive_at_their_times_whatever_their_order(world: &World) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_message_that_waited_a_year_is_on_time_and_still_gets_its_retries() {
+async fn a_message_that_waited_a_leap_year_is_on_time_and_still_gets_its_retries() {
     let world = World::memory();
     let policy = RetryPolicy::fixed(3, secs(1)).max_age(HOUR);
     let broker = world.with(Topology::new().delay_queues().work_queue("q", &policy)).await;
     let _relay = start_relay(&broker);
     let (service, mut calls) = scripted();
     let _consumer = consume(&broker, full_stack(policy, 1, service));
-    let due = schedule(&world, to_q("body", 365 * DAY)).await;
+    let due = schedule(&world, to_q("body", 366 * DAY)).await;
 
     let first = calls.next().await;
     assert_on_time(&world, due, now(), ON_TIME);

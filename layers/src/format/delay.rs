@@ -1,11 +1,16 @@
 //! How a [delayed](crate::Outgoing::delay) message looks while it waits. `docs/delays.md` describes it.
 #![allow(missing_docs, reason = "`docs/delays.md` says what each header holds")]
 
+use std::time::Duration;
+
 use super::names::FIRST_SEEN;
 use crate::{HeaderValue, Outgoing, Properties};
 
 /// The queue that every delayed message is published to, and that relays consume.
 pub const QUEUE: &str = "tower-rabbitmq.delay";
+
+/// The longest delay. It is a leap year, so that the same date of next year is always within it.
+pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// What the names of all these headers begin with.
 pub const PREFIX: &str = "tower-rabbitmq-delay-";

@@ -3,19 +3,16 @@
 use std::time::{Duration, SystemTime};
 
 use super::Outgoing;
-use crate::format::{
-    delay, epoch_millis,
-    limits::{self, LONGEST_WAIT},
-    now,
-};
+use crate::format::{delay, epoch_millis, limits, now};
 
 /// RabbitMQ's default frame, less room for what the delay queues and the relay add.
 const LARGEST_PROPERTIES: usize = (128 << 10) - 4096;
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 /// Delays. They need the delay queues and a running relay; see `tower_rabbitmq::delay`.
 impl Outgoing {
     /// Has the message delivered once `delay` has passed, counted from this call. A delay of over
-    /// 365 days is a [mistake](Self::mistake). A later call replaces an earlier one.
+    /// 366 days is a [mistake](Self::mistake). A later call replaces an earlier one.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -41,9 +38,10 @@ impl Outgoing {
     }
 
     fn due_after(mut self, now: SystemTime, delay: Duration) -> Self {
-        if delay > LONGEST_WAIT {
-            let days = delay.as_secs_f64() / (24.0 * 3600.0);
-            let why = format!("the delay is {days:.1} days, and must not be over 365 days");
+        if delay > delay::LONGEST {
+            // Rounded up, so that it never reads as the limit itself.
+            let days = delay.as_nanos().div_ceil(DAY.as_nanos());
+            let why = format!("the delay is about {days} days, and must not be over 366 days");
             return self.invalid(why);
         }
         self.due = Some(now + delay);
