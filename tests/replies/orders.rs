@@ -197,3 +197,19 @@ async fn a_value_that_was_kept_is_not_passed_over_as_a_duplicate() {
     assert!(!second.publishes()[0].is_addressed());
     assert!(second.extensions().get::<dedup::Duplicate>().is_none());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_value_that_is_told_after_a_crash_keeps_its_delay() {
+    let stack = ServiceBuilder::new()
+        .layer(ReplyLayer::new())
+        .layer(DedupLayer::new(Transactional::default()))
+        .service(handler(|| async { Outgoing::unaddressed("value").delay(secs(3600)) }));
+    let due = tower_rabbitmq::format::now() + secs(3600);
+    for _ in 0..2 {
+        let request = Message::builder().id("one").header("acemq-reply-to", "replies").build();
+        let outcome = stack.clone().oneshot(request).await.unwrap();
+        let reply = &outcome.publishes()[0];
+        assert_eq!((reply.routing_key(), reply.due()), ("replies", Some(due)));
+        tokio::time::sleep(secs(60)).await;
+    }
+}

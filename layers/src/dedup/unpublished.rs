@@ -1,4 +1,7 @@
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -31,6 +34,9 @@ struct Publish {
     /// A handler's value, which a layer further out has yet to address.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     unaddressed: bool,
+    /// The due time of such a value. Any other delayed message has it in its headers, with its target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    due: Option<SystemTime>,
 }
 
 impl Unpublished {
@@ -42,14 +48,16 @@ impl Unpublished {
             return None;
         }
         let publishes = outcome.publishes().iter().map(|outgoing| {
-            let mandatory = outgoing.is_mandatory();
             let unaddressed = !outgoing.is_addressed();
             let mut outgoing = outgoing.clone();
+            let mut due = None;
             if unaddressed {
                 outgoing.set_address("", "");
+                due = outgoing.take_due();
             }
+            let mandatory = outgoing.is_mandatory();
             let (exchange, routing_key, properties, body) = outgoing.into_parts().ok()?;
-            Some(Publish { exchange, routing_key, mandatory, properties, body, unaddressed })
+            Some(Publish { exchange, routing_key, mandatory, properties, body, unaddressed, due })
         });
         // The consumer leaves out a header that AMQP cannot carry, and JSON could not hold some.
         let header_edits = outcome
@@ -88,7 +96,10 @@ impl From<Publish> for Outgoing {
         let outgoing = if kept.unaddressed {
             let mut value = Self::unaddressed(kept.body);
             *value.properties_mut() = kept.properties;
-            value
+            match kept.due {
+                Some(due) => value.deliver_at(due),
+                None => value,
+            }
         } else {
             Self::raw(kept.exchange, kept.routing_key, kept.properties, kept.body)
         };

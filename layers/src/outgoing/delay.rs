@@ -37,6 +37,10 @@ impl Outgoing {
         self.due
     }
 
+    pub(crate) fn take_due(&mut self) -> Option<SystemTime> {
+        self.due.take()
+    }
+
     fn due_after(mut self, now: SystemTime, delay: Duration) -> Self {
         if delay > delay::LONGEST {
             // Rounded up, so that it never reads as the limit itself.
