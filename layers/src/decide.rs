@@ -65,7 +65,9 @@ where
         let outcome = match this.inner.as_pin_mut() {
             Some(inner) => match catch_panic(|| inner.poll(cx)) {
                 Ok(poll) => Outcome::from_result(ready!(poll), this.message),
-                Err(panic) => Outcome::retry(panic),
+                Err(panic) => {
+                    Outcome::from_result(Ok::<_, BoxError>(Outcome::retry(panic)), this.message)
+                }
             },
             None => this.early.take().expect("polled after completion"),
         };

@@ -22,6 +22,7 @@
 //! ```
 
 pub mod batch;
+pub mod body;
 pub mod breaker;
 pub mod dead_letter;
 pub mod dedup;

@@ -21,6 +21,7 @@ use tower::{BoxError, Layer, Service};
 use crate::{
     Destination, Message, Outcome, Verdict,
     accessors::{accessors, opaque_debug},
+    body::is_decoded,
     decide::{Decide, Deciding},
     format::limits::DEFAULT_MAX_BODY_SIZE,
     set_aside::SetAside,
@@ -72,7 +73,8 @@ impl ParkLayer {
     }
 
     /// Parks a body of more bytes than this, unread, with a [`TooLarge`] error. The default is
-    /// the broker's [limit](crate::Source::max_message_size), and at least 16 MiB.
+    /// the broker's [limit](crate::Source::max_message_size), and at least 16 MiB. Inside a
+    /// [body layer](crate::body), which has limits of its own, there is no default.
     #[must_use]
     pub fn max_body_size(mut self, bytes: usize) -> Self {
         self.max_body_size = Some(bytes);
@@ -99,7 +101,10 @@ impl ParkLayer {
         let size = message.body().len();
         let deliveries = message.delivery_count();
         // A body from before the broker's limit fell can still be handled, but no longer copied.
-        let default_limit = || message.source().max_message_size().max(DEFAULT_MAX_BODY_SIZE);
+        let default_limit = || {
+            let of_broker = message.source().max_message_size().max(DEFAULT_MAX_BODY_SIZE);
+            if is_decoded(message) { usize::MAX } else { of_broker }
+        };
         let limit = self.max_body_size.unwrap_or_else(default_limit);
         if size > limit {
             Some(TooLarge { size, limit }.into())

@@ -5,13 +5,15 @@
 pub use tower_rabbitmq_layers::{
     Degradation, Destination, Encode, FromMessage, HeaderValue, Headers, Message, Outcome,
     Outgoing, Properties, Source, Stack, State, Verdict, catch_panic, driver, format, handler,
-    settle,
+    settle, unreadable,
 };
 
 #[path = "../src/accessors.rs"]
 mod accessors;
 #[path = "../src/batch/mod.rs"]
 mod batch;
+#[path = "../src/body/mod.rs"]
+mod body;
 #[path = "../src/breaker/mod.rs"]
 mod breaker;
 #[path = "../src/dead_letter.rs"]

@@ -2,30 +2,34 @@ use std::{error::Error, fmt};
 
 use tower::BoxError;
 
-use crate::{Message, unreadable};
+use crate::{Message, body::missing_layer, unreadable};
 
 /// Celery and Spring put a character set in `content_encoding`. These leave nothing to undo.
 const PLAIN: [&str; 7] = ["", "identity", "binary", "utf-8", "utf8", "ascii", "us-ascii"];
 
-/// The error for a body that is not in its format at all. If it has an encoding such as gzip,
-/// that is the likelier cause, and comes first.
+/// The error for a body that is not in its format at all. If it is encrypted, or has an encoding such
+/// as gzip, that is the likelier cause, and comes first.
 pub(crate) fn undecodable(message: &Message, cause: impl Into<BoxError>) -> BoxError {
     let encoding = message.properties().content_encoding.as_deref().unwrap_or_default().trim();
-    if PLAIN.iter().any(|plain| plain.eq_ignore_ascii_case(encoding)) {
-        return unreadable(cause).into();
-    }
-    unreadable(StillEncoded { encoding: encoding.to_owned(), cause: cause.into() }).into()
+    let how = match missing_layer(message.body()) {
+        Some(hint) => hint.to_owned(),
+        None if PLAIN.iter().any(|plain| plain.eq_ignore_ascii_case(encoding)) => {
+            return unreadable(cause).into();
+        }
+        None => format!("its content_encoding is {encoding:?}, and no layer has undone that"),
+    };
+    unreadable(StillEncoded { how, cause: cause.into() }).into()
 }
 
 #[derive(Debug)]
-struct StillEncoded {
-    encoding: String,
+pub(crate) struct StillEncoded {
+    how: String,
     cause: BoxError,
 }
 
 impl fmt::Display for StillEncoded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "its content_encoding is {:?}, and no layer has undone that", self.encoding)
+        f.write_str(&self.how)
     }
 }
 

@@ -8,7 +8,10 @@ use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
-pub(crate) use self::{encoding::undecodable, json_error::JsonError};
+pub(crate) use self::{
+    encoding::{StillEncoded, undecodable},
+    json_error::JsonError,
+};
 use crate::{Message, accessors::deref_to_inner, extract::FromMessage, unreadable};
 
 /// A value that can be a message's body.

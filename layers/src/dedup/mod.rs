@@ -31,6 +31,7 @@ pub use self::{
 use crate::{
     Message, Outcome, Outgoing, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
+    body::encode_publishes,
     driver::Observation,
     format::describe,
     handler::box_error,
@@ -200,7 +201,8 @@ impl<D: DedupStore> DedupLayer<D> {
 
         message.mark_unstarted();
         let result = ready.call(message.clone()).await.map_err(box_error);
-        let outcome = Outcome::from_result(result, &message);
+        // Now, since the store may keep the publishes, and must not see what a body layer would hide.
+        let outcome = encode_publishes(Outcome::from_result(result, &message), &message).await;
         if outcome.verdict() != Verdict::Ack {
             release(&*self.store, token, &message).await;
             return outcome;

@@ -1,9 +1,12 @@
 //! Keeps what the user redacts out of log lines, whichever layer writes them.
 
-use std::sync::Arc;
+use std::{error::Error, sync::Arc};
 
 use super::Message;
-use crate::catch_panic;
+use crate::{
+    catch_panic,
+    outcome::withheld::{WITHHELD, without_secrets},
+};
 
 type Redaction = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
@@ -12,6 +15,8 @@ type Redaction = Arc<dyn Fn(&str) -> String + Send + Sync>;
 pub(super) struct Redactions {
     first: Option<Redaction>,
     others: Vec<Redaction>,
+    /// Set while errors' text is withheld: the latest that was found harmless, which may be logged.
+    harmless: Option<Arc<str>>,
 }
 
 impl Redactions {
@@ -33,9 +38,33 @@ impl Message {
         }
     }
 
+    /// Says that the body is secret, so that an error, which may quote it, must not be put into words.
+    /// It holds for every clone of this delivery.
+    ///
+    /// From then on [`redacted`](Self::redacted) gives a fixed sentence. So do the
+    /// [`error_text`](crate::Outcome::error_text) and the [`reason`](crate::Outcome::reason) of an outcome
+    /// that has been through [`Outcome::from_result`](crate::Outcome::from_result). The library's own
+    /// errors that quote no body keep their words, as does a reason that was
+    /// [set](crate::Outcome::with_reason). The [error](crate::Outcome::error) itself stays whole.
+    pub fn withhold_error_text(&self) {
+        self.delivery().redactions.lock().harmless.get_or_insert_with(Arc::default);
+    }
+
+    /// What may be said of `error`, or `None` if all of it may.
+    pub(crate) fn harmless_text(&self, error: &(dyn Error + 'static)) -> Option<String> {
+        self.delivery().redactions.lock().harmless.as_ref()?;
+        let text = without_secrets(error);
+        self.delivery().redactions.lock().harmless = Some(text.as_str().into());
+        Some(text)
+    }
+
     /// `text` after each [redaction](crate::DeadLetterLayer::redact) that this delivery has passed,
     /// innermost first. If one of them panics, none of the text is kept.
-    pub fn redacted(&self, text: String) -> String {
+    pub fn redacted(&self, mut text: String) -> String {
+        let harmless = self.delivery().redactions.lock().harmless.clone();
+        if harmless.is_some_and(|harmless| *harmless != text) {
+            WITHHELD.clone_into(&mut text);
+        }
         // The user's code must not run under the lock.
         let steps: Vec<_> = self.delivery().redactions.lock().iter().rev().cloned().collect();
         catch_panic(|| steps.iter().fold(text, |text, redact| redact(&text)))

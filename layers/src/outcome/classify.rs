@@ -40,7 +40,7 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
     let was_shed = before_the_start(|link| link.is::<Overloaded>());
     let timed_out = before_the_start(|link| link.is::<Elapsed>());
 
-    let failure = Outcome::retry(error);
+    let failure = Outcome::retry(error).screened(message);
     match mark {
         _ if buffer_failed => failure.with_verdict(Verdict::Requeue),
         Some(Mark::Fatal) => failure.into_fatal(),

@@ -96,9 +96,10 @@ impl Outcome {
     pub(crate) fn fall_back(&self, mut failure: Self, message: &Message) -> Self {
         let amendments = self.follow_ups().into_iter().flat_map(|it| &it.on_fallback);
         for amend in amendments {
-            failure = catch_panic(|| amend(failure)).unwrap_or_else(Self::retry);
+            failure = catch_panic(|| amend(failure.screened(message))).unwrap_or_else(Self::retry);
         }
-        catch_panic(|| failure.apply_postponed(message)).unwrap_or_else(Self::retry)
+        catch_panic(|| failure.screened(message).apply_postponed(message))
+            .unwrap_or_else(Self::retry)
     }
 
     pub(crate) async fn work_before_ack(&self) -> Result<(), BoxError> {

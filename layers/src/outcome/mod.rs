@@ -3,6 +3,7 @@
 pub(crate) mod classify;
 mod follow_up;
 mod mark;
+pub(crate) mod withheld;
 
 use std::{
     error::Error,
@@ -92,6 +93,8 @@ pub struct Outcome {
 #[derive(Clone, Debug, Default)]
 struct Detail {
     error: Option<Arc<dyn Error + Send + Sync>>,
+    /// Stands in for the error's own text, where that is [withheld](Message::withhold_error_text).
+    harmless_text: Option<String>,
     reason: Option<String>,
     delay: Option<Duration>,
     destination: Option<Destination>,
@@ -149,7 +152,20 @@ impl Outcome {
         T: Into<Outcome>,
         E: Into<BoxError>,
     {
-        result.map_or_else(|error| classify::classify(error.into(), message), Into::into)
+        match result {
+            Ok(outcome) => outcome.into().screened(message),
+            Err(error) => classify::classify(error.into(), message),
+        }
+    }
+
+    /// Withholds the error's text, if `message` [asks for that](Message::withhold_error_text).
+    pub(crate) fn screened(mut self, message: &Message) -> Self {
+        if let Some(detail) = &mut self.detail
+            && let (Some(error), None) = (&detail.error, &detail.harmless_text)
+        {
+            detail.harmless_text = message.harmless_text(&**error);
+        }
+        self
     }
 
     /// The verdict.
@@ -215,8 +231,12 @@ impl Outcome {
         }
     }
 
-    /// The error's text, followed by that of each source that adds something.
+    /// The error's text, followed by that of each source that adds something, unless it is
+    /// [withheld](Message::withhold_error_text).
     pub fn error_text(&self) -> String {
+        if let Some(text) = self.detail.as_ref().and_then(|detail| detail.harmless_text.clone()) {
+            return text;
+        }
         self.error().map_or_else(|| NO_REASON.to_owned(), |error| classify::describe(error))
     }
 
@@ -268,7 +288,12 @@ impl Outcome {
 
     /// Sets the error.
     pub fn with_error(mut self, error: impl Into<BoxError>) -> Self {
-        self.detail_mut().error = Some(error.into().into());
+        let detail = self.detail_mut();
+        detail.error = Some(error.into().into());
+        // The message is still the same, so this error may quote its body too.
+        if let Some(text) = &mut detail.harmless_text {
+            withheld::WITHHELD.clone_into(text);
+        }
         self
     }
 

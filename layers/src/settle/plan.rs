@@ -107,7 +107,8 @@ impl Plan {
     pub const REQUEUE_PAUSE: Duration = Duration::from_secs(1);
 
     /// The plan for `outcome`, which is the stack's answer to `message`. It does no I/O.
-    pub fn of(mut outcome: Outcome, message: &Message) -> Self {
+    pub fn of(outcome: Outcome, message: &Message) -> Self {
+        let mut outcome = outcome.screened(message);
         if !publishes_of(&outcome).is_empty() {
             let publishes = std::mem::take(outcome.publishes_mut());
             *outcome.publishes_mut() = with_derived_ids(publishes, outcome.verdict(), message);
