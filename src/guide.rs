@@ -36,6 +36,10 @@ pub mod delays {}
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 
+#[cfg(all(feature = "compression", feature = "encryption"))]
+#[doc = include_str!("../docs/bodies.md")]
+pub mod bodies {}
+
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 

@@ -36,6 +36,9 @@
 //! | `opentelemetry` | | W3C trace context on every message, and what your propagator adds |
 //! | `protobuf` | | the `Protobuf` codec |
 //! | `governor` | | `RateLimitByKeyLayer` |
+//! | `compression` | | gzip and zstd [bodies](body) |
+//! | `encryption` | | AES-GCM bodies |
+//! | `object-store` | | a claim check in S3 and its kin; the one in a folder needs no feature |
 //! | `simulation` | | the `simulation` module, which tests your worker under faults |
 //! | `cli` | | the `tower-rabbitmq` command |
 

@@ -57,7 +57,8 @@ impl Key {
     pub fn parse(id: impl Into<String>, text: impl AsRef<str>) -> Result<Self, KeyError> {
         let text = Zeroizing::new(unwrapped(text.as_ref()).replace(char::is_whitespace, ""));
         let from_hex = |text: &str| hex::decode(text.strip_prefix("0x").unwrap_or(text)).ok();
-        let from_base64 = |text: &str| BASE64.decode(text).or_else(|_| BASE64_URL.decode(text)).ok();
+        let from_base64 =
+            |text: &str| BASE64.decode(text).or_else(|_| BASE64_URL.decode(text)).ok();
         let bytes = match text.split_once(':') {
             Some(("hex", text)) => from_hex(text),
             Some(("base64", text)) => from_base64(text),
