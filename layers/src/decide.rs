@@ -62,15 +62,15 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let outcome = match this.inner.as_pin_mut() {
+        let result = match this.inner.as_pin_mut() {
             Some(inner) => match catch_panic(|| inner.poll(cx)) {
-                Ok(poll) => Outcome::from_result(ready!(poll), this.message),
-                Err(panic) => {
-                    Outcome::from_result(Ok::<_, BoxError>(Outcome::retry(panic)), this.message)
-                }
+                Ok(poll) => ready!(poll).map(Into::into),
+                Err(panic) => Ok(Outcome::retry(panic)),
             },
-            None => this.early.take().expect("polled after completion"),
+            None => Ok(this.early.take().expect("polled after completion")),
         };
+        // A panic's text too may have to be withheld, before `after` makes a reason of it.
+        let outcome = Outcome::from_result(result, this.message);
         let mut outcome = this.decide.after(outcome, this.message);
         if outcome.may_fall_back() {
             let decide = this.decide.clone();

@@ -3,6 +3,8 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[path = "postgres/bodies.rs"]
+mod bodies;
 #[path = "postgres/faults.rs"]
 mod faults;
 

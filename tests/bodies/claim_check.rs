@@ -13,7 +13,7 @@ fn only(claim_check: ClaimCheckLayer<impl ClaimStore>) -> BodyLayer {
     BodyLayer::new().claim_check(claim_check)
 }
 
-pub fn claim(key: &str) -> Outgoing {
+pub(crate) fn claim(key: &str) -> Outgoing {
     foreign("application/json", "", [b"\xAC\x01\x01", key.as_bytes()].concat())
 }
 

@@ -12,6 +12,9 @@ on_both!(
     one_value_serves_a_publisher_an_outbox_and_a_stack,
     a_rerun_in_place_decodes_anew,
     a_parked_message_gives_back_a_shared_permit,
+    a_dead_letter_is_read_after_a_replay_until_its_body_is_swept,
+    a_batch_gets_decoded_bodies_and_one_that_cannot_be_read_is_left_out,
+    a_key_keeps_its_order_while_the_store_is_away,
 );
 
 async fn one_value_serves_a_publisher_an_outbox_and_a_stack(world: &World) {
@@ -69,6 +72,70 @@ async fn a_parked_message_gives_back_a_shared_permit(world: &World) {
     let consumer = consume(&broker, encrypting().layer(limit.layer(handler(|| async {}))));
     parked_reason(world, Outgoing::to_queue("q", "plain")).await;
     limit.layer(handler(|| async {})).ready_oneshot().await.unwrap();
+    consumer.stop().await;
+}
+
+async fn a_dead_letter_is_read_after_a_replay_until_its_body_is_swept(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let folder = tempfile::tempdir().unwrap();
+    let store = FileStore::open(folder.path()).unwrap();
+    let bodies = encrypting()
+        .compression(CompressionLayer::gzip())
+        .claim_check(ClaimCheckLayer::new(store.clone()).threshold(0));
+    let (service, mut calls) = scripted();
+    let consumer = consume(&broker, stack_with(&bodies, once(), service));
+    let replay = async || {
+        world.wait_for_depth("q.dlq", 1).await;
+        replay::Failures::of(&broker, "q").replay().await.unwrap();
+    };
+
+    world.send([encoded(&bodies, long_secret()).await]).await;
+    calls.next().await.fail("no");
+    replay().await;
+    assert_eq!(text(&calls.next().await.fail("no")), long_secret());
+
+    // A file's time may be a tick ahead of the clock's.
+    eventually("it is swept", async || store.sweep(secs(0)).await.unwrap().bodies == 1).await;
+    replay().await;
+    assert_says(world.take_one("q.parked").await.envelope().error().unwrap(), "it was swept");
+    consumer.stop().await;
+}
+
+async fn a_batch_gets_decoded_bodies_and_one_that_cannot_be_read_is_left_out(world: &World) {
+    let broker = with_queue_and_out(world, &once()).await;
+    let bodies = all_three(&TestStore::default());
+    let count = batch(|texts: Vec<String>| async move {
+        let counted = |text| Outgoing::to_queue("out", format!("{text} of {}", texts.len()));
+        texts.iter().map(counted).collect::<Vec<_>>()
+    });
+    let consumer = consume(&broker, bodies.layer(count.max_size(2).max_wait(secs(3600))));
+
+    world.send([encoded(&bodies, "a").await]).await;
+    assert_says(&parked_reason(world, Outgoing::to_queue("q", "plain")).await, "not encrypted");
+    world.send([encoded(&bodies, "b").await]).await;
+    let mut texts = Vec::new();
+    for published in world.take("out", 2).await {
+        texts.push(text(&bodies.decode(published).await.unwrap()).to_owned());
+    }
+    texts.sort();
+    assert_eq!(texts, ["a of 2", "b of 2"]);
+    consumer.stop().await;
+}
+
+async fn a_key_keeps_its_order_while_the_store_is_away(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let store = TestStore::default();
+    let bodies = encrypting().claim_check(ClaimCheckLayer::new(store.clone()).threshold(1000));
+    world.send([encoded(&bodies, long_secret()).await, encoded(&bodies, "small").await]).await;
+    store.set(Mood::Failing);
+    let (service, mut calls) = scripted();
+    let stack = OrderByKeyLayer::new(|_| ()).layer(full_stack(once(), 4, bodies.layer(service)));
+    let consumer = consume(&broker, stack);
+
+    store.let_down(2).await;
+    store.set(Mood::Working);
+    assert_eq!(text(&calls.next().await.ack()), long_secret());
+    assert_eq!(text(&calls.next().await.ack()), "small");
     consumer.stop().await;
 }
 

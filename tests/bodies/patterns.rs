@@ -1,7 +1,7 @@
 //! Replies, hops and delayed messages.
 
-use tower::{Layer, ServiceExt, util::BoxCloneSyncService};
-use tower_rabbitmq::{body::*, slip::*, *};
+use tower::{Layer, ServiceExt};
+use tower_rabbitmq::{slip::*, *};
 
 use crate::{fixtures::*, support::*};
 

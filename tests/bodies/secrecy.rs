@@ -9,7 +9,19 @@ use crate::{fixtures::*, support::*};
 
 on_both!(no_copy_or_reason_holds_plaintext, what_a_fallback_publishes_is_encrypted);
 
-const FAILURES: [&str; 5] = ["error", "panic", "reject", "park", "late"];
+const FAILURES: [&str; 7] = ["error", "panic", "reject", "park", "late", "codec", "call"];
+
+struct Unencodable(String);
+
+impl Encode for Unencodable {
+    fn content_type(&self) -> &str {
+        "text/plain"
+    }
+
+    fn encode(self) -> Result<Bytes, BoxError> {
+        Err(format!("{} has no encoding", self.0).into())
+    }
+}
 
 /// Fails in the way that the message's type names, and quotes the body.
 async fn indiscreet(envelope: Envelope, body: String) -> Result<Outcome, BoxError> {
@@ -18,6 +30,7 @@ async fn indiscreet(envelope: Envelope, body: String) -> Result<Outcome, BoxErro
         "panic" => panic!("bad {body}"),
         "reject" => Ok(Outcome::reject(body)),
         "park" => Err(unreadable(body))?,
+        "codec" => Ok(Outcome::ack().and_publish(Outgoing::to_queue("q", Unencodable(body)))),
         _ => Ok(Outcome::ack().before_ack(async { Err(body.into()) })),
     }
 }
@@ -27,9 +40,14 @@ fn policy() -> RetryPolicy {
 }
 
 fn stacks() -> [Scripted; 3] {
-    let inside = full_stack(policy(), 4, encryption().layer(handler(indiscreet)));
-    let outside = encryption().layer(full_stack(policy(), 4, handler(indiscreet)));
-    let bare = encryption().layer(handler(indiscreet));
+    // A function that picks a key or a route runs in `call`, before there is a future.
+    let work = handler(indiscreet).map_request(|message: Message| {
+        assert!(message.envelope().message_type() != "call", "bad {}", text(&message));
+        message
+    });
+    let inside = full_stack(policy(), 4, encryption().layer(work.clone()));
+    let outside = encryption().layer(full_stack(policy(), 4, work.clone()));
+    let bare = encryption().layer(work);
     [boxed(inside), boxed(outside), boxed(bare)]
 }
 
@@ -43,7 +61,9 @@ async fn no_copy_or_reason_holds_plaintext(world: &World) {
         for failure in FAILURES {
             world.send([encoded(&encrypting(), SECRET).await.message_type(failure)]).await;
         }
-        for copy in [world.take("q.dlq", 4).await, world.take("q.parked", 1).await].concat() {
+        for copy in [world.take("q.dlq", FAILURES.len() - 1).await, world.take("q.parked", 1).await]
+            .concat()
+        {
             let stored = format!("{:?} {:?}", copy.properties(), copy.body());
             assert!(!stored.contains(SECRET), "{stored}");
             assert_says(copy.envelope().error().unwrap(), "the error's text is withheld");
@@ -121,6 +141,21 @@ async fn the_application_still_has_the_whole_error_and_its_own_reason() {
 
     let own = handler(|body: String| async { Outcome::reject(body).with_reason("card declined") });
     assert_eq!(outcome_of(encryption().layer(own), SECRET).await.0.reason(), "card declined");
+}
+
+/// In a batch, one member's error may quote another's body.
+#[tokio::test]
+async fn a_migration_withholds_the_errors_of_unencrypted_messages_too() {
+    let stack = encryption().allow_plaintext(true).layer(handler(indiscreet));
+    let plain = delivered(&Outgoing::to_queue("q", SECRET).message_type("error"));
+    assert_says(&stack.oneshot(plain).await.unwrap().reason(), "withheld");
+}
+
+#[tokio::test]
+async fn a_reason_of_ones_own_outlasts_the_retries() {
+    let own = handler(|body: String| async { Outcome::retry(body).with_reason("card declined") });
+    let (outcome, _) = outcome_of(stack_with(&encrypting(), once(), own), SECRET).await;
+    assert_says(&outcome.reason(), "card declined");
 }
 
 /// Publishes the body with any failure that an ack turns into, as a user's layer might.

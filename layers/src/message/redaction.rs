@@ -50,10 +50,15 @@ impl Message {
         self.delivery().redactions.lock().harmless.get_or_insert_with(Arc::default);
     }
 
-    /// What may be said of `error`, or `None` if all of it may.
-    pub(crate) fn harmless_text(&self, error: &(dyn Error + 'static)) -> Option<String> {
+    /// What may be said of `error`, or `None` if all of it may. If nothing may, its outcome's `reason`
+    /// stands in for it.
+    pub(crate) fn harmless_text(
+        &self,
+        error: &(dyn Error + 'static),
+        reason: Option<&str>,
+    ) -> Option<String> {
         self.delivery().redactions.lock().harmless.as_ref()?;
-        let text = without_secrets(error);
+        let text = without_secrets(error).unwrap_or_else(|| reason.unwrap_or(WITHHELD).to_owned());
         self.delivery().redactions.lock().harmless = Some(text.as_str().into());
         Some(text)
     }

@@ -163,7 +163,7 @@ impl Outcome {
         if let Some(detail) = &mut self.detail
             && let (Some(error), None) = (&detail.error, &detail.harmless_text)
         {
-            detail.harmless_text = message.harmless_text(&**error);
+            detail.harmless_text = message.harmless_text(&**error, detail.reason.as_deref());
         }
         self
     }

@@ -18,9 +18,8 @@ pub(crate) const WITHHELD: &str = "the error's text is withheld, since it may qu
 type DynError = dyn Error + 'static;
 
 /// The words of those links of `error` whose type shows that they quote no body.
-pub(crate) fn without_secrets(error: &DynError) -> String {
-    let harmless = chain(error).filter_map(harmless_text);
-    harmless.reduce(|text, link| format!("{text}: {link}")).unwrap_or_else(|| WITHHELD.to_owned())
+pub(crate) fn without_secrets(error: &DynError) -> Option<String> {
+    chain(error).filter_map(harmless_text).reduce(|text, link| format!("{text}: {link}"))
 }
 
 fn harmless_text(link: &DynError) -> Option<String> {
@@ -28,11 +27,12 @@ fn harmless_text(link: &DynError) -> Option<String> {
         || link.is::<StillEncoded>()
         || link.is::<Utf8Error>()
         || link.is::<TooLarge>()
-        || link.is::<PublishError>()
         || link.is::<Elapsed>()
         || link.is::<Overloaded>();
     if is_harmless {
         Some(link.to_string())
+    } else if let Some(error) = link.downcast_ref::<PublishError>() {
+        Some(error.harmless_text())
     } else if link.is::<BodyError>() {
         // Its sources are a decompressor's fixed words, or come from a store, which sees no plaintext.
         Some(describe(link))

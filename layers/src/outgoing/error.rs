@@ -1,4 +1,8 @@
-use std::{fmt, sync::Arc};
+use std::{error::Error, fmt, sync::Arc};
+
+use crate::format::describe;
+
+const UNENCODABLE: &str = "the body cannot be encoded";
 
 /// Why a message was not confirmed.
 #[derive(Clone, Debug)]
@@ -35,6 +39,16 @@ impl PublishError {
     pub fn kind(&self) -> PublishErrorKind {
         self.kind
     }
+
+    pub(super) fn unencodable(cause: &(dyn Error + 'static)) -> Self {
+        Self::new(PublishErrorKind::Invalid, format_args!("{UNENCODABLE}: {}", describe(cause)))
+    }
+
+    /// Its text without a codec's own words, which may quote the value.
+    pub(crate) fn harmless_text(&self) -> String {
+        let detail = if self.detail.starts_with(UNENCODABLE) { UNENCODABLE } else { &self.detail };
+        Self::new(self.kind, detail).to_string()
+    }
 }
 
 impl fmt::Display for PublishError {
@@ -51,4 +65,4 @@ impl fmt::Display for PublishError {
     }
 }
 
-impl std::error::Error for PublishError {}
+impl Error for PublishError {}

@@ -15,7 +15,7 @@ pub use self::error::{PublishError, PublishErrorKind};
 use crate::{
     Encode, HeaderValue, Message, Properties,
     driver::CURRENT,
-    format::{PERSISTENT, describe, epoch_millis, limits, names, new_id, now, trace},
+    format::{PERSISTENT, epoch_millis, limits, names, new_id, now, trace},
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -63,10 +63,7 @@ impl Outgoing {
         this.properties.content_type = Some(body.content_type().to_owned());
         match body.encode() {
             Ok(body) => this.body = body,
-            Err(error) => {
-                this =
-                    this.invalid(format_args!("the body cannot be encoded: {}", describe(&*error)))
-            }
+            Err(error) => this.mistake = Some(PublishError::unencodable(&*error)),
         }
 
         let first_seen = epoch_millis(now());

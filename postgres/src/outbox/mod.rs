@@ -18,6 +18,9 @@ const RECORD: &str = "
 /// Stores `message` for the relay. Pass it the transaction that does the work. An event that may
 /// have no subscriber should not be [mandatory](Outgoing::mandatory).
 ///
+/// The body is stored as it is, whatever layers the stack has. To have it compressed or encrypted,
+/// [encode](tower_rabbitmq::body::BodyLayer::encode) the message first.
+///
 /// If the future is dropped the row may have been written, and goes the way of the transaction.
 ///
 /// # Errors

@@ -3,7 +3,7 @@
 use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tower_rabbitmq_layers::{
-    Destination, Message, Properties, PublishError,
+    Destination, Message, Outcome, Properties, PublishError,
     format::names,
     settle::{Plan, Purpose, Republish},
 };
@@ -216,6 +216,8 @@ impl Context {
     pub(super) fn note_failed_publish(&self, message: &Message, cause: &PublishError) {
         let queue = self.source().queue();
         let id = message.envelope().id();
+        // A codec's error may quote a secret body, and an outcome knows what to withhold.
+        let cause = Outcome::from_result(Err::<(), _>(cause.clone()), message).error_text();
         tracing::warn!(queue, id, %cause, "a publish of an outcome failed");
         self.metrics.failed_forwards(OTHER_TARGET.to_owned()).increment(1);
     }

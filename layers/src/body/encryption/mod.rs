@@ -71,7 +71,7 @@ impl EncryptionLayer {
         self
     }
 
-    /// Whether the text of a decrypted message's errors is [withheld](Message::withhold_error_text)
+    /// Whether the text of its messages' errors is [withheld](Message::withhold_error_text)
     /// from reasons and logs, as it is by default. Turn that off if your errors never quote a body.
     pub fn withhold_error_text(mut self, is_withheld: bool) -> Self {
         self.withholds_error_text = is_withheld;
@@ -87,20 +87,22 @@ impl EncryptionLayer {
     }
 
     async fn decrypt(&self, message: &mut Message) -> Result<(), BodyError> {
-        if message.extension::<Decrypted>().is_none() {
-            if !self.is_encrypted(message) {
-                return self.admit_unencrypted(message);
-            }
-            let keyring = self.keyring.clone();
-            let body = message.body().clone();
-            let open = move || Frame::parse(&body)?.open(&keyring);
-            message.set_body(by_size(message.body().len(), open).await?);
-            message.properties_mut().content_type.clone_from(&self.content_type);
-            message.insert_extension(Decrypted);
-        }
+        // For an unencrypted message too: in a batch, its error may quote another's body.
         if self.withholds_error_text {
             message.withhold_error_text();
         }
+        if message.extension::<Decrypted>().is_some() {
+            return Ok(());
+        }
+        if !self.is_encrypted(message) {
+            return self.admit_unencrypted(message);
+        }
+        let keyring = self.keyring.clone();
+        let body = message.body().clone();
+        let open = move || Frame::parse(&body)?.open(&keyring);
+        message.set_body(by_size(message.body().len(), open).await?);
+        message.properties_mut().content_type.clone_from(&self.content_type);
+        message.insert_extension(Decrypted);
         Ok(())
     }
 
