@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tower_rabbitmq_layers::{Message, Outcome, PublishError, PublishErrorKind, format::now};
+use tower_rabbitmq_layers::{
+    Message, Outcome, PublishError, PublishErrorKind, driver::as_arrived, format::now,
+};
 
 use super::{
     Shared,
@@ -40,7 +42,7 @@ pub(super) async fn run(relay: &Shared, message: &Message) -> Outcome {
     if !message.try_start() {
         return Outcome::requeue();
     }
-    let delayed = match Delayed::read(message) {
+    let delayed = match Delayed::read(&as_arrived(message)) {
         Ok(delayed) => delayed,
         Err(why) => return Outcome::park(why),
     };

@@ -9,7 +9,8 @@ use crate::{fixtures::*, support::*};
 
 on_both!(no_copy_or_reason_holds_plaintext, what_a_fallback_publishes_is_encrypted);
 
-const FAILURES: [&str; 7] = ["error", "panic", "reject", "park", "late", "codec", "call"];
+pub(crate) const FAILURES: [&str; 7] =
+    ["error", "panic", "reject", "park", "late", "codec", "call"];
 
 struct Unencodable(String);
 
@@ -24,7 +25,7 @@ impl Encode for Unencodable {
 }
 
 /// Fails in the way that the message's type names, and quotes the body.
-async fn indiscreet(envelope: Envelope, body: String) -> Result<Outcome, BoxError> {
+pub(crate) async fn indiscreet(envelope: Envelope, body: String) -> Result<Outcome, BoxError> {
     match envelope.message_type() {
         "error" => Err(anyhow::anyhow!("bad {body}").context("while charging"))?,
         "panic" => panic!("bad {body}"),
@@ -51,7 +52,7 @@ fn stacks() -> [Scripted; 3] {
     [boxed(inside), boxed(outside), boxed(bare)]
 }
 
-fn boxed(stack: impl Stack + Clone + Sync) -> Scripted {
+pub(crate) fn boxed(stack: impl Stack + Clone + Sync) -> Scripted {
     BoxCloneSyncService::new(stack.map_response(Into::into).map_err(Into::into))
 }
 

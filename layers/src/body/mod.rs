@@ -44,7 +44,10 @@ pub use self::{
     publishes::encode_publishes,
     service::{Body, Response},
 };
-pub(crate) use self::{form::missing_layer, publishes::is_decoded};
+pub(crate) use self::{
+    form::missing_layer,
+    publishes::{is_decoded, notice_encoder},
+};
 use crate::{Message, Outgoing};
 
 /// The default limit on a decompressed or stored body: 64 MiB.

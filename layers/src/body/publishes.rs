@@ -3,7 +3,11 @@
 use std::{sync::Once, time::Duration};
 
 use super::{BodyError, BodyErrorKind, BodyLayer, steps::Steps};
-use crate::{Message, Outcome, Outgoing, Verdict, format::describe, settle::Plan};
+use crate::{
+    Message, Outcome, Outgoing, Verdict,
+    format::{describe, names},
+    settle::Plan,
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// As between the tries of a publish that the broker refuses.
@@ -128,6 +132,24 @@ fn encode_at_once(mut outcome: Outcome, message: &Message) -> Outcome {
         encoded.inspect_err(|error| warn_of_dropped(error, message)).is_ok()
     });
     outcome
+}
+
+/// Encrypts a [notice](Message::notify_if_set_aside) as the body layers that `message` has passed
+/// would. A notice is made after the stack has answered, so they never see it.
+pub(crate) fn notice_encoder(message: &Message) -> impl Fn(Outgoing) -> Option<Outgoing> + use<> {
+    let scope = message.extension::<Scope>().cloned();
+    move |mut notice| {
+        // By its format, an error reply has no body.
+        let is_error_reply = notice.properties().headers.contains_key(names::REPLY_ERROR);
+        if let Some(scope) = &scope
+            && !(is_error_reply && notice.body().is_empty())
+            && let Err(error) = scope.steps_for(&notice).encode_at_once(&mut notice)
+        {
+            tracing::warn!(cause = describe(&error), "a notice of a failure was not sent");
+            return None;
+        }
+        Some(notice)
+    }
 }
 
 /// The delivery has failed already, and must still be set aside.

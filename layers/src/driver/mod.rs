@@ -167,6 +167,12 @@ pub fn current_message() -> Option<Message> {
     CURRENT.try_with(Message::clone).ok()
 }
 
+/// `message` with the body and the properties that arrived, whatever layers have made of them. It is
+/// for a service that passes deliveries on, which must not publish what a layer has decrypted.
+pub fn as_arrived(message: &Message) -> Message {
+    message.as_arrived()
+}
+
 /// Resolves when `shutdown` reaches `stage`, as long as a clone of it lives. Dropping it has no effect.
 pub fn reached(shutdown: &Shutdown, stage: Stage) -> WaitForCancellationFutureOwned {
     shutdown.reached(stage)

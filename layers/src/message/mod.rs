@@ -157,6 +157,13 @@ impl Message {
         &self.delivery().source
     }
 
+    pub(crate) fn as_arrived(&self) -> Self {
+        let mut arrived = self.clone();
+        arrived.replaced_body = None;
+        arrived.envelope.replaced_properties = None;
+        arrived
+    }
+
     fn delivery(&self) -> &Delivery {
         &self.envelope.delivery
     }
