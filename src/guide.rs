@@ -40,6 +40,9 @@ pub mod other_producers {}
 #[doc = include_str!("../docs/bodies.md")]
 pub mod bodies {}
 
+#[doc = include_str!("../docs/streams.md")]
+pub mod streams {}
+
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 

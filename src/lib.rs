@@ -52,6 +52,7 @@ pub mod replay;
 pub mod reply;
 #[cfg(feature = "simulation")]
 pub mod simulation;
+pub mod stream;
 pub mod topology;
 
 mod backoff;

@@ -8,7 +8,7 @@ use std::{
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
     &["doctor", "simulation"],
-    &["settings", "prelude", "control", "memory", "guide"],
+    &["settings", "prelude", "control", "memory", "stream", "guide"],
     &["supervisor", "health", "replay", "reply", "delay"],
     &["consumer"],
     &["publisher"],

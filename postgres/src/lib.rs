@@ -2,6 +2,7 @@
 //!
 //! [`PgStore`] records a message as handled in the handler's own [`Transaction`], and the
 //! [`outbox`] records what to publish in it too. Either all three are committed, or none is.
+//! [`PgCheckpoints`] does the same for the place of a stream's reader.
 //!
 //! ```
 //! use tower::ServiceBuilder;
@@ -30,12 +31,14 @@
 
 pub mod outbox;
 
+mod checkpoints;
 mod schema;
 mod sql;
 mod store;
 mod transaction;
 
 pub use self::{
+    checkpoints::PgCheckpoints,
     schema::migrate,
     store::{PgClaim, PgStore},
     transaction::Transaction,

@@ -134,7 +134,7 @@ impl DedupStore for PgStore {
         message: &mut Message,
     ) -> Result<Claim<PgClaim>, BoxError> {
         self.prune_if_due();
-        let (queue, key) = (message.source().queue().to_owned(), key.as_bytes().to_vec());
+        let (queue, key) = (message.source().scope().to_owned(), key.as_bytes().to_vec());
         let query = || sqlx::query(CLAIM).bind(&queue).bind(&key).bind(seconds(lease));
         let row = run_alone(&self.pool, query).await?.ok_or(sqlx::Error::RowNotFound)?;
         let found = <(Option<String>, bool, Option<String>)>::from_row(&row)?;
@@ -175,7 +175,7 @@ impl DedupStore for PgStore {
     }
 
     async fn forget(&self, key: &str, message: &Message) -> Result<(), BoxError> {
-        let queue = message.source().queue();
+        let queue = message.source().scope();
         run_alone(&self.pool, || sqlx::query(FORGET).bind(queue).bind(key.as_bytes())).await?;
         Ok(())
     }

@@ -7,7 +7,8 @@ use tower_rabbitmq::{BoxError, FromMessage, Message};
 type Open = sqlx::Transaction<'static, Postgres>;
 
 /// An extractor for the transaction in which [`PgStore`](crate::PgStore) records the message as
-/// handled. It is committed on an ack, and rolled back on anything else.
+/// handled, or [`PgCheckpoints`](crate::PgCheckpoints) saves its offset. It is committed on an ack,
+/// and rolled back on anything else.
 ///
 /// Between the first [`connection`](Self::connection) and the end it holds one connection of the
 /// pool, so give the pool more connections than the stack runs handlers.
@@ -53,11 +54,25 @@ impl Transaction {
     }
 }
 
+/// Rolls a transaction back when it is dropped, although clones of its message may live on.
+pub(crate) struct Owned(pub(crate) Transaction);
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if let Ok(mut state) = self.0.0.try_lock() {
+            *state = State::Ended;
+        } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let transaction = self.0.clone();
+            runtime.spawn(async move { drop(transaction.end().await) });
+        }
+    }
+}
+
 impl<S> FromMessage<S> for Transaction {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         Ok(message
             .extension::<Self>()
-            .ok_or("a `Transaction` needs a `DedupLayer` with a `PgStore` in the stack")?
+            .ok_or("a `Transaction` needs a `DedupLayer` with a `PgStore`, or a `TransactionLayer`, in the stack")?
             .clone())
     }
 }

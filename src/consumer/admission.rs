@@ -127,6 +127,20 @@ impl<S: Stack> Admission<S> {
         Ok(())
     }
 
+    /// The service once it is ready for `message`, for a caller that keeps a line of its own.
+    pub(super) fn poll_ready_for(
+        &mut self,
+        message: &Message,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<&mut S>> {
+        if self.poll_ready(cx)?.is_pending() {
+            self.asked_for = Some(message.clone());
+            return Poll::Pending;
+        }
+        self.asked_for = None;
+        Poll::Ready(Ok(&mut self.service))
+    }
+
     pub(super) fn has_been_asked(&self) -> bool {
         self.has_been_asked
     }
@@ -166,7 +180,7 @@ impl<S: Stack> Admission<S> {
         let Some(starting) = session.start_first() else { return };
         self.asked_for = None;
         intake.started(starting.ticket, &starting.waiter, now);
-        handlers.start(&mut self.service, starting);
+        handlers.start(&mut self.service, starting.ticket, &starting.message, starting.span);
     }
 
     fn note_pause(&mut self, pause: Option<Pause>) {

@@ -9,9 +9,9 @@ use std::{
 use futures_util::FutureExt;
 use tokio::{task::JoinSet, time::Instant};
 use tower_rabbitmq_layers::{Message, Outcome, Stack};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
-use super::{Context, session::Starting, state::intake::Ticket};
+use super::{Context, state::intake::Ticket};
 use crate::telemetry::record_foreign_envelope;
 
 pub(super) struct Finished {
@@ -39,14 +39,16 @@ impl Handlers {
     pub(super) fn start(
         &mut self,
         service: &mut impl Stack,
-        Starting { ticket, message, span, .. }: Starting,
+        ticket: Ticket,
+        message: &Message,
+        span: Span,
     ) {
         self.context.metrics.in_flight.increment(1);
         let start = Instant::now();
-        let outcome = span.in_scope(|| self.context.call(service, &message));
+        let outcome = span.in_scope(|| self.context.call(service, message));
         // These follow the call, in which a layer may have read the envelope.
-        self.context.metrics.started(&message);
-        record_foreign_envelope(&span, &message);
+        self.context.metrics.started(message);
+        record_foreign_envelope(&span, message);
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let finished =
             outcome.map(move |outcome| Finished { ticket, outcome, took: start.elapsed() });

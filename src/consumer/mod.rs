@@ -3,6 +3,7 @@
 //! `run` has a consumer's life, in which `serve` is the running phase and `drain` the last. Both drive a `session`, which holds one
 //! channel's deliveries, and the `handlers`, which outlive channels. `state` makes the
 //! decisions, `admission` carries out those about starting, and `settle` those about ending.
+//! `stream` has the reader of a stream, which shares the `admission`, the `handlers` and `settle`.
 
 mod admission;
 mod check;
@@ -20,6 +21,7 @@ mod serve;
 mod session;
 mod settle;
 mod state;
+pub(crate) mod stream;
 mod timer;
 
 use std::sync::Arc;

@@ -6,7 +6,7 @@ use tower_rabbitmq_layers::{
     HeaderValue, RetryPolicy, Shutdown, format::limits::DEFAULT_CONSUMER_TIMEOUT,
 };
 
-use super::Consumer;
+use super::{Consumer, stream::OnFailure};
 use crate::{
     broker::Broker,
     topology::{SideNames, SideQueues},
@@ -34,6 +34,8 @@ pub(super) struct Options {
     pub(super) joins_late: bool,
     /// How many consumers its group has.
     pub(super) subscriptions: usize,
+    /// Set for the reader of a stream.
+    pub(super) on_stream_failure: Option<OnFailure>,
 }
 
 impl Default for Options {
@@ -55,6 +57,7 @@ impl Default for Options {
             drains_others: true,
             joins_late: false,
             subscriptions: 1,
+            on_stream_failure: None,
         }
     }
 }

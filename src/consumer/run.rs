@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
+use tokio::sync::OnceCell;
 use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
 
 use super::{
     Consumer, Options,
     admission::Admission,
-    control::{Control, Counts, Member},
+    control::{Control, Counts, Member, Membership},
     gathering::Gathering,
     handlers::Handlers,
     session::Session,
@@ -15,7 +16,10 @@ use super::{
     state::intake::Intake,
 };
 use crate::{
-    broker::{Broker, registry::Activity},
+    broker::{
+        Broker,
+        registry::{Activity, Registration},
+    },
     link::Event,
     telemetry::ConsumeMetrics,
     topology::SideQueues,
@@ -33,6 +37,8 @@ pub(super) struct Context {
     pub(super) declaring: tokio::sync::Mutex<()>,
     pub(super) has_warned_of_key: AtomicBool,
     pub(super) return_route: ReturnRoute,
+    /// Empty until a message has given reason to ask.
+    pub(super) is_stream: OnceCell<bool>,
 }
 
 pub(super) struct Worker {
@@ -47,31 +53,8 @@ pub(super) struct Worker {
 
 pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report> {
     let Consumer { broker, options, registration, mut membership, _expected } = consumer;
-    let control = membership.control.clone();
-    let queue = &control.queue.clone();
-    let prefetch = control.group.read(|group| group.prefetch);
-    let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
-    let driver = Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
-    driver.set_max_message_size(broker.outbound().max_message_size);
-    let _hold = driver.source().shutdown().hold();
-    registration.update(|entry| entry.source = Some(driver.source().clone()));
-    let stuck = registration.update(|entry| entry.stuck.clone());
-    let member = Arc::new(Member { driver, registration, stuck, counts: Counts::default() });
-    membership.begin(member.clone());
-
-    let context = Arc::new(Context {
-        side: options.side_queues(&broker, queue),
-        metrics: Arc::new(ConsumeMetrics::new(queue)),
-        declaring: Default::default(),
-        has_warned_of_key: AtomicBool::new(false),
-        return_route: ReturnRoute::default(),
-        control,
-        broker,
-        member,
-        options,
-    });
-    context.member.driver.set_observer(Arc::downgrade(&context.metrics) as _);
-    context.zero_failure_counters();
+    let context = Context::begin(broker, options, registration, &mut membership);
+    let _hold = context.source().shutdown().hold();
     let result = Worker::new(context).serve_and_drain(stack).await;
     membership.end(result.clone());
     result
@@ -112,6 +95,41 @@ impl Worker {
 }
 
 impl Context {
+    pub(super) fn begin(
+        broker: Broker,
+        options: Options,
+        registration: Registration,
+        membership: &mut Membership,
+    ) -> Arc<Self> {
+        let control = membership.control.clone();
+        let queue = &control.queue.clone();
+        let prefetch = control.group.read(|group| group.prefetch);
+        let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
+        let driver =
+            Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
+        driver.set_max_message_size(broker.outbound().max_message_size);
+        registration.update(|entry| entry.source = Some(driver.source().clone()));
+        let stuck = registration.update(|entry| entry.stuck.clone());
+        let member = Arc::new(Member { driver, registration, stuck, counts: Counts::default() });
+        membership.begin(member.clone());
+
+        let context = Arc::new(Self {
+            side: options.side_queues(&broker, queue),
+            metrics: Arc::new(ConsumeMetrics::new(queue)),
+            declaring: Default::default(),
+            has_warned_of_key: AtomicBool::new(false),
+            return_route: ReturnRoute::default(),
+            is_stream: OnceCell::new_with(options.on_stream_failure.map(|_| true)),
+            control,
+            broker,
+            member,
+            options,
+        });
+        context.member.driver.set_observer(Arc::downgrade(&context.metrics) as _);
+        context.zero_failure_counters();
+        context
+    }
+
     pub(super) fn source(&self) -> &Source {
         self.member.driver.source()
     }

@@ -56,7 +56,7 @@ impl Worker {
                 let queue = self.context.source().queue();
                 return Err(cause.context(format_args!("cannot consume {queue:?}")));
             }
-            self.note_lost(cause, has_subscribed);
+            self.context.note_lost(cause, has_subscribed);
             admission.forget_pause();
             if was_subscribed {
                 backoff.reset_if_stable(since.elapsed());
@@ -121,24 +121,10 @@ impl Worker {
             }
         }
     }
-
-    fn note_lost(&self, cause: Error, has_subscribed: bool) {
-        let queue = self.context.source().queue().to_owned();
-        if has_subscribed
-            && !matches!(
-                self.context.set_activity(Activity::Resubscribing(cause.clone())),
-                Some(Activity::Resubscribing(_))
-            )
-        {
-            self.context.broker.announcer().announce(Event::SubscriptionLost { queue, cause });
-        } else {
-            tracing::warn!(queue, %cause, "not subscribed yet");
-        }
-    }
 }
 
 /// Awaits `work`, and meanwhile passes on any permit that the service was in line for.
-async fn between_sessions<T>(
+pub(super) async fn between_sessions<T>(
     admission: &mut Admission<impl Stack>,
     work: impl Future<Output = T>,
 ) -> Result<T> {
@@ -150,6 +136,20 @@ async fn between_sessions<T>(
 }
 
 impl Context {
+    pub(super) fn note_lost(&self, cause: Error, has_subscribed: bool) {
+        let queue = self.source().queue().to_owned();
+        if has_subscribed
+            && !matches!(
+                self.set_activity(Activity::Resubscribing(cause.clone())),
+                Some(Activity::Resubscribing(_))
+            )
+        {
+            self.broker.announcer().announce(Event::SubscriptionLost { queue, cause });
+        } else {
+            tracing::warn!(queue, %cause, "not subscribed yet");
+        }
+    }
+
     async fn open_channel(&self, again: bool) -> Result<Box<dyn Channel>> {
         let broker = &self.broker;
         let queue = self.source().queue();

@@ -23,7 +23,7 @@ use super::{
     deliveries::{Deliveries, Held},
     handlers::Finished,
     receive::Reception,
-    settle::{Ending, Forward, Forwarded, Hold},
+    settle::{Ending, Forward, Forwarded, Hold, offset_of},
     state::{
         holdings::{CancelCost, Holdings},
         intake::{Intake, Ticket},
@@ -132,6 +132,7 @@ impl Session {
                 Forwarded::Kept { rerun, counts_as, hold } => {
                     self.keep(tag, rerun, counts_as, hold)
                 }
+                Forwarded::Stopped(_) => self.settle(tag, Ending::REQUEUED),
             }
         }
         // With no subscription, nothing else tells of a dead channel.
@@ -264,9 +265,14 @@ impl Session {
     }
 
     fn carry_out(&mut self, tag: u64, plan: Plan) {
+        // A stream takes a requeue for an ack.
+        let may_be_on_a_stream =
+            || self.deliveries.0.get(tag).is_some_and(|held| offset_of(&held.message).is_some());
         match plan.then() {
             Then::Ack if !plan.outcome().may_fall_back() => self.settle(tag, Ending::ACKED),
-            Then::HandBack if plan.wait().is_zero() => self.settle(tag, Ending::REQUEUED),
+            Then::HandBack if plan.wait().is_zero() && !may_be_on_a_stream() => {
+                self.settle(tag, Ending::REQUEUED)
+            }
             _ => self.settle_later(tag, |forward| forward.carry_out(plan)),
         }
     }
@@ -371,7 +377,7 @@ impl Session {
     }
 }
 
-fn park_unreadable(message: &Message, defect: String) -> Plan {
+pub(super) fn park_unreadable(message: &Message, defect: String) -> Plan {
     message.source().degrade_for(format!("parked a message with {defect}"), UNREADABLE_SHOWS_FOR);
     let reason = format!("could not be decoded: {defect}");
     Plan::of(Outcome::park(defect).with_reason(reason), message)

@@ -1,4 +1,5 @@
 use parking_lot::Mutex;
+use tower_rabbitmq_layers::format::topic_matches;
 
 use super::queues::declare_queue;
 use crate::{
@@ -73,6 +74,27 @@ impl Declared {
             .filter(|it| test(it))
             .cloned()
             .collect()
+    }
+
+    /// Whether a declared binding leads from `exchange` to `queue` for `key`, or may do so.
+    pub(crate) fn may_route(&self, exchange: &str, key: &str, queue: &str) -> bool {
+        let calls = self.calls.lock();
+        let mut steps = calls.iter().flatten();
+        let kind = steps.clone().find_map(|step| match step {
+            Declaration::Exchange(it) if it.name == exchange => Some(it.kind.as_str()),
+            _ => None,
+        });
+        let matches = |pattern: &str| match kind.or(exchange.strip_prefix("amq.")) {
+            Some("direct") => pattern == key,
+            Some("topic") => topic_matches(pattern, key),
+            Some(_) => true,
+            // Its type is unknown. A binding without a key is how one that ignores keys is bound.
+            None => pattern.is_empty() || topic_matches(pattern, key),
+        };
+        steps.any(|step| {
+            matches!(step, Declaration::Binding(it)
+                if it.exchange == exchange && it.leads_to_queue(queue) && matches(&it.key))
+        })
     }
 
     /// The side queues of `source`, as the application declared them, but with `names` if given.

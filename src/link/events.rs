@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    ops::Range,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -47,6 +48,9 @@ pub enum Event {
     /// A consumer has its subscription back.
     #[non_exhaustive]
     Resubscribed { queue: String },
+    /// Retention removed these offsets of a stream before its reader came to them.
+    #[non_exhaustive]
+    OffsetsMissed { stream: String, reader: String, offsets: Range<u64> },
 }
 
 #[derive(Clone, Debug)]
@@ -74,6 +78,14 @@ impl Announcer {
                 tracing::warn!(queue, %cause, "subscription lost")
             }
             Event::Resubscribed { queue } => tracing::info!(queue, "subscribed again"),
+            Event::OffsetsMissed { stream, reader, offsets } => {
+                tracing::error!(
+                    queue = stream,
+                    reader,
+                    ?offsets,
+                    "retention removed unread offsets"
+                )
+            }
         }
         let _ = self.0.send(event);
     }

@@ -74,6 +74,8 @@ pub struct Progress {
     pub of_unknown_queues: u64,
     /// Those that passed the filter, and were not replayed because their queue no longer exists.
     pub of_missing_queues: u64,
+    /// Those that passed the filter, and were not replayed because they failed on a stream.
+    pub of_streams: u64,
 }
 
 impl Failures {
@@ -203,6 +205,7 @@ impl Failures {
     ///
     /// # Errors
     /// [`ErrorKind::Transfer`] if the queue refuses one. That one and the rest stay where they were.
+    /// [`ErrorKind::InvalidInput`] if the queue is a stream, all of whose readers would get them again.
     pub async fn replay(&self) -> Result<Progress> {
         self.run(Action::Replay).await
     }

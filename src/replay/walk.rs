@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, io, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::{MissedTickBehavior, interval};
+use tower_rabbitmq_layers::format::names;
 
 use super::{
     Failure, Failures, Progress, missing,
@@ -35,6 +36,8 @@ struct Walk<'a, 'b> {
     progress: Progress,
     /// By name, whether a queue that messages failed on still exists.
     destinations: BTreeMap<String, bool>,
+    /// By name, whether it is a stream.
+    streams: BTreeMap<String, bool>,
 }
 
 impl Failures {
@@ -46,7 +49,13 @@ impl Failures {
         let scans = self.prepare_scans().await?;
         let total = scans.iter().map(Scan::remaining).sum();
         let progress = Progress { total, ..Progress::default() };
-        let mut walk = Walk { failures: self, action, progress, destinations: BTreeMap::new() };
+        let mut walk = Walk {
+            failures: self,
+            action,
+            progress,
+            destinations: BTreeMap::new(),
+            streams: BTreeMap::new(),
+        };
         for mut scan in scans {
             let walked = walk.through(&mut scan).await;
             let returned = scan.give_back().await;
@@ -135,8 +144,15 @@ impl Walk<'_, '_> {
         }
         let needs_a_destination = self.action.needs_a_destination();
         let left = match places.owner(failure, holder) {
-            Owner::Wanted(queue) if !needs_a_destination || self.exists(queue).await? => None,
-            Owner::Wanted(_) => Some(&mut self.progress.of_missing_queues),
+            Owner::Wanted(_) if !needs_a_destination => None,
+            Owner::Wanted(queue) if !self.exists(queue).await? => {
+                Some(&mut self.progress.of_missing_queues)
+            }
+            Owner::Wanted(queue) if !self.is_stream(queue, failure).await? => None,
+            Owner::Wanted(queue) if places.source().is_some() => {
+                return Err(no_replay_to(queue, holder));
+            }
+            Owner::Wanted(_) => Some(&mut self.progress.of_streams),
             Owner::Other => Some(&mut self.progress.of_other_queues),
             Owner::Unknown if places.source().is_none() && !needs_a_destination => None,
             Owner::Unknown => Some(&mut self.progress.of_unknown_queues),
@@ -155,6 +171,20 @@ impl Walk<'_, '_> {
             self.destinations.insert(queue.to_owned(), status.is_some());
         }
         Ok(self.destinations[queue])
+    }
+
+    /// The broker logs the question as an error, so it is asked only for a message that has an offset.
+    async fn is_stream(&mut self, queue: &str, failure: &Failure) -> Result<bool> {
+        let has_offset = failure.message.properties().headers.contains_key(names::STREAM_OFFSET);
+        if has_offset && !self.streams.contains_key(queue) {
+            let connection = self.failures.broker.consuming().connected().await?;
+            let is_stream = !connection.can_refuse(queue)
+                || connection.is_stream(queue).await.map_err(|cause| {
+                    cause.context(format_args!("cannot tell whether {queue:?} is a stream"))
+                })?;
+            self.streams.insert(queue.to_owned(), is_stream);
+        }
+        Ok(self.streams.get(queue) == Some(&true))
     }
 
     async fn act(&mut self, scan: &mut Scan, step: &[Seen]) -> Result<()> {
@@ -185,4 +215,10 @@ impl Walk<'_, '_> {
         )?;
         results.into_iter().collect()
     }
+}
+
+fn no_replay_to(stream: &str, holder: &str) -> Error {
+    Error::invalid(format_args!(
+        "{stream:?} is a stream, so a replay would append its messages for every reader; run a consumer with the reader's handler on {holder:?} instead"
+    ))
 }

@@ -46,7 +46,12 @@ impl Members {
     }
 
     pub(super) fn task_ended(&self, result: Result<()>) {
-        self.state.lock().ended.push((None, result.map(|()| Report::default())));
+        self.ended(result.map(|()| Report::default()));
+    }
+
+    /// For a member that has no handle.
+    pub(super) fn ended(&self, result: Result<Report>) {
+        self.state.lock().ended.push((None, result));
     }
 
     pub(super) fn consumers(&self) -> Vec<ConsumerHandle> {

@@ -15,7 +15,7 @@ pub use self::handle::SupervisorHandle;
 use self::members::Members;
 use crate::{
     broker::Broker,
-    consumer::Consumer,
+    consumer::{Consumer, stream::Reader},
     wire::{Error, ErrorKind, Report, Result},
 };
 
@@ -98,6 +98,14 @@ impl Supervisor {
         let handle = consumer.handle();
         let group = self.in_stage(consumer).run_group(subscriptions, stack);
         self.running.push(self.members.enrol(handle, group));
+        self
+    }
+
+    /// Adds the reader of a stream and its stack.
+    pub fn reader(self, reader: Reader, stack: impl Stack) -> Self {
+        let reader = self.stage.iter().fold(reader, Reader::stop_with);
+        let members = self.members.clone();
+        self.running.push(reader.run(stack).map(move |result| members.ended(result)).boxed());
         self
     }
 

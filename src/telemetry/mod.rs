@@ -13,6 +13,7 @@ mod names;
 mod process;
 mod publish;
 mod request;
+mod stream;
 
 pub(crate) use self::{
     connection::ConnectionMetrics,
@@ -23,4 +24,5 @@ pub(crate) use self::{
     process::{process_span, record_foreign_envelope},
     publish::{PublishMetrics, PublishRecord},
     request::{DroppedReplies, DroppedReply, RequestEnd, RequestMetrics},
+    stream::StreamMetrics,
 };

@@ -24,6 +24,11 @@ pub(super) const PIPELINE_RUNS: &str = "acemq.pipeline.run.total";
 pub(super) const PIPELINE_RUN_DURATION: &str = "acemq.pipeline.run.duration";
 pub(super) const DELAY_TOTAL: &str = "acemq.delay.total";
 pub(super) const DELAY_LATENESS: &str = "acemq.delay.lateness";
+pub(super) const STREAM_LAG: &str = "acemq.stream.lag";
+pub(super) const STREAM_ACTIVE: &str = "acemq.stream.active";
+pub(super) const STREAM_STOPPED: &str = "acemq.stream.stopped";
+pub(super) const STREAM_MISSED: &str = "acemq.stream.missed.total";
+pub(super) const STREAM_STORE_FAILURES: &str = "acemq.stream.store.failures.total";
 pub(super) const PUBLISH_TOTAL: &str = "acemq.publish.total";
 pub(super) const PUBLISH_DURATION: &str = "acemq.publish.duration";
 pub(super) const REQUEST_TOTAL: &str = "acemq.request.total";
@@ -78,6 +83,14 @@ pub(super) fn describe() {
     );
     describe_counter!(DELAY_TOTAL, "Tries to deliver a delayed message that was due.");
     describe_histogram!(DELAY_LATENESS, "Seconds from the due time to the end of such a try.");
+    describe_gauge!(
+        STREAM_LAG,
+        "Offsets from a reader's oldest unfinished one to the stream's end."
+    );
+    describe_gauge!(STREAM_ACTIVE, "Readers that hold their lease now, and do not stand by.");
+    describe_gauge!(STREAM_STOPPED, "1 if a failure has stopped the reader.");
+    describe_counter!(STREAM_MISSED, "Offsets that retention removed before they were read.");
+    describe_counter!(STREAM_STORE_FAILURES, "Calls of a checkpoint store that failed.");
     describe_counter!(PUBLISH_TOTAL, "Publishes that have ended, by how they did.");
     describe_histogram!(
         PUBLISH_DURATION,

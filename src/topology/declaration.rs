@@ -57,12 +57,12 @@ impl fmt::Display for Declaration {
                 write_arguments(f, &it.arguments)
             }
             Self::Queue(it) => {
-                write!(
-                    f,
-                    "{} queue {:?}",
-                    if it.is_quorum() { "quorum" } else { "classic" },
-                    it.name
-                )?;
+                let kind = match it.text(super::QUEUE_TYPE) {
+                    Some("quorum") => "quorum queue",
+                    Some("stream") => "stream",
+                    _ => "classic queue",
+                };
+                write!(f, "{kind} {:?}", it.name)?;
                 write_arguments(f, &it.arguments)
             }
             Self::Binding(it) => {

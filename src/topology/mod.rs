@@ -9,6 +9,7 @@ mod queue;
 mod removal;
 mod side_names;
 mod side_queues;
+mod stream;
 
 use std::fmt;
 
@@ -25,6 +26,7 @@ pub(crate) use self::{
     queue::{DELIVERY_LIMIT, EXPIRES, QUEUE_TYPE, Role},
     removal::Removal,
     side_queues::{RETRY_EXCHANGE, SideQueues},
+    stream::{MAX_AGE, MAX_BYTES, SEGMENT_BYTES, parse_age},
 };
 use crate::wire::{Error, Result};
 

@@ -94,6 +94,10 @@ pub(crate) trait Connection: Send + Sync {
     /// Whether the queue is known to be classic. RabbitMQ logs the question as a channel error.
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>>;
 
+    /// Whether the queue is a stream. RabbitMQ logs this question too. Not for a queue of which the
+    /// broker [cannot refuse](Self::can_refuse) a request.
+    fn is_stream<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>>;
+
     /// Replaces the secret of the login. A broker that refuses it closes the connection, and one
     /// that has blocked the connection does not answer until it lifts the block.
     fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>>;

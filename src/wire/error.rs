@@ -45,11 +45,13 @@ pub enum ErrorKind {
     AccessRefused,
     /// A queue or exchange does not exist.
     NotFound,
-    /// A queue or exchange exists with other arguments, or is another connection's own.
+    /// A queue or exchange exists with other arguments, or is another connection's own. Or a stream
+    /// is not the one that its checkpoint was taken on.
     Conflict,
     /// The shutdown began, or the broker was closed, first.
     Shutdown,
-    /// A service's `poll_ready`, or a task, failed. The error is the `source()`.
+    /// A service's `poll_ready` or a task failed, or a message stopped a stream's reader. The error
+    /// is the `source()`.
     Service,
     /// The bound passed with work unfinished. The messages are back on their queues.
     DrainCutShort,
@@ -105,6 +107,11 @@ impl Error {
     /// the code of a missing permission, so only the words tell.
     pub(crate) fn is_exclusive_use(&self) -> bool {
         self.kind == ErrorKind::AccessRefused && self.text.ends_with("in exclusive use")
+    }
+
+    /// Whether a subscription was refused because it names an offset, and its queue is no stream.
+    pub(crate) fn is_of_no_stream(&self) -> bool {
+        self.text.starts_with("PRECONDITION_FAILED - invalid arg 'x-stream-offset'")
     }
 
     /// Whether trying again is pointless until a person changes something.

@@ -69,6 +69,30 @@ impl RawClient {
         (self.read().await.split_off(12), self.read().await)
     }
 
+    /// Declares a durable queue with these table entries. `false` if the broker refuses.
+    pub async fn declare(&mut self, queue: &str, arguments: &[u8]) -> bool {
+        let declare = [vec![0, 0], short(queue), vec![0b10], long(arguments)].concat();
+        self.call(1, [50, 10], &declare).await[..4] == [0, 50, 0, 11]
+    }
+
+    /// The properties and bodies of a subscription's first `count` messages, each of one frame.
+    pub async fn consume(
+        &mut self,
+        queue: &str,
+        arguments: &[u8],
+        count: u8,
+    ) -> Vec<(Vec<u8>, Vec<u8>)> {
+        self.call(1, [60, 10], &[0, 0, 0, 0, 0, count, 0]).await;
+        let consume = [vec![0, 0], short(queue), short(""), vec![0], long(arguments)].concat();
+        assert_eq!(self.call(1, [60, 20], &consume).await[..4], [0, 60, 0, 21], "refused");
+        let mut messages = Vec::new();
+        for _ in 0..count {
+            self.read().await;
+            messages.push((self.read().await.split_off(12), self.read().await));
+        }
+        messages
+    }
+
     async fn call(&mut self, channel: u16, method: [u8; 2], arguments: &[u8]) -> Vec<u8> {
         self.method(channel, method, arguments).await;
         self.read().await

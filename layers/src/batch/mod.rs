@@ -206,7 +206,7 @@ where
         if prefetch < wanted && !std::mem::replace(&mut self.filling.lock().has_warned, true) {
             tracing::warn!(
                 queue = message.source().queue(),
-                "a prefetch of {prefetch} can never fill a batch of {wanted}; raise it"
+                "a prefetch of {prefetch} can never fill a batch of {wanted}; raise it, or a stream reader's window"
             );
         }
         wanted.min(prefetch)

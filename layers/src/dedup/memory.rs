@@ -76,7 +76,7 @@ impl DedupStore for MemoryStore {
         message: &mut Message,
     ) -> Result<Claim<MemoryClaim>, BoxError> {
         let (key, mut records) =
-            ((message.source().queue().to_owned(), key.to_owned()), self.records.lock());
+            ((message.source().scope().to_owned(), key.to_owned()), self.records.lock());
         // Sweeping when the keys have doubled keeps both the memory and the cost a message bounded.
         if records.by_key.len() > records.sweep_at {
             records.by_key.retain(|_, record| record.is_live());

@@ -73,8 +73,8 @@ pub trait DedupStore: Send + Sync + 'static {
     /// Proof of a granted claim. If it is dropped unused, the claim must lapse with its lease.
     type Token: Send;
 
-    /// Claims `key` on the message's queue, for `lease`. The store may attach an extension to the
-    /// message, such as a transaction for the handler.
+    /// Claims `key` in the message's [scope](crate::Source::scope), for `lease`. The store may attach an
+    /// extension to the message, such as a transaction for the handler.
     fn claim(
         &self,
         key: &str,
@@ -103,7 +103,7 @@ pub trait DedupStore: Send + Sync + 'static {
         false
     }
 
-    /// Drops what was [kept](Self::keep) for `key` on the message's queue, now that it is confirmed.
+    /// Drops what was [kept](Self::keep) for `key` in the message's scope, now that it is confirmed.
     fn forget(
         &self,
         key: &str,

@@ -84,6 +84,11 @@ impl Driver {
         self.source.set_max_message_size(bytes);
     }
 
+    /// Sets the source's [scope](Source::scope). Only the first call counts.
+    pub fn set_scope(&self, scope: impl Into<String>) {
+        self.source.set_scope(scope.into());
+    }
+
     /// What the layers see of this subscription.
     pub fn source(&self) -> &Source {
         &self.source
@@ -128,6 +133,11 @@ impl Driver {
     /// Sets the [delivery count](Message::delivery_count), where `x-delivery-count` does not hold it.
     pub fn set_delivery_count(message: &mut Message, count: u32) {
         message.delivery_count = Some(count);
+    }
+
+    /// The exchange and routing key of this very delivery, whereas its envelope has the first ones.
+    pub fn route_of(message: &Message) -> (&str, &str) {
+        message.route()
     }
 
     /// Sets whether the source [is paused](Source::is_paused).

@@ -29,6 +29,7 @@ pub const IS_REPLY: &str = "tower-rabbitmq-reply";
 pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
 pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
 pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";
+pub const READER: &str = "tower-rabbitmq-reader";
 pub const FAILED_AT: &str = "tower-rabbitmq-failed-at";
 pub const USER_ID: &str = "tower-rabbitmq-user-id";
 pub const EXPIRATION: &str = "tower-rabbitmq-expiration";
@@ -45,6 +46,7 @@ pub const OF_WAITING: [&str; 5] = [DEFERRALS, TIMEOUTS, NOT_BEFORE, DUE_ON, RUNG
 
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
 pub const ACQUIRED_COUNT: &str = "x-acquired-count";
+pub const STREAM_OFFSET: &str = "x-stream-offset";
 
 /// Whether `name` belongs to the library and not to the application.
 pub fn is_reserved(name: &str) -> bool {

@@ -164,6 +164,10 @@ impl Message {
         arrived
     }
 
+    pub(crate) fn route(&self) -> (&str, &str) {
+        (&self.delivery().exchange, &self.delivery().routing_key)
+    }
+
     fn delivery(&self) -> &Delivery {
         &self.envelope.delivery
     }

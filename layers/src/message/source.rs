@@ -30,6 +30,7 @@ pub struct Source(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     queue: String,
+    scope: OnceLock<String>,
     prefetch: AtomicU16,
     subscriptions: usize,
     shutdown: Shutdown,
@@ -66,6 +67,7 @@ impl Source {
     ) -> Self {
         Self(Arc::new(Inner {
             queue,
+            scope: OnceLock::new(),
             prefetch: prefetch.into(),
             subscriptions,
             shutdown,
@@ -86,7 +88,17 @@ impl Source {
         &self.0.queue
     }
 
-    /// How many deliveries the consumer may hold at once.
+    /// The name under which to record that a message has been handled. That is the queue's, but each
+    /// reader of a stream gets every message, so one that has a name has a scope of its own.
+    pub fn scope(&self) -> &str {
+        self.0.scope.get().unwrap_or(&self.0.queue)
+    }
+
+    pub(crate) fn set_scope(&self, scope: String) {
+        let _ = self.0.scope.set(scope);
+    }
+
+    /// How many deliveries the consumer may hold at once. For the reader of a stream, its window.
     pub fn prefetch(&self) -> u16 {
         self.0.prefetch.load(Relaxed)
     }

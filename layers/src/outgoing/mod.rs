@@ -281,7 +281,7 @@ impl Outgoing {
         }
         // Two queues may each get the same message, and what they publish must not look alike.
         let parts = [
-            cause.source().queue(),
+            cause.source().scope(),
             cause.envelope().id(),
             place,
             &self.exchange,

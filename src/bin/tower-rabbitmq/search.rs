@@ -98,6 +98,7 @@ fn note_what_was_left(selection: &Selection, progress: Progress) {
     for (count, why) in [
         (progress.of_other_queues, "that failed on other queues"),
         (progress.of_missing_queues, "whose queue is gone"),
+        (progress.of_streams, "that failed on a stream, all of whose readers would get them again"),
         (
             progress.of_unknown_queues,
             &format!("that do not say where they failed; {remedy}--assume-queue takes them"),

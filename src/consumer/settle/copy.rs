@@ -36,6 +36,9 @@ pub(super) fn annotated(
     copy.headers.remove(names::ERROR);
     if republish.purpose.sets_aside() {
         copy.headers.insert(names::FAILED_ON, message.source().queue());
+        if message.source().scope() != message.source().queue() {
+            copy.headers.insert(names::READER, message.source().scope());
+        }
         copy.headers.insert(names::ERROR, "");
     }
     apply_edits(&mut copy.headers, republish);

@@ -3,6 +3,7 @@
 
 mod copy;
 mod hold;
+mod on_stream;
 mod return_route;
 mod send;
 
@@ -17,7 +18,7 @@ use tower_rabbitmq_layers::{
 };
 
 use self::send::SendError;
-pub(super) use self::{hold::Hold, return_route::ReturnRoute};
+pub(super) use self::{hold::Hold, on_stream::offset_of, return_route::ReturnRoute};
 use super::{
     Context,
     state::{
@@ -71,19 +72,22 @@ pub(super) enum Forwarded {
         ending: Ending,
         plan: Option<Plan>,
     },
-    /// Its own queue refused the copy, so the delivery stays open, to run as `rerun`.
+    /// Its own queue refused the copy, or is a stream, so the delivery stays open, to run as `rerun`.
     Kept {
         rerun: Message,
         /// What the run before counts as, if there was one.
         counts_as: Option<Disposition>,
         hold: Hold,
     },
+    /// It has failed for good, with this reason, and that stops the reader of its stream.
+    Stopped(String),
 }
 
 /// Why a plan did not reach its ack.
 enum Halt {
     HandBack,
     RunInPlace,
+    Stop,
     /// The ack has turned into this failure.
     FallBack(Outcome),
 }
@@ -110,6 +114,7 @@ impl Forward {
                     fallback = Some(plan.fall_back(failure, &self.message));
                 }
                 Err(Halt::RunInPlace) => return self.run_in_place(plan),
+                Err(Halt::Stop) => return Forwarded::Stopped(plan.outcome().reason()),
                 Err(Halt::HandBack) if self.goes_to_the_back() => {
                     break self.hand_back_by_copy().await;
                 }
@@ -131,6 +136,9 @@ impl Forward {
     }
 
     async fn try_plan(&mut self, plan: &mut Plan) -> Result<Ending, Halt> {
+        if self.is_on_a_stream().await? {
+            self.keep_out_of_the_stream(plan).await?;
+        }
         if *plan.then() == Then::HandBack {
             self.pause(plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
@@ -299,6 +307,7 @@ impl Forward {
     fn history(&self) -> History {
         History {
             is_redelivered: self.message.redelivered(),
+            is_on_a_stream: self.context.is_stream.get() == Some(&true),
             is_ordered: self.message.source().is_ordered(),
             may_reject: self.context.options.reject_uncopyable,
         }

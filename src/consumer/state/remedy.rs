@@ -10,6 +10,8 @@ use tower_rabbitmq_layers::{
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct History {
     pub(crate) is_redelivered: bool,
+    /// A stream never delivers a requeued message again.
+    pub(crate) is_on_a_stream: bool,
     pub(crate) is_ordered: bool,
     /// The user has chosen to reject what is too large to copy.
     pub(crate) may_reject: bool,
@@ -61,7 +63,10 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
     let comes_back = destination.is_some_and(Destination::leads_back)
         && plan.outcome().verdict() != Verdict::Ack;
     // Requeues use up a quorum queue's delivery limit, break order, and repeat what was published.
-    let may_requeue = !history.is_redelivered && !history.is_ordered && plan.publishes().is_empty();
+    let may_requeue = !history.is_redelivered
+        && !history.is_on_a_stream
+        && !history.is_ordered
+        && plan.publishes().is_empty();
     match failure {
         CopyFailure::NoRoom if plan.waits_elsewhere() => CopyRemedy::WaitHere,
         CopyFailure::NoRoom => CopyRemedy::DeadLetter,

@@ -21,7 +21,7 @@ fn unsupported_type(queue: &QueueFacts) -> Option<Draft> {
     (queue.kind == Kind::Other).then(|| {
         Draft::new("unsupported-queue-type", Stall, &queue.name)
             .problem("It is neither a classic nor a quorum queue, so an ack may not remove a message, and none is dead-lettered.")
-            .remedy("Use a quorum queue.")
+            .remedy("Use a quorum queue. If it is a stream that `stream::Reader` reads, nothing needs to change.")
             .replace_queue()
     })
 }

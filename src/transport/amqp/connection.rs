@@ -156,6 +156,15 @@ impl Connection for AmqpConnection {
         self.call(Command::reveal_queue_type(queue)).map(read).boxed()
     }
 
+    fn is_stream<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
+        let read = |answer: Result<Method>| match answer {
+            // A stream takes the argument, and then refuses a subscription that has no prefetch.
+            Err(refusal) if refusal.kind() == ErrorKind::Conflict => Ok(!refusal.is_of_no_stream()),
+            other => other.map(|_| true),
+        };
+        self.call(Command::reveal_queue_type(queue)).map(read).boxed()
+    }
+
     fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
         let updating = self.lapin.update_secret(secret.expose().into(), "renewal".into());
         updating.map(|answer| answer.map_err(|error| from_lapin(&error))).boxed()

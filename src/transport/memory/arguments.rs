@@ -5,13 +5,32 @@ use std::fmt;
 use tower_rabbitmq_layers::HeaderValue;
 
 use crate::{
-    topology::{QUEUE_TYPE, Queue},
+    topology::{MAX_AGE, QUEUE_TYPE, Queue, parse_age},
     wire::{Error, ErrorKind, Result},
 };
 
 const LEADER_LOCATOR: &str = "x-queue-leader-locator";
+const NOT_FOR_STREAMS: [&str; 8] = [
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-delivery-limit",
+    "x-expires",
+    "x-max-length",
+    "x-message-ttl",
+    "x-overflow",
+    "x-single-active-consumer",
+];
 
 pub(super) fn check_valid(queue: &Queue) -> Result<()> {
+    if queue.is_stream() {
+        let is_for_queues = |name: &&str| queue.arguments.contains_key(name);
+        if let Some(name) = NOT_FOR_STREAMS.into_iter().find(is_for_queues) {
+            return Err(refusal("invalid", name, queue, "not for queue type rabbit_stream_queue"));
+        }
+        if queue.text(MAX_AGE).is_some_and(|age| parse_age(age).is_none()) {
+            return Err(refusal("invalid", MAX_AGE, queue, "invalid_max_age"));
+        }
+    }
     match queue.text(LEADER_LOCATOR) {
         None | Some("client-local" | "balanced" | "random" | "least-leaders") => Ok(()),
         Some(_) => Err(refusal("invalid", LEADER_LOCATOR, queue, "invalid_queue_locator_arg")),

@@ -37,6 +37,8 @@ pub(super) struct ChannelState {
     /// Prefetch is by subscription: tags up to here belong to earlier ones, and take no room.
     last_tag_before_subscribing: u64,
     room: usize,
+    /// On a stream, the offset that it reads next.
+    pub(super) next_offset: u64,
 }
 
 pub(super) struct Unacked {
@@ -99,6 +101,7 @@ impl State {
             last_tag: 0,
             last_tag_before_subscribing: 0,
             room: 0,
+            next_offset: 0,
         };
         self.channels.insert(id, channel);
         MemoryChannel { broker: broker.clone(), id, events }
@@ -144,15 +147,20 @@ impl State {
         self.check_access(Access::Read, queue)?;
         self.check_lock(queue, connection)?;
         self.check_exclusive_use(queue, channel)?;
+        if let Some(channel) = self.channels.get_mut(&channel)
+            && let Some(queue) = self.queues.get(queue)
+        {
+            channel.next_offset = queue.starting_offset(&channel.terms.arguments)?;
+        }
         let consumers = &mut self.queue(queue)?.consumers;
         consumers.retain(|&replaced| replaced != channel);
         consumers.push_back(channel);
         Ok(())
     }
 
-    /// A quorum queue ignores a consumer's wish to be the only one.
+    /// A quorum queue or a stream ignores a consumer's wish to be the only one.
     fn check_exclusive_use(&self, name: &str, channel: u64) -> Result<()> {
-        let Some(queue) = self.queues.get(name).filter(|it| !it.declared.is_quorum()) else {
+        let Some(queue) = self.queues.get(name).filter(|it| it.declared.is_classic()) else {
             return Ok(());
         };
         let is_exclusive = |id: &u64| self.channels.get(id).is_some_and(|it| it.terms.is_exclusive);

@@ -147,9 +147,13 @@ impl Connection for MemoryConnection {
         self.call(|state| {
             state.check_lock(queue, self.id)?;
             let queue = state.queue(queue)?;
-            Ok(QueueStatus {
-                messages: queue.ready.len() as u32,
-                consumers: queue.consumers.len() as u32,
+            Ok(match &queue.log {
+                // RabbitMQ does not count a stream's consumers here.
+                Some(log) => QueueStatus { messages: log.entries().count() as u32, consumers: 0 },
+                None => QueueStatus {
+                    messages: queue.ready.len() as u32,
+                    consumers: queue.consumers.len() as u32,
+                },
             })
         })
     }
@@ -163,7 +167,14 @@ impl Connection for MemoryConnection {
     }
 
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
-        self.call(|state| Ok(!state.queue(queue)?.declared.is_quorum()))
+        self.call(|state| Ok(state.queue(queue)?.declared.is_classic()))
+    }
+
+    fn is_stream<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {
+        self.call(|state| {
+            state.check_access(Access::Read, queue)?;
+            Ok(state.queue(queue)?.declared.is_stream())
+        })
     }
 
     fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {

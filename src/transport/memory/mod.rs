@@ -13,6 +13,7 @@ mod routing;
 #[cfg(feature = "simulation")]
 pub(crate) mod simulated;
 mod state;
+mod stream;
 mod topology;
 
 use std::{
@@ -27,6 +28,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::{Message, Shutdown, Source};
 
 use self::state::State;
+pub(crate) use self::stream::UnfinishedRead;
 pub use self::{
     access::Access,
     faults::{Overflow, PublishFault, Version},
@@ -36,7 +38,7 @@ use crate::watched::Watched;
 static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 /// An in-process broker with routing, prefetch, time to live, dead-lettering, length and delivery
-/// limits, single active consumers, exclusive and auto-delete queues, and faults on request.
+/// limits, single active consumers, exclusive and auto-delete queues, streams, and faults on request.
 ///
 /// Each is isolated from the others, and lives as long as a handle or a [`Broker`](crate::Broker)
 /// does. Its clock is tokio's, so under paused time a long retry ladder takes no time at all.
@@ -98,7 +100,7 @@ impl MemoryBroker {
         self.0.state.read(|state| state.queues.keys().cloned().collect())
     }
 
-    /// The messages that wait in `queue`, oldest first. Looking changes nothing.
+    /// The messages that wait in `queue`, or that a stream retains, oldest first. Looking changes nothing.
     ///
     /// # Panics
     /// If there is no such queue, so that a misspelt name cannot pass for an empty queue.
@@ -115,7 +117,15 @@ impl MemoryBroker {
                     .source(source.clone())
                     .build()
             };
-            Some(queue.ready.iter().map(as_message).collect())
+            let logged = queue.log.iter().flat_map(|log| log.entries().map(|it| it.as_stored()));
+            Some(
+                queue
+                    .ready
+                    .iter()
+                    .map(as_message)
+                    .chain(logged.map(|it| as_message(&it)))
+                    .collect(),
+            )
         });
         let Some(messages) = messages else {
             panic!("no queue {queue:?} among {:?}", self.queues())

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::VecDeque, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::format::names;
 
-use super::{Overflow, Version};
+use super::{Overflow, Version, stream::Log};
 use crate::{
     topology::{EXPIRES, Queue, RETRY_EXCHANGE, Role},
     wire::Content,
@@ -41,6 +41,8 @@ pub(super) struct MemoryQueue {
     /// Lower sequences belong to a deleted queue of the same name.
     pub(super) first_sequence: u64,
     pub(super) ready: VecDeque<Stored>,
+    /// A stream keeps its messages here, and has none that are `ready`.
+    pub(super) log: Option<Log>,
     /// The subscribed channels; the next to be served is first.
     pub(super) consumers: VecDeque<u64>,
     /// When it was last declared, or lost a consumer.
@@ -55,6 +57,7 @@ impl MemoryQueue {
     pub(super) fn new(declared: Queue, connection: u64, first_sequence: u64) -> Self {
         Self {
             owner: declared.exclusive.then_some(connection),
+            log: declared.is_stream().then(|| Log::new(&declared)),
             declared,
             length_policy: None,
             first_sequence,
@@ -102,6 +105,9 @@ impl MemoryQueue {
     }
 
     pub(super) fn push(&mut self, sequence: u64, content: Arc<Content>, now: Instant) {
+        if let Some(log) = &mut self.log {
+            return log.append(sequence, content);
+        }
         self.has_priorities |= content.properties.priority.is_some();
         let own_ttl = content.properties.expiration.as_ref().and_then(|millis| millis.parse().ok());
         let ttl = self.number("x-message-ttl").into_iter().chain(own_ttl).min();
@@ -116,6 +122,9 @@ impl MemoryQueue {
         how: Return,
         version: Version,
     ) -> Result<(), Stored> {
+        if self.log.is_some() {
+            return Ok(());
+        }
         stored.returns += 1;
         stored.failures += u32::from(version != Version::V4_3 || how == Return::WithItsChannel);
         let place = match self.declared.delivery_limit(version.into()) {

@@ -42,6 +42,8 @@ pub(super) struct State {
     /// Dead letters that are kept until their target takes them, oldest first.
     pub(super) undelivered: VecDeque<Undelivered>,
     pub(super) expected_consumers: Vec<String>,
+    /// What the readers of streams have yet to finish, which their acks do not show.
+    pub(super) unfinished_reads: usize,
     pub(super) faults: Faults,
     pub(super) unknown_tags: usize,
     pub(super) record: Record,
@@ -77,6 +79,7 @@ impl State {
             self.delete_queue(&name.clone());
         }
         for queue in self.queues.values_mut() {
+            queue.deliver_from_log(&mut self.channels, &mut self.record, now);
             deliver(queue, &mut self.channels, &mut self.record, self.faults.version, now);
         }
     }
@@ -99,6 +102,7 @@ impl State {
             |name| self.queues.get(name).is_none_or(|queue: &MemoryQueue| queue.ready.is_empty());
         self.unconfirmed.is_empty()
             && self.stalled.is_empty()
+            && self.unfinished_reads == 0
             && self.channels.values().all(|channel| channel.unacked.is_empty())
             && self.expected_consumers.iter().all(is_empty)
     }

@@ -98,6 +98,9 @@ impl State {
                 self.delete_queue(name);
             }
             Removal::Messages(name) => {
+                if self.queue(name)?.log.is_some() {
+                    return Err(Error::invalid("NOT_IMPLEMENTED - a stream cannot be purged"));
+                }
                 let purged = std::mem::take(&mut self.queue(name)?.ready);
                 purged.iter().for_each(|stored| self.drop_stored(stored, GiveUpCause::Purged));
                 messages = purged.len();

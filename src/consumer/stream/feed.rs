@@ -1,0 +1,240 @@
+//! Hands each message of the stream to the work once and in order, whatever becomes of the channel.
+
+use std::{
+    collections::VecDeque,
+    future::{pending, poll_fn},
+    pin::pin,
+    time::Duration,
+};
+
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, sleep_until},
+};
+use tower_rabbitmq_layers::{
+    HeaderValue,
+    format::{names, now},
+};
+use uuid::Uuid;
+
+use super::{
+    Checkpoint, OnFailure, Start,
+    cursor::{Accepted, Cursor, checkpoint_after, made_again},
+    lag::{Gaps, Lag},
+    probe,
+    run::Reading,
+    term::Term,
+    work::Arrival,
+};
+use crate::{
+    backoff::Backoff,
+    broker::registry::Activity,
+    consumer::Context,
+    link::declared::declare_available,
+    transport::{
+        Acknowledgement, Channel, ChannelEvent, RawDelivery, SettleFrame,
+        memory::{MemoryBroker, UnfinishedRead},
+    },
+    wire::{Error, ErrorKind, Result},
+};
+
+const ANCHOR_OVERDUE_AFTER: Duration = Duration::from_secs(5);
+/// The copy of the stream on a node that has just come back may still be catching up.
+const ANCHOR_GONE_AFTER: Duration = Duration::from_secs(60);
+
+pub(super) struct Feed<'a> {
+    reading: &'a Reading,
+    term: &'a Term,
+    lag: &'a Lag,
+    arrivals: mpsc::Sender<Arrival>,
+    /// `None` until the end of the stream has been found, for a reader that starts there.
+    cursor: Option<Cursor>,
+    gaps: Gaps,
+    subscribing: Option<UnfinishedRead>,
+}
+
+impl<'a> Feed<'a> {
+    pub(super) fn new(
+        reading: &'a Reading,
+        term: &'a Term,
+        lag: &'a Lag,
+        arrivals: mpsc::Sender<Arrival>,
+    ) -> Self {
+        let cursor = term.finished().map(Cursor::At).or(match reading.settings.start {
+            Start::First => Some(Cursor::First),
+            Start::Offset(offset) => Some(Cursor::At(Checkpoint::new(offset, None))),
+            Start::Time(time) if time <= now() => Some(Cursor::Time(time)),
+            Start::Time(_) | Start::Next => None,
+        });
+        let subscribing = reading.context.broker.memory().map(MemoryBroker::unfinished_read);
+        Self { reading, term, lag, arrivals, cursor, gaps: Gaps::new(), subscribing }
+    }
+
+    /// Returns only when the reader cannot go on.
+    pub(super) async fn run(mut self) -> Error {
+        let context = &self.reading.context;
+        let mut backoff = Backoff::new();
+        loop {
+            let since = Instant::now();
+            let cause = match self.subscribe().await {
+                Ok((channel, cursor)) => match self.read(channel, cursor).await {
+                    Ok(lost) => lost,
+                    Err(failure) => return failure,
+                },
+                Err(cause) if cause.is_of_no_stream() => {
+                    return cause.context("it is not a stream");
+                }
+                Err(cause) if cause.is_permanent() && !lacks_local_copy(&cause) => return cause,
+                Err(cause) => cause,
+            };
+            let activity = context.member.registration.activity();
+            context.note_lost(cause, !matches!(activity, Some(Activity::Starting)));
+            self.subscribing = context.broker.memory().map(MemoryBroker::unfinished_read);
+            backoff.reset_if_stable(since.elapsed());
+            sleep(backoff.next()).await;
+        }
+    }
+
+    async fn subscribe(&mut self) -> Result<(Box<dyn Channel>, Cursor)> {
+        let Reading { context, settings, .. } = self.reading;
+        let stream = context.source().queue();
+        let connection = context.broker.consuming().connected().await?;
+        match connection.queue_status(stream).await {
+            Err(missing) if missing.kind() == ErrorKind::NotFound => {
+                context.broker.declared().restore(&*connection).await?;
+            }
+            found => drop(found?),
+        }
+        if settings.on_failure == OnFailure::SetAside && context.options.declare {
+            declare_available(&*connection, &context.side.declare_set_aside()).await?;
+        }
+
+        let cursor = match self.cursor {
+            Some(cursor) => cursor,
+            None => probe::end_of(&*connection, stream, settings.prefetch).await?,
+        };
+        // It is saved before the reader is ready, so that a restart misses nothing that follows.
+        if let (None, Cursor::At(end)) = (self.cursor.replace(cursor), cursor) {
+            self.term.finish(end);
+            let _logged = self.term.save().await;
+        }
+
+        let from = cursor.argument();
+        let mut channel = probe::subscribe(&*connection, stream, from, settings.prefetch).await?;
+        if let ChannelEvent::Lost(cause) = poll_fn(|cx| channel.poll_event(cx)).await {
+            return Err(cause);
+        }
+        context.note_subscribed();
+        Ok((channel, cursor))
+    }
+
+    /// Gives why the channel was lost. What had not been handed over by then is fetched again.
+    async fn read(&mut self, mut channel: Box<dyn Channel>, mut cursor: Cursor) -> Result<Error> {
+        let Reading { context, settings, .. } = self.reading;
+        self.subscribing = None;
+        let arrivals = self.arrivals.clone();
+        let mut waiting = VecDeque::new();
+        let mut unacked = 0;
+        let mut is_anchor_due = true;
+        let mut anchor_gone = pin!(context.find_gone(cursor.anchor()));
+        loop {
+            let gaps_due = self.gaps.due();
+            tokio::select! {
+                biased;
+                event = poll_fn(|cx| channel.poll_event(cx)) => match event {
+                    ChannelEvent::Delivery(delivery) => {
+                        let after = checkpoint_after(&delivery.content)?;
+                        if cursor.is_new(after) {
+                            self.lag.note_exists(after.next_offset - 1);
+                        }
+                        waiting.push_back((delivery, after));
+                        if std::mem::take(&mut is_anchor_due) {
+                            anchor_gone.set(context.find_gone(None));
+                        }
+                    }
+                    ChannelEvent::Lost(cause) => return Ok(cause),
+                    ChannelEvent::Subscribed | ChannelEvent::Cancelled => {}
+                },
+                Ok(permit) = arrivals.reserve(), if !waiting.is_empty() => {
+                    let Some((delivery, after)) = waiting.pop_front() else { continue };
+                    let tag = delivery.tag;
+                    if let Some(arrival) = self.accept(&mut cursor, delivery, after).await? {
+                        permit.send(arrival);
+                    }
+                    // A reader that is idle holds nothing, so the consumer timeout leaves it alone.
+                    unacked += 1;
+                    if waiting.is_empty() || unacked >= settings.prefetch.div_ceil(2) {
+                        unacked = 0;
+                        let acknowledgement = Acknowledgement::Ack;
+                        channel.settle(SettleFrame { tag, multiple: true, acknowledgement });
+                    }
+                }
+                () = async { sleep_until(gaps_due.unwrap_or_else(Instant::now)).await }, if gaps_due.is_some() => {
+                    self.check_gaps().await;
+                }
+                failure = &mut anchor_gone => return Err(failure),
+            }
+        }
+    }
+
+    async fn accept(
+        &mut self,
+        cursor: &mut Cursor,
+        delivery: RawDelivery,
+        after: Checkpoint,
+    ) -> Result<Option<Arrival>> {
+        let Accepted::New { skipped } = cursor.accept(after)? else { return Ok(None) };
+        self.cursor = Some(*cursor);
+        self.gaps.add(skipped);
+        // If it can be, a miss is reported before a checkpoint passes it.
+        if self.gaps.due().is_some_and(|due| due <= Instant::now()) {
+            self.check_gaps().await;
+        }
+
+        let context = &self.reading.context;
+        let RawDelivery { mut content, defect, .. } = delivery;
+        let properties = &mut content.properties;
+        let header = properties.headers.get(names::ID).and_then(HeaderValue::as_str);
+        if header.into_iter().chain(properties.message_id.as_deref()).all(str::is_empty) {
+            properties.message_id = Some(id_at(context.source().queue(), after));
+        }
+        let message = content.into_message().source(context.source().clone()).build();
+        let unfinished = context.broker.memory().map(MemoryBroker::unfinished_read);
+        Ok(Some(Arrival { message, after, defect, unfinished }))
+    }
+
+    async fn check_gaps(&mut self) {
+        let Reading { context, metrics, .. } = self.reading;
+        self.gaps.check(context, self.reading.name(), metrics).await;
+    }
+}
+
+impl Context {
+    /// Resolves if the stream ends before `anchor`, the first delivery that is expected. RabbitMQ takes
+    /// such a subscription, and passes over everything until the stream has grown that far.
+    async fn find_gone(&self, anchor: Option<u64>) -> Error {
+        let Some(anchor) = anchor else { return pending().await };
+        sleep(ANCHOR_OVERDUE_AFTER).await;
+        let reason =
+            format!("the stream does not have offset {anchor}, which the reader has come to");
+        tracing::warn!(queue = self.source().queue(), "{reason}");
+        let _overdue = self.source().degrade(reason);
+        loop {
+            sleep(ANCHOR_GONE_AFTER).await;
+            if self.newest_chunk().await.is_some_and(|newest| newest < anchor) {
+                return made_again(anchor, "ends before that");
+            }
+        }
+    }
+}
+
+/// An id for a message that has none, which is the same at every read.
+fn id_at(stream: &str, after: Checkpoint) -> String {
+    let place = Uuid::from_u64_pair(after.next_offset, after.fingerprint.unwrap_or_default());
+    Uuid::new_v5(&place, stream.as_bytes()).to_string()
+}
+
+/// Over AMQP a stream is read from the copy on the connection's own node, which may be starting.
+fn lacks_local_copy(refusal: &Error) -> bool {
+    refusal.to_string().contains("does not have a running replica")
+}

@@ -1,0 +1,252 @@
+//! The time for which a reader holds its lease, and all that it says to its store.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::SetOnce,
+    time::{Instant, sleep, timeout},
+};
+use tower_rabbitmq_layers::{BoxError, Degradation, Message, Source, format::describe};
+use uuid::Uuid;
+
+use super::{
+    Checkpoint, Claim, Commit, Lease, Saved, Settings,
+    store::{AnyStore, Call},
+};
+use crate::telemetry::StreamMetrics;
+
+const CALL_BOUND: Duration = Duration::from_secs(5);
+/// A commit may have the handler's deferred constraints and triggers to run.
+const COMMIT_BOUND: Duration = Duration::from_secs(30);
+/// How often a checkpoint is saved, and a replica that stands by asks for the lease.
+const INTERVAL: Duration = Duration::from_secs(1);
+const RENEWALS_IN_A_LEASE: u32 = 3;
+const FENCED: End = End::StartOver("the lease has passed to another replica");
+
+/// Why a term ends before the drain does.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum End {
+    /// What is unfinished is given up, and the store says where and when to go on.
+    StartOver(&'static str),
+    /// The reader is set up wrongly, and cannot go on.
+    Misuse(&'static str),
+}
+
+pub(super) struct Term {
+    store: Arc<dyn AnyStore>,
+    lease: Lease,
+    source: Source,
+    metrics: Arc<StreamMetrics>,
+    state: Mutex<State>,
+    end: SetOnce<End>,
+}
+
+#[derive(Default)]
+struct State {
+    finished: Option<Checkpoint>,
+    saved: Option<Checkpoint>,
+    /// When the last call that renewed the lease began, which is before the store started to count.
+    renewed: Option<Instant>,
+    outage: Option<Degradation>,
+    /// Whether a handler has acked, and its transaction is still to be committed.
+    owes_a_commit: bool,
+}
+
+impl State {
+    fn unsaved(&self) -> Option<Checkpoint> {
+        self.finished.filter(|finished| finished.is_past(self.saved))
+    }
+
+    fn note_saved(&mut self, checkpoint: Option<Checkpoint>) {
+        self.saved = checkpoint.filter(|it| it.is_past(self.saved)).or(self.saved);
+    }
+}
+
+impl Term {
+    /// Waits for the lease, and calls `stand_by` once if another replica has it.
+    pub(super) async fn begin(
+        settings: &Settings,
+        source: &Source,
+        metrics: &Arc<StreamMetrics>,
+        stand_by: impl FnOnce(),
+    ) -> Self {
+        let term = Self {
+            store: settings.store.clone(),
+            lease: Lease {
+                stream: source.queue().to_owned(),
+                reader: settings.name.clone().unwrap_or_default(),
+                holder: Uuid::new_v4().to_string(),
+                duration: settings.lease,
+            },
+            source: source.clone(),
+            metrics: metrics.clone(),
+            state: Mutex::default(),
+            end: SetOnce::new(),
+        };
+        let mut stand_by = Some(stand_by);
+        loop {
+            let start = Instant::now();
+            match term.call(term.store.claim(&term.lease)).await {
+                Ok(Claim::Granted(saved)) => {
+                    *term.state.lock() =
+                        State { finished: saved, saved, renewed: Some(start), ..State::default() };
+                    return term;
+                }
+                Ok(Claim::Held) => stand_by.take().into_iter().for_each(|stand_by| stand_by()),
+                Err(_logged) => {}
+            }
+            sleep(term.interval()).await;
+        }
+    }
+
+    /// Saves and renews until the term ends. It is safe to drop at any await.
+    pub(super) async fn keep(&self) -> End {
+        let keeping = async {
+            loop {
+                sleep(self.interval()).await;
+                if self.has_unsaved() || !self.was_renewed_within(self.renewal_interval()) {
+                    let _logged = self.save().await;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            &end = self.end.wait() => end,
+            never = keeping => never,
+        }
+    }
+
+    fn renewal_interval(&self) -> Duration {
+        self.lease.duration / RENEWALS_IN_A_LEASE
+    }
+
+    fn interval(&self) -> Duration {
+        INTERVAL.min(self.renewal_interval())
+    }
+
+    fn was_renewed_within(&self, duration: Duration) -> bool {
+        self.state.lock().renewed.is_some_and(|renewed| renewed.elapsed() < duration)
+    }
+
+    /// Whether no other replica can be reading.
+    pub(super) fn is_valid(&self) -> bool {
+        !self.has_ended() && self.was_renewed_within(self.lease.duration)
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.end.initialized()
+    }
+
+    /// Only the first call counts.
+    pub(super) fn end(&self, end: End) {
+        let _ = self.end.set(end);
+    }
+
+    pub(super) fn finished(&self) -> Option<Checkpoint> {
+        self.state.lock().finished
+    }
+
+    pub(super) fn finish(&self, checkpoint: Checkpoint) {
+        self.state.lock().finished = Some(checkpoint);
+    }
+
+    pub(super) fn has_unsaved(&self) -> bool {
+        self.state.lock().unsaved().is_some()
+    }
+
+    /// Renews the lease, and saves what has finished. If it is fenced, that ends the term.
+    pub(super) async fn save(&self) -> Result<(), BoxError> {
+        let start = Instant::now();
+        let unsaved = self.state.lock().unsaved();
+        if self.call(self.store.save(&self.lease, unsaved)).await? == Saved::Fenced {
+            self.end(FENCED);
+            return Err("the lease has passed to another replica".into());
+        }
+        let mut state = self.state.lock();
+        state.note_saved(unsaved);
+        state.renewed = state.renewed.max(Some(start));
+        Ok(())
+    }
+
+    /// Saves what has finished, and lets the next replica begin at once.
+    pub(super) async fn close(&self) {
+        if !self.has_unsaved() || self.save().await.is_ok() || self.state.lock().outage.is_none() {
+            let _logged = self.call(self.store.release(&self.lease)).await;
+        }
+    }
+
+    async fn call<T>(&self, call: Call<'_, T>) -> Result<T, BoxError> {
+        let answer = within(CALL_BOUND, call).await;
+        let mut state = self.state.lock();
+        let Err(error) = &answer else {
+            state.outage = None;
+            return answer;
+        };
+        let error = describe(&**error);
+        if state.outage.is_none() {
+            let Lease { stream, reader, .. } = &self.lease;
+            tracing::warn!(queue = stream, reader, error, "the checkpoint store is away");
+        }
+        state.outage = Some(self.source.degrade(format!("the checkpoint store is away: {error}")));
+        self.metrics.store_failures.increment(1);
+        answer
+    }
+}
+
+/// Transactions.
+impl Term {
+    pub(super) fn has_saved(&self, checkpoint: Checkpoint) -> bool {
+        !checkpoint.is_past(self.state.lock().saved)
+    }
+
+    pub(super) fn transaction(
+        &self,
+        checkpoint: Checkpoint,
+        message: &mut Message,
+    ) -> Option<Commit> {
+        self.store.begin(&self.lease, checkpoint, message)
+    }
+
+    pub(super) fn owes_a_commit(&self) -> bool {
+        self.state.lock().owes_a_commit
+    }
+
+    pub(super) fn set_owes_a_commit(&self, owes: bool) {
+        self.state.lock().owes_a_commit = owes;
+    }
+
+    /// An error means that nothing was committed, unless the term has ended.
+    pub(super) async fn commit(
+        &self,
+        commit: Commit,
+        checkpoint: Checkpoint,
+    ) -> Result<(), BoxError> {
+        match within(COMMIT_BOUND, commit).await {
+            Ok(Saved::Done) => {}
+            Ok(Saved::Fenced) => {
+                self.end(FENCED);
+                return Err("the lease has passed to another replica".into());
+            }
+            // Only its answer may have been lost, and the checkpoint tells.
+            Err(error) => match self.call(self.store.claim(&self.lease)).await {
+                Ok(Claim::Granted(stored)) if stored == Some(checkpoint) => {}
+                Ok(Claim::Granted(stored)) if stored == self.state.lock().saved => {
+                    return Err(error);
+                }
+                _ => {
+                    self.end(End::StartOver("a commit is in doubt"));
+                    return Err(error);
+                }
+            },
+        }
+        let mut state = self.state.lock();
+        state.note_saved(Some(checkpoint));
+        state.owes_a_commit = false;
+        Ok(())
+    }
+}
+
+async fn within<T>(bound: Duration, call: Call<'_, T>) -> Result<T, BoxError> {
+    timeout(bound, call).await.map_err(|_| format!("the store did not answer within {bound:?}"))?
+}

@@ -1,0 +1,142 @@
+//! A checkpoint in the handler's own transaction.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tower::{Layer, Service};
+use tower_rabbitmq_layers::{BoxError, Message, Outcome, Stack, Verdict, handler::box_error};
+
+use super::{
+    Checkpoint, Commit,
+    term::{End, Term},
+};
+
+/// The extension by which a reader tells this layer what finishing a message comes to.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub(super) term: Arc<Term>,
+    pub(super) checkpoint: Checkpoint,
+}
+
+/// Gives each run of a handler a transaction of the reader's store, and commits the reader's
+/// checkpoint in it. What the handler writes there happens once for each offset.
+///
+/// Put it inside the retry layer and outside the timeout. The reader needs a
+/// [store](super::Reader::checkpoint) that has transactions and a [window](super::Reader::window) of
+/// 1, and otherwise stops with an error.
+///
+/// The commit comes after the confirms of what the outcome publishes, so a crash between them repeats
+/// those publishes, with the same ids. Anything but an ack is rolled back. A failure while the store
+/// is away costs no attempt.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct TransactionLayer;
+
+impl TransactionLayer {
+    /// The layer, which has no settings.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl<S> Layer<S> for TransactionLayer {
+    type Service = Transactional<S>;
+
+    fn layer(&self, inner: S) -> Transactional<S> {
+        Transactional { inner }
+    }
+}
+
+/// The service of [`TransactionLayer`].
+#[derive(Clone, Debug)]
+pub struct Transactional<S> {
+    inner: S,
+}
+
+impl<S: Stack + Clone> Service<Message> for Transactional<S> {
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Outcome, BoxError>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner.poll_ready(cx).map_err(Into::into)
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        let unready = self.inner.clone();
+        run(std::mem::replace(&mut self.inner, unready), message).map(Ok).boxed()
+    }
+}
+
+async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
+    let Some(place) = message.extension::<Place>().cloned() else {
+        return Outcome::retry(
+            "a `TransactionLayer` works only in the stack of a `stream::Reader`",
+        );
+    };
+    let Place { term, checkpoint } = &place;
+    let refuse = |why| {
+        term.end(End::Misuse(why));
+        Outcome::requeue()
+    };
+    if message.source().prefetch() > 1 {
+        return refuse("a `TransactionLayer` needs a window of 1");
+    }
+    // An earlier run was committed, and then failed in a layer further out.
+    if term.has_saved(*checkpoint) {
+        return Outcome::ack();
+    }
+    term.set_owes_a_commit(false);
+
+    // At a strict isolation level, a save during the transaction would make its commit fail.
+    if term.has_unsaved() {
+        message.mark_waiting();
+        if let Err(error) = term.save().await {
+            return Outcome::defer().with_error(error);
+        }
+        message.mark_unstarted();
+    }
+    let Some(commit) = term.transaction(*checkpoint, &mut message) else {
+        return refuse("a `TransactionLayer` needs a checkpoint store that has transactions");
+    };
+
+    let result = ready.call(message.clone()).await.map_err(box_error);
+    let outcome = Outcome::from_result(result, &message);
+    if outcome.verdict() == Verdict::Ack {
+        return place.commit_before_ack(outcome, commit, message);
+    }
+    drop(commit);
+    // The handler writes to the store, so an outage there looks like a failure of its own.
+    if outcome.verdict() == Verdict::Retry
+        && let Err(error) = term.save().await
+    {
+        return Outcome::defer().with_error(error);
+    }
+    outcome
+}
+
+impl Place {
+    fn commit_before_ack(self, outcome: Outcome, commit: Commit, message: Message) -> Outcome {
+        self.term.set_owes_a_commit(true);
+        let to_commit = Arc::new(Mutex::new(Some(commit)));
+        let to_roll_back = to_commit.clone();
+        let committing = async move {
+            let commit = to_commit.lock().take().ok_or("the transaction was rolled back")?;
+            let result = self.term.commit(commit, self.checkpoint).await;
+            // The message is not at fault, so it must not be set aside before the reader has given it up.
+            if result.is_err() && self.term.has_ended() {
+                message.settled().await;
+            }
+            result
+        };
+        // The outcome lives on through the wait for a retry, and the transaction's locks must not.
+        outcome.before_ack(committing).on_fallback(move |failure| {
+            drop(to_roll_back.lock().take());
+            failure
+        })
+    }
+}
