@@ -12,13 +12,14 @@ use support::{
 };
 use tower::ServiceBuilder;
 use tower_rabbitmq::{stream::*, *};
-use tower_rabbitmq_postgres::{PgCheckpoints, Transaction, migrate};
+use tower_rabbitmq_postgres::{PgCheckpoints, PgStore, Transaction, migrate};
 
 on_rabbitmq!(
     a_reader_resumes_from_its_checkpoint_or_from_where_an_operator_puts_it,
     an_effect_is_committed_with_its_checkpoint_at_any_isolation_level,
     a_failed_run_under_an_ordering_layer_is_rolled_back,
     a_commit_that_the_database_refuses_follows_the_retry_policy,
+    a_refused_commit_is_no_duplicate_to_a_layer_further_out,
     a_replica_that_was_fenced_commits_nothing,
     an_outage_of_the_database_sets_nothing_aside,
     every_offset_is_written_once_through_sigkill_and_a_frozen_replica,
@@ -160,6 +161,24 @@ async fn a_commit_that_the_database_refuses_follows_the_retry_policy(world: &Wor
     assert_eq!(effects(&pool).await, [0, 1]);
     let dead = world.take_one("s.dlq").await;
     assert!(dead.envelope().error().unwrap().contains("duplicate key"));
+}
+
+async fn a_refused_commit_is_no_duplicate_to_a_layer_further_out(world: &World) {
+    let (pool, _) = database(world).await;
+    let obstacle = "ALTER TABLE effects ADD UNIQUE (at_offset) DEFERRABLE INITIALLY DEFERRED;
+        INSERT INTO effects VALUES (0)";
+    execute(&pool, obstacle).await;
+    fill_stream(world, 1).await;
+    let (stack, mut calls) = effectful(2);
+    let dedup = DedupLayer::new(PgStore::new(pool.clone())).defer_for(ms(10));
+    let running = read(world, &pool, ServiceBuilder::new().layer(dedup).service(stack)).await;
+
+    expect(&mut calls, 0).await.ack();
+    let again = expect(&mut calls, 0).await;
+    execute(&pool, "DELETE FROM effects WHERE at_offset = 0").await;
+    again.ack();
+    running.stop().await;
+    assert_eq!(effects(&pool).await, [0]);
 }
 
 async fn a_replica_that_was_fenced_commits_nothing(world: &World) {

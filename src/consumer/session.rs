@@ -132,7 +132,7 @@ impl Session {
                 Forwarded::Kept { rerun, counts_as, hold } => {
                     self.keep(tag, rerun, counts_as, hold)
                 }
-                Forwarded::Stopped(_) => self.settle(tag, Ending::REQUEUED),
+                Forwarded::Stopped { .. } => self.settle(tag, Ending::REQUEUED),
             }
         }
         // With no subscription, nothing else tells of a dead channel.

@@ -1,7 +1,11 @@
 //! Holds `docs/permissions.md` to RabbitMQ: each feature works with the permissions in its row, and
 //! fails without any one of them.
 
-use tower_rabbitmq::{replay::Failures, *};
+use tower_rabbitmq::{
+    replay::Failures,
+    stream::{OnFailure, Reader, Start},
+    *,
+};
 
 use crate::support::*;
 
@@ -65,7 +69,7 @@ async fn attempt(feature: &str, permissions: &Permissions) -> Result<(), BoxErro
         if feature.starts_with("Look") || feature.starts_with("Replay") {
             world.send_numbers("orders.dlq", 1).await;
             world.send_numbers("orders.parked", 1).await;
-        } else if feature.starts_with("Consume") {
+        } else if feature.starts_with("Consume") || feature.starts_with("Read a stream") {
             world.send_numbers("orders", 1).await;
         }
         let [configure, write, read] = permissions
@@ -86,6 +90,7 @@ fn set_up_for(feature: &str) -> Topology {
         "Declare an exchange, and bind to it" | "Consume, and declare the side queues" => {
             Topology::new().queue(Queue::classic("orders"))
         }
+        _ if feature.starts_with("Read a stream") => Topology::new().queue(Queue::stream("orders")),
         _ => shop.work_queue(Queue::classic("orders"), &policy()).bind("orders", "shop", "#"),
     }
 }
@@ -113,6 +118,12 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
             job.run(handler(|| async { Outcome::reject("no") })).await?;
             world.wait_for_depth("orders.dlq", 1).await;
         }
+        "Read a stream" => {
+            let reader = Reader::new(&broker, "orders", Start::First);
+            let shutdown = broker.shutdown().clone();
+            reader.run(handler(move || std::future::ready(shutdown.trigger()))).await?;
+        }
+        "Read a stream, and set failures aside" => set_aside_from_a_stream(world, &broker).await?,
         "Unbind a queue" => {
             broker.unbind(topology::Binding::queue("orders", "shop").key("#")).await?
         }
@@ -176,4 +187,14 @@ async fn retry_and_dead_letter(world: &World, broker: &Broker, declare: bool) ->
     broker.subscribed().await?;
     world.wait_for_depth("orders.dlq", 1).await;
     consumer.end().await.map(drop)
+}
+
+async fn set_aside_from_a_stream(world: &World, broker: &Broker) -> Result<(), Error> {
+    Consumer::new(broker, "orders").check().await?;
+    let reader = Reader::new(broker, "orders", Start::First).on_failure(OnFailure::SetAside);
+    let reading = tokio::spawn(reader.run(handler(|| async { Outcome::reject("no") })));
+    broker.subscribed().await?;
+    world.wait_for_depth("orders.dlq", 1).await;
+    broker.shutdown().trigger();
+    reading.await.unwrap().map(drop)
 }

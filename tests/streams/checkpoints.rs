@@ -60,8 +60,9 @@ async fn a_rolling_deploy_runs_each_message_once(world: &World) {
     let (mut old, mut old_calls) = replica(world, reader).await;
     world.send_numbers("s", 9).await;
     for first in [0, 3, 6] {
-        let (new, mut new_calls) = replica(world, reader).await;
+        // Until the old one reads, a new one could be first to the lease.
         ack_all(&mut old_calls, first..first + 2).await;
+        let (new, mut new_calls) = replica(world, reader).await;
         let last = expect(&mut old_calls, first + 2).await;
         assert_quiet(world, &mut new_calls).await;
         let health = Health::new(&new.broker);

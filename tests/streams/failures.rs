@@ -16,7 +16,10 @@ on_both!(
     a_dead_letter_that_cannot_be_stored_holds_the_reader,
     an_unroutable_publish_follows_the_retry_policy,
     a_drain_ends_a_wait_in_place,
+    a_panic_is_retried_in_place,
+    a_stopped_reader_leaves_the_rest_of_its_supervisor_running,
     a_key_keeps_its_order_while_others_go_on,
+    nothing_of_its_key_overtakes_the_message_that_stops_a_reader,
     a_key_keeps_its_order_when_work_before_the_ack_fails,
 );
 
@@ -153,6 +156,55 @@ async fn a_drain_ends_a_wait_in_place(world: &World) {
     let report = running.stop().await;
     assert_eq!((report.requeued(), report.in_doubt()), (1, false));
     assert_eq!(store.get("s", "r").unwrap().next_offset, 0);
+}
+
+async fn a_panic_is_retried_in_place(world: &World) {
+    let broker = with_stream(world).await;
+    append(world, "a").await;
+    let panicking = handler(async |Offset(offset): Offset| assert_ne!(offset, 0, "a bug"));
+    let stack = full_stack(RetryPolicy::fixed(2, ms(10)), 1, panicking);
+    let error = from_first(&broker).run(stack).await.unwrap_err().to_string();
+    assert!(error.contains("exhausted 2 attempts") && error.contains("a bug"), "{error}");
+    assert_length(world, 1).await;
+}
+
+async fn a_stopped_reader_leaves_the_rest_of_its_supervisor_running(world: &World) {
+    let broker = world.with(Topology::new().queue(Queue::stream("s")).queue("q")).await;
+    append(world, "bad").await;
+    let (service, mut calls) = scripted();
+    let supervisor = Supervisor::new(&broker)
+        .reader(from_first(&broker), handler(async || Outcome::reject("no")))
+        .consumer(Consumer::new(&broker, "q"), service);
+    let supervisor = tokio::spawn(supervisor.run());
+    degraded_with(&Health::new(&broker), &["stopped", "offset 0"]).await;
+
+    world.send_numbers("q", 1).await;
+    calls.next().await.ack();
+    assert!(Health::new(&broker).is_ready().await);
+    broker.shutdown().trigger();
+    let error = supervisor.await.unwrap().unwrap_err();
+    assert!(error.source().unwrap().is::<Stopped>(), "{error}");
+}
+
+async fn nothing_of_its_key_overtakes_the_message_that_stops_a_reader(world: &World) {
+    with_stream(world).await;
+    world.send_numbers("s", 3).await;
+    let fails_late = Outcome::ack().and_publish(Outgoing::to_queue("x".repeat(256), "a"));
+    for failure in [Outcome::reject("no"), Outcome::park("no"), fails_late] {
+        let broker = world.connect(Shutdown::new()).await;
+        let (service, mut calls) = scripted();
+        let (sender, mut begun) = tokio::sync::mpsc::unbounded_channel();
+        let one_key = OrderByKeyLayer::new(move |_| sender.send(()).is_ok());
+        let stack = ServiceBuilder::new().layer(one_key).service(service);
+        let running = read(&broker, from_first(&broker).window(3).drain_bound(secs(2)), stack);
+        for _ in 0..3 {
+            begun.recv().await;
+        }
+        expect(&mut calls, 0).await.answer(failure);
+        let error = running.task.await.unwrap().unwrap_err();
+        assert!(error.to_string().contains("offset 0 failed"), "{error}");
+        calls.assert_none();
+    }
 }
 
 fn by_parity() -> OrderByKeyLayer<u64> {

@@ -16,6 +16,7 @@ on_both!(
     a_slow_message_holds_the_checkpoint_and_bounds_the_window,
     a_drain_finishes_what_runs_and_starts_nothing,
     a_handler_that_outlasts_the_bound_is_not_checkpointed,
+    readers_that_share_a_limit_hold_no_permit_while_they_wait,
     a_batch_fills_from_the_window,
     an_offset_is_finished_only_once_its_publishes_are_confirmed,
     a_message_with_no_id_has_the_same_one_at_every_read,
@@ -144,6 +145,30 @@ async fn a_handler_that_outlasts_the_bound_is_not_checkpointed(world: &World) {
     hung.aborted().await;
     assert_eq!((error.kind(), error.report().unwrap().stranded()), (ErrorKind::DrainCutShort, 1));
     assert_eq!(store.get("s", "r").unwrap().next_offset, 1);
+}
+
+async fn readers_that_share_a_limit_hold_no_permit_while_they_wait(world: &World) {
+    let broker = world.with(Topology::new().queue(Queue::stream("s")).queue("q")).await;
+    let limit = tower::limit::GlobalConcurrencyLimitLayer::new(1);
+    let (service, mut calls) = scripted();
+    let stack = ServiceBuilder::new()
+        .layer(RetryRungLayer::new(RetryPolicy::fixed(2, secs(3600))))
+        .layer(limit)
+        .service(service);
+    let idle = read(&broker, Reader::new(&broker, "s", Start::Offset(1)), stack.clone());
+    let retrying = read(&broker, from_first(&broker), stack.clone());
+    let consumer = start(&broker, Consumer::new(&broker, "q"), stack);
+    broker.subscribed().await.unwrap();
+
+    append(world, "a").await;
+    expect(&mut calls, 0).await.fail("no");
+    world.send([Outgoing::to_queue("q", "of the queue")]).await;
+    assert_eq!(text(&calls.next().await.ack()), "of the queue");
+    append(world, "b").await;
+    expect(&mut calls, 1).await.ack();
+    for running in [idle, retrying, consumer] {
+        running.stop().await;
+    }
 }
 
 async fn a_batch_fills_from_the_window(world: &World) {

@@ -11,6 +11,8 @@ on_both!(
     a_lost_connection_repeats_and_skips_nothing,
     a_reader_of_the_next_message_misses_none_in_an_outage,
     what_retention_removed_in_an_outage_is_reported,
+    the_offset_that_a_new_segment_uses_up_is_no_loss,
+    a_place_past_the_end_shows_in_health_until_the_stream_is_there,
     a_start_that_retention_has_passed_is_reported,
     a_stream_that_was_made_again_and_is_longer_stops_the_reader,
     a_stream_that_was_made_again_and_is_shorter_shows_in_health,
@@ -121,7 +123,38 @@ async fn what_retention_removed_in_an_outage_is_reported(world: &World) {
     assert_eq!(missed(&mut events).await, 1..oldest);
     assert_eq!(metric("acemq_stream_missed_total", &[&name]), (oldest - 1) as f64);
     degraded_with(&Health::new(&flaky.broker), &["retention removed offsets 1 to"]).await;
-    ack_all(&mut calls, oldest + 1..21).await;
+    append(world, "the end").await;
+    while text(&calls.next().await.ack()) != "the end" {}
+    running.stop().await;
+}
+
+async fn the_offset_that_a_new_segment_uses_up_is_no_loss(world: &World) {
+    let stream = Queue::stream("s").max_bytes(1).segment_bytes(1000);
+    let broker = world.with(Topology::new().queue(stream)).await;
+    let (service, mut calls) = scripted();
+    let running = read(&broker, from_first(&broker), service);
+    for expected in [0, 2, 4, 6] {
+        append(world, &"x".repeat(1000)).await;
+        expect(&mut calls, expected).await.ack();
+    }
+    assert_quiet(world, &mut calls).await;
+    let report = Health::new(&broker).report().await;
+    assert_eq!(report.status(), HealthStatus::Up, "{report:?}");
+    running.stop().await;
+}
+
+async fn a_place_past_the_end_shows_in_health_until_the_stream_is_there(world: &World) {
+    let broker = with_stream(world).await;
+    world.send_numbers("s", 2).await;
+    let (service, mut calls) = scripted();
+    let running = read(&broker, Reader::new(&broker, "s", Start::Offset(5)), service);
+    degraded_with(&Health::new(&broker), &["does not have offset 4"]).await;
+    if world.is_paused() {
+        tokio::time::sleep(secs(3600)).await;
+    }
+    world.send_numbers("s", 4).await;
+    expect(&mut calls, 5).await.ack();
+    assert_eq!(Health::new(&broker).report().await.status(), HealthStatus::Up);
     running.stop().await;
 }
 
@@ -203,7 +236,7 @@ async fn retention_that_overtakes_a_slow_reader_is_reported() {
     tokio::time::sleep(secs(61)).await;
     append(&world, "the only one left").await;
     slow.ack();
-    ack_all(&mut calls, [1, 2, 10]).await;
-    assert_eq!(missed(&mut events).await, 3..10);
+    ack_all(&mut calls, [2, 4, 20]).await;
+    assert_eq!(missed(&mut events).await, 5..20);
     running.stop().await;
 }

@@ -89,6 +89,11 @@ impl Driver {
         self.source.set_scope(scope.into());
     }
 
+    /// Sets whether the source [stops on a failure](Source::stops_on_failure).
+    pub fn set_stops_on_failure(&self, stops: bool) {
+        self.source.set_stops_on_failure(stops);
+    }
+
     /// What the layers see of this subscription.
     pub fn source(&self) -> &Source {
         &self.source

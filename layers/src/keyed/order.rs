@@ -5,7 +5,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::KeyOf;
 use crate::{
-    Message, Outcome, Stack,
+    Message, Outcome, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::{always_ready, dispatch},
     driver::{LastRunTook, Observation},
@@ -66,7 +66,12 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
                 turn = wait_at_rest(turn, &message) => turn,
             };
             let outcome = run_in_place(inner, message.clone()).await;
-            if outcome.may_fall_back() { keep_turn(outcome, turn, message) } else { outcome }
+            let stops = outcome.verdict() != Verdict::Ack && message.source().stops_on_failure();
+            if stops || outcome.may_fall_back() {
+                keep_turn(outcome, turn, message)
+            } else {
+                outcome
+            }
         }
     }
 }

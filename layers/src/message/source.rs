@@ -37,6 +37,7 @@ struct Inner {
     is_paused: AtomicBool,
     on_resume: Notify,
     is_ordered: AtomicBool,
+    stops_on_failure: AtomicBool,
     degradations: Mutex<Vec<Weak<str>>>,
     max_message_size: AtomicUsize,
     incidents: Mutex<VecDeque<Incident>>,
@@ -74,6 +75,7 @@ impl Source {
             is_paused: AtomicBool::new(false),
             on_resume: Notify::new(),
             is_ordered: AtomicBool::new(false),
+            stops_on_failure: AtomicBool::new(false),
             degradations: Mutex::default(),
             max_message_size: AtomicUsize::new(crate::format::limits::DEFAULT_MAX_BODY_SIZE),
             incidents: Mutex::default(),
@@ -96,6 +98,16 @@ impl Source {
 
     pub(crate) fn set_scope(&self, scope: String) {
         let _ = self.0.scope.set(scope);
+    }
+
+    /// Whether a message that fails for good stays unfinished and stops its reader, instead of being
+    /// set aside. What had to wait for that message must then not run.
+    pub fn stops_on_failure(&self) -> bool {
+        self.0.stops_on_failure.load(Relaxed)
+    }
+
+    pub(crate) fn set_stops_on_failure(&self, stops: bool) {
+        self.0.stops_on_failure.store(stops, Relaxed);
     }
 
     /// How many deliveries the consumer may hold at once. For the reader of a stream, its window.

@@ -79,8 +79,11 @@ pub(super) enum Forwarded {
         counts_as: Option<Disposition>,
         hold: Hold,
     },
-    /// It has failed for good, with this reason, and that stops the reader of its stream.
-    Stopped(String),
+    /// It has failed for good, and that stops the reader of its stream.
+    Stopped {
+        reason: String,
+        plan: Plan,
+    },
 }
 
 /// Why a plan did not reach its ack.
@@ -114,7 +117,10 @@ impl Forward {
                     fallback = Some(plan.fall_back(failure, &self.message));
                 }
                 Err(Halt::RunInPlace) => return self.run_in_place(plan),
-                Err(Halt::Stop) => return Forwarded::Stopped(plan.outcome().reason()),
+                Err(Halt::Stop) => {
+                    let reason = plan.outcome().reason();
+                    return Forwarded::Stopped { reason, plan: first };
+                }
                 Err(Halt::HandBack) if self.goes_to_the_back() => {
                     break self.hand_back_by_copy().await;
                 }

@@ -48,14 +48,17 @@ pub(super) fn checkpoint_after(content: &Content) -> Result<Checkpoint> {
 }
 
 impl Cursor {
-    /// The offset of a message that the reader has seen, and that the stream must still agree on.
+    /// The offset just before the reader's place. It is fetched again, to show that the stream has it.
     pub(super) fn anchor(self) -> Option<u64> {
         match self {
-            Self::At(Checkpoint { next_offset, fingerprint: Some(_) }) => {
-                next_offset.checked_sub(1)
-            }
-            _ => None,
+            Self::At(at) => at.next_offset.checked_sub(1),
+            Self::First | Self::Time(_) => None,
         }
+    }
+
+    /// Whether the reader has seen a message at its anchor, on which the stream must still agree.
+    pub(super) fn has_seen_anchor(self) -> bool {
+        matches!(self, Self::At(Checkpoint { fingerprint: Some(_), .. }))
     }
 
     /// The value of `x-stream-offset` with which to subscribe.
@@ -65,7 +68,7 @@ impl Cursor {
             Self::Time(time) => HeaderValue::Timestamp(
                 time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             ),
-            Self::At(at) => offset_argument(self.anchor().unwrap_or(at.next_offset)),
+            Self::At(_) => offset_argument(self.anchor().unwrap_or(0)),
         }
     }
 
@@ -77,7 +80,9 @@ impl Cursor {
     pub(super) fn accept(&mut self, after: Checkpoint) -> Result<Accepted> {
         let offset = after.next_offset - 1;
         let expected = match *self {
-            Self::At(at) if self.anchor() == Some(offset) && at != after => {
+            Self::At(at)
+                if self.has_seen_anchor() && self.anchor() == Some(offset) && at != after =>
+            {
                 return Err(made_again(offset, "holds another message there"));
             }
             _ if !self.is_new(after) => return Ok(Accepted::Seen),

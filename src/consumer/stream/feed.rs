@@ -50,6 +50,8 @@ pub(super) struct Feed<'a> {
     /// `None` until the end of the stream has been found, for a reader that starts there.
     cursor: Option<Cursor>,
     gaps: Gaps,
+    /// On the present channel.
+    has_had_a_delivery: bool,
     subscribing: Option<UnfinishedRead>,
 }
 
@@ -67,7 +69,16 @@ impl<'a> Feed<'a> {
             Start::Time(_) | Start::Next => None,
         });
         let subscribing = reading.context.broker.memory().map(MemoryBroker::unfinished_read);
-        Self { reading, term, lag, arrivals, cursor, gaps: Gaps::new(), subscribing }
+        Self {
+            reading,
+            term,
+            lag,
+            arrivals,
+            cursor,
+            gaps: Gaps::new(),
+            has_had_a_delivery: false,
+            subscribing,
+        }
     }
 
     /// Returns only when the reader cannot go on.
@@ -132,11 +143,12 @@ impl<'a> Feed<'a> {
     async fn read(&mut self, mut channel: Box<dyn Channel>, mut cursor: Cursor) -> Result<Error> {
         let Reading { context, settings, .. } = self.reading;
         self.subscribing = None;
+        self.has_had_a_delivery = false;
         let arrivals = self.arrivals.clone();
         let mut waiting = VecDeque::new();
         let mut unacked = 0;
         let mut is_anchor_due = true;
-        let mut anchor_gone = pin!(context.find_gone(cursor.anchor()));
+        let mut anchor_gone = pin!(context.find_gone(Some(cursor)));
         loop {
             let gaps_due = self.gaps.due();
             tokio::select! {
@@ -183,9 +195,13 @@ impl<'a> Feed<'a> {
         delivery: RawDelivery,
         after: Checkpoint,
     ) -> Result<Option<Arrival>> {
+        let follows_a_delivery = std::mem::replace(&mut self.has_had_a_delivery, true);
         let Accepted::New { skipped } = cursor.accept(after)? else { return Ok(None) };
         self.cursor = Some(*cursor);
-        self.gaps.add(skipped);
+        // Each new segment uses up one offset, and retention may remove the one before it at once.
+        if !follows_a_delivery || skipped.end - skipped.start > 1 {
+            self.gaps.add(skipped);
+        }
         // If it can be, a miss is reported before a checkpoint passes it.
         if self.gaps.due().is_some_and(|due| due <= Instant::now()) {
             self.check_gaps().await;
@@ -210,15 +226,19 @@ impl<'a> Feed<'a> {
 }
 
 impl Context {
-    /// Resolves if the stream ends before `anchor`, the first delivery that is expected. RabbitMQ takes
-    /// such a subscription, and passes over everything until the stream has grown that far.
-    async fn find_gone(&self, anchor: Option<u64>) -> Error {
-        let Some(anchor) = anchor else { return pending().await };
+    /// Resolves if the stream ends before a message that the reader has seen. RabbitMQ takes a
+    /// subscription past the end, and passes over everything until the stream has grown that far.
+    async fn find_gone(&self, awaited: Option<Cursor>) -> Error {
+        let Some(anchor) = awaited.and_then(Cursor::anchor) else { return pending().await };
         sleep(ANCHOR_OVERDUE_AFTER).await;
         let reason =
             format!("the stream does not have offset {anchor}, which the reader has come to");
         tracing::warn!(queue = self.source().queue(), "{reason}");
         let _overdue = self.source().degrade(reason);
+        // A place that a person chose may be yet to come.
+        if !awaited.is_some_and(Cursor::has_seen_anchor) {
+            return pending().await;
+        }
         loop {
             sleep(ANCHOR_GONE_AFTER).await;
             if self.newest_chunk().await.is_some_and(|newest| newest < anchor) {

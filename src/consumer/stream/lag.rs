@@ -49,8 +49,8 @@ impl Lag {
     }
 }
 
-/// Runs of offsets that never came. Most are harmless: clients of the stream protocol use up offsets
-/// to store theirs. Retention made one only if nothing older than its end is left.
+/// Runs of offsets that never came. Most are harmless: the broker uses up offsets for records of its
+/// own. Retention made one only if nothing older than its end is left.
 pub(super) struct Gaps {
     unchecked: Vec<Range<u64>>,
     next_check: Instant,

@@ -55,6 +55,7 @@ pub(super) async fn run(reader: Reader, stack: impl Stack) -> Result<Report> {
     options.check_at_start = settings.on_failure == OnFailure::SetAside;
     let context = Context::begin(broker, options, registration, &mut membership);
     let _hold = context.source().shutdown().hold();
+    context.member.driver.set_stops_on_failure(settings.on_failure == OnFailure::Stop);
 
     let stream = context.source().queue();
     if let Some(name) = &settings.name {

@@ -125,7 +125,10 @@ impl Work {
                 Forwarded::Kept { rerun, counts_as, hold } => {
                     self.keep(offset, rerun, counts_as, hold)
                 }
-                Forwarded::Stopped(reason) => {
+                Forwarded::Stopped { reason, plan } => {
+                    if let Some(begun) = self.window.get_mut(offset) {
+                        begun.carried_out = Some(plan);
+                    }
                     self.stopped.get_or_insert(Stopped { offset, reason });
                 }
             }

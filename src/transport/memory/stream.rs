@@ -68,15 +68,17 @@ impl Log {
     }
 
     pub(super) fn append(&mut self, sequence: u64, mut content: Arc<Content>) {
-        let offset = self.next_offset;
-        self.next_offset += 1;
+        // RabbitMQ begins each later segment with a record of its writers, which takes an offset.
+        let is_full = self.segments.back().is_some_and(|last| last.bytes >= self.segment_bytes);
+        let offset = self.next_offset + u64::from(is_full);
+        self.next_offset = offset + 1;
         let bytes = content.body.len() + properties_size(&content.properties).unwrap_or_default();
         let headers = &mut Arc::make_mut(&mut content).properties.headers;
         headers.remove("BCC");
         headers.insert(names::STREAM_OFFSET, offset.cast_signed());
 
         let entry = Entry { offset, written: wall_clock(), sequence, content };
-        match self.segments.back_mut().filter(|last| last.bytes < self.segment_bytes) {
+        match self.segments.back_mut().filter(|_| !is_full) {
             Some(last) => {
                 last.entries.push(entry);
                 last.bytes += bytes;
