@@ -78,7 +78,8 @@ async fn main() -> Result<(), BoxError> {
     let policy = RetryPolicy::exponential(3, Duration::from_millis(500))
         .rung_threshold(Duration::from_secs(1));
     broker.declare(Topology::new().replicated_work_queue(QUEUE, &policy)).await?;
-    clear_leftovers(&broker).await?;
+    // On a real broker, the last tour left two orders waiting.
+    broker.purge(QUEUE).await?;
 
     let (done, mut next_step) = mpsc::unbounded_channel();
     let stack = ServiceBuilder::new()
@@ -109,21 +110,18 @@ async fn main() -> Result<(), BoxError> {
     }
 
     println!("   drained: {}", consumer.await??);
+    let depth = async |queue: &str| {
+        broker.queue_status(queue).await.map(|status| status.map_or(0, |it| it.messages))
+    };
+    // A quorum queue takes a moment to count what was handed back to it.
+    for _ in 0..50 {
+        if depth(QUEUE).await? < 2 {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
     println!("Nothing was lost:");
     for queue in [QUEUE.to_owned(), format!("{QUEUE}.dlq"), format!("{QUEUE}.parked")] {
-        println!(
-            "   {queue} holds {}",
-            broker.queue_status(&queue).await?.map_or(0, |status| status.messages)
-        );
+        println!("   {queue} holds {}", depth(&queue).await?);
     }
     Ok(broker.close().await?)
-}
-
-/// On a real broker, the last tour left two orders waiting.
-async fn clear_leftovers(broker: &Broker) -> Result<(), BoxError> {
-    while broker.queue_status(QUEUE).await?.is_some_and(|status| status.messages > 0) {
-        let take_one = handler(|shutdown: Shutdown| async move { shutdown.trigger() });
-        Consumer::new(broker, QUEUE).prefetch(1).run(take_one).await?;
-    }
-    Ok(())
 }
