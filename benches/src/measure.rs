@@ -1,45 +1,83 @@
-//! Fills a fresh queue, and runs one job on it in a child process.
+//! Readies a broker for one job, and runs the job in a child process.
 
-use std::{process::Stdio, time::Duration};
+use std::{process::Stdio, sync::OnceLock, time::Duration};
 
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
 use tower_rabbitmq::*;
 
-use crate::job::{DEAD_LETTERS, Figures, Job, Order, QUEUE, Work};
+use crate::{
+    job::{Against, DEAD_LETTERS, Job, Order, QUEUE},
+    meter::Figures,
+    slow_link,
+    stand_in::StandIn,
+};
 
 const LONGEST_RUN: Duration = Duration::from_secs(180);
 
-pub async fn measure(job: Job, url: &str) -> Result<Figures, BoxError> {
-    let janitor =
-        lapin::Connection::connect(url, Default::default()).await?.create_channel().await?;
-    for queue in [QUEUE, DEAD_LETTERS] {
-        janitor.queue_delete(queue.into(), Default::default()).await?;
+/// `wrapper` is a command, such as a profiler, that the job runs under.
+pub async fn measure(job: Job, wrapper: &[String]) -> Result<Figures, BoxError> {
+    let mut stand_in = None;
+    let url = match job.broker {
+        Against::StandIn => format!("amqp://{}", stand_in.insert(StandIn::start(job)?).address),
+        Against::Quorum | Against::Classic => fresh_queues(job).await?,
+        Against::FarQuorum => through_slow_link(&fresh_queues(job).await?)?,
+    };
+    let mut child = spawn(job, &url, wrapper)?;
+    let figures = tokio::time::timeout(LONGEST_RUN, figures_of(&mut child)).await;
+    if let Some(stand_in) = stand_in {
+        stand_in.verdict().await?;
     }
-    let broker = Broker::connect(url, &Shutdown::new()).await?;
-    let source = if job.quorum { Queue::quorum(QUEUE) } else { Queue::classic(QUEUE) };
+    let figures = figures.map_err(|_| format!("no end within {LONGEST_RUN:?}"))??;
+    // This closes its input, at which it ends.
+    child.wait().await?;
+    Ok(figures)
+}
+
+fn spawn(job: Job, url: &str, wrapper: &[String]) -> Result<Child, BoxError> {
+    let this = std::env::current_exe()?.display().to_string();
+    let words = [wrapper, &[this, "--job".into(), serde_json::to_string(&job)?]].concat();
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env("TEST_AMQP_URL", url).kill_on_drop(true);
+    Ok(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?)
+}
+
+async fn figures_of(child: &mut Child) -> Result<Figures, BoxError> {
+    let mut lines = BufReader::new(child.stdout.take().ok_or("no output")?).lines();
+    let line = lines.next_line().await?.ok_or("the job ended before its last message")?;
+    Ok(serde_json::from_str(&line)?)
+}
+
+pub fn broker_url() -> Result<String, BoxError> {
+    Ok(std::env::var("TEST_AMQP_URL").map_err(|_| "start this with benches/run")?)
+}
+
+/// Returns the broker's URL.
+async fn fresh_queues(job: Job) -> Result<String, BoxError> {
+    let url = broker_url()?;
+    let broker = Broker::connect(&url, &Shutdown::new()).await?;
+    for queue in [QUEUE, DEAD_LETTERS] {
+        broker.delete_queue(queue).await?;
+    }
+    let source =
+        if job.broker == Against::Classic { Queue::classic(QUEUE) } else { Queue::quorum(QUEUE) };
     broker.declare(Topology::new().queue(source).queue(Queue::classic(DEAD_LETTERS))).await?;
-    if !matches!(job.work, Work::Publish | Work::Latency { .. }) {
-        let queue = if job.work == Work::Replay { DEAD_LETTERS } else { QUEUE };
-        for first in (0..job.messages).step_by(10_000) {
-            let orders = (first..job.messages.min(first + 10_000))
-                .map(|id| Outgoing::to_queue(queue, Json(Order::new(id, job.body_size))));
-            broker.publisher().send_all(orders).await.into_iter().collect::<Result<(), _>>()?;
-        }
+    if job.work.needs_a_full_queue() {
+        let order = |id| Outgoing::to_queue(QUEUE, Json(Order::new(id, job.body_size)));
+        let results = broker.publisher().send_all((0..job.messages).map(order)).await;
+        results.into_iter().collect::<Result<(), _>>()?;
     }
     broker.close().await?;
+    Ok(url)
+}
 
-    let mut child = tokio::process::Command::new(std::env::current_exe()?);
-    child.args(["--job", &serde_json::to_string(&job)?]).stdin(Stdio::null()).kill_on_drop(true);
-    let output = tokio::time::timeout(LONGEST_RUN, child.output())
-        .await
-        .map_err(|_| format!("no end within {LONGEST_RUN:?}"))??;
-    let last_words = || {
-        String::from_utf8_lossy(&output.stderr)
-            .lines()
-            .rfind(|line| !line.starts_with("note:"))
-            .map_or(output.status.to_string(), str::to_owned)
-    };
-    Ok(serde_json::from_slice(
-        output.stdout.split(|&byte| byte == b'\n').next().unwrap_or_default(),
-    )
-    .map_err(|_| last_words())?)
+fn through_slow_link(url: &str) -> Result<String, BoxError> {
+    static LINK: OnceLock<std::net::SocketAddr> = OnceLock::new();
+    let (login, address) = url.rsplit_once('@').ok_or("the broker's URL has no login")?;
+    if LINK.get().is_none() {
+        let _ = LINK.set(slow_link::to(address.to_owned())?);
+    }
+    Ok(format!("{login}@{}", LINK.get().ok_or("no link")?))
 }

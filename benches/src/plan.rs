@@ -1,15 +1,23 @@
 //! What is run, and the targets.
 
-use crate::job::{Figures, Job, Peer, Work};
+use crate::{
+    job::{Against, Client, Job, Work},
+    meter::Figures,
+    verdict::Bound,
+};
 
-pub struct Target {
-    pub work: String,
-    pub against: &'static str,
-    pub ours: Job,
-    /// Ours is divided by this. With none, the figure is itself a ratio.
-    pub baseline: Option<Job>,
+/// A line of the table.
+pub struct Row {
+    pub work: &'static str,
     pub figure: Figure,
     pub bound: Bound,
+    pub comparisons: Vec<Comparison>,
+}
+
+/// Our figure is divided by the best of the baselines'. With none, it is itself a ratio.
+pub struct Comparison {
+    pub ours: Job,
+    pub baselines: Vec<Job>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,167 +30,120 @@ pub enum Figure {
     Drain,
 }
 
-#[derive(Clone, Copy)]
-pub enum Bound {
-    AtLeast(f64),
-    AtMost(f64),
-    Within(f64),
-}
-
 impl Figure {
-    pub fn of(self, figures: &Figures) -> (f64, &'static str) {
+    pub fn of(self, figures: &Figures) -> f64 {
         match self {
-            Self::Rate => (figures.per_second, "/s"),
-            Self::Cpu => (figures.cpu_micros, " µs CPU"),
-            Self::Memory => (figures.peak_megabytes, " MB"),
-            Self::Median => (figures.median_micros, " µs median"),
-            Self::P99 => (figures.p99_micros, " µs p99"),
-            Self::Drain => (figures.drain_ratio, " s"),
+            Self::Rate => figures.per_second,
+            Self::Cpu => figures.cpu_micros,
+            Self::Memory => figures.peak_megabytes,
+            Self::Median => figures.median_micros,
+            Self::P99 => figures.p99_micros,
+            Self::Drain => figures.drain_seconds,
+        }
+    }
+
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Rate => format!("{:.1}k/s", value / 1000.0),
+            Self::Cpu => format!("{value:.1} µs"),
+            Self::Memory => format!("{value:.1} MB"),
+            Self::Median | Self::P99 => format!("{:.2} ms", value / 1000.0),
+            Self::Drain => format!("{value:.2} s"),
         }
     }
 }
 
-impl Bound {
-    pub fn holds(self, ratio: f64) -> bool {
-        match self {
-            Self::AtLeast(least) => ratio >= least,
-            Self::AtMost(most) => ratio <= most,
-            Self::Within(share) => (ratio - 1.0).abs() <= share,
-        }
-    }
-}
+const SMALL: Job = Job {
+    work: Work::Consume,
+    client: Client::Ours,
+    broker: Against::StandIn,
+    body_size: 256,
+    messages: 100_000,
+    prefetch: 100,
+    consumers: 1,
+};
+const LARGE: Job = Job { body_size: 65_536, messages: 10_000, ..SMALL };
 
-impl std::fmt::Display for Bound {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::AtLeast(least) => write!(f, "≥ {least}"),
-            Self::AtMost(most) => write!(f, "≤ {most}"),
-            Self::Within(share) => write!(f, "1 ± {share}"),
-        }
-    }
-}
-
-pub fn describe(job: &Job) -> String {
-    format!(
-        "{}, {}",
-        if job.quorum { "quorum" } else { "classic" },
-        if job.body_size > 1000 { "64 KB" } else { "256 B" }
-    )
-}
-
-pub fn targets() -> Vec<Target> {
-    use {Bound::*, Figure::*, Peer::*};
-    let mut all = Vec::new();
-    let mut add = |work: &str, ours: Job, against, baseline, figure, bound| {
-        all.push(Target {
-            work: format!("{work} ({})", describe(&ours)),
-            against,
-            ours,
-            baseline,
-            figure,
-            bound,
-        });
+fn against_the_best_peer(ours: Job) -> Comparison {
+    let peers: &[_] = match ours.work {
+        Work::Consume => &[Client::Lapin, Client::Amqprs, Client::Apalis],
+        Work::Latency { .. } => &[Client::PlainLapin],
+        _ => &[Client::Lapin, Client::Amqprs],
     };
-    let plain = Job {
-        work: Work::Ack,
-        peer: Ours,
-        quorum: true,
-        body_size: 256,
-        messages: 30_000,
-        prefetch: 100,
+    Comparison { ours, baselines: peers.iter().map(|&client| Job { client, ..ours }).collect() }
+}
+
+fn on_rabbitmq(broker: Against, work: Work) -> Comparison {
+    let messages = if work == Work::DeadLetter { 10_000 } else { 20_000 };
+    against_the_best_peer(Job { work, broker, messages, ..SMALL })
+}
+
+fn growth(larger: Job, smaller: Job) -> Comparison {
+    Comparison { ours: larger, baselines: vec![smaller] }
+}
+
+pub fn rows() -> Vec<Row> {
+    use {Bound::*, Figure::*, Work::*};
+    let row = |work, figure, bound, comparisons| Row { work, figure, bound, comparisons };
+    let stand_in = |name, share, job, work| {
+        row(name, Cpu, AtMost(share), vec![against_the_best_peer(Job { work, ..job })])
     };
-
-    for (quorum, body_size, messages) in
-        [(true, 256, 30_000), (false, 256, 30_000), (true, 65_536, 1500), (false, 65_536, 1500)]
-    {
-        let ack = Job { quorum, body_size, messages, ..plain };
-        let by = |peer, job: Job| Some(Job { peer, ..job });
-        add("consume", ack, "lapin, coalesced acks", by(LapinTuned, ack), Rate, AtLeast(0.97));
-        add("consume", ack, "lapin, coalesced acks", by(LapinTuned, ack), Cpu, AtMost(1.15));
-        add("consume", ack, "lapin, usual loop", by(LapinLoop, ack), Rate, AtLeast(2.5));
-        add("consume", ack, "amqprs", by(Amqprs, ack), Rate, AtLeast(1.0));
-        add("consume", ack, "apalis-amqp", by(Apalis, ack), Rate, AtLeast(1.0));
-        if !quorum {
-            add("consume", ack, "lapin, no acks", by(LapinNoAck, ack), Rate, AtLeast(0.85));
-        }
-        let stuck = Job { work: Work::AckBehindStuck, ..ack };
-        add("stuck head", stuck, "lapin, task each", by(LapinTasks, stuck), Rate, AtLeast(0.97));
-        for (name, work) in [("dead-letter", Work::DeadLetter), ("retry once", Work::RetryOnce)] {
-            let forward = Job { work, messages: messages / 3, ..ack };
-            add(name, forward, "lapin, side by side", by(LapinTasks, forward), Rate, AtLeast(1.25));
-            add(
-                name,
-                forward,
-                "lapin, one at a time",
-                by(LapinLoop, Job { messages: 300, ..forward }),
-                Rate,
-                AtLeast(10.0),
-            );
-        }
-        let publish = Job { work: Work::Publish, ..ack };
-        add(
-            "publish",
-            publish,
-            "lapin, 1,000 outstanding",
-            by(LapinTuned, publish),
-            Rate,
-            AtLeast(0.95),
-        );
-
-        // The rate and the count are set once the full load is known.
-        let latency = Job { work: Work::Latency { per_second: 0 }, ..ack };
-        for figure in [Median, P99] {
-            add(
-                "latency",
-                latency,
-                "lapin, usual loop",
-                by(LapinLoop, latency),
-                figure,
-                AtMost(1.1),
-            );
-        }
-    }
-
-    for (consumers, prefetch) in [(1, 10), (1, 1000), (100, 10), (100, 1000)] {
-        let drain = Job {
-            work: Work::Drain { consumers },
-            prefetch,
-            messages: consumers * usize::from(prefetch),
-            ..plain
-        };
-        add(
-            &format!("drain, {consumers} × prefetch {prefetch}"),
-            drain,
-            "the handler's second",
-            None,
-            Drain,
+    let on_both =
+        |work| vec![on_rabbitmq(Against::Quorum, work), on_rabbitmq(Against::Classic, work)];
+    let far = [Consume, Publish, DeadLetter].map(|work| on_rabbitmq(Against::FarQuorum, work));
+    // The rate and the count are set once the full load is known.
+    let latency = Latency { per_second: 0 };
+    let drain =
+        Job { work: Work::Drain, broker: Against::Quorum, prefetch: 1000, consumers: 100, ..SMALL };
+    let more_messages = || growth(Job { messages: 1_000_000, ..SMALL }, SMALL);
+    let keys = |keys| Job { work: ConsumeInOrder { keys }, ..SMALL };
+    let consumers = |consumers| Job { consumers, messages: 300_000, ..SMALL };
+    let delays = |messages| Job { work: Delay, broker: Against::Quorum, messages, ..SMALL };
+    vec![
+        stand_in("Stand-in: consume and ack", 1.0 / 3.0, SMALL, Consume),
+        stand_in("Stand-in: publish", 0.5, SMALL, Publish),
+        stand_in("Stand-in: dead-letter", 0.5, SMALL, DeadLetter),
+        stand_in(
+            "Stand-in: request and reply",
+            0.5,
+            Job { messages: 50_000, ..SMALL },
+            RequestReply,
+        ),
+        stand_in("Stand-in, 64 KB: consume and ack", 1.0, LARGE, Consume),
+        stand_in("Stand-in, 64 KB: publish", 1.0, LARGE, Publish),
+        row("RabbitMQ: consume (quorum; classic)", Rate, AtLeast(0.97), on_both(Consume)),
+        row("RabbitMQ: publish (quorum; classic)", Rate, AtLeast(0.97), on_both(Publish)),
+        row("RabbitMQ: dead-letter (quorum; classic)", Rate, AtLeast(0.97), on_both(DeadLetter)),
+        row("RabbitMQ, 1 ms away (consume; publish; dead-letter)", Rate, AtLeast(0.97), far.into()),
+        row("RabbitMQ: median latency (quorum; classic)", Median, AtMost(1.1), on_both(latency)),
+        row(
+            "RabbitMQ: 99th percentile latency (quorum; classic)",
+            P99,
             AtMost(1.1),
-        );
-    }
-    let classic = |work, messages| Job { work, messages, quorum: false, ..plain };
-    add(
-        "growth, 1,000,000 messages",
-        classic(Work::Ack, 1_000_000),
-        "ours, 100,000",
-        Some(classic(Work::Ack, 100_000)),
-        Memory,
-        Within(0.1),
-    );
-    add(
-        "growth, prefetch 1,000",
-        Job { prefetch: 1000, ..plain },
-        "ours, prefetch 100",
-        Some(plain),
-        Cpu,
-        Within(0.2),
-    );
-    add(
-        "growth, replay of 100,000",
-        classic(Work::Replay, 100_000),
-        "ours, 10,000",
-        Some(classic(Work::Replay, 10_000)),
-        Memory,
-        Within(0.1),
-    );
-    all
+            on_both(latency),
+        ),
+        row(
+            "RabbitMQ: drain of 100 consumers at prefetch 1,000, with 1 s of work left",
+            Figure::Drain,
+            AtMost(1.1),
+            vec![Comparison { ours: drain, baselines: Vec::new() }],
+        ),
+        row(
+            "Growth: ten times the messages; keys; consumers; pending delays",
+            Cpu,
+            AtMost(1.2),
+            vec![
+                more_messages(),
+                growth(keys(10_000), keys(1000)),
+                growth(consumers(100), consumers(10)),
+                growth(delays(10_000), delays(1000)),
+            ],
+        ),
+        row(
+            "Growth: memory for ten times the messages",
+            Memory,
+            AtMost(1.1),
+            vec![more_messages()],
+        ),
+    ]
 }
