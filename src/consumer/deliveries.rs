@@ -21,7 +21,7 @@ pub(super) struct Held {
     pub(super) span: Span,
     pub(super) took: Option<Duration>,
     /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
-    pub(super) carried_out: Option<Plan>,
+    pub(super) carried_out: Option<Box<Plan>>,
     /// Set while it runs in place, which is a way of being stuck.
     pub(super) hold: Option<Hold>,
     /// How it ends if it is still open when the channel closes.

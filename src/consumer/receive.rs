@@ -47,7 +47,7 @@ impl Reception {
         Self { context, counting, version }
     }
 
-    pub(super) fn receive(&mut self, mut content: Content, is_redelivered: bool) -> Message {
+    pub(super) fn receive(&mut self, mut content: Box<Content>, is_redelivered: bool) -> Message {
         let source = self.context.source().clone();
         if was_moved_back(&content.properties.headers, source.queue()) {
             content.properties.headers.remove(names::ATTEMPT);

@@ -96,6 +96,7 @@ impl Worker {
         else {
             return Poll::Pending;
         };
+        let mut started = 0;
         loop {
             while let Some(finished) = handlers.poll_finished(cx) {
                 intake.finished(finished.ticket, finished.outcome.verdict() == Verdict::Ack);
@@ -105,7 +106,15 @@ impl Worker {
             if let Some(cause) = session.lost.clone() {
                 return Poll::Ready(Ok(Ended { cause, was_subscribed: session.has_subscribed }));
             }
-            if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
+            let running_before = handlers.running();
+            let admitted = admission.poll(intake, session, handlers, cx)?;
+            started += handlers.running() - running_before;
+            if admitted == Admitted::Nothing {
+                if started > 1 {
+                    // tokio runs a woken task next, which would send an ack after each handler. A
+                    // task that wakes itself goes behind them all, and quick ones share an ack.
+                    cx.waker().wake_by_ref();
+                }
                 // A pause has used up the cancel, so a stop that follows cannot wait for these acks.
                 if !context.source().is_paused()
                     || (session.unflushed() > 0 && paused_acks.poll_is_over(session, cx))

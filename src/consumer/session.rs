@@ -125,7 +125,7 @@ impl Session {
             match forwarded {
                 Forwarded::Ended { ending, plan } => {
                     if let Some(held) = self.deliveries.0.get_mut(tag) {
-                        held.carried_out = plan;
+                        held.carried_out = plan.map(Box::new);
                     }
                     self.settle(tag, ending);
                 }
@@ -309,7 +309,7 @@ impl Session {
         if let Some(held) = self.deliveries.0.get_mut(tag) {
             let hold = held.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), tag));
             let forward = Forward::new(self.context.clone(), held.message.clone(), hold);
-            let work = work(forward).instrument(held.span.clone());
+            let work = Box::pin(work(forward)).instrument(held.span.clone());
             self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
         }
     }

@@ -7,7 +7,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
-use tower_rabbitmq_layers::PublishError;
+use tower_rabbitmq_layers::{HeaderValue, PublishError};
 
 pub(crate) use self::cap::Reservation;
 use self::cap::{Cap, Permit};
@@ -33,7 +33,7 @@ pub(crate) struct Outbound {
     pub(crate) link: Link,
     /// Calls of a publisher in progress, including those that wait for a permit.
     pub(crate) callers: TaskTracker,
-    pub(crate) origin: String,
+    pub(crate) origin: HeaderValue,
     pub(crate) max_message_size: usize,
     pub(crate) metrics: PublishMetrics,
     /// All of a broker's requesters share these, and so one limit on labels.
@@ -65,7 +65,7 @@ impl Outbound {
         Self {
             link,
             callers: closed_tracker(),
-            origin: format!("{service_name}@{}", gethostname::gethostname().to_string_lossy()),
+            origin: format!("{service_name}@{}", gethostname::gethostname().display()).into(),
             max_message_size: limits.max_message_size,
             metrics: PublishMetrics::default(),
             requests: RequestMetrics::default(),
@@ -100,7 +100,7 @@ impl Outbound {
     ) -> Result<(), E> {
         let deadline = self.deadline();
         let frame_size = self.connection(deadline).await?.frame_size();
-        let content = make(frame_size)?;
+        let content = Arc::new(make(frame_size)?);
         let admission = self.admit(&content, Traffic::Forward, None, deadline).await?;
         let admission = Admission { _held: Box::new(held), ..admission };
         let confirm = self.submit(content, is_mandatory, admission, deadline).await?;
@@ -140,7 +140,7 @@ impl Outbound {
     /// Hands `content` to the transport, as soon as there is a connection.
     pub(crate) async fn submit(
         &self,
-        content: Content,
+        content: Arc<Content>,
         is_mandatory: bool,
         mut admission: Admission,
         deadline: Instant,

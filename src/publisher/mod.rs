@@ -1,6 +1,7 @@
 use std::{
     fmt,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -46,6 +47,13 @@ enum Turn {
     Forfeited(PublishError),
 }
 
+/// A message as it goes out. It is small, since each future on its way has room for a copy.
+struct Prepared {
+    content: Result<Arc<Content>, PublishError>,
+    is_mandatory: bool,
+    record: PublishRecord,
+}
+
 /// A publish that has been started, or refused.
 struct Started {
     confirm: Result<Confirm, PublishError>,
@@ -74,7 +82,9 @@ impl Publisher {
     /// The [kind](PublishErrorKind) says whether it is safe to send again.
     pub async fn send(&self, message: Outgoing) -> Result<(), PublishError> {
         let _caller = self.outbound().callers.token();
-        self.start(message, Turn::Alone(None)).await.finish().await
+        let prepared = self.prepare(message);
+        let started = self.start(prepared, Turn::Alone(None)).await;
+        started.finish().await
     }
 
     /// Publishes `messages` in order, many at a time, and returns a result for each, by index.
@@ -95,7 +105,7 @@ impl Publisher {
         let refusal = Mutex::new(None);
         let start = |message| async {
             let turn = refusal.lock().clone().map_or(Turn::InBatch, Turn::Forfeited);
-            let started = self.start(message, turn).await;
+            let started = self.start(self.prepare(message), turn).await;
             if let Err(error) = &started.confirm
                 && error.kind() == PublishErrorKind::NotSent
             {
@@ -113,26 +123,30 @@ impl Publisher {
             .await
     }
 
-    async fn start(&self, message: Outgoing, turn: Turn) -> Started {
+    fn prepare(&self, message: Outgoing) -> Prepared {
         let message = delay::as_sent(message);
         let mistake = message.mistake().cloned();
         let is_mandatory = message.is_mandatory();
         let mut content = Content::from(message);
         let headers = &mut content.properties.headers;
         if headers.get(names::ID).is_some() && headers.get(names::ORIGIN).is_none() {
-            headers.insert(names::ORIGIN, self.outbound().origin.as_str());
+            headers.insert(names::ORIGIN, self.outbound().origin.clone());
         }
         let record = self.outbound().metrics.start(&mut content);
-        let confirm = match mistake {
-            Some(mistake) => Err(mistake),
-            None => self.submit(content, is_mandatory, turn).await,
+        Prepared { content: mistake.map_or_else(|| Ok(content.into()), Err), is_mandatory, record }
+    }
+
+    async fn start(&self, prepared: Prepared, turn: Turn) -> Started {
+        let confirm = match prepared.content {
+            Ok(content) => self.submit(content, prepared.is_mandatory, turn).await,
+            Err(mistake) => Err(mistake),
         };
-        Started { confirm, record }
+        Started { confirm, record: prepared.record }
     }
 
     async fn submit(
         &self,
-        content: Content,
+        content: Arc<Content>,
         is_mandatory: bool,
         turn: Turn,
     ) -> Result<Confirm, PublishError> {
@@ -204,7 +218,9 @@ impl Service<Outgoing> for Publisher {
         let caller = self.outbound().callers.token();
         async move {
             let _caller = caller;
-            this.start(message, turn).await.finish().await
+            let prepared = this.prepare(message);
+            let started = this.start(prepared, turn).await;
+            started.finish().await
         }
         .boxed()
     }

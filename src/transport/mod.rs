@@ -172,7 +172,6 @@ pub(crate) enum LastAcks {
     InDoubt,
 }
 
-#[allow(clippy::large_enum_variant, reason = "nearly every event is a delivery")]
 pub(crate) enum ChannelEvent {
     Subscribed,
     Delivery(RawDelivery),
@@ -184,7 +183,7 @@ pub(crate) enum ChannelEvent {
 pub(crate) struct RawDelivery {
     pub(crate) tag: u64,
     pub(crate) redelivered: bool,
-    pub(crate) content: Content,
+    pub(crate) content: Box<Content>,
     /// What could not be read. The raw bytes of that part are in a header.
     pub(crate) defect: Option<String>,
 }

@@ -76,7 +76,7 @@ pub(crate) struct Confirm {
 
 impl PublishRequest {
     pub(crate) fn new(
-        content: Content,
+        content: Arc<Content>,
         is_mandatory: bool,
         deadline: Instant,
         outstanding: Box<dyn Outstanding>,
@@ -84,7 +84,6 @@ impl PublishRequest {
         let (reply, answer) = oneshot::channel();
         let progress = Arc::new(Mutex::new(Progress::Written));
         let confirm = Confirm { answer, deadline, progress: progress.clone() };
-        let content = Arc::new(content);
         let target = outstanding.target();
         (Self { content, is_mandatory, target, deadline, progress, reply, outstanding }, confirm)
     }

@@ -111,8 +111,9 @@ impl Driver {
         stack: &mut S,
         message: &Message,
     ) -> impl Future<Output = Outcome> + Send + use<S> {
-        let called =
-            CURRENT.sync_scope(message.clone(), || catch_panic(|| stack.call(message.clone())));
+        // A stack's future is large, and each wrapper around it would copy it again.
+        let call = || Box::pin(stack.call(message.clone()));
+        let called = CURRENT.sync_scope(message.clone(), || catch_panic(call));
         let has_warned = self.has_warned_of_timeout.clone();
         let running = async move {
             let result = called?.await.map_err(box_error);

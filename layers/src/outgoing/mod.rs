@@ -36,7 +36,8 @@ use crate::{
 pub struct Outgoing {
     exchange: String,
     routing_key: String,
-    properties: Properties,
+    /// Boxed, since each builder method and each future of a publish moves the message.
+    properties: Box<Properties>,
     body: Bytes,
     is_mandatory: bool,
     is_raw: bool,
@@ -67,18 +68,11 @@ impl Outgoing {
         }
 
         let first_seen = epoch_millis(now());
-        this.is_raw = false;
-        this.properties.delivery_mode = Some(PERSISTENT);
-        this.properties.timestamp = Some(first_seen.unsigned_abs() / 1000);
-        this.properties.headers.insert(names::VERSION, 1);
-        this.properties.headers.insert(names::ATTEMPT, 1);
-        this.properties.headers.insert(names::FIRST_SEEN, first_seen);
-
         let default_type = if this.routing_key.is_empty() { "message" } else { &this.routing_key };
-        let default_type = default_type.to_owned();
         let default_id = new_id();
         this.default_id = Some(default_id);
-        this = this.message_type(default_type).id(default_id);
+        this.is_raw = false;
+        add_envelope(&mut this.properties, default_id, default_type, first_seen);
         if let Ok(cause) = CURRENT.try_with(Message::clone) {
             this = this.caused_by(&cause);
         }
@@ -107,7 +101,7 @@ impl Outgoing {
         Self {
             exchange: exchange.into(),
             routing_key: routing_key.into(),
-            properties,
+            properties: Box::new(properties),
             body: body.into(),
             is_mandatory: true,
             is_raw: true,
@@ -254,7 +248,7 @@ impl Outgoing {
         let sent = self.addressed_to_the_relay();
         sent.mistake().cloned().map_or(Ok(()), Err)?;
         limits::check(&sent.exchange, &sent.routing_key, &sent.properties, usize::MAX)?;
-        Ok((sent.exchange, sent.routing_key, sent.properties, sent.body))
+        Ok((sent.exchange, sent.routing_key, *sent.properties, sent.body))
     }
 
     /// Makes it the same message in every run of `cause`. `place` tells it from the others of that run.
@@ -293,7 +287,7 @@ impl Outgoing {
 
     /// Sets a header, and the standard property that repeats it, unless the user has changed that.
     fn set(mut self, name: &str, value: impl Into<HeaderValue>) -> Self {
-        let Properties { headers, kind, correlation_id, .. } = &mut self.properties;
+        let Properties { headers, kind, correlation_id, .. } = &mut *self.properties;
         let before = headers.insert(name, value);
         let property = match name {
             names::TYPE => kind,
@@ -315,6 +309,23 @@ impl Outgoing {
         self.mistake.get_or_insert_with(|| PublishError::new(PublishErrorKind::Invalid, why));
         self
     }
+}
+
+fn add_envelope(properties: &mut Properties, id: Uuid, message_type: &str, first_seen: i64) {
+    let id = String::from(id);
+    properties.headers.extend([
+        (names::ATTEMPT, HeaderValue::from(1)),
+        (names::CORRELATION, id.as_str().into()),
+        (names::FIRST_SEEN, first_seen.into()),
+        (names::ID, id.as_str().into()),
+        (names::TYPE, message_type.into()),
+        (names::VERSION, 1.into()),
+    ]);
+    properties.delivery_mode = Some(PERSISTENT);
+    properties.timestamp = Some(first_seen.unsigned_abs() / 1000);
+    properties.kind = as_property(properties.headers.get(names::TYPE)).map(str::to_owned);
+    properties.correlation_id = Some(id.clone());
+    properties.message_id = Some(id);
 }
 
 /// A property holds less than a header does.

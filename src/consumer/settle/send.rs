@@ -64,7 +64,7 @@ impl Context {
         republish: &Republish,
     ) -> Result<(), SendError> {
         if let Destination::Rung(delay) = republish.destination {
-            self.ensure_way_back(delay).await.map_err(SendError::NoReturnRoute)?;
+            Box::pin(self.ensure_way_back(delay)).await.map_err(SendError::NoReturnRoute)?;
         }
         let sent = self.send(message, plan, republish).await;
         let found_missing =
@@ -80,7 +80,8 @@ impl Context {
             let connection = self.broker.consuming().current()?;
             declare_available(&*connection, &steps).await
         };
-        match declaring.await {
+        // Boxed, like the other rare steps, so that the future of every forward need not be as large.
+        match Box::pin(declaring).await {
             Ok(()) => self.send(message, plan, republish).await,
             Err(cause) => {
                 tracing::warn!(%cause, "cannot make a missing queue");

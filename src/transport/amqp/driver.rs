@@ -29,6 +29,8 @@ use crate::{
 
 const TICK: Duration = Duration::from_secs(1);
 const READ_SIZE: usize = 128 << 10;
+/// A part of a frame up to this size is cheaper to move than to complete with a read of its own.
+const SMALL_PART: usize = 4 << 10;
 /// A buffer that one message has grown past this is not kept.
 const LARGEST_KEPT_BUFFER: usize = 4 << 20;
 /// `AMQP` and the version, which a client sends before its first frame.
@@ -116,7 +118,8 @@ async fn read(
     let mut ticks = interval_at(Instant::now() + TICK, TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        input.reserve(READ_SIZE);
+        let most = make_room(&mut input);
+        let mut room = (&mut input).limit(most);
         let tuning = tokio::select! {
             biased;
             _ = ticks.tick() => {
@@ -130,7 +133,7 @@ async fn read(
                 }
                 tuning
             }
-            length = socket.read_buf(&mut input) => {
+            length = socket.read_buf(&mut room) => {
                 if length.map_err(|error| from_io(&error))? == 0 {
                     return Err(connection_closed());
                 }
@@ -153,6 +156,22 @@ async fn read(
         // If lapin has gone, the driver's other side finds that out.
         let _ = lapin.write_all(&for_lapin).await;
         for_lapin.clear();
+    }
+}
+
+/// Returns how much to read next. Making room moves what is left in the buffer, which would copy
+/// large bodies twice. So a read leaves room behind it, in which a large frame is completed first.
+fn make_room(input: &mut BytesMut) -> usize {
+    match frame_length(input) {
+        Some(length) if (SMALL_PART..length).contains(&input.len()) => {
+            let missing = length - input.len();
+            input.reserve(missing);
+            missing
+        }
+        _ => {
+            input.reserve(2 * READ_SIZE);
+            READ_SIZE
+        }
     }
 }
 

@@ -177,7 +177,7 @@ fn deliver(
         channel.send(ChannelEvent::Delivery(RawDelivery {
             tag,
             redelivered,
-            content,
+            content: Box::new(content),
             defect: None,
         }));
         if eligible > 1 {

@@ -51,7 +51,7 @@ impl Script {
     fn publish(&mut self, content: Content) -> Confirm {
         let target = Box::new(Uncounted(Target::of(&content, Traffic::User)));
         let (request, confirm) =
-            PublishRequest::new(content, true, Instant::now() + TIMEOUT, target);
+            PublishRequest::new(content.into(), true, Instant::now() + TIMEOUT, target);
         self.0.publish(request);
         confirm
     }
@@ -91,7 +91,7 @@ impl Script {
     }
 
     fn send(&mut self, reason: Reason, content: Content) {
-        self.0.on_message(1, Arrived { reason, content, defect: None });
+        self.0.on_message(1, Arrived { reason, content: Box::new(content), defect: None });
     }
 
     fn close(&mut self, code: u16, text: &str) {

@@ -12,7 +12,8 @@ const LARGEST_RESERVATION: usize = 16 << 20;
 #[derive(Debug, PartialEq)]
 pub(crate) struct Arrived {
     pub(crate) reason: Reason,
-    pub(crate) content: Content,
+    /// Boxed, since it is large and is moved many times on its way to a consumer.
+    pub(crate) content: Box<Content>,
     /// What could not be read. The raw bytes of that part are in a header.
     pub(crate) defect: Option<String>,
 }
@@ -50,12 +51,12 @@ impl Arriving {
     fn new(reason: Reason, mut route: &[u8]) -> Result<Self, Unreadable> {
         let exchange = short_string(&mut route)?;
         let key = short_string(&mut route)?;
-        let content = Content {
+        let content = Box::new(Content {
             exchange: String::from_utf8_lossy(exchange).into_owned(),
             routing_key: String::from_utf8_lossy(key).into_owned(),
             properties: Properties::default(),
             body: Bytes::new(),
-        };
+        });
         let raw_routing_key =
             (content.routing_key.as_bytes() != key).then(|| Bytes::copy_from_slice(key));
         let message = Arrived { reason, content, defect: None };

@@ -30,7 +30,6 @@ const LARGEST_BODY: usize = 512 << 20;
 const FRAME_ALLOWANCE: usize = 16 << 20;
 
 #[derive(Debug, PartialEq)]
-#[allow(clippy::large_enum_variant, reason = "most are messages")]
 pub(super) enum Incoming {
     /// A whole frame of channel 0, and its method if it has one.
     Connection(Bytes, Option<Method>),

@@ -1,6 +1,8 @@
 //! Reads a message's properties off the wire. It never fails: a part that cannot be read, or could
 //! not be sent again, is named in `defect` and kept as bytes in a header.
 
+use std::iter;
+
 use bytes::{Buf, Bytes, TryGetError};
 use tower_rabbitmq_layers::{
     HeaderValue, Headers, Properties,
@@ -23,16 +25,19 @@ impl From<TryGetError> for Flaw {
     }
 }
 
-struct Reader {
-    input: Bytes,
+struct Reader<'a> {
+    /// All of the properties. Header values are slices of it.
+    whole: &'a Bytes,
+    input: &'a [u8],
     flags: u16,
     unread: Headers,
     defect: Option<String>,
 }
 
-pub(super) fn read(mut input: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
+pub(super) fn read(whole: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
+    let mut input = &whole[..];
     let flags = input.try_get_u16().unwrap_or_default();
-    let mut reader = Reader { input, flags, unread: Headers::new(), defect: None };
+    let mut reader = Reader { whole: &whole, input, flags, unread: Headers::new(), defect: None };
     if let Some(key) = raw_routing_key {
         reader.keep("routing_key", key, &NOT_TEXT);
     }
@@ -41,13 +46,13 @@ pub(super) fn read(mut input: Bytes, raw_routing_key: Option<Bytes>) -> Decoded 
     it.content_type = reader.text("content_type");
     it.content_encoding = reader.text("content_encoding");
     it.headers = reader.headers().unwrap_or_default();
-    it.delivery_mode = reader.next(Bytes::try_get_u8);
-    it.priority = reader.next(Bytes::try_get_u8);
+    it.delivery_mode = reader.next(Buf::try_get_u8);
+    it.priority = reader.next(Buf::try_get_u8);
     it.correlation_id = reader.text("correlation_id");
     it.reply_to = reader.text("reply_to");
     it.expiration = reader.text("expiration");
     it.message_id = reader.text("message_id");
-    it.timestamp = reader.next(Bytes::try_get_u64);
+    it.timestamp = reader.next(Buf::try_get_u64);
     it.kind = reader.text("type");
     it.user_id = reader.text("user_id");
     it.app_id = reader.text("app_id");
@@ -59,9 +64,9 @@ pub(super) fn read(mut input: Bytes, raw_routing_key: Option<Bytes>) -> Decoded 
     Decoded { properties: it, defect: reader.defect }
 }
 
-impl Reader {
+impl<'a> Reader<'a> {
     /// Reads the next property, if its flag is set. The broker has checked the framing.
-    fn next<T, E>(&mut self, read: impl FnOnce(&mut Bytes) -> Result<T, E>) -> Option<T> {
+    fn next<T, E>(&mut self, read: impl FnOnce(&mut &'a [u8]) -> Result<T, E>) -> Option<T> {
         let is_present = self.flags & 0x8000 != 0;
         self.flags <<= 1;
         is_present.then(|| read(&mut self.input).ok())?
@@ -69,20 +74,21 @@ impl Reader {
 
     fn text(&mut self, name: &str) -> Option<String> {
         let raw = self.next(short)?;
-        text(&raw).map(str::to_owned).map_err(|flaw| self.keep(name, raw, &flaw)).ok()
+        let keep = |flaw| self.keep(name, self.whole.slice_ref(raw), &flaw);
+        text(raw).map(str::to_owned).map_err(keep).ok()
     }
 
     fn headers(&mut self) -> Option<Headers> {
-        let whole = self.next(long)?;
-        let (mut input, mut headers) = (whole.clone(), Headers::new());
-        let (mut unread, mut last_flaw) = (Vec::new(), None);
-        while !input.is_empty() {
-            let start = whole.len() - input.len();
-            if let Err(flaw) = read_entry(&mut input, 0, &mut headers) {
-                unread.extend_from_slice(&whole[start..whole.len() - input.len()]);
+        let mut unread = Vec::new();
+        let mut last_flaw = None;
+        let readable = entries(self.next(long)?, self.whole, 0).filter_map(|(raw, entry)| {
+            let set_aside = |flaw| {
+                unread.extend_from_slice(raw);
                 last_flaw = Some(flaw);
-            }
-        }
+            };
+            entry.map_err(set_aside).ok()
+        });
+        let headers = readable.collect();
         if let Some(flaw) = last_flaw {
             self.keep("headers", unread.into(), &flaw);
         }
@@ -97,22 +103,28 @@ impl Reader {
 
 /// Those entries that can be read, of the table that `input` starts with.
 pub(super) fn readable_entries(input: &[u8]) -> Headers {
-    let mut entries = long(&mut Bytes::copy_from_slice(input)).unwrap_or_default();
-    let mut table = Headers::new();
-    while !entries.is_empty() {
-        let _ = read_entry(&mut entries, 0, &mut table);
-    }
-    table
+    let whole = Bytes::copy_from_slice(input);
+    let table = long(&mut &whole[..]).unwrap_or_default();
+    entries(table, &whole, 0).filter_map(|(_, entry)| entry.ok()).collect()
 }
 
-/// Moves past the whole entry, also when it is flawed.
-fn read_entry(input: &mut Bytes, depth: usize, table: &mut Headers) -> Result<(), Flaw> {
-    let (name, value) = (short(input), value(input, depth));
-    table.insert(text(&name?)?, value?);
-    Ok(())
+type Entry<'a> = Result<(&'a str, HeaderValue), Flaw>;
+
+/// The entries of a table that lies within `whole`, each with its bytes. It goes on after a flawed one.
+fn entries<'a>(
+    mut input: &'a [u8],
+    whole: &Bytes,
+    depth: usize,
+) -> impl Iterator<Item = (&'a [u8], Entry<'a>)> {
+    iter::from_fn(move || {
+        let start = Some(input).filter(|it| !it.is_empty())?;
+        let name = short(&mut input).and_then(text);
+        let value = value(&mut input, whole, depth);
+        Some((&start[..start.len() - input.len()], name.and_then(|name| Ok((name, value?)))))
+    })
 }
 
-fn value(input: &mut Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
+fn value(input: &mut &[u8], whole: &Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
     Ok(match input.try_get_u8()? {
         b'V' => HeaderValue::Void,
         b't' => HeaderValue::Bool(input.try_get_u8()? != 0),
@@ -131,47 +143,38 @@ fn value(input: &mut Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
         ),
         b'D' => HeaderValue::Decimal { scale: input.try_get_u8()?, value: input.try_get_u32()? },
         b'T' => HeaderValue::Timestamp(input.try_get_u64()?),
-        b'S' => HeaderValue::String(long(input)?),
-        b'x' => HeaderValue::Bytes(long(input)?),
-        b'A' => HeaderValue::Array(nested(input, depth, |input, depth, all: &mut Vec<_>| {
-            value(input, depth).map(|item| all.push(item))
-        })?),
-        b'F' => HeaderValue::Table(nested(input, depth, read_entry)?),
+        b'S' => HeaderValue::String(whole.slice_ref(long(input)?)),
+        b'x' => HeaderValue::Bytes(whole.slice_ref(long(input)?)),
+        b'A' => {
+            let mut items = nested(input, depth)?;
+            let next = || (!items.is_empty()).then(|| value(&mut items, whole, depth + 1));
+            HeaderValue::Array(iter::from_fn(next).collect::<Result<_, _>>()?)
+        }
+        b'F' => {
+            let entries = entries(nested(input, depth)?, whole, depth + 1);
+            HeaderValue::Table(entries.map(|(_, entry)| entry).collect::<Result<_, _>>()?)
+        }
         _ => {
             // Its length is unknown, so nothing after it can be trusted.
-            input.clear();
+            *input = &[];
             return Err(Flaw("of an unknown type"));
         }
     })
 }
 
-fn nested<C: Default>(
-    input: &mut Bytes,
-    depth: usize,
-    read_item: fn(&mut Bytes, usize, &mut C) -> Result<(), Flaw>,
-) -> Result<C, Flaw> {
-    let (mut items, mut all) = (long(input)?, C::default());
-    if depth >= DEEPEST_NESTING {
-        return Err(Flaw("nested too deep"));
-    }
-    while !items.is_empty() {
-        read_item(&mut items, depth + 1, &mut all)?;
-    }
-    Ok(all)
+fn nested<'a>(input: &mut &'a [u8], depth: usize) -> Result<&'a [u8], Flaw> {
+    let items = long(input)?;
+    if depth < DEEPEST_NESTING { Ok(items) } else { Err(Flaw("nested too deep")) }
 }
 
-fn short(input: &mut Bytes) -> Result<Bytes, Flaw> {
+fn short<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
     let length = input.try_get_u8()?;
-    take(input, length.into())
+    input.split_off(..length.into()).ok_or(TRUNCATED)
 }
 
-fn long(input: &mut Bytes) -> Result<Bytes, Flaw> {
+fn long<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
     let length = input.try_get_u32()?;
-    take(input, length as usize)
-}
-
-fn take(input: &mut Bytes, length: usize) -> Result<Bytes, Flaw> {
-    if length <= input.len() { Ok(input.split_to(length)) } else { Err(TRUNCATED) }
+    input.split_off(..length as usize).ok_or(TRUNCATED)
 }
 
 fn text(raw: &[u8]) -> Result<&str, Flaw> {

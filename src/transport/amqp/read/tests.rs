@@ -125,7 +125,7 @@ impl Sent {
     fn expected(&self, channel: u16) -> Incoming {
         match self.clone() {
             Self::Message { reason, content, .. } => {
-                Incoming::Message(channel, Arrived { reason, content: *content, defect: None })
+                Incoming::Message(channel, Arrived { reason, content, defect: None })
             }
             Self::Confirm(confirm) => Incoming::Method(channel, Method::Confirm(confirm)),
         }
