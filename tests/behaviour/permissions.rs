@@ -37,7 +37,7 @@ fn rows() -> Vec<(&'static str, Permissions)> {
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn each_feature_needs_exactly_what_the_manual_lists() {
     let rows = rows();
-    assert_eq!(rows.len(), 17);
+    assert_eq!(rows.len(), 19);
     for (feature, permissions) in rows {
         attempt(feature, &permissions).await.unwrap_or_else(|why| panic!("{feature}: {why}"));
         for (kind, names) in permissions.iter().enumerate() {
