@@ -1,10 +1,22 @@
 //! The manual. Its links between pages work in the repository's `docs` folder.
 
+#[doc = include_str!("../docs/tutorial.md")]
+pub mod tutorial {}
+
+#[doc = include_str!("../docs/recipes.md")]
+pub mod recipes {}
+
+#[doc = include_str!("../docs/glossary.md")]
+pub mod glossary {}
+
 #[doc = include_str!("../docs/lifecycle.md")]
 pub mod lifecycle {}
 
 #[doc = include_str!("../docs/connecting.md")]
 pub mod connecting {}
+
+#[doc = include_str!("../docs/credentials.md")]
+pub mod credentials {}
 
 #[doc = include_str!("../docs/control.md")]
 pub mod control {}
@@ -36,6 +48,9 @@ pub mod delays {}
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 
+#[doc = include_str!("../docs/celery.md")]
+pub mod celery {}
+
 #[cfg(all(feature = "compression", feature = "encryption"))]
 #[doc = include_str!("../docs/bodies.md")]
 pub mod bodies {}
@@ -59,8 +74,14 @@ pub mod settings {}
 #[doc = include_str!("../docs/replay.md")]
 pub mod replay {}
 
+#[doc = include_str!("../docs/other-dead-letters.md")]
+pub mod other_dead_letters {}
+
 #[doc = include_str!("../docs/brokers.md")]
 pub mod brokers {}
+
+#[doc = include_str!("../docs/doctor.md")]
+pub mod doctor {}
 
 #[doc = include_str!("../docs/permissions.md")]
 pub mod permissions {}

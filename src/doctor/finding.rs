@@ -18,7 +18,7 @@ pub struct Diagnosis {
 /// One thing to mend.
 #[derive(Debug, Serialize)]
 pub struct Finding {
-    /// The kind of finding, which `docs/brokers.md` lists.
+    /// The kind of finding, which `docs/doctor.md` lists.
     pub id: &'static str,
     /// How grave it is.
     pub severity: Severity,

@@ -1,4 +1,4 @@
-//! Turns facts into findings. `docs/brokers.md` lists each id.
+//! Turns facts into findings. `docs/doctor.md` lists each id.
 
 mod deliveries;
 mod retention;

@@ -57,7 +57,7 @@ static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new
 /// # Ok(()) }
 /// ```
 ///
-/// It has no policies, priorities, exchange-to-exchange bindings or headers exchanges.
+/// The [guide](crate::guide::testing) lists what it has of RabbitMQ, and the faults that it can stage.
 #[derive(Clone)]
 pub struct MemoryBroker(Arc<Shared>);
 

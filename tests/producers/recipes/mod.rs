@@ -1,4 +1,4 @@
-//! The recipes of `docs/other-producers.md`, each of which is a file here.
+//! The recipes of `docs/celery.md` and `docs/other-producers.md`, each of which is a file here.
 
 mod celery;
 mod mass_transit;
@@ -18,12 +18,15 @@ const ID: &str = "0b8c51de-3c0e-4a56-9d1b-6f2f1c7a9e01";
 const CONVERSATION: &str = "5f0d7a42-91b3-4c8e-8a77-2d4e6b1c3f02";
 
 #[test]
-fn the_page_shows_the_code_that_is_tested() {
-    let page = include_str!("../../../docs/other-producers.md");
-    let snippets = page.split("```rust\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let files =
-        [include_str!("celery.rs"), include_str!("spring.rs"), include_str!("mass_transit.rs")];
-    assert_eq!(snippets.skip(1).collect::<Vec<_>>(), files);
+fn the_pages_show_the_code_that_is_tested() {
+    let snippets = |page: &'static str| -> Vec<_> {
+        page.split("```rust\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect()
+    };
+    assert_eq!(snippets(include_str!("../../../docs/celery.md")), [include_str!("celery.rs")]);
+    assert_eq!(
+        snippets(include_str!("../../../docs/other-producers.md"))[1..],
+        [include_str!("spring.rs"), include_str!("mass_transit.rs")]
+    );
 }
 
 /// One wait in the consumer, and one on a rung.

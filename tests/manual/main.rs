@@ -1,0 +1,3 @@
+//! Holds the manual to the code.
+
+mod kubernetes;
