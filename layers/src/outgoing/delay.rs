@@ -37,7 +37,8 @@ impl Outgoing {
         self.due
     }
 
-    pub(crate) fn take_due(&mut self) -> Option<SystemTime> {
+    /// Takes the delay off the message, and returns when it was due.
+    pub fn take_due(&mut self) -> Option<SystemTime> {
         self.due.take()
     }
 
