@@ -2,8 +2,8 @@
 //! needs no set-up, and ends by itself.
 //!
 //! ```text
-//! cargo run --example documents
-//! BODY_KEYS="2026-07=$(openssl rand -base64 32)" cargo run --example documents -- amqp://localhost
+//! cargo run --features compression,encryption --example documents
+//! BODY_KEYS="2026-07=$(openssl rand -base64 32)" cargo run --features compression,encryption --example documents -- amqp://localhost
 //! ```
 
 use std::{env, time::Duration};

@@ -1,6 +1,7 @@
 //! Three workers with real mistakes, which the simulation finds, and their corrected twins.
 //!
-//! `cargo run --release --example mistakes` needs no broker. Each twin gets 10,000 seeds, or as many
+//! `cargo run --release --features simulation --example mistakes` needs no broker.
+//! Each twin gets 10,000 seeds, or as many
 //! as an argument says.
 
 mod addresses;

@@ -159,7 +159,8 @@ impl<T: Send + 'static> Simulation<T> {
     }
 
     /// Lets runs pass in spite of this finding, where it is what you intend. A run that is
-    /// [blocked](Breach::Blocked) fails all the same.
+    /// [blocked](Breach::Blocked) fails all the same. Your check does not run after one that is
+    /// [unfinished](Breach::Unfinished).
     pub fn allow(mut self, breach: Breach) -> Self {
         self.allowed.push(breach);
         self

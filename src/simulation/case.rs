@@ -40,6 +40,8 @@ pub(super) struct Case<T> {
     pub(super) faults: Vec<(usize, Fault)>,
     awaits: usize,
     pub(super) is_silent: bool,
+    /// If so, its failure counts only where it passes with no fault and no latency.
+    must_pass_when_calm: bool,
 }
 
 impl<T: Send + 'static> Case<T> {
@@ -57,6 +59,7 @@ impl<T: Send + 'static> Case<T> {
             faults: faults.map(|fault| (0, fault)).collect(),
             awaits: extent.awaits,
             is_silent: extent.is_silent,
+            must_pass_when_calm: false,
         };
         case.with_timing(&mut rng)
     }
@@ -79,7 +82,7 @@ impl<T: Send + 'static> Case<T> {
     }
 
     fn passes_when_calm(&self) -> bool {
-        Self { timing: None, faults: Vec::new(), ..self.clone() }.play().violations().is_empty()
+        play(&Self { timing: None, faults: Vec::new(), ..self.clone() }).0.violations().is_empty()
     }
 
     fn with_fewer_faults(&self) -> impl Iterator<Item = Self> {
@@ -107,8 +110,10 @@ impl<T: Send + 'static> Case<T> {
         let fails_anyway = LazyCell::new(move || {
             !self.passes_when_calm() && self.without_messages(&sent).passes_when_calm()
         });
-        let cases = parts.into_iter().map(|part| self.without_messages(&part));
-        cases.filter(move |case| *fails_anyway || case.passes_when_calm())
+        parts.into_iter().map(move |part| Self {
+            must_pass_when_calm: !*fails_anyway,
+            ..self.without_messages(&part)
+        })
     }
 
     fn with_a_milder_fault(&self) -> impl Iterator<Item = Self> {
@@ -142,7 +147,14 @@ fn weighted(faults: &[(Fault, u32)], rng: &mut Rng) -> Option<Fault> {
 
 impl<T: Send + 'static> Scenario for Case<T> {
     fn play(&self) -> Run {
-        play(self).0
+        let mut run = play(self).0;
+        if self.must_pass_when_calm {
+            let violations = run.violations();
+            if !violations.is_empty() && !self.passes_when_calm() {
+                run.allowed.extend(violations.iter().map(|violation| violation.breach));
+            }
+        }
+        run
     }
 
     fn smaller(&self) -> impl Iterator<Item = Self> {

@@ -56,7 +56,8 @@ impl Run {
             tokio::select! {
                 biased;
                 () = steps.used_up.cancelled() => {
-                    world.give_up("the run does not end: it has used up its steps");
+                    world.give_up("the run does not end: it has used up its steps. If a task only polls during a \
+                         long wait, shorten the wait or raise `most_steps`");
                 }
                 () = script => {}
             }

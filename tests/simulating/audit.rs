@@ -50,6 +50,20 @@ fn a_handler_may_fail_with_its_publish() {
 }
 
 #[test]
+fn a_publish_of_a_run_that_lost_its_channel_is_not_blamed_on_the_next_run() {
+    with_handler(with_an_outlet(), |broker, log, number| async move {
+        sleep(Duration::from_millis(fastrand::u64(..5000))).await;
+        write(&log, number).await;
+        let sent = broker.publisher().send(Outgoing::to_queue("out", Json(number))).await;
+        sent.map_or_else(Outcome::retry, |()| Outcome::ack())
+    })
+    .replicas(2)
+    .most_faults(5)
+    .seeds(0..300)
+    .run();
+}
+
+#[test]
 fn a_rejection_that_leads_nowhere_is_a_lost_message() {
     let rejecting = || {
         numbers(2).process(|broker, _| {
@@ -145,6 +159,17 @@ fn a_process_that_ignores_the_shutdown_is_found() {
         pending::<Result<(), Error>>().await
     });
     fails_with(simulation, Breach::SlowClose);
+}
+
+#[test]
+fn a_task_that_makes_every_shutdown_fail_is_found() {
+    let simulation = numbers(1).process(|broker, _| {
+        Supervisor::new(&broker)
+            .consumer(Consumer::new(&broker, QUEUE), handler(|| async {}))
+            .task("endless", pending::<Result<(), BoxError>>())
+            .run()
+    });
+    fails_with(simulation, Breach::ProcessFailed);
 }
 
 #[test]

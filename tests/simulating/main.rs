@@ -8,6 +8,7 @@ mod payments;
 mod shipping;
 
 mod audit;
+mod delays;
 mod example;
 mod faults;
 mod patterns;
@@ -15,6 +16,7 @@ mod repeating;
 mod replies;
 mod reports;
 mod slips;
+mod streams;
 
 use tower_rabbitmq::{
     simulation::{Breach, Failure, Remote, Simulation},

@@ -7,8 +7,8 @@ use tokio::{
     sync::SetOnce,
     time::{Instant, sleep, timeout},
 };
+use tower_rabbitmq_layers::format::new_id;
 use tower_rabbitmq_layers::{BoxError, Degradation, Message, Source, format::describe};
-use uuid::Uuid;
 
 use super::{
     Checkpoint, Claim, Commit, Lease, Saved, Settings,
@@ -76,7 +76,7 @@ impl Term {
             lease: Lease {
                 stream: source.queue().to_owned(),
                 reader: settings.name.clone().unwrap_or_default(),
-                holder: Uuid::new_v4().to_string(),
+                holder: new_id().to_string(),
                 duration: settings.lease,
             },
             source: source.clone(),

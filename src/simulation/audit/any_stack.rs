@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tower_rabbitmq_layers::{Outgoing, Verdict};
+use tower_rabbitmq_layers::{Outgoing, Verdict, format::delay};
 
 use super::{
     Breach, Findings, Promises,
@@ -67,8 +67,12 @@ fn check_ack(delivery: &Delivery, publishes: &[&Publish], findings: &mut Finding
 /// The id is no guide, since the consumer derives it after the stack has answered. A publish that
 /// names a delivery is a copy, and counts for that delivery alone.
 fn is_sending_of(outgoing: &Outgoing, publish: &Publish) -> bool {
-    outgoing.exchange() == publish.exchange
-        && outgoing.routing_key() == publish.routing_key
+    let (exchange, routing_key) = match outgoing.due() {
+        Some(_) => ("", delay::QUEUE),
+        None => (outgoing.exchange(), outgoing.routing_key()),
+    };
+    exchange == publish.exchange
+        && routing_key == publish.routing_key
         && outgoing.body() == publish.message.body()
         && delivery_number(&publish.message).is_none()
 }
@@ -95,6 +99,11 @@ fn check_own_publishes(history: &History, findings: &mut Findings) {
         let is_done = |it: &Delivery| {
             it.end == End::Acked && it.verdict() == Some(Verdict::Ack) && it.forwards.is_empty()
         };
+        // A handler runs on after it has lost its channel, so the publish may be that of such a run.
+        let may_have_sent_it = |it: &Delivery| !is_done(it) && it.answered > missed.sent;
+        if history.deliveries.iter().filter(has_begun).any(may_have_sent_it) {
+            continue;
+        }
         // Several queues may each have a copy of the cause, and any of them may have published.
         let last_by_queue: BTreeMap<_, _> =
             history.deliveries.iter().filter(has_begun).map(|it| (&it.queue, it)).collect();

@@ -77,7 +77,7 @@ pub struct Violation {
     pub breach: Breach,
     /// What happened, in words.
     pub detail: String,
-    /// For a panic, its place in the source.
+    /// Tells it from others of its kind. For a panic, that is its place in the source.
     pub(crate) location: Option<String>,
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Breach, Findings, Promises,
+    Breach, Findings, Promises, Violation,
     history::{Delivery, History},
 };
 use crate::{
@@ -55,8 +55,10 @@ pub(super) fn check_timeline(timeline: &Timeline, standard: Standard, findings: 
     let mut bounds = BTreeMap::new();
     let mut ended = BTreeSet::new();
     let mut has_had_a_fault = false;
+    let mut has_settled = false;
     for (at, event) in &timeline.events {
-        has_had_a_fault |= event.is_a_fault();
+        has_settled |= matches!(event, Event::Settled);
+        has_had_a_fault |= !has_settled && event.is_a_fault();
         match event {
             Event::Broker(BrokerEvent::Connected { connection, client, .. }) => {
                 open_connections.insert(connection, client);
@@ -96,7 +98,13 @@ pub(super) fn check_timeline(timeline: &Timeline, standard: Standard, findings: 
                     findings.add(Breach::LeftOpen, format_args!("a connection outlived {process}"));
                 }
             }
-            Event::GaveUp(why) => findings.add(Breach::Unfinished, why),
+            Event::GaveUp(why) => {
+                // What follows the first clause names messages, which shrinking changes.
+                let cause = why.split([',', ';', ':']).next().map(str::to_owned);
+                let violation =
+                    Violation { breach: Breach::Unfinished, detail: why.clone(), location: cause };
+                findings.violations.push(violation);
+            }
             _ => {}
         }
     }

@@ -167,10 +167,17 @@ impl MemoryQueue {
                 && let Some(entry) = log.first_from(channel.next_offset)
             {
                 channel.next_offset = entry.offset + 1;
-                let mut content = Content::clone(&entry.content);
+                let mut content = Box::new(Content::clone(&entry.content));
                 let delivery = record.number_delivery(&mut content);
                 let copy = entry.sequence;
-                record.add(|| BrokerEvent::Delivered { delivery, copy, channel: id, returns: 0 });
+                let connection = channel.connection;
+                record.add(|| BrokerEvent::Delivered {
+                    delivery,
+                    copy,
+                    connection,
+                    channel: id,
+                    returns: 0,
+                });
                 let tag = channel.hold(Unacked { delivery, stored: entry.as_stored(), since: now });
                 let delivery = RawDelivery { tag, redelivered: false, content, defect: None };
                 channel.send(ChannelEvent::Delivery(delivery));

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use tower::BoxError;
-use uuid::{Uuid, fmt::Hyphenated};
+use uuid::fmt::Hyphenated;
 
 use crate::body::{BodyError, BodyErrorKind};
 
@@ -53,7 +53,7 @@ pub struct ClaimKey(String);
 
 impl ClaimKey {
     pub(super) fn random() -> Self {
-        Self(Uuid::new_v4().to_string())
+        Self(crate::format::new_id().to_string())
     }
 
     pub(super) fn from_bytes(key: &[u8]) -> Result<Self, BodyError> {
