@@ -68,6 +68,9 @@ pub mod simulation {}
 #[doc = include_str!("../docs/operations.md")]
 pub mod operations {}
 
+#[doc = include_str!("../docs/metrics.md")]
+pub mod metrics {}
+
 #[doc = include_str!("../docs/settings.md")]
 pub mod settings {}
 
@@ -88,6 +91,9 @@ pub mod permissions {}
 
 #[doc = include_str!("../docs/guarantees.md")]
 pub mod guarantees {}
+
+#[doc = include_str!("../docs/evidence.md")]
+pub mod evidence {}
 
 #[doc = include_str!("../docs/performance.md")]
 pub mod performance {}

@@ -1,5 +1,5 @@
 //! Metrics, spans and the log of failed messages, under AceMQ's names where it has one.
-//! `docs/operations.md` lists them.
+//! `docs/metrics.md` lists them.
 //!
 //! A metric's handle is looked up once, so a recorder must be installed before the broker connects.
 //! Several consumers or brokers may share a gauge, so each adds its part and takes that back.

@@ -1,3 +1,4 @@
 //! Holds the manual to the code.
 
 mod kubernetes;
+mod links;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Each label, with its values.
 pub type Labels = BTreeMap<String, BTreeSet<String>>;
 
-const MANUAL: &str = include_str!("../../docs/operations.md");
+const MANUAL: &str = include_str!("../../docs/metrics.md");
 
 pub struct Page<'a>(pub &'a str);
 
