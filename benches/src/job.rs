@@ -30,8 +30,10 @@ pub enum Work {
     DeadLetter,
     Publish,
     RequestReply,
-    /// Publishes every message with a delay, and relays them all.
-    Delay,
+    /// Publishes, relays and consumes messages with a short delay, while others wait for longer.
+    Delay {
+        pending: usize,
+    },
     Latency {
         per_second: usize,
     },

@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::{Layer, ServiceBuilder};
-use tower_rabbitmq::*;
+use tower_rabbitmq::{delay::Relay, reply::{ReplyLayer, Requester}, *};
 
 use crate::{
     job::{Job, OUTSTANDING, Order, QUEUE, Work},
@@ -11,6 +11,8 @@ use crate::{
 };
 
 const ONE_SECOND: Duration = Duration::from_secs(1);
+const A_MONTH: Duration = Duration::from_secs(30 * 24 * 3600);
+const LONGEST_RUNG: &str = "tower-rabbitmq.delay.wait.168h";
 
 pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
     record_metrics()?;
@@ -36,8 +38,19 @@ pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
             consume(&broker, job, stack(concurrency, reject)).await
         }
         Work::Publish => publish(&broker, meter).await,
-        Work::RequestReply => Err("not yet".into()),
-        Work::Delay => Err("not yet".into()),
+        Work::RequestReply => {
+            let echo = handler(|order: Json<Order>| async move { order });
+            let responder = ReplyLayer::new().layer(stack(concurrency, echo));
+            tokio::try_join!(consume(&broker, job, responder), request(&broker, meter))?;
+            Ok(())
+        }
+        Work::Delay { pending } => {
+            start_relay(&broker, job, pending).await?;
+            let consuming = consume(&broker, job, stack(concurrency, place_order));
+            meter.begin();
+            tokio::try_join!(consuming, send_delayed(&broker, job, job.messages, ONE_SECOND / 2))?;
+            Ok(())
+        }
         Work::Drain => drain(&broker, job).await,
     }
 }
@@ -87,6 +100,33 @@ async fn publish(broker: &Broker, meter: &Meter) -> Result<(), BoxError> {
     meter.begin();
     let sends = stream::iter(0..meter.job.messages).map(|id| publisher.send(order(id, meter.job)));
     Ok(sends.buffered(OUTSTANDING).map_ok(|()| meter.tick()).try_collect().await?)
+}
+
+async fn request(broker: &Broker, meter: &Meter) -> Result<(), BoxError> {
+    let job = meter.job;
+    let requester = Requester::start(broker).await?;
+    meter.begin();
+    let calls = stream::iter(0..job.messages).map(|id| requester.ask(order(id, job)));
+    let replies = calls.buffer_unordered(job.prefetch.into());
+    Ok(replies.map_ok(|Json(order)| meter.handle(order)).try_collect().await?)
+}
+
+/// Returns once `pending` messages, and no others, wait on the longest rung.
+async fn start_relay(broker: &Broker, job: Job, pending: usize) -> Result<(), BoxError> {
+    broker.declare(Topology::new().delay_queues()).await?;
+    broker.purge_queue(LONGEST_RUNG).await?;
+    let relay = Relay::new(broker);
+    tokio::spawn(relay.consumer().run(relay));
+    send_delayed(broker, job, pending, A_MONTH).await?;
+    while broker.queue_status(LONGEST_RUNG).await?.is_some_and(|it| (it.messages as usize) < pending) {
+        tokio::time::sleep(ONE_SECOND / 20).await;
+    }
+    Ok(())
+}
+
+async fn send_delayed(broker: &Broker, job: Job, count: usize, delay: Duration) -> Result<(), BoxError> {
+    let results = broker.publisher().send_all((0..count).map(|id| order(id, job).delay(delay))).await;
+    Ok(results.into_iter().collect::<Result<(), _>>()?)
 }
 
 /// Each consumer has a full window and one handler, which has a second left at the trigger.
