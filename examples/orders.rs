@@ -79,7 +79,7 @@ async fn main() -> Result<(), BoxError> {
         .rung_threshold(Duration::from_secs(1));
     broker.declare(Topology::new().replicated_work_queue(QUEUE, &policy)).await?;
     // On a real broker, the last tour left two orders waiting.
-    broker.purge(QUEUE).await?;
+    broker.purge_queue(QUEUE).await?;
 
     let (done, mut next_step) = mpsc::unbounded_channel();
     let stack = ServiceBuilder::new()

@@ -40,7 +40,7 @@ async fn quote(envelope: Envelope, Json(order): Json<Order>) -> Result<Json<Quot
 }
 
 async fn ask_around(broker: Broker) -> Result<(), BoxError> {
-    let requester = Requester::start(&broker).await?.with_timeout(Duration::from_secs(20));
+    let requester = Requester::start(&broker).await?.timeout(Duration::from_secs(20));
     let questions = [
         ("an answer", QUEUE, "tea"),
         ("an answer after a retry", QUEUE, "coffee"),

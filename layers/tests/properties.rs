@@ -106,7 +106,7 @@ proptest! {
         key in prop::collection::vec(prop::sample::select(&["a", "b"][..]), 0..6),
     ) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let router = Router::new().by_key(&pattern.join("."), handler(|| async {}));
+        let router = Router::new().by_routing_key(&pattern.join("."), handler(|| async {}));
         let outcome = runtime.block_on(router.oneshot(Message::builder().route("", key.join(".")).build())).unwrap();
         prop_assert_eq!(outcome.verdict() == Verdict::Ack, matches(&pattern, &key));
     }

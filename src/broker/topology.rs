@@ -128,7 +128,7 @@ impl Broker {
     /// # Errors
     /// As [`delete_queue`](Self::delete_queue), or if the queue does not exist. Also if the connection
     /// is lost meanwhile, since a second try would delete messages that came after the first.
-    pub async fn purge(&self, queue: &str) -> Result<u32> {
+    pub async fn purge_queue(&self, queue: &str) -> Result<u32> {
         let removal = Removal::Messages(queue.to_owned());
         removal.check()?;
         let purging = async { self.0.consuming.connected().await?.remove(&removal).await };

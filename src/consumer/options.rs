@@ -148,9 +148,15 @@ impl Consumer {
 
     /// How long the stack may be unready, with no handler running, before the consumer pauses: it
     /// unsubscribes and hands back all deliveries but one, until that one can run. The default is 5 s.
-    pub fn pause_after(mut self, duration: Duration) -> Self {
+    pub fn pause_when_unready(mut self, duration: Duration) -> Self {
         self.options.pause_after = duration;
         self
+    }
+
+    /// The same as [`pause_when_unready`](Self::pause_when_unready).
+    #[deprecated = "use `pause_when_unready`; this is not the pause of a `ConsumerHandle`"]
+    pub fn pause_after(self, duration: Duration) -> Self {
+        self.pause_when_unready(duration)
     }
 
     /// The broker's consumer timeout, if that is not RabbitMQ's 30 minutes. It counts from the

@@ -95,7 +95,7 @@ impl Requester {
     /// Sets how long a call of this clone may take; 30 s by default. The request outlives its call,
     /// unless it has a [time to live](Outgoing::time_to_live).
     #[must_use]
-    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+    pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }

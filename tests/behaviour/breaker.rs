@@ -48,7 +48,8 @@ async fn an_outage_pauses_the_consumer_and_dead_letters_nothing(world: &World) {
         .concurrency_limit(2)
         .service(handler(call).with_state(dependency.clone()));
     let (health, begin) = (Health::new(&broker), tokio::time::Instant::now());
-    let consumer = start(&broker, Consumer::new(&broker, "q").pause_after(pause_after), stack);
+    let consumer =
+        start(&broker, Consumer::new(&broker, "q").pause_when_unready(pause_after), stack);
 
     eventually("it probes", async || dependency.refused.load(SeqCst) >= 7 + probes).await;
     assert!(!world.is_paused() || begin.elapsed() >= secs(600));

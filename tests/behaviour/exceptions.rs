@@ -138,7 +138,8 @@ async fn a_pause_deletes_an_auto_delete_queue_that_another_declared(world: &Worl
     world.with(Topology::new().queue(Queue::classic("q").auto_delete())).await;
     world.send_numbers("q", 5).await;
     let broker = world.connect(Shutdown::new()).await;
-    let consumer = start(&broker, Consumer::new(&broker, "q").pause_after(ms(10)), never_ready());
+    let consumer =
+        start(&broker, Consumer::new(&broker, "q").pause_when_unready(ms(10)), never_ready());
     eventually("the queue is gone", async || world.status("q").await.is_none()).await;
     consumer.stop().await;
 }

@@ -51,7 +51,7 @@ async fn a_router_gives_its_state_to_every_later_handler() {
         .by_type("own", handler(region).with_state("south"))
         .with_state("north")
         .by_type("shared", handler(region))
-        .by_key("audit.#", handler(|| async { Outcome::reject("stateless") }))
+        .by_routing_key("audit.#", handler(|| async { Outcome::reject("stateless") }))
         .fallback(handler(region));
     for (message, expected) in [
         (Message::builder().message_type("own"), "south"),

@@ -69,7 +69,7 @@ async fn a_pause_keeps_an_auto_delete_queue(world: &World) {
     world.send_numbers("q", 5).await;
     let permits = std::sync::Arc::new(Semaphore::new(0));
     let (service, mut calls) = scripted();
-    let consumer = Consumer::new(&broker, "q").prefetch(2).pause_after(ms(10));
+    let consumer = Consumer::new(&broker, "q").prefetch(2).pause_when_unready(ms(10));
     let consumer =
         start(&broker, consumer, ConcurrencyLimit::with_semaphore(service, permits.clone()));
     degraded_with(&Health::new(&broker), &["paused"]).await;

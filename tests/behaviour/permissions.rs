@@ -127,7 +127,7 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
         "Unbind a queue" => {
             broker.unbind(topology::Binding::queue("orders", "shop").key("#")).await?
         }
-        "Purge a queue" => drop(broker.purge("orders").await?),
+        "Purge a queue" => drop(broker.purge_queue("orders").await?),
         "Delete a queue and an exchange" => {
             broker.delete_queue("orders").await?;
             broker.delete_exchange("shop").await?;

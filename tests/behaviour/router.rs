@@ -11,8 +11,10 @@ async fn routes_go_by_type_or_first_key_and_the_rest_is_parked(world: &World) {
     let retrying = ServiceBuilder::new()
         .layer(RetryRungLayer::new(RetryPolicy::fixed(2, ms(1))))
         .service(keyed);
-    let consumer =
-        consume(&broker, Router::new().by_type("refund", typed).by_key("order.*", retrying));
+    let consumer = consume(
+        &broker,
+        Router::new().by_type("refund", typed).by_routing_key("order.*", retrying),
+    );
 
     let to = |key| Outgoing::to_exchange("amq.topic", key, "body");
     world

@@ -104,13 +104,13 @@ async fn a_purge_leaves_what_consumers_hold(world: &World) {
     let (service, mut calls) = scripted();
     let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1), service);
     let call = calls.next().await;
-    assert_eq!(broker.purge("q").await.unwrap(), 3);
+    assert_eq!(broker.purge_queue("q").await.unwrap(), 3);
     call.answer(Outcome::requeue());
     assert_eq!(text(&calls.next().await.ack()), "0");
 
-    assert_eq!(broker.purge("missing").await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(broker.purge_queue("missing").await.unwrap_err().kind(), ErrorKind::NotFound);
     for name in ["", &"x".repeat(256)] {
-        assert_eq!(broker.purge(name).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(broker.purge_queue(name).await.unwrap_err().kind(), ErrorKind::InvalidInput);
         assert_eq!(broker.delete_queue(name).await.unwrap_err().kind(), ErrorKind::InvalidInput);
     }
     consumer.stop().await;
@@ -120,7 +120,7 @@ async fn a_removal_that_is_refused_forgets_nothing(world: &World) {
     let broker = world.with(Topology::new().queue(Queue::classic("q").auto_delete())).await;
     world.refuse_access(tower_rabbitmq::memory::Access::Configure, "q").await;
     // On RabbitMQ a channel remembers what it was allowed, and this refusal closes it.
-    broker.purge("missing").await.unwrap_err();
+    broker.purge_queue("missing").await.unwrap_err();
 
     let refusal = broker.delete_queue("q").await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::AccessRefused, "{refusal}");

@@ -137,7 +137,7 @@ async fn a_service_that_stays_unready_pauses_the_consumer(world: &World) {
     world.send_numbers("q", 10).await;
     let permits = std::sync::Arc::new(tokio::sync::Semaphore::new(0));
     let stack = tower::limit::ConcurrencyLimit::with_semaphore(service, permits.clone());
-    let consumer = start(&broker, Consumer::new(&broker, "q").pause_after(ms(300)), stack);
+    let consumer = start(&broker, Consumer::new(&broker, "q").pause_when_unready(ms(300)), stack);
 
     let health = Health::new(&broker);
     eventually("it pauses", async || health.report().await.detail().contains("paused")).await;

@@ -18,7 +18,7 @@ on_both!(
 
 /// Its calls do not time out, however slow the machine.
 async fn requester(broker: &Broker) -> Requester {
-    Requester::start(broker).await.unwrap().with_timeout(secs(24 * 3600))
+    Requester::start(broker).await.unwrap().timeout(secs(24 * 3600))
 }
 
 /// With the body layer inside the reply layer, and then outside it.

@@ -67,7 +67,11 @@ async fn no_copy_or_reason_holds_plaintext(world: &World) {
         {
             let stored = format!("{:?} {:?}", copy.properties(), copy.body());
             assert!(!stored.contains(SECRET), "{stored}");
-            assert_says(copy.envelope().error().unwrap(), "the error's text is withheld");
+            let words = match copy.envelope().message_type() {
+                "codec" => "the body cannot be encoded",
+                _ => "the error's text is withheld",
+            };
+            assert_says(copy.envelope().error().unwrap(), words);
             assert_eq!(read(&encrypting(), &passed_on(&copy)).await.body(), SECRET);
         }
         consumer.stop().await;

@@ -150,7 +150,7 @@ async fn a_replay_leaves_no_dead_letter_behind(node: &Node, world: &World) {
     let broker = world.with(Topology::new().queue(Queue::classic("q")).queue("q.dlq")).await;
     // The replay takes what has arrived, so how much its last read leaves to do is up to chance.
     while !replay_into_a_stall(node, world, &broker).await {
-        broker.purge("q").await.unwrap();
+        broker.purge_queue("q").await.unwrap();
     }
     resume_disk(node).await;
     assert_eq!((world.depth("q").await, world.resting_depth("q.dlq").await), (DEAD_LETTERS, 0));

@@ -72,7 +72,7 @@ async fn a_call_times_out_and_its_request_stays(world: &World) {
     // The first publish opens a channel, which may take longer than the timeout below.
     broker.publisher().send(request(0)).await.unwrap();
 
-    let error = error(ask(&requester.with_timeout(ms(500)), request(1))).await;
+    let error = error(ask(&requester.timeout(ms(500)), request(1))).await;
     assert_eq!(error.kind(), RequestErrorKind::TimedOut);
     assert_eq!(world.take("q", 2).await[1].properties().expiration, None);
 }

@@ -214,7 +214,7 @@ async fn a_call_outlasts_a_confirm_that_never_comes() {
     let request = || Outgoing::to_exchange("both", "", Json(4));
     let answered = ask(&requester, request());
 
-    let error = error(ask(&requester.with_timeout(secs(60)), request())).await;
+    let error = error(ask(&requester.timeout(secs(60)), request())).await;
     assert_eq!(error.kind(), RequestErrorKind::TimedOut);
     assert!(error.to_string().contains("no confirm came in time"), "{error}");
     let _running = consume(&broker, doubler());
@@ -235,7 +235,7 @@ async fn a_call_waits_through_an_outage_within_its_timeout() {
         sleep(secs(1)).await;
 
         let patient = ask(&requester, request(1));
-        let error = error(ask(&requester.clone().with_timeout(secs(120)), request(2))).await;
+        let error = error(ask(&requester.clone().timeout(secs(120)), request(2))).await;
         assert_eq!(error.kind(), RequestErrorKind::NotSent, "{error}");
         memory.set_reachable(true);
         assert_eq!(number(patient).await, 2);

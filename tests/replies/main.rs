@@ -20,7 +20,7 @@ type Answer = JoinHandle<Result<Json<u64>, RequestError>>;
 
 /// Its calls do not time out, however slow the machine.
 async fn requester(broker: &Broker) -> Requester {
-    Requester::start(broker).await.unwrap().with_timeout(secs(24 * 3600))
+    Requester::start(broker).await.unwrap().timeout(secs(24 * 3600))
 }
 
 fn request(number: u64) -> Outgoing {

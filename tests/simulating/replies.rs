@@ -58,7 +58,7 @@ async fn ask(requester: &Requester, number: u32) -> String {
 }
 
 async fn requester(broker: &Broker) -> Result<Requester, Error> {
-    Ok(Requester::start(broker).await?.with_timeout(Duration::from_secs(600)))
+    Ok(Requester::start(broker).await?.timeout(Duration::from_secs(600)))
 }
 
 /// A client that asks for `numbers` at once, and panics unless it hears `expected`.

@@ -19,7 +19,7 @@ on_both!(
 
 /// Its calls do not time out, however slow the machine.
 async fn requester(broker: &Broker) -> Requester {
-    Requester::start(broker).await.unwrap().with_timeout(secs(24 * 3600))
+    Requester::start(broker).await.unwrap().timeout(secs(24 * 3600))
 }
 
 /// Adds its queue's name to the body, or does what the body tells that queue to.

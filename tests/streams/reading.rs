@@ -198,7 +198,7 @@ async fn an_offset_is_finished_only_once_its_publishes_are_confirmed(world: &Wor
     calls.assert_none();
     assert_eq!(store.get("s", "r").map_or(0, |it| it.next_offset), 0);
 
-    broker.purge("out").await.unwrap();
+    broker.purge_queue("out").await.unwrap();
     expect(&mut calls, 1).await.ack();
     running.stop().await;
     assert_eq!(text(&world.take_one("out").await), "a");

@@ -236,7 +236,8 @@ impl World {
         for _ in 0..times {
             let broker = self.connect(Shutdown::new()).await;
             let never_ready = tower::limit::ConcurrencyLimit::new(handler(|| async {}), 0);
-            let consumer = Consumer::new(&broker, queue).declare(false).pause_after(secs(3600));
+            let consumer =
+                Consumer::new(&broker, queue).declare(false).pause_when_unready(secs(3600));
             let task = tokio::spawn(consumer.run(never_ready));
             self.wait_for_depth(queue, 0).await;
             task.abort();

@@ -91,7 +91,7 @@ async fn a_breaker_and_its_pause_show_until_it_closes(world: &World) {
     world.send_numbers(&queue, 1).await;
     let (service, mut calls) = scripted();
     let breaker = CircuitBreakerLayer::new(|_| true).threshold(1).open_for(secs(2));
-    let consumer = Consumer::new(&broker, &queue).pause_after(ms(10));
+    let consumer = Consumer::new(&broker, &queue).pause_when_unready(ms(10));
     let consumer = start(&broker, consumer, ServiceBuilder::new().layer(breaker).service(service));
 
     for _ in 0..2 {
@@ -115,7 +115,11 @@ async fn a_breaker_and_a_pause_end_with_their_consumer(world: &World) {
         world.send_numbers(&queue, 2).await;
         let fails = handler(|| async { Outcome::retry("away") });
         let stack = ServiceBuilder::new().layer(breaker.clone()).service(fails);
-        consumers.push(start(&broker, Consumer::new(&broker, &queue).pause_after(ms(10)), stack));
+        consumers.push(start(
+            &broker,
+            Consumer::new(&broker, &queue).pause_when_unready(ms(10)),
+            stack,
+        ));
         open_and_paused(&queue, consumers.len() as f64).await;
     }
 

@@ -29,7 +29,7 @@ use crate::{
 ///
 /// let router = Router::new()
 ///     .by_type("order.placed", ServiceBuilder::new().concurrency_limit(4).service(handler(placed)))
-///     .by_key("audit.#", handler(audit))
+///     .by_routing_key("audit.#", handler(audit))
 ///     .by_fn(|message| message.header("audited").is_some(), handler(audit));
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -133,9 +133,15 @@ impl Router {
 
     /// Adds a route for [first routing keys](crate::Envelope::routing_key) that match a topic
     /// pattern, where `*` is one word and `#` is any number.
-    pub fn by_key(mut self, pattern: &str, stack: impl Stack + Clone) -> Self {
+    pub fn by_routing_key(mut self, pattern: &str, stack: impl Stack + Clone) -> Self {
         self.routes.push((Matcher::Key(pattern.into()), Route::new(stack)));
         self
+    }
+
+    /// The same as [`by_routing_key`](Self::by_routing_key).
+    #[deprecated = "use `by_routing_key`; elsewhere in this crate a key is any that you choose"]
+    pub fn by_key(self, pattern: &str, stack: impl Stack + Clone) -> Self {
+        self.by_routing_key(pattern, stack)
     }
 
     /// Adds a route for the messages of which `matches` is true.

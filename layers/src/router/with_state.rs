@@ -44,13 +44,13 @@ impl<S: Clone + Send + 'static> RouterWithState<S> {
         self
     }
 
-    /// As [`Router::by_key`].
-    pub fn by_key<F: Handler<Args>, Args: FromMessage<S> + 'static>(
+    /// As [`Router::by_routing_key`].
+    pub fn by_routing_key<F: Handler<Args>, Args: FromMessage<S> + 'static>(
         mut self,
         pattern: &str,
         handler: HandlerService<F, Args, S, ()>,
     ) -> Self {
-        self.router = self.router.by_key(pattern, handler.with_state(self.state.clone()));
+        self.router = self.router.by_routing_key(pattern, handler.with_state(self.state.clone()));
         self
     }
 
