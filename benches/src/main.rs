@@ -88,7 +88,8 @@ async fn run_rounds(args: &Args, rows: &[Row]) -> Result<Results, BoxError> {
         for &job in &jobs {
             let profiler = if job.client == Client::Ours { &*args.profiler } else { &[] };
             let loaded = with_load(job, &mut full_loads).await?;
-            let figures = measure(Job { messages: loaded.messages / args.shrink, ..loaded }, profiler).await;
+            let figures =
+                measure(Job { messages: loaded.messages / args.shrink, ..loaded }, profiler).await;
             results.add(job, figures.map_err(|error| format!("{job:?}: {error}"))?);
         }
         // No client is always first.

@@ -98,7 +98,12 @@ pub fn rows() -> Vec<Row> {
     let more_messages = || growth(Job { messages: 1_000_000, ..SMALL }, SMALL);
     let keys = |keys| Job { work: ConsumeInOrder { keys }, ..SMALL };
     let consumers = |consumers| Job { consumers, messages: 300_000, ..SMALL };
-    let delays = |pending| Job { work: Delay { pending }, broker: Against::Classic, messages: 3000, ..SMALL };
+    let delays = |pending| Job {
+        work: Delay { pending },
+        broker: Against::Classic,
+        messages: 3000,
+        ..SMALL
+    };
     vec![
         stand_in("Stand-in: consume and ack", 1.0 / 3.0, SMALL, Consume),
         stand_in("Stand-in: publish", 0.5, SMALL, Publish),

@@ -3,7 +3,11 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::{Layer, ServiceBuilder};
-use tower_rabbitmq::{delay::Relay, reply::{ReplyLayer, Requester}, *};
+use tower_rabbitmq::{
+    delay::Relay,
+    reply::{ReplyLayer, Requester},
+    *,
+};
 
 use crate::{
     job::{Job, OUTSTANDING, Order, QUEUE, Work},
@@ -59,6 +63,9 @@ fn record_metrics() -> Result<(), BoxError> {
     let prometheus = PrometheusBuilder::new()
         .set_buckets(&[0.005, 0.025, 0.1, 0.5, 1.0, 2.5, 10.0, 60.0])?
         .install_recorder()?;
+    // The exporter calibrates its clock at its first use, for up to 200 ms, which is no cost of a message.
+    metrics::histogram!("warm.up").record(0);
+    prometheus.run_upkeep();
     // Often, so that a short run pays its share of this.
     tokio::spawn(async move {
         loop {
@@ -118,14 +125,24 @@ async fn start_relay(broker: &Broker, job: Job, pending: usize) -> Result<(), Bo
     let relay = Relay::new(broker);
     tokio::spawn(relay.consumer().run(relay));
     send_delayed(broker, job, pending, A_MONTH).await?;
-    while broker.queue_status(LONGEST_RUNG).await?.is_some_and(|it| (it.messages as usize) < pending) {
+    while broker
+        .queue_status(LONGEST_RUNG)
+        .await?
+        .is_some_and(|it| (it.messages as usize) < pending)
+    {
         tokio::time::sleep(ONE_SECOND / 20).await;
     }
     Ok(())
 }
 
-async fn send_delayed(broker: &Broker, job: Job, count: usize, delay: Duration) -> Result<(), BoxError> {
-    let results = broker.publisher().send_all((0..count).map(|id| order(id, job).delay(delay))).await;
+async fn send_delayed(
+    broker: &Broker,
+    job: Job,
+    count: usize,
+    delay: Duration,
+) -> Result<(), BoxError> {
+    let results =
+        broker.publisher().send_all((0..count).map(|id| order(id, job).delay(delay))).await;
     Ok(results.into_iter().collect::<Result<(), _>>()?)
 }
 

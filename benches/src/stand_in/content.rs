@@ -95,6 +95,7 @@ fn count_envelope_headers(mut table: &[u8]) -> Result<usize, BoxError> {
         count += usize::from(ENVELOPE.iter().any(|it| name == Some(it.as_bytes())));
         match table.try_get_u8()? {
             b'S' => take_long(&mut table)?,
+            b't' => take(&mut table, 1)?,
             b'I' => take(&mut table, 4)?,
             b'l' => take(&mut table, 8)?,
             other => return Err(format!("a header has the type {:?}", char::from(other)).into()),
