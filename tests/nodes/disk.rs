@@ -13,7 +13,6 @@ use crate::{
 };
 
 const HANDLERS: usize = 100;
-const DEAD_LETTERS: usize = 340;
 /// Longer than acks gather at the start of a drain, so that each could go by itself.
 const APART: Duration = ms(30);
 
@@ -146,18 +145,10 @@ async fn an_ordered_consumer_that_acked_into_the_stall_is_in_doubt(node: &Node, 
 }
 
 async fn a_replay_leaves_no_dead_letter_behind(node: &Node, world: &World) {
+    // A replay reads 256 at a time, so its last read leaves much to do.
+    const DEAD_LETTERS: usize = 500;
     // A classic queue takes the copies during the stall.
     let broker = world.with(Topology::new().queue(Queue::classic("q")).queue("q.dlq")).await;
-    // The replay takes what has arrived, so how much its last read leaves to do is up to chance.
-    while !replay_into_a_stall(node, world, &broker).await {
-        broker.purge_queue("q").await.unwrap();
-    }
-    resume_disk(node).await;
-    assert_eq!((world.depth("q").await, world.resting_depth("q.dlq").await), (DEAD_LETTERS, 0));
-}
-
-/// Whether enough was left to do for the disk to be stalled.
-async fn replay_into_a_stall(node: &Node, world: &World, broker: &Broker) -> bool {
     world.send_numbers("q.dlq", DEAD_LETTERS).await;
 
     // Reading needs the disk, so the replay is held for the stall once it has read everything.
@@ -168,16 +159,15 @@ async fn replay_into_a_stall(node: &Node, world: &World, broker: &Broker) -> boo
             let _ = block_in_place(|| released.recv());
         }
     };
-    let failures = replay::Failures::of(broker, "q").risk_delivery_limit(true);
+    let failures = replay::Failures::of(&broker, "q").risk_delivery_limit(true);
     let failures = failures.rate(NonZeroU32::new(5000).unwrap()).on_progress(hold);
     let replaying = tokio::spawn(async move { failures.replay().await });
     let (progress, release) = held.recv().await.unwrap();
-    let is_enough_left = progress.total - progress.matched > 100;
-    if is_enough_left {
-        stall_disk(node).await;
-    }
+    assert!(progress.total - progress.matched > 100, "too little is left: {progress:?}");
+    stall_disk(node).await;
     drop((held, release));
 
     replaying.await.unwrap().unwrap();
-    is_enough_left
+    resume_disk(node).await;
+    assert_eq!((world.depth("q").await, world.resting_depth("q.dlq").await), (DEAD_LETTERS, 0));
 }
