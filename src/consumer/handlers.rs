@@ -6,8 +6,13 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
-use tokio::{task::JoinSet, time::Instant};
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::{
+    runtime::{Handle, RuntimeFlavor},
+    sync::mpsc,
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
 use tower_rabbitmq_layers::{Message, Outcome, Stack};
 use tracing::{Instrument, Span};
 
@@ -23,19 +28,25 @@ pub(super) struct Finished {
 /// Dropping it aborts them.
 pub(super) struct Handlers {
     context: Arc<Context>,
-    tasks: JoinSet<Finished>,
+    unspawned: Vec<BoxFuture<'static, ()>>,
+    running: usize,
+    finish: mpsc::UnboundedSender<Finished>,
+    finished: mpsc::UnboundedReceiver<Finished>,
+    abort: CancellationToken,
 }
 
 impl Handlers {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { context, tasks: JoinSet::new() }
+        let (finish, finished) = mpsc::unbounded_channel();
+        let abort = CancellationToken::new();
+        Self { context, unspawned: Vec::new(), running: 0, finish, finished, abort }
     }
 
     pub(super) fn running(&self) -> usize {
-        self.tasks.len()
+        self.running
     }
 
-    /// The service must be ready.
+    /// Calls the service, which must be ready. Its future runs once it is [spawned](Self::spawn_started).
     pub(super) fn start(
         &mut self,
         service: &mut impl Stack,
@@ -49,29 +60,62 @@ impl Handlers {
         // These follow the call, in which a layer may have read the envelope.
         self.context.metrics.started(message);
         record_foreign_envelope(&span, message);
+
+        let finish = self.finish.clone();
+        let abort = self.abort.clone();
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
-        let finished =
-            outcome.map(move |outcome| Finished { ticket, outcome, took: start.elapsed() });
-        self.tasks.spawn(finished.instrument(span));
+        let task = async move {
+            let outcome = tokio::select! {
+                biased;
+                () = abort.cancelled() => return,
+                outcome = outcome => outcome,
+            };
+            let _ = finish.send(Finished { ticket, outcome, took: start.elapsed() });
+        };
+        self.unspawned.push(task.instrument(span).boxed());
+        self.running += 1;
+    }
+
+    /// Gives each started future its task, and returns how many those were.
+    pub(super) fn spawn_started(&mut self) -> usize {
+        let count = self.unspawned.len();
+        if count > 1 && is_outside_the_workers() {
+            // From here each spawn would wake a worker thread, which costs more than a quick handler.
+            let futures = std::mem::take(&mut self.unspawned);
+            tokio::spawn(async move {
+                futures.into_iter().for_each(|future| drop(tokio::spawn(future)));
+                // A worker runs the task that it spawned last first, and lets no other worker take it.
+                tokio::spawn(async {});
+            });
+        }
+        self.unspawned.drain(..).for_each(|future| drop(tokio::spawn(future)));
+        count
     }
 
     pub(super) fn poll_finished(&mut self, cx: &mut task::Context<'_>) -> Option<Finished> {
-        while let Poll::Ready(Some(joined)) = self.tasks.poll_join_next(cx) {
-            self.context.metrics.in_flight.decrement(1);
-            // A task fails only when its runtime shuts down. Its delivery goes back with the channel.
-            if let Ok(finished) = joined {
-                return Some(finished);
-            }
+        if self.running == 0 {
+            return None;
         }
-        None
+        let Poll::Ready(finished) = self.finished.poll_recv(cx) else { return None };
+        self.running -= 1;
+        self.context.metrics.in_flight.decrement(1);
+        finished
     }
 
-    /// Aborts the handlers without waiting for them, since one may be blocking its thread.
+    /// Aborts the handlers without waiting for them, since one may be blocking its thread. No more can
+    /// run after this.
     pub(super) fn abandon(&mut self) -> usize {
-        let abandoned = std::mem::take(&mut self.tasks).len();
+        self.abort.cancel();
+        let abandoned = std::mem::take(&mut self.running);
         self.context.metrics.in_flight.decrement(abandoned as f64);
         abandoned
     }
+}
+
+/// As under `#[tokio::main]`, which polls its future on the main thread, and not in a task.
+fn is_outside_the_workers() -> bool {
+    tokio::task::try_id().is_none()
+        && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread
 }
 
 impl Context {

@@ -123,9 +123,13 @@ impl Cap {
     }
 
     async fn acquire_common(&self) -> OwnedSemaphorePermit {
-        if let Ok(permit) = self.common.clone().try_acquire_owned() {
-            return permit;
+        match self.common.clone().try_acquire_owned() {
+            Ok(permit) => permit,
+            Err(_) => Box::pin(self.wait_for_common()).await,
         }
+    }
+
+    async fn wait_for_common(&self) -> OwnedSemaphorePermit {
         let mut acquiring = pin!(acquire(&self.common));
         loop {
             self.set_stalled_aside();
@@ -188,7 +192,9 @@ impl Drop for Permit {
 async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
     match semaphore.clone().try_acquire_owned() {
         Ok(permit) => permit,
-        Err(_) => semaphore.clone().acquire_owned().await.expect("no semaphore is ever closed"),
+        Err(_) => {
+            Box::pin(semaphore.clone().acquire_owned()).await.expect("no semaphore is ever closed")
+        }
     }
 }
 

@@ -1,4 +1,6 @@
 //! The publishing connection, as publishers and the consumer's forwards share it.
+//!
+//! The waits that are rare are boxed, since every publish's future would otherwise have room for them.
 
 mod cap;
 
@@ -129,7 +131,7 @@ impl Outbound {
             Some(permit) => permit,
             None => {
                 self.refuse_if_blocked()?;
-                timeout_at(deadline, acquiring)
+                Box::pin(timeout_at(deadline, acquiring))
                     .await
                     .map_err(|_| not_sent("too many publishes are waiting for their confirms"))?
             }
@@ -160,7 +162,7 @@ impl Outbound {
     async fn connection(&self, deadline: Instant) -> Result<Arc<dyn Connection>, PublishError> {
         let connection = match self.link.current() {
             Ok(connection) => connection,
-            Err(cause) => timeout_at(deadline, self.link.connected())
+            Err(cause) => Box::pin(timeout_at(deadline, self.link.connected()))
                 .await
                 .unwrap_or(Err(cause))
                 .map_err(not_sent)?,

@@ -3,7 +3,12 @@
 //! This is no [`Consumer`](crate::Consumer), since it must not stop in the drain, when handlers
 //! still await their replies, and must not keep the broker from closing afterwards.
 
-use std::{future::poll_fn, sync::Arc};
+use std::{
+    future::poll_fn,
+    mem,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -21,7 +26,7 @@ use crate::{
     wire::{Error, ErrorKind, Result},
 };
 
-/// Each reply is acked as it arrives, so this only has to cover the trip of the acks.
+/// Replies are acked as they arrive, so this only has to cover the trip of the acks.
 const PREFETCH: u16 = 1000;
 
 enum State {
@@ -116,18 +121,26 @@ impl Task {
     async fn listen(&self, mut channel: Box<dyn Channel>, inbox: &Inbox) -> Error {
         let driver = Driver::new(inbox.queue(), PREFETCH, 1, self.broker.shutdown(), None);
         driver.set_max_message_size(self.broker.outbound().max_message_size);
+        let mut next = Poll::Pending;
         loop {
-            let RawDelivery { tag, content, defect, .. } =
-                match poll_fn(|cx| channel.poll_event(cx)).await {
-                    ChannelEvent::Delivery(delivery) => delivery,
-                    ChannelEvent::Lost(cause) => return cause,
-                    ChannelEvent::Subscribed | ChannelEvent::Cancelled => continue,
-                };
-            let acknowledgement = Acknowledgement::Ack;
-            channel.settle(SettleFrame { tag, multiple: false, acknowledgement });
+            let event = match mem::replace(&mut next, Poll::Pending) {
+                Poll::Ready(event) => event,
+                Poll::Pending => poll_fn(|cx| channel.poll_event(cx)).await,
+            };
+            let RawDelivery { tag, content, defect, .. } = match event {
+                ChannelEvent::Delivery(delivery) => delivery,
+                ChannelEvent::Lost(cause) => return cause,
+                ChannelEvent::Subscribed | ChannelEvent::Cancelled => continue,
+            };
             let reply = content.into_message().source(driver.source().clone()).build();
             if let Err(reason) = inbox.deliver(reply, defect) {
                 self.dropped.count(reason);
+            }
+            // One ack does for all the replies that have come together.
+            next = channel.poll_event(&mut Context::from_waker(Waker::noop()));
+            if !matches!(next, Poll::Ready(ChannelEvent::Delivery(_))) {
+                let acknowledgement = Acknowledgement::Ack;
+                channel.settle(SettleFrame { tag, multiple: true, acknowledgement });
             }
         }
     }

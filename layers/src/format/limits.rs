@@ -57,7 +57,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
             name.escape_debug().to_string(),
             name.len()
         ))
-    } else if name.contains('\0') {
+    } else if has_nul(name.as_bytes()) {
         Err(format!("{name:?} holds a NUL character"))
     } else {
         Ok(())
@@ -115,6 +115,11 @@ pub fn table_size(table: &Headers) -> Result<usize, String> {
 /// Why AMQP cannot carry it.
 pub fn entry_size(name: &str, value: &HeaderValue) -> Result<usize, String> {
     Ok(name_size(name)? + value_size(value, 0)?)
+}
+
+/// With no early exit it compiles to vector code, which beats `contains` on short text.
+fn has_nul(text: &[u8]) -> bool {
+    text.iter().fold(false, |found, &byte| found | (byte == 0))
 }
 
 fn name_size(name: &str) -> Result<usize, String> {

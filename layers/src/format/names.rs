@@ -55,7 +55,7 @@ pub fn is_reserved(name: &str) -> bool {
 
 /// The names that are on nearly every message need no allocation.
 pub(crate) fn intern(name: &str) -> Cow<'static, str> {
-    const COMMON: [&str; 11] = [
+    const COMMON: [&str; 14] = [
         ID,
         TYPE,
         VERSION,
@@ -67,6 +67,9 @@ pub(crate) fn intern(name: &str) -> Cow<'static, str> {
         FIRST_EXCHANGE,
         FIRST_ROUTING_KEY,
         FAILED_ON,
+        CAUSATION,
+        REPLY_TO,
+        IS_REPLY,
     ];
     COMMON
         .into_iter()

@@ -281,8 +281,9 @@ impl Outgoing {
             &self.exchange,
             &self.routing_key,
         ];
-        let id = parts.iter().fold(Uuid::nil(), |id, part| Uuid::new_v5(&id, part.as_bytes()));
-        self.id(id)
+        // No UTF-8 text holds this byte, so different parts never join to the same name.
+        let name = parts.map(str::as_bytes).join(&0xff);
+        self.id(Uuid::new_v5(&Uuid::nil(), &name))
     }
 
     /// Sets a header, and the standard property that repeats it, unless the user has changed that.
@@ -313,11 +314,12 @@ impl Outgoing {
 
 fn add_envelope(properties: &mut Properties, id: Uuid, message_type: &str, first_seen: i64) {
     let id = String::from(id);
+    let id_header = HeaderValue::from(id.as_str());
     properties.headers.extend([
         (names::ATTEMPT, HeaderValue::from(1)),
-        (names::CORRELATION, id.as_str().into()),
+        (names::CORRELATION, id_header.clone()),
         (names::FIRST_SEEN, first_seen.into()),
-        (names::ID, id.as_str().into()),
+        (names::ID, id_header),
         (names::TYPE, message_type.into()),
         (names::VERSION, 1.into()),
     ]);
