@@ -62,6 +62,7 @@ mod consumer;
 mod doctor;
 #[cfg(feature = "settings")]
 mod duration;
+mod hand_over;
 mod health;
 mod link;
 mod outbound;

@@ -18,7 +18,7 @@ const ROWS: &[&[&str]] = &[
     &["transport"],
     &["topology", "telemetry", "credentials"],
     &["wire"],
-    &["backoff", "duration", "secret", "watched"],
+    &["backoff", "duration", "secret", "watched", "hand_over"],
 ];
 
 fn row_of(module: &str) -> Option<usize> {

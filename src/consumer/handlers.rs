@@ -6,18 +6,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
-use tokio::{
-    runtime::{Handle, RuntimeFlavor},
-    sync::mpsc,
-    time::Instant,
-};
+use futures_util::FutureExt;
+use tokio::{sync::mpsc, time::Instant};
 use tokio_util::sync::CancellationToken;
 use tower_rabbitmq_layers::{Message, Outcome, Stack};
 use tracing::{Instrument, Span};
 
 use super::{Context, state::intake::Ticket};
-use crate::telemetry::record_foreign_envelope;
+use crate::{hand_over, telemetry::record_foreign_envelope};
 
 pub(super) struct Finished {
     pub(super) ticket: Ticket,
@@ -25,10 +21,9 @@ pub(super) struct Finished {
     pub(super) took: Duration,
 }
 
-/// Dropping it aborts them.
+/// Dropping it aborts them. It is no `JoinSet`, since a task may be spawned later and by another.
 pub(super) struct Handlers {
     context: Arc<Context>,
-    unspawned: Vec<BoxFuture<'static, ()>>,
     running: usize,
     finish: mpsc::UnboundedSender<Finished>,
     finished: mpsc::UnboundedReceiver<Finished>,
@@ -39,14 +34,14 @@ impl Handlers {
     pub(super) fn new(context: Arc<Context>) -> Self {
         let (finish, finished) = mpsc::unbounded_channel();
         let abort = CancellationToken::new();
-        Self { context, unspawned: Vec::new(), running: 0, finish, finished, abort }
+        Self { context, running: 0, finish, finished, abort }
     }
 
     pub(super) fn running(&self) -> usize {
         self.running
     }
 
-    /// Calls the service, which must be ready. Its future runs once it is [spawned](Self::spawn_started).
+    /// The service must be ready.
     pub(super) fn start(
         &mut self,
         service: &mut impl Stack,
@@ -72,24 +67,8 @@ impl Handlers {
             };
             let _ = finish.send(Finished { ticket, outcome, took: start.elapsed() });
         };
-        self.unspawned.push(task.instrument(span).boxed());
+        hand_over::spawn(task.instrument(span).boxed());
         self.running += 1;
-    }
-
-    /// Gives each started future its task, and returns how many those were.
-    pub(super) fn spawn_started(&mut self) -> usize {
-        let count = self.unspawned.len();
-        if count > 1 && is_outside_the_workers() {
-            // From here each spawn would wake a worker thread, which costs more than a quick handler.
-            let futures = std::mem::take(&mut self.unspawned);
-            tokio::spawn(async move {
-                futures.into_iter().for_each(|future| drop(tokio::spawn(future)));
-                // A worker runs the task that it spawned last first, and lets no other worker take it.
-                tokio::spawn(async {});
-            });
-        }
-        self.unspawned.drain(..).for_each(|future| drop(tokio::spawn(future)));
-        count
     }
 
     pub(super) fn poll_finished(&mut self, cx: &mut task::Context<'_>) -> Option<Finished> {
@@ -110,12 +89,6 @@ impl Handlers {
         self.context.metrics.in_flight.decrement(abandoned as f64);
         abandoned
     }
-}
-
-/// As under `#[tokio::main]`, which polls its future on the main thread, and not in a task.
-fn is_outside_the_workers() -> bool {
-    tokio::task::try_id().is_none()
-        && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread
 }
 
 impl Context {

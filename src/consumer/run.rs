@@ -1,6 +1,9 @@
 //! A consumer's life: it serves until the shutdown or a failure, and then drains.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use tokio::sync::OnceCell;
 use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
@@ -20,6 +23,7 @@ use crate::{
         Broker,
         registry::{Activity, Registration},
     },
+    hand_over,
     link::Event,
     telemetry::ConsumeMetrics,
     topology::SideQueues,
@@ -55,7 +59,7 @@ pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report>
     let Consumer { broker, options, registration, mut membership, _expected } = consumer;
     let context = Context::begin(broker, options, registration, &mut membership);
     let _hold = context.source().shutdown().hold();
-    let result = Worker::new(context).serve_and_drain(stack).await;
+    let result = hand_over::together(pin!(Worker::new(context).serve_and_drain(stack))).await;
     membership.end(result.clone());
     result
 }

@@ -106,9 +106,10 @@ impl Worker {
             if let Some(cause) = session.lost.clone() {
                 return Poll::Ready(Ok(Ended { cause, was_subscribed: session.has_subscribed }));
             }
-            let admitted = admission.poll(intake, session, handlers, cx);
-            started += handlers.spawn_started();
-            if admitted? == Admitted::Nothing {
+            let running_before = handlers.running();
+            let admitted = admission.poll(intake, session, handlers, cx)?;
+            started += handlers.running() - running_before;
+            if admitted == Admitted::Nothing {
                 if started > 1 {
                     // tokio runs a woken task next, which would send an ack after each handler. A
                     // task that wakes itself goes behind them all, and quick ones share an ack.

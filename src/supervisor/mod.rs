@@ -16,6 +16,7 @@ use self::members::Members;
 use crate::{
     broker::Broker,
     consumer::{Consumer, stream::Reader},
+    hand_over,
     wire::{Error, ErrorKind, Report, Result},
 };
 
@@ -165,7 +166,7 @@ impl Supervisor {
         while is_open || !running.is_empty() {
             tokio::select! {
                 biased;
-                Some(()) = running.next() => {}
+                Some(()) = hand_over::together(running.next()) => {}
                 joiner = joining.recv(), if is_open => match joiner {
                     Some(member) => running.push(member),
                     None => is_open = false,

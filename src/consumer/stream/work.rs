@@ -174,7 +174,6 @@ impl Work {
             // A term waits for its handlers, so an offset alone names a run.
             let ticket = Ticket { session: 0, tag: offset };
             self.handlers.start(service, ticket, &begun.message, begun.span.clone());
-            self.handlers.spawn_started();
         }
         self.line.remove(&offset);
         Poll::Ready(Ok(()))

@@ -22,6 +22,7 @@ use super::{
     socket::Io,
 };
 use crate::{
+    hand_over,
     transport::Status,
     watched::Watched,
     wire::{BrokerVersion, Error, Result},
@@ -42,7 +43,7 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Shared {
     multiplexer: Mutex<Multiplexer>,
-    changed: Notify,
+    changed: Arc<Notify>,
     pub(super) status: Watched<Status>,
 }
 
@@ -54,7 +55,7 @@ impl Shared {
 
     pub(super) fn update<T>(&self, update: impl FnOnce(&mut Multiplexer) -> T) -> T {
         let result = self.inspect(update);
-        self.changed.notify_one();
+        hand_over::notify(&self.changed);
         result
     }
 
