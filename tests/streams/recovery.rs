@@ -129,11 +129,12 @@ async fn what_retention_removed_in_an_outage_is_reported(world: &World) {
 }
 
 async fn the_offset_that_a_new_segment_uses_up_is_no_loss(world: &World) {
-    let stream = Queue::stream("s").max_bytes(1).segment_bytes(1000);
-    let broker = world.with(Topology::new().queue(stream)).await;
+    with_short_stream(world).await;
+    let broker = world.connect(Shutdown::new()).await;
     let (service, mut calls) = scripted();
     let running = read(&broker, from_first(&broker), service);
-    for expected in [0, 2, 4, 6] {
+    // Retention soon removes what lies before each gap, as it would if the gap were its doing.
+    for expected in (0..40).step_by(2) {
         append(world, &"x".repeat(1000)).await;
         expect(&mut calls, expected).await.ack();
     }
