@@ -11,6 +11,7 @@
 //!
 //! let scan = bodies.encode(Outgoing::to_queue("scans", vec![0; 50_000_000])).await?;
 //! let stack = tower::ServiceBuilder::new().layer(bodies).service(handler(|scan: Bytes| async {}));
+//! # fn runs(_: impl Stack) {} runs(stack);
 //! # Ok(()) }
 //! ```
 

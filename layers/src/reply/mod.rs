@@ -8,7 +8,9 @@
 //!     Json(u64::from(number) * 2)
 //! }
 //!
-//! let stack = tower::ServiceBuilder::new().layer(ReplyLayer::new()).service(handler(double));
+//! fn stack() -> impl Stack {
+//!     tower::ServiceBuilder::new().layer(ReplyLayer::new()).service(handler(double))
+//! }
 //! ```
 
 mod caller;
