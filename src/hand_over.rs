@@ -3,20 +3,35 @@
 //! Waking a thread costs more than a quick handler or an ack does. So all that consumers ask for in one
 //! poll is handed over together, when that poll ends.
 
-use std::{cell::RefCell, future::poll_fn, sync::Arc};
+use std::{cell::RefCell, future::poll_fn, mem, sync::Arc, thread, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
     sync::Notify,
+    time::Instant,
 };
 
 type Task = BoxFuture<'static, ()>;
 
+/// A stack may be slow to call, and the timeouts of the handlers that wait are already running.
+const LONGEST_WAIT: Duration = Duration::from_millis(1);
+
+/// Dropping it hands it over.
 #[derive(Default)]
 struct Postponed {
     tasks: Vec<Task>,
+    first_task_at: Option<Instant>,
     notifications: Vec<Arc<Notify>>,
+}
+
+impl Drop for Postponed {
+    fn drop(&mut self) {
+        self.notifications.iter().for_each(|waiter| waiter.notify_one());
+        if !thread::panicking() {
+            spawn_all(mem::take(&mut self.tasks));
+        }
+    }
 }
 
 tokio::task_local! {
@@ -29,22 +44,24 @@ pub(crate) async fn together<T>(mut consumers: impl Future<Output = T> + Unpin) 
         if is_postponing() {
             return consumers.poll_unpin(cx);
         }
-        let (polled, postponed) = POSTPONED.sync_scope(RefCell::default(), || {
-            (consumers.poll_unpin(cx), POSTPONED.with(RefCell::take))
-        });
-        postponed.notifications.iter().for_each(|waiter| waiter.notify_one());
-        spawn_all(postponed.tasks);
-        polled
+        POSTPONED.sync_scope(RefCell::default(), || consumers.poll_unpin(cx))
     })
     .await
 }
 
-pub(crate) fn spawn(task: Task) {
-    if is_postponing() {
-        POSTPONED.with(|postponed| postponed.borrow_mut().tasks.push(task));
-    } else {
-        tokio::spawn(task);
+/// `called_at` is when the stack was called for this task.
+pub(crate) fn spawn(task: Task, called_at: Instant) {
+    if !is_postponing() {
+        return drop(tokio::spawn(task));
     }
+    POSTPONED.with(|postponed| {
+        let mut postponed = postponed.borrow_mut();
+        postponed.tasks.push(task);
+        let first_task_at = *postponed.first_task_at.get_or_insert(called_at);
+        let overdue = (first_task_at.elapsed() > LONGEST_WAIT).then(|| mem::take(&mut *postponed));
+        drop(postponed);
+        drop(overdue);
+    });
 }
 
 #[cfg(any(test, feature = "amqp"))]
@@ -93,13 +110,29 @@ mod tests {
 
     use super::*;
 
+    fn never_overdue() -> Instant {
+        Instant::now() + Duration::from_secs(3600)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_call_does_not_keep_the_tasks_waiting() {
+        let waiting = || POSTPONED.with(|postponed| postponed.borrow().tasks.len());
+        let starting = async {
+            spawn(async {}.boxed(), Instant::now() - 2 * LONGEST_WAIT);
+            assert_eq!(waiting(), 0);
+            spawn(async {}.boxed(), Instant::now());
+            assert_eq!(waiting(), 1);
+        };
+        together(starting.boxed()).await;
+    }
+
     #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
     async fn tasks_start_after_the_poll_and_in_order() {
         let (started, mut starts) = mpsc::unbounded_channel();
         let starting = async {
             for number in 0..10 {
                 let started = started.clone();
-                spawn(async move { started.send(number).unwrap() }.boxed());
+                spawn(async move { started.send(number).unwrap() }.boxed(), never_overdue());
             }
             assert_eq!(POSTPONED.with(|postponed| postponed.borrow().tasks.len()), 10);
             let mut order = Vec::new();
@@ -138,7 +171,10 @@ mod tests {
             };
             let mut tasks = vec![finish(), finish()];
             tasks.insert(blocking, block.boxed());
-            together(async { tasks.into_iter().for_each(spawn) }.boxed()).await;
+            together(
+                async { tasks.into_iter().for_each(|task| spawn(task, never_overdue())) }.boxed(),
+            )
+            .await;
             assert_eq!(end.await, Ok(2));
         }
     }

@@ -21,12 +21,30 @@ pub(super) struct Finished {
     pub(super) took: Duration,
 }
 
+/// Tells of a task's end when it is dropped, so also if the task dies.
+struct TaskEnd {
+    finish: mpsc::UnboundedSender<Option<Finished>>,
+    finished: Option<Finished>,
+}
+
+impl TaskEnd {
+    fn finish(mut self, finished: Finished) {
+        self.finished = Some(finished);
+    }
+}
+
+impl Drop for TaskEnd {
+    fn drop(&mut self) {
+        let _ = self.finish.send(self.finished.take());
+    }
+}
+
 /// Dropping it aborts them. It is no `JoinSet`, since a task may be spawned later and by another.
 pub(super) struct Handlers {
     context: Arc<Context>,
     running: usize,
-    finish: mpsc::UnboundedSender<Finished>,
-    finished: mpsc::UnboundedReceiver<Finished>,
+    finish: mpsc::UnboundedSender<Option<Finished>>,
+    finished: mpsc::UnboundedReceiver<Option<Finished>>,
     abort: CancellationToken,
 }
 
@@ -56,7 +74,7 @@ impl Handlers {
         self.context.metrics.started(message);
         record_foreign_envelope(&span, message);
 
-        let finish = self.finish.clone();
+        let end = TaskEnd { finish: self.finish.clone(), finished: None };
         let abort = self.abort.clone();
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let task = async move {
@@ -65,20 +83,24 @@ impl Handlers {
                 () = abort.cancelled() => return,
                 outcome = outcome => outcome,
             };
-            let _ = finish.send(Finished { ticket, outcome, took: start.elapsed() });
+            end.finish(Finished { ticket, outcome, took: start.elapsed() });
         };
-        hand_over::spawn(task.instrument(span).boxed());
+        hand_over::spawn(task.instrument(span).boxed(), start);
         self.running += 1;
     }
 
     pub(super) fn poll_finished(&mut self, cx: &mut task::Context<'_>) -> Option<Finished> {
-        if self.running == 0 {
-            return None;
+        while self.running > 0
+            && let Poll::Ready(Some(finished)) = self.finished.poll_recv(cx)
+        {
+            self.running -= 1;
+            self.context.metrics.in_flight.decrement(1);
+            // A task dies when its runtime shuts down. Its delivery goes back with the channel.
+            if finished.is_some() {
+                return finished;
+            }
         }
-        let Poll::Ready(finished) = self.finished.poll_recv(cx) else { return None };
-        self.running -= 1;
-        self.context.metrics.in_flight.decrement(1);
-        finished
+        None
     }
 
     /// Aborts the handlers without waiting for them, since one may be blocking its thread. No more can
