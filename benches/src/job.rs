@@ -55,6 +55,8 @@ pub enum Client {
     PlainLapin,
     /// By hand, as with lapin.
     Amqprs,
+    /// On a runtime of one thread, which spares it the wake-ups between its tasks and the caller.
+    AmqprsOnOneThread,
     Apalis,
 }
 
@@ -65,6 +67,7 @@ impl Client {
             Self::Lapin => "lapin",
             Self::PlainLapin => "plain lapin",
             Self::Amqprs => "amqprs",
+            Self::AmqprsOnOneThread => "amqprs, one thread",
             Self::Apalis => "apalis-amqp",
         }
     }

@@ -66,6 +66,9 @@ fn main() -> Result<ExitCode, BoxError> {
     }
 
     let rows: Vec<_> = plan::rows().into_iter().filter(|row| args.wants(row.work)).collect();
+    if rows.is_empty() && !args.wants("layers") {
+        return Err("--only matches no row".into());
+    }
     let results = tokio::runtime::Runtime::new()?.block_on(run_rounds(&args, &rows))?;
     let (table, worst) = results.table(&rows);
     println!("{table}");

@@ -66,9 +66,11 @@ const LARGE: Job = Job { body_size: 65_536, messages: 10_000, ..SMALL };
 
 fn against_the_best_peer(ours: Job) -> Comparison {
     let peers: &[_] = match ours.work {
-        Work::Consume => &[Client::Lapin, Client::Amqprs, Client::Apalis],
+        Work::Consume => {
+            &[Client::Lapin, Client::Amqprs, Client::AmqprsOnOneThread, Client::Apalis]
+        }
         Work::Latency { .. } => &[Client::PlainLapin],
-        _ => &[Client::Lapin, Client::Amqprs],
+        _ => &[Client::Lapin, Client::Amqprs, Client::AmqprsOnOneThread],
     };
     Comparison { ours, baselines: peers.iter().map(|&client| Job { client, ..ours }).collect() }
 }
@@ -96,7 +98,8 @@ pub fn rows() -> Vec<Row> {
     let drain =
         Job { work: Work::Drain, broker: Against::Quorum, prefetch: 1000, consumers: 100, ..SMALL };
     let more_messages = || growth(Job { messages: 1_000_000, ..SMALL }, SMALL);
-    let keys = |keys| Job { work: ConsumeInOrder { keys }, ..SMALL };
+    // Only the keys of prefetched messages cost anything.
+    let keys = |keys| Job { work: ConsumeInOrder { keys }, prefetch: 1000, ..SMALL };
     let consumers = |consumers| Job { consumers, messages: 300_000, ..SMALL };
     let delays = |pending| Job {
         work: Delay { pending },
@@ -139,7 +142,7 @@ pub fn rows() -> Vec<Row> {
             AtMost(1.2),
             vec![
                 more_messages(),
-                growth(keys(10_000), keys(1000)),
+                growth(keys(1000), keys(100)),
                 growth(consumers(100), consumers(10)),
                 growth(delays(10_000), delays(1000)),
             ],

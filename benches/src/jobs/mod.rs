@@ -7,6 +7,7 @@ mod lapin;
 mod ours;
 
 use nix::sys::resource::{Resource, setrlimit};
+use tokio::runtime::Builder;
 use tower_rabbitmq::BoxError;
 
 use crate::{
@@ -28,7 +29,11 @@ pub fn run(job: Job, url: &'static str) -> Result<(), BoxError> {
         std::process::exit(0);
     });
     let meter = Box::leak(Box::new(Meter::new(job)));
-    tokio::runtime::Runtime::new()?.block_on(async {
+    let mut runtime = match job.client {
+        Client::AmqprsOnOneThread => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    runtime.enable_all().build()?.block_on(async {
         tokio::try_join!(load(job, url), contest(meter, url))?;
         std::future::pending().await
     })
@@ -44,7 +49,9 @@ async fn contest(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
         Client::Ours => ours::run(meter, url).await,
         Client::Lapin => by_hand::run::<lapin::Lapin>(meter, url).await,
         Client::PlainLapin => lapin::consume_plainly(meter, url).await,
-        Client::Amqprs => by_hand::run::<amqprs::Amqprs>(meter, url).await,
+        Client::Amqprs | Client::AmqprsOnOneThread => {
+            by_hand::run::<amqprs::Amqprs>(meter, url).await
+        }
         Client::Apalis => apalis::consume(meter, url).await,
     }
 }

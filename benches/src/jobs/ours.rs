@@ -163,7 +163,10 @@ async fn drain(broker: &Broker, job: Job) -> Result<(), BoxError> {
         broker.shutdown().trigger();
         Ok(Instant::now())
     };
-    let (_, triggered) = tokio::try_join!(supervisor.run(), trigger)?;
+    let (drained, triggered) = tokio::try_join!(supervisor.run(), trigger)?;
+    if drained.in_doubt() || drained.requeued() != job.messages - job.consumers {
+        return Err(format!("the drain did not hand back full windows: {drained}").into());
+    }
     report(Figures { drain_seconds: triggered.elapsed().as_secs_f64(), ..Figures::default() });
     Ok(())
 }

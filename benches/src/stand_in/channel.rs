@@ -129,11 +129,14 @@ impl Channel {
         }
     }
 
-    pub fn confirm_all(&mut self, id: u16, out: &mut Vec<u8>) {
-        if self.confirmed < self.publishes {
+    /// Returns how many publishes that confirmed.
+    pub fn confirm_all(&mut self, id: u16, out: &mut Vec<u8>) -> usize {
+        let unconfirmed = self.publishes - self.confirmed;
+        if unconfirmed > 0 {
             self.confirmed = self.publishes;
             put_frame(out, METHOD, id, &[&[0, 60, 0, 80], &self.confirmed.to_be_bytes(), &[1]]);
         }
+        unconfirmed as usize
     }
 }
 

@@ -39,7 +39,7 @@ impl Connection {
             kind => {
                 let channel = self.channels.entry(frame.channel).or_default();
                 if let Some((queue, content)) = channel.continue_publish(kind, frame.payload)? {
-                    queues.route(queue, content);
+                    queues.route(queue, content)?;
                 }
                 Ok(())
             }
@@ -59,8 +59,8 @@ impl Connection {
         let (answer, arguments) = match (class, method) {
             // basic.ack
             (60, 80) => {
-                queues.tally.acks += channel.ack(input.try_get_u64()?, input.try_get_u8()? == 1)?;
-                return Ok(());
+                let acked = channel.ack(input.try_get_u64()?, input.try_get_u8()? == 1)?;
+                return queues.note_acks(acked);
             }
             // basic.publish
             (60, 40) => {
@@ -122,7 +122,7 @@ impl Connection {
     /// Confirms every publish so far, and delivers what the prefetches allow, a channel at a time.
     pub fn produce(&mut self, queues: &mut Queues) {
         for (&id, channel) in &mut self.channels {
-            channel.confirm_all(id, &mut self.out);
+            queues.note_confirms(channel.confirm_all(id, &mut self.out));
         }
         let later = (Excluded(self.last_fed), Unbounded);
         for turn in [later, (Unbounded, Included(self.last_fed))] {

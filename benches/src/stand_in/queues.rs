@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use tower_rabbitmq::BoxError;
+
 use super::content::Content;
-use crate::job::{Job, QUEUE, Work};
+use crate::job::{DEAD_LETTERS, Job, QUEUE, Work};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Tally {
@@ -34,6 +36,8 @@ pub struct Queues {
     /// What was published to the queues that have a consumer. The rest is only counted.
     routed: BTreeMap<Vec<u8>, VecDeque<Content>>,
     pub tally: Tally,
+    work: Work,
+    confirms: usize,
 }
 
 impl Queues {
@@ -43,6 +47,8 @@ impl Queues {
             next: Content::order(job.body_size),
             routed: BTreeMap::new(),
             tally: Tally::default(),
+            work: job.work,
+            confirms: 0,
         };
         // A request may come before its responder does.
         if job.work == Work::RequestReply {
@@ -55,11 +61,27 @@ impl Queues {
         self.routed.entry(queue.to_vec()).or_default();
     }
 
-    pub fn route(&mut self, queue: &[u8], content: &Content) {
+    pub fn route(&mut self, queue: &[u8], content: &Content) -> Result<(), BoxError> {
         self.tally.publishes += 1;
-        if let Some(waiting) = self.routed.get_mut(queue) {
-            waiting.push_back(content.clone());
+        let unread = if self.work == Work::DeadLetter { DEAD_LETTERS } else { QUEUE };
+        match self.routed.get_mut(queue).filter(|_| self.work == Work::RequestReply) {
+            Some(waiting) => waiting.push_back(content.clone()),
+            None if queue == unread.as_bytes() => {}
+            None => return Err("a publish went to the wrong queue".into()),
         }
+        Ok(())
+    }
+
+    pub fn note_confirms(&mut self, count: usize) {
+        self.confirms += count;
+    }
+
+    pub fn note_acks(&mut self, count: usize) -> Result<(), BoxError> {
+        self.tally.acks += count;
+        if self.work == Work::DeadLetter && self.tally.acks > self.confirms {
+            return Err("a delivery was acked before its copy was confirmed".into());
+        }
+        Ok(())
     }
 
     pub fn next(&mut self, queue: &[u8]) -> Option<&Content> {
