@@ -5,7 +5,7 @@
 //! rate limit needs the feature `governor`.
 //!
 //! ```text
-//! cargo run --example webhooks -- http://127.0.0.1:3128
+//! cargo run --features governor --example webhooks -- http://127.0.0.1:3128
 //! ```
 
 use std::time::Duration;

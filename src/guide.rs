@@ -3,6 +3,7 @@
 #[doc = include_str!("../docs/tutorial.md")]
 pub mod tutorial {}
 
+#[cfg(any(not(doctest), feature = "governor"))]
 #[doc = include_str!("../docs/recipes.md")]
 pub mod recipes {}
 
@@ -58,6 +59,7 @@ pub mod bodies {}
 #[doc = include_str!("../docs/streams.md")]
 pub mod streams {}
 
+#[cfg(any(not(doctest), feature = "simulation"))]
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 

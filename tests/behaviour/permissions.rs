@@ -121,7 +121,7 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
         "Read a stream" => {
             let reader = Reader::new(&broker, "orders", Start::First);
             let shutdown = broker.shutdown().clone();
-            reader.run(handler(move || std::future::ready(shutdown.trigger()))).await?;
+            reader.run(handler(move || async move { shutdown.trigger() })).await?;
         }
         "Read a stream, and set failures aside" => set_aside_from_a_stream(world, &broker).await?,
         "Unbind a queue" => {
