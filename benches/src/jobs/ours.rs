@@ -154,12 +154,15 @@ async fn drain(broker: &Broker, job: Job) -> Result<(), BoxError> {
     });
     let add = |all: Supervisor, _| all.consumer(consumer(broker, job), stack(1, slow.clone()));
     let supervisor = (0..job.consumers).fold(Supervisor::new(broker), add);
+    let all = supervisor.handle();
+    // An empty queue would not do: the broker counts deliveries as gone seconds before they arrive.
+    let held = || -> usize {
+        all.consumers().iter().map(|it| it.status()).map(|it| it.waiting + it.running).sum()
+    };
     let trigger = async {
-        while broker.queue_status(QUEUE).await?.is_some_and(|status| status.messages > 0) {
+        while held() < job.messages {
             tokio::time::sleep(ONE_SECOND / 20).await;
         }
-        // The last deliveries are still on their way.
-        tokio::time::sleep(ONE_SECOND / 5 + Duration::from_micros(10) * job.messages as u32).await;
         broker.shutdown().trigger();
         Ok(Instant::now())
     };
