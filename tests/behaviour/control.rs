@@ -18,6 +18,7 @@ on_both!(
     where_a_cancel_would_do_harm_a_pause_only_starts_nothing,
     a_pause_keeps_the_order_of_what_waited_inside_the_stack,
     a_pause_shows_in_health_right_after_a_resize,
+    a_stop_right_after_a_resize_closes_no_connection,
     a_stop_after_a_pause_leaves_no_ack_in_doubt,
     a_consumer_that_starts_paused_declares_its_deleted_queue_again,
     the_prefetch_changes_with_nothing_handed_back,
@@ -250,6 +251,22 @@ async fn a_pause_shows_in_health_right_after_a_resize(world: &World) {
         handle.resume();
     }
     consumer.stop().await;
+}
+
+async fn a_stop_right_after_a_resize_closes_no_connection(world: &World) {
+    let broker = world.with_queue(&once()).await;
+    let mut events = broker.events();
+    for yields in 0..40 {
+        let (handle, _consumer) =
+            steered(&broker, Consumer::new(&broker, "q"), handler(|| async {}));
+        broker.subscribed().await.unwrap();
+        handle.set_prefetch(1).unwrap();
+        for _ in 0..yields {
+            tokio::task::yield_now().await;
+        }
+        assert!(!handle.stop().await.unwrap().in_doubt());
+    }
+    assert!(futures_util::FutureExt::now_or_never(events.recv()).is_none());
 }
 
 async fn a_consumer_that_starts_paused_declares_its_deleted_queue_again(world: &World) {

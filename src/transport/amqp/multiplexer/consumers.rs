@@ -41,10 +41,18 @@ enum Subscription {
     Cancelling,
 }
 
+/// A subscription that the broker has yet to grant.
+struct Requested {
+    consumer_tag: String,
+    is_to_be_cancelled: bool,
+}
+
 struct Consumer {
     key: ConsumerKey,
     events: mpsc::UnboundedSender<ChannelEvent>,
     subscription: Subscription,
+    /// Oldest first, as they are answered.
+    requested: VecDeque<Requested>,
     /// The unanswered cancels of subscriptions that were replaced, whose answers come first.
     replaced: usize,
     last_tag: u64,
@@ -85,6 +93,7 @@ impl Consumers {
                 key,
                 events: sender,
                 subscription: Subscription::None,
+                requested: VecDeque::new(),
                 replaced: 0,
                 last_tag: 0,
                 is_transactional: false,
@@ -118,10 +127,12 @@ impl Consumers {
         let consumer_tag = format!("tower-rabbitmq-{}", Uuid::new_v4().simple());
         channels.send(key.id, &Command::set_prefetch(prefetch));
         channels.send(key.id, &Command::consume(queue, &consumer_tag, terms));
+        let requested = Requested { consumer_tag: consumer_tag.clone(), is_to_be_cancelled: false };
+        consumer.requested.push_back(requested);
         let before =
             mem::replace(&mut consumer.subscription, Subscription::Active { consumer_tag });
         if let Subscription::Active { consumer_tag } = before {
-            channels.send(key.id, &Command::cancel(&consumer_tag));
+            consumer.cancel_once_granted(&consumer_tag, channels);
             consumer.replaced += 1;
         }
     }
@@ -130,7 +141,7 @@ impl Consumers {
         if let Some(consumer) = self.find(key)
             && let Subscription::Active { consumer_tag } = &consumer.subscription
         {
-            channels.send(key.id, &Command::cancel(consumer_tag));
+            consumer.cancel_once_granted(&consumer_tag.clone(), channels);
             consumer.subscription = Subscription::Cancelling;
         }
     }
@@ -184,10 +195,10 @@ impl Consumers {
         channels.close(id, None);
     }
 
-    pub(super) fn on_answer(&mut self, id: u16, answer: &Method) {
+    pub(super) fn on_answer(&mut self, id: u16, answer: &Method, channels: &mut Channels) {
         let Some(consumer) = self.open.get_mut(&id) else { return };
         let end = match (answer, &consumer.subscription) {
-            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.tell(ChannelEvent::Subscribed),
+            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.on_granted(channels),
             (Method::Other(BASIC_CANCEL_OK), _) if consumer.replaced > 0 => {
                 return consumer.replaced -= 1;
             }
@@ -230,6 +241,22 @@ impl Consumers {
 }
 
 impl Consumer {
+    /// A quorum queue grants a subscription behind the frames that follow it. If its cancel is among
+    /// them, RabbitMQ 3.13 crashes the channel and closes the connection, under every other consumer.
+    fn cancel_once_granted(&mut self, consumer_tag: &str, channels: &mut Channels) {
+        match self.requested.iter_mut().find(|it| it.consumer_tag == consumer_tag) {
+            Some(requested) => requested.is_to_be_cancelled = true,
+            None => channels.send(self.key.id, &Command::cancel(consumer_tag)),
+        }
+    }
+
+    fn on_granted(&mut self, channels: &mut Channels) {
+        if let Some(granted) = self.requested.pop_front().filter(|it| it.is_to_be_cancelled) {
+            channels.send(self.key.id, &Command::cancel(&granted.consumer_tag));
+        }
+        self.tell(ChannelEvent::Subscribed);
+    }
+
     fn tell(&self, event: ChannelEvent) {
         let _ = self.events.send(event);
     }

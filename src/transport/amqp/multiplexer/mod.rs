@@ -152,7 +152,7 @@ impl Multiplexer {
             Method::Other(CHANNEL_CLOSE_OK) => self.channels.on_closed(channel),
             Method::Other(CHANNEL_OPEN_OK | TX_SELECT_OK) => {}
             answer => {
-                self.consumers.on_answer(channel, &answer);
+                self.consumers.on_answer(channel, &answer, &mut self.channels);
                 self.publishing.on_answer(channel, &answer);
                 self.calls.on_answer(channel, answer);
             }

@@ -244,6 +244,24 @@ async fn a_gap_in_the_delivery_tags_closes_the_channel_before_an_ack_can_cover_i
 }
 
 #[tokio::test(start_paused = true)]
+async fn no_subscription_is_cancelled_before_the_broker_has_granted_it() {
+    let mut script = Script::new(16);
+    let Opened { key, mut events } = script.open_consumer();
+    script.0.consume(key, "q", 1, &Terms::default());
+    script.0.consume(key, "q", 2, &Terms::default());
+    script.0.cancel(key);
+    assert_eq!(script.serve(), [(1, BASIC_QOS), (1, BASIC_CONSUME)].repeat(2));
+
+    for _subscription in 0..2 {
+        script.0.on_method(1, Method::Other(BASIC_CONSUME_OK));
+        assert_eq!(script.serve(), [(1, BASIC_CANCEL)]);
+        script.0.on_method(1, Method::Other(BASIC_CANCEL_OK));
+        assert!(matches!(events.try_recv(), Ok(ChannelEvent::Subscribed)));
+    }
+    assert!(matches!(events.try_recv(), Ok(ChannelEvent::Cancelled)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_late_ack_or_close_does_not_reach_the_next_owner_of_the_id() {
     let mut script = Script::new(1);
     let first = script.open_consumer();
