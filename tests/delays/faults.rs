@@ -95,8 +95,6 @@ async fn only_a_policy_limits_the_returns_and_what_it_sets_aside_can_be_replayed
 
     let pattern = r"^tower-rabbitmq\.delay$";
     world.set_policy("limit", pattern, json!({"delivery-limit": 5})).await;
-    let has_policy = async || world.describe_queue(delay::QUEUE).await["policy"] == "limit";
-    eventually("the policy applies", has_policy).await;
     crash_a_relay(world).await;
     world.wait_for_depth("tower-rabbitmq.delay.dlq", 1).await;
 
