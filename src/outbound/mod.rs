@@ -17,7 +17,7 @@ use crate::{
     link::Link,
     telemetry::{PublishMetrics, RequestMetrics},
     transport::{Confirm, Connection, Outstanding, PublishRequest, Target, Traffic},
-    wire::{Content, refusal::not_sent},
+    wire::{Content, direct_reply, refusal::not_sent},
 };
 
 /// Forwards have a cap of their own. A prefetch does not bound them, since one whose confirm is
@@ -149,6 +149,7 @@ impl Outbound {
     ) -> Result<Confirm, PublishError> {
         let connection = self.connection(deadline).await?;
         content.check(connection.frame_size())?;
+        direct_reply::check(&content, connection.version())?;
         if admission.traffic == Traffic::User {
             admission.unconfirmed = Some(self.unconfirmed.token());
         }

@@ -1,6 +1,7 @@
 //! What every other module speaks of: content, errors and reports.
 
 mod content;
+pub(crate) mod direct_reply;
 mod error;
 pub(crate) mod refusal;
 mod report;

@@ -1,5 +1,6 @@
 //! What a `ReplyLayer` sends, and what becomes of the request.
 
+use futures_util::FutureExt;
 use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{dedup::MemoryStore, replay::Failures, settle::Plan};
 
@@ -13,6 +14,7 @@ on_both!(
     a_request_with_no_address_is_handled,
     an_address_that_no_queue_can_have_is_parked_unrun,
     a_caller_that_has_gone_costs_nothing,
+    a_made_up_direct_address_closes_no_connection,
     a_request_that_names_its_own_queue_starts_no_loop,
     a_full_reply_queue_holds_up_no_other_caller,
     a_reply_that_is_too_large_is_answered_with_an_error,
@@ -111,8 +113,7 @@ async fn an_address_that_no_queue_can_have_is_parked_unrun(world: &World) {
 async fn a_caller_that_has_gone_costs_nothing(world: &World) {
     let broker = with_reply_queue(world, &once()).await;
     let (running, mut calls) = respond(&broker, once());
-    let gone = ["gone", "line\nbreak", "amq.rabbitmq.reply-to.x", "amq.rabbitmq.reply-to.x.y"];
-    for address in gone {
+    for address in ["gone", "line\nbreak"] {
         world.send([request(1).header("acemq-reply-to", address)]).await;
         calls.next().await.answer(value(7));
     }
@@ -122,6 +123,26 @@ async fn a_caller_that_has_gone_costs_nothing(world: &World) {
     world.wait_for_depth("q.dlq", 1).await;
     running.stop().await;
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 1));
+}
+
+async fn a_made_up_direct_address_closes_no_connection(world: &World) {
+    let broker = with_reply_queue(world, &once()).await;
+    let mut events = broker.events();
+    let (running, mut calls) = respond(&broker, once());
+    let is_refused = world.is_before(4, 2).await;
+    for rest in ["x", "x.y", "AAAA.y", "g1h2.y"] {
+        let address = format!("amq.rabbitmq.reply-to.{rest}");
+        world.send([request(1).header("acemq-reply-to", address)]).await;
+        calls.next().await.answer(value(7));
+        if is_refused {
+            let dead = world.take_one("q.dlq").await;
+            let reason = dead.envelope().error().unwrap();
+            assert!(reason.contains("is no direct reply-to address"), "{reason}");
+        }
+    }
+    running.stop().await;
+    assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 0));
+    assert!(events.recv().now_or_never().is_none());
 }
 
 async fn a_request_that_names_its_own_queue_starts_no_loop(world: &World) {

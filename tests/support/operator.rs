@@ -9,12 +9,17 @@ impl World {
     /// Whether this is RabbitMQ 3, whose quorum queues have no delivery limit by default, and take
     /// one of -1 literally.
     pub async fn is_before_4(&self) -> bool {
+        self.is_before(4, 0).await
+    }
+
+    pub async fn is_before(&self, major: u32, minor: u32) -> bool {
         if self.memory.is_some() {
             return false;
         }
         // The overview fails while a node is still starting.
         let definitions = self.manage(Method::GET, "definitions/$", json!({})).await;
-        definitions["rabbit_version"].as_str().unwrap().starts_with("3.")
+        let numbers = definitions["rabbit_version"].as_str().unwrap().split('.');
+        numbers.take(2).map(|number| number.parse::<u32>().unwrap()).lt([major, minor])
     }
 
     pub async fn describe_queue(&self, queue: &str) -> Value {
