@@ -3,7 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
-use tower_rabbitmq::{slip::Pipeline, *};
+use tower_rabbitmq::{
+    replay::{Failures, Filter},
+    slip::Pipeline,
+    *,
+};
 
 use crate::support::{process::*, *};
 
@@ -32,7 +36,7 @@ async fn under_sigkill_every_run_ends_and_a_fork_keeps_its_id(world: &World) {
     let kills = size(4, 20);
     let orders = 500 * kills;
     let fulfil = Pipeline::new("fulfil", ["reserve", "charge", "ship"]).unwrap();
-    world.with(Topology::new().replicated_pipeline(&fulfil, &once())).await;
+    let broker = world.with(Topology::new().replicated_pipeline(&fulfil, &once())).await;
     let order = |id| fulfil.start(Json(json!({"id": id, "cents": 500})));
 
     let mut outputs = Vec::new();
@@ -46,7 +50,18 @@ async fn under_sigkill_every_run_ends_and_a_fork_keeps_its_id(world: &World) {
     world.send([order(orders)]).await;
     let mut last = Process::spawn(example("pipeline").arg(&world.url));
     outputs.push(last.out.clone());
-    eventually("every order is shipped", async || shipped(&outputs).len() == orders + 1).await;
+    // A replica may live for less than a charge's backoff. An order that waits through ten crashes is
+    // parked as their suspect, and the guarantees say to replay it.
+    let suspects = Failures::of(&broker, "fulfil.charge")
+        .filter(Filter::new().reason("it may be crashing the process"))
+        .risk_delivery_limit(true);
+    eventually("every order is shipped", async || {
+        if world.depth("fulfil.charge.parked").await > 0 {
+            suspects.replay().await.unwrap();
+        }
+        shipped(&outputs).len() == orders + 1
+    })
+    .await;
     last.terminate().await;
 
     assert!(shipped(&outputs).values().all(|ids| ids.len() == 1));
