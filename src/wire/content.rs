@@ -1,6 +1,6 @@
 use bytes::Bytes;
 use tower_rabbitmq_layers::{
-    Message, MessageBuilder, Outgoing, Properties, PublishError, format::limits,
+    HeaderValue, Message, MessageBuilder, Outgoing, Properties, PublishError, format::limits,
 };
 
 /// A message and its route.
@@ -20,6 +20,16 @@ impl Content {
     /// Refuses what would close the channel or the connection under its neighbours.
     pub(crate) fn check(&self, frame_size: usize) -> Result<(), PublishError> {
         limits::check(&self.exchange, &self.routing_key, &self.properties, frame_size)
+    }
+
+    /// Every key that the broker routes it by: those in the `CC` and `BCC` headers, and its own.
+    pub(crate) fn routing_keys(&self) -> impl Iterator<Item = &str> {
+        let copies =
+            ["CC", "BCC"].into_iter().filter_map(|name| match self.properties.headers.get(name) {
+                Some(HeaderValue::Array(keys)) => Some(keys.iter().filter_map(HeaderValue::as_str)),
+                _ => None,
+            });
+        copies.flatten().chain([self.routing_key.as_str()])
     }
 
     pub(crate) fn into_message(self) -> MessageBuilder {

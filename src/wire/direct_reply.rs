@@ -1,7 +1,7 @@
 //! The addresses that RabbitMQ gives to callers that use direct reply-to.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use tower_rabbitmq_layers::{HeaderValue, PublishError, PublishErrorKind};
+use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
 
 use super::{BrokerVersion, Content};
 
@@ -15,13 +15,7 @@ pub(crate) fn check(content: &Content, version: BrokerVersion) -> Result<(), Pub
     if !version.is_before(4, 2) || !content.exchange.is_empty() {
         return Ok(());
     }
-    let copies =
-        ["CC", "BCC"].into_iter().flat_map(|name| match content.properties.headers.get(name) {
-            Some(HeaderValue::Array(keys)) => &keys[..],
-            _ => &[],
-        });
-    let mut keys = copies.filter_map(HeaderValue::as_str).chain([&*content.routing_key]);
-    let Some(key) = keys.find(|key| is_made_up(key)) else { return Ok(()) };
+    let Some(key) = content.routing_keys().find(|key| is_made_up(key)) else { return Ok(()) };
     let why = format!("{key:?} is no direct reply-to address that {version} could have given");
     Err(PublishError::new(PublishErrorKind::Invalid, why))
 }
@@ -52,7 +46,7 @@ fn is_process_id(term: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use tower_rabbitmq_layers::Outgoing;
+    use tower_rabbitmq_layers::{HeaderValue, Outgoing};
 
     use super::*;
 

@@ -18,7 +18,7 @@ impl State {
         exchange: &str,
         content: &Content,
     ) -> Result<BTreeSet<String>, PublishError> {
-        let keys = routing_keys(content);
+        let keys: Vec<_> = content.routing_keys().collect();
         if exchange.is_empty() {
             let existing = keys.into_iter().filter(|key| self.queues.contains_key(*key));
             return Ok(existing.map(str::to_owned).collect());
@@ -54,15 +54,6 @@ impl State {
         }
         Ok(queues)
     }
-}
-
-fn routing_keys(content: &Content) -> Vec<&str> {
-    let copies =
-        ["CC", "BCC"].into_iter().filter_map(|name| match content.properties.headers.get(name) {
-            Some(HeaderValue::Array(keys)) => Some(keys.iter().filter_map(HeaderValue::as_str)),
-            _ => None,
-        });
-    copies.flatten().chain([content.routing_key.as_str()]).collect()
 }
 
 fn passes(exchange: &Exchange, binding: &Binding, keys: &[&str], headers: &Headers) -> bool {
