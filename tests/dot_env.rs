@@ -18,14 +18,26 @@ fn read(file: impl AsRef<[u8]>) -> Result<Settings, Error> {
     read_in(|path| std::fs::write(path, file).unwrap())
 }
 
+/// Adds the broker's URL as a last line, in the file's own encoding.
+fn read_for(memory: &MemoryBroker, file: &[u8]) -> Result<Settings, Error> {
+    let line = format!("\nACEMQ_URL={}", memory.url());
+    let line = match file {
+        [0xff, 0xfe, ..] => line.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        _ => line.into_bytes(),
+    };
+    read([file, &line].concat())
+}
+
 /// Asserts that each file gives its password, by logging in.
 async fn assert_passwords(cases: &[(impl AsRef<[u8]>, &str)]) {
     let mut wrong = Vec::new();
     for (file, password) in cases {
         let memory = MemoryBroker::new();
         memory.set_password(password);
-        let login =
-            async { read(file)?.with_url(memory.url()).broker().connect(&Shutdown::new()).await };
+        let login = async {
+            let settings = read_for(&memory, file.as_ref())?;
+            settings.broker().connect(&Shutdown::new()).await
+        };
         if let Err(error) = login.await {
             wrong.push(format!("{:?}: {error}", String::from_utf8_lossy(file.as_ref())));
         }

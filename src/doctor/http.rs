@@ -32,6 +32,7 @@ pub(super) struct Http {
     /// Up to `/api`, with no login.
     base: String,
     authorization: Secret,
+    pub(super) is_on_a_broker_host: bool,
 }
 
 impl Http {
@@ -43,9 +44,9 @@ impl Http {
         let mut connector = HttpsConnectorBuilder::new().with_tls_config(config).https_or_http();
         // The name is that of the broker's certificate, and says nothing about another host's.
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_broker =
+        let is_on_a_broker_host =
             login.hosts.iter().any(|it| it.trim_matches(['[', ']']).eq_ignore_ascii_case(host));
-        if let Some(name) = tls.expected_name().filter(|_| is_broker) {
+        if let Some(name) = tls.expected_name().filter(|_| is_on_a_broker_host) {
             let name = name.to_owned().try_into().map_err(Error::invalid)?;
             connector = connector.with_server_name_resolver(FixedServerNameResolver::new(name));
         }
@@ -55,6 +56,7 @@ impl Http {
             client: Client::builder(TokioExecutor::new()).build(connector.enable_http1().build()),
             base: format!("{}{prefix}/api", url.origin().ascii_serialization()),
             authorization: Secret::new(format!("Basic {}", BASE64_STANDARD.encode(credentials))),
+            is_on_a_broker_host,
         })
     }
 

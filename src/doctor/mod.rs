@@ -50,6 +50,21 @@ impl Doctor {
         Ok(Self { settings: settings.clone(), login, management })
     }
 
+    /// The hosts of the broker's URLs.
+    pub fn hosts(&self) -> &[String] {
+        &self.login.hosts
+    }
+
+    /// The virtual host that it examines.
+    pub fn virtual_host(&self) -> &str {
+        &self.login.virtual_host
+    }
+
+    /// Whether it has a management API that is on none of the broker's [hosts](Self::hosts).
+    pub fn manages_another_host(&self) -> bool {
+        self.management.as_ref().is_some_and(|it| !it.http.is_on_a_broker_host)
+    }
+
     /// For workers that were given these names, and that may
     /// [reject failures](crate::Consumer::reject_failures). Dropping the future has no effect.
     ///

@@ -102,6 +102,10 @@ enum Verification {
 }
 
 impl TlsGroup {
+    pub(super) fn for_another_server(self) -> Self {
+        Self { server_name: None, verification: Verification::Certificate, ..self }
+    }
+
     /// A key's password alone does not ask for TLS, but it may be for the URL's `keyfile`.
     pub(super) fn applies_to(&self, url: &str) -> bool {
         let is_tls = url.trim().to_ascii_lowercase().starts_with("amqps:");

@@ -23,6 +23,16 @@ use crate::{
     wire::Result,
 };
 
+/// The variables that [`Settings::with_url`] clears.
+const OF_ONE_BROKER: [&str; 6] = [
+    "ACEMQ_USERNAME",
+    "ACEMQ_PASSWORD",
+    "ACEMQ_PASSWORD_FILE",
+    "ACEMQ_VIRTUAL_HOST",
+    "ACEMQ_TLS__SERVER_NAME",
+    "ACEMQ_TLS__VERIFICATION",
+];
+
 /// AceMQ's settings, from `ACEMQ_` variables or through serde, where the same names are in lower
 /// case and `__` is nesting. The [guide](crate::guide::settings) lists them.
 ///
@@ -58,14 +68,23 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Reads the environment, on top of a `.env` file in the working directory if there is one.
+    /// Reads the environment, on top of a `.env` file in the working directory if there is one. A URL
+    /// in the environment takes nothing that [describes a broker](Self::with_url) from that file.
     ///
     /// # Errors
     /// For a bad value or an unknown `ACEMQ_` name, naming the variable; or if `.env` cannot be read.
     pub fn from_env() -> Result<Self> {
         let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self::from_vars(dot_env::read(".env".as_ref())?.into_iter().chain(environment))
+        let environment: Vec<_> =
+            std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+        let mut file = dot_env::read(".env".as_ref())?;
+        let is_url = |(name, value): &(String, String)| {
+            name.eq_ignore_ascii_case("ACEMQ_URL") && !value.trim().is_empty()
+        };
+        if environment.iter().any(is_url) {
+            file.retain(|(name, _)| !OF_ONE_BROKER.contains(&&*name.to_uppercase()));
+        }
+        Self::from_vars(file.into_iter().chain(environment))
     }
 
     /// Reads the given variables. Those without the prefix, empty ones, and those that Kubernetes makes
@@ -79,10 +98,19 @@ impl Settings {
         variables::read(vars)
     }
 
-    /// Replaces the URL, say with one from the command line, and keeps the rest.
+    /// Names another broker, say from the command line. What described the former one goes with its
+    /// URL: the login, the virtual host, the server's name and any leave to skip verifying it.
     #[must_use]
     pub fn with_url(self, url: &str) -> Self {
-        Self { url: Some(Secret::new(url)), ..self }
+        Self {
+            url: Some(Secret::new(url)),
+            username: None,
+            password: None,
+            password_file: None,
+            virtual_host: None,
+            tls: self.tls.for_another_server(),
+            ..self
+        }
     }
 
     /// A shutdown whose bound is `CONSUMER__SHUTDOWN_TIMEOUT`.

@@ -76,7 +76,7 @@ impl Server {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("amqps://{}?{query}", listener.local_addr().unwrap());
         let vars = vars.iter().map(|(name, value)| (format!("ACEMQ_TLS__{name}"), value));
-        let settings = Settings::from_vars(vars).unwrap().with_url(&url);
+        let settings = Settings::from_vars(vars.chain([("ACEMQ_URL".to_owned(), &&*url)])).unwrap();
         let builder = settings.broker().startup_wait(ms(0));
         let debug = format!("{settings:?} {builder:?}");
 

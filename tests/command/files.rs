@@ -5,7 +5,7 @@ use std::io::Write;
 use tower_rabbitmq::*;
 
 use crate::{
-    command, expect, finish,
+    changed, command, expect, finish,
     foreign::reject_one,
     run,
     support::{process::Process, *},
@@ -42,14 +42,14 @@ async fn what_is_imported_into_another_queue_replays_to_that_queue(world: &World
     expect(world, &format!("export q -o {}", file.display()), 0, &[]).await;
     expect(world, &format!("import b {}", file.display()), 0, &[]).await;
     expect(world, "replay b --dry-run --reason rejected", 0, &["would replay 2 of 5"]).await;
-    assert_eq!(run(world, "replay b").await, (0, "replayed 5 of 5".to_owned()));
+    assert_eq!(run(world, "replay b").await, changed(world, "replayed 5 of 5"));
     assert_eq!((world.depth("b").await, world.depth("q").await), (5, 0));
 }
 
 async fn an_import_reads_a_pipe_and_still_checks_every_line_first(world: &World) {
     world.with_queue(&once()).await;
     for args in ["import q /dev/stdin", "import q -"] {
-        assert_eq!(run_with_input(world, args, FIXTURE).await, (0, "imported 3 of 3".to_owned()));
+        assert_eq!(run_with_input(world, args, FIXTURE).await, changed(world, "imported 3 of 3"));
         let (code, output) = run_with_input(world, args, &format!("{FIXTURE}{{")).await;
         assert!(code == 2 && output.contains("line 4"), "{output}");
     }

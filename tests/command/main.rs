@@ -10,6 +10,7 @@ mod exceptions;
 mod files;
 mod foreign;
 mod names;
+mod precedence;
 mod selecting;
 mod takeover;
 
@@ -51,6 +52,11 @@ async fn expect(world: &World, args: &str, code: i32, parts: &[&str]) {
     let (actual, output) = run(world, args).await;
     let has_parts = parts.iter().all(|part| output.contains(part));
     assert!(actual == code && has_parts, "{args}: {actual} {output}");
+}
+
+/// All that a command says which has changed a queue.
+fn changed(world: &World, summary: &str) -> (i32, String) {
+    (0, format!("{summary}tower-rabbitmq: using the virtual host {:?} on 127.0.0.1", world.name))
 }
 
 /// The lines of JSON on a command's standard output.
@@ -198,7 +204,7 @@ async fn export_discard_and_import_come_full_circle(world: &World) {
     world.with_queue(&once()).await;
     let (fixture, folder) = ("tests/fixtures/v1/export.jsonl", tempfile::tempdir().unwrap());
     let file = folder.path().join("saved.jsonl");
-    assert_eq!(run(world, &format!("import q {fixture}")).await, (0, "imported 3 of 3".to_owned()));
+    assert_eq!(run(world, &format!("import q {fixture}")).await, changed(world, "imported 3 of 3"));
     assert_eq!(run(world, &format!("export q -o {}", file.display())).await.0, 0);
     assert_eq!(std::fs::read(&file).unwrap(), std::fs::read(fixture).unwrap());
     assert!(run(world, &format!("export q -o {}", file.display())).await.1.contains("exists"));

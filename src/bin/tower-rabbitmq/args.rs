@@ -17,7 +17,8 @@ Exit codes:
   6    doctor found that messages can be lost or stuck
   130  interrupted
 
-The other ACEMQ_ variables (login, TLS, retry policy) are read too.";
+The other ACEMQ_ variables (login, TLS, retry policy) are read too, but --url takes no login or
+virtual host from them.";
 
 /// See why RabbitMQ messages failed, replay them, and check that a queue cannot lose any.
 ///
@@ -26,17 +27,12 @@ The other ACEMQ_ variables (login, TLS, retry policy) are read too.";
 #[derive(Parser)]
 #[command(name = "tower-rabbitmq", version, after_help = EXIT_CODES)]
 pub(crate) struct Cli {
-    /// The broker [default: amqp://localhost]
-    #[arg(long, global = true, env = "ACEMQ_URL", hide_env_values = true)]
+    /// The broker, with its login and virtual host [default: ACEMQ_URL, or amqp://localhost]
+    #[arg(long, global = true)]
     pub(crate) url: Option<String>,
     /// The management API, such as http://localhost:15672, with the broker's login unless it has one
-    #[arg(
-        long,
-        global = true,
-        env = "RABBITMQ_MANAGEMENT_URL",
-        hide_env_values = true,
-        value_name = "URL"
-    )]
+    /// [default: RABBITMQ_MANAGEMENT_URL]
+    #[arg(long, global = true, value_name = "URL")]
     pub(crate) management: Option<String>,
     /// Print JSON, for programs
     #[arg(long, global = true)]
@@ -139,6 +135,15 @@ pub(crate) struct Workers {
     /// The workers reject failures, and leave them to the queue's own dead-letter exchange
     #[arg(long)]
     pub(crate) reject_failures: bool,
+}
+
+impl Command {
+    pub(crate) fn changes_queues(&self) -> bool {
+        matches!(
+            self,
+            Self::Replay { dry_run: false, .. } | Self::Import { .. } | Self::Discard { .. }
+        )
+    }
 }
 
 impl Holders {

@@ -22,7 +22,7 @@ use crate::{
     groups::Groups,
     peek::print_failure,
     selection::Selection,
-    terminal::{SafeJson, print_json, print_table},
+    terminal::{SafeJson, note, print_json, print_table},
 };
 
 /// In place of a file, standard input or output.
@@ -32,11 +32,18 @@ pub(crate) struct Session {
     pub(crate) broker: Broker,
     pub(crate) settings: Settings,
     pub(crate) management: Option<String>,
+    /// Whether the broker was named by a flag, and its management API was not.
+    pub(crate) is_management_inherited: bool,
     pub(crate) json: bool,
 }
 
 impl Session {
     pub(crate) async fn run(&self, command: Command) -> Result<Exit, Failed> {
+        // A program reads the same from the summary.
+        if command.changes_queues() && !self.json {
+            let (host, virtual_host) = self.place()?;
+            note(&format!("using the virtual host {virtual_host:?} on {host}"));
+        }
         match command {
             Command::Status { queue, holders, rung_prefix } => {
                 let names = rung_prefix.into_iter().fold(holders.names(), SideNames::rung_prefix);
@@ -76,8 +83,19 @@ impl Session {
         }
     }
 
-    pub(crate) fn doctor(&self) -> Result<Doctor, Error> {
-        Doctor::new(&self.settings, self.management.as_deref())
+    pub(crate) fn doctor(&self) -> Result<Doctor, Failed> {
+        let doctor = Doctor::new(&self.settings, self.management.as_deref())?;
+        if self.is_management_inherited && doctor.manages_another_host() {
+            let why = "RABBITMQ_MANAGEMENT_URL names another host than --url does; pass --management too, or --management '' for none";
+            return Err(Failed(Exit::BadInput, why.to_owned()));
+        }
+        Ok(doctor)
+    }
+
+    /// The broker's hosts, and the virtual host.
+    fn place(&self) -> Result<(String, String), Error> {
+        let doctor = Doctor::new(&self.settings, None)?;
+        Ok((doctor.hosts().join(", "), doctor.virtual_host().to_owned()))
     }
 
     async fn examine(&self, queue: &str, workers: &Workers) -> Result<Exit, Failed> {
@@ -183,8 +201,10 @@ impl Session {
     fn summarize(&self, action: &str, progress: Progress) -> Result<Exit, Failed> {
         let Progress { matched, total, interrupted, .. } = progress;
         if self.json {
+            let (host, virtual_host) = self.place()?;
             print_json(&json!({
                 "action": action, "matched": matched, "total": total, "interrupted": interrupted,
+                "host": host, "virtual_host": virtual_host,
             }))?;
         } else {
             writeln!(

@@ -81,6 +81,8 @@ async fn run(Cli { url, management, json, request }: Cli) -> Result<Exit, Failed
         }
     };
     let settings = url.as_deref().into_iter().fold(Settings::from_env()?, Settings::with_url);
+    let is_management_inherited = url.is_some() && management.is_none();
+    let management = management.or_else(|| std::env::var("RABBITMQ_MANAGEMENT_URL").ok());
     let management = management.filter(|url| !url.trim().is_empty());
     let broker = settings
         .broker()
@@ -89,7 +91,7 @@ async fn run(Cli { url, management, json, request }: Cli) -> Result<Exit, Failed
         .login_wait(Duration::ZERO)
         .connect(&Shutdown::on_signal()?)
         .await?;
-    let session = Session { broker, settings, management, json };
+    let session = Session { broker, settings, management, is_management_inherited, json };
     let result = session.run(command).await;
     let closed = session.broker.close().await;
     result.and_then(|exit| Ok(closed.map(|()| exit)?))

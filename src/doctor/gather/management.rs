@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub(in crate::doctor) struct Management {
-    http: Http,
+    pub(in crate::doctor) http: Http,
     /// Encoded.
     virtual_host: String,
 }
