@@ -60,13 +60,14 @@ async fn values_are_read_as_python_dotenv_reads_them() {
         (r"ACEMQ_PASSWORD=C:\new\data", r"C:\new\data"),
         (r"ACEMQ_PASSWORD=C:\new", r"C:\new"),
         ("ACEMQ_PASSWORD=old\nACEMQ_PASSWORD=it's", "it's"),
+        (r#"ACEMQ_PASSWORD=a"b c"\d"#, r#"a"b c"\d"#),
         ("A=1\rACEMQ_PASSWORD=pw\r", "pw"),
     ])
     .await;
 }
 
 #[tokio::test]
-async fn what_the_first_release_read_is_read_alike() {
+async fn quotes_and_variables_are_read_as_the_manual_says() {
     let path = std::env::var("PATH").unwrap();
     assert_passwords(&[
         ("\u{feff}export ACEMQ_PASSWORD = \"a b\" # c\r\n", "a b"),
@@ -76,12 +77,6 @@ async fn what_the_first_release_read_is_read_alike() {
         ("PATH=beneath\nACEMQ_PASSWORD=${PATH}", &path),
         (r"ACEMQ_PASSWORD='${PATH}\\$PATH'", r"${PATH}\\$PATH"),
         (r#"ACEMQ_PASSWORD="\$PATH\"\\\nb""#, "$PATH\"\\\nb"),
-        (r"ACEMQ_PASSWORD=pa\$word\ \\1", r"pa$word \1"),
-        (r#"ACEMQ_PASSWORD='it'"'"'s'"#, "it's"),
-        (r"ACEMQ_PASSWORD=[pa\$word", "[pa$word"),
-        ("ACEMQ_PASSWORD=a'$b c'd", "a$b cd"),
-        ("PW=pa\\$word\nACEMQ_PASSWORD=${PW}", "pa$word"),
-        ("PW='\"$x'\nACEMQ_PASSWORD=a\"${PW}\"\\ b", "a\"$x b"),
         ("ACEMQ_PASSWORD=\"two\nlines\"", "two\nlines"),
     ])
     .await;
@@ -113,12 +108,7 @@ async fn a_quote_that_another_program_left_open_does_not_hide_our_line() {
 
 #[test]
 fn json_needs_no_quotes_around_it() {
-    for list in [
-        r#"[{"name":"orders"}]"#,
-        r#"[{"name": "orders"}]"#,
-        r#"'[{"name": "orders"}]'"#,
-        r#"[{\"name\":\"orders\"}]"#,
-    ] {
+    for list in [r#"[{"name":"orders"}]"#, r#"[{"name": "orders"}]"#, r#"'[{"name": "orders"}]'"#] {
         let topology = read(format!("ACEMQ_TOPOLOGY__QUEUES={list}")).unwrap().topology();
         assert!(topology.to_string().contains(r#"queue "orders""#), "{list}");
     }
@@ -133,7 +123,8 @@ async fn utf_16_is_read_and_a_virtual_environment_is_passed_over() {
 
 #[test]
 fn a_line_of_ours_that_cannot_be_read_is_refused_by_name_without_its_value() {
-    let lines: [(&[u8], &str); 7] = [
+    let lines: [(&[u8], &str); 8] = [
+        (br#"ACEMQ_PASSWORD='hunter2'"'"'s'"#, "is not NAME=value"),
         (b"ACEMQ_PASSWORD=\"hunter2", "is not NAME=value"),
         (b"ACEMQ_PASSWORD: hunter2", "is not NAME=value"),
         (b"ACEMQ_PASSWORD:hunter2", "is not NAME=value"),

@@ -88,7 +88,7 @@ where
         async move {
             // The function runs in the drain too, where a handler further in is what refuses.
             let _ = message.try_start();
-            response.await.into_unwrapped_result()
+            response.await.into_result()
         }
         .boxed()
     }

@@ -1,10 +1,6 @@
 //! What the dead-letter and park layers both do to a message that they set aside.
 
-use std::{
-    fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
-    sync::Arc,
-};
+use std::{fmt, sync::Arc};
 
 use crate::{Destination, Message, Outcome};
 
@@ -17,10 +13,6 @@ pub(crate) struct SetAside {
     pub(crate) redact: Option<Arc<Redact>>,
     pub(crate) inspect: Option<Arc<Inspect>>,
 }
-
-// `ParkLayer` is promised to be both, and a panic in a hook leaves nothing of ours half changed.
-impl UnwindSafe for SetAside {}
-impl RefUnwindSafe for SetAside {}
 
 impl SetAside {
     pub(crate) fn to(destination: Destination) -> Self {

@@ -153,12 +153,6 @@ impl Consumer {
         self
     }
 
-    /// The same as [`pause_when_unready`](Self::pause_when_unready).
-    #[deprecated = "use `pause_when_unready`; this is not the pause of a `ConsumerHandle`"]
-    pub fn pause_after(self, duration: Duration) -> Self {
-        self.pause_when_unready(duration)
-    }
-
     /// The broker's consumer timeout, if that is not RabbitMQ's 30 minutes. It counts from the
     /// delivery, so a message that has waited for half of it without starting is handed back, and
     /// the prefetch is narrowed. The least is 1 s.

@@ -1,9 +1,4 @@
-use std::{
-    fmt,
-    panic::{RefUnwindSafe, UnwindSafe},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use super::{Failure, State};
 
@@ -23,10 +18,6 @@ pub struct Filter {
 /// Equal only to its own clones.
 #[derive(Clone)]
 struct Predicate(Arc<dyn Fn(&Failure) -> bool + Send + Sync>);
-
-// `Filter` is promised to be both, and a panic in a predicate leaves nothing of ours half changed.
-impl UnwindSafe for Predicate {}
-impl RefUnwindSafe for Predicate {}
 
 impl PartialEq for Predicate {
     fn eq(&self, other: &Self) -> bool {

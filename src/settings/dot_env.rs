@@ -1,14 +1,12 @@
 //! The `.env` file, which other programs share. No error here quotes a value.
 //!
-//! adotenv reads it by python-dotenv's rules, under which one program's line does not disturb the
-//! next. Values in a shell's notation are the exception: those rules would refuse `'it'"'"'s'` and
-//! keep the backslash of `pa\$word`, and version 0.1.0 reads both as a shell does, with dotenvy.
+//! adotenv reads it by python-dotenv's rules, under which one program's line does not disturb the next.
 
 use std::{collections::BTreeMap, fmt::Display, io::ErrorKind, path::Path};
 
 use adotenv::{
-    Dialect, Document, DoubleEscapes, Entry, ExpandOptions, ItemKind, Quote, ResolveError,
-    ResolvedSegment, ResolvedSegmentKind, SingleEscapes,
+    Dialect, Document, DoubleEscapes, ExpandOptions, ItemKind, ResolveError, ResolvedSegment,
+    ResolvedSegmentKind, SingleEscapes,
 };
 
 use super::variables::{PREFIX, is_name_character};
@@ -60,16 +58,12 @@ impl Statement<'_> {
     fn read(&self, earlier: &Values) -> Result<Option<(String, String)>> {
         let (document, _) = adotenv::parse_with(self.text, DIALECT);
         let entry = document.entries().next().filter(|it| it.key().chars().all(is_name_character));
-        let from_shell =
-            entry.is_none_or(is_in_shell_notation).then(|| self.as_a_shell_reads(earlier));
-
-        let (name, value) = match (from_shell.flatten(), entry) {
-            (Some(variable), _) => variable,
-            (None, None) => {
+        let (name, value) = match entry {
+            None => {
                 return self.refuse_if_ours(self.text, "is not NAME=value, or leaves a quote open");
             }
-            (None, Some(entry)) if entry.value().is_none() => return Ok(None),
-            (None, Some(entry)) => match expand(&document, earlier) {
+            Some(entry) if entry.value().is_none() => return Ok(None),
+            Some(entry) => match expand(&document, earlier) {
                 Ok(value) => (entry.key().to_owned(), value),
                 Err(error) => return self.refuse_if_ours(entry.key(), explain(&error)),
             },
@@ -78,25 +72,6 @@ impl Statement<'_> {
             return self.refuse_if_ours(&name, "is not in UTF-8");
         }
         Ok(Some((name, value)))
-    }
-
-    /// `None` also if that gives a line break, which is a misread path such as `C:\new`.
-    fn as_a_shell_reads(&self, earlier: &Values) -> Option<(String, String)> {
-        // dotenvy knows only the variables that it has read itself.
-        let is_used = |name: &str| {
-            self.text.contains(&format!("${name}")) || self.text.contains(&format!("${{{name}}}"))
-        };
-        let definitions: Vec<String> = earlier
-            .iter()
-            .filter(|(name, _)| is_used(name))
-            .map(|(name, value)| {
-                let escaped = value.replace('\\', r"\\").replace('"', "\\\"").replace('$', r"\$");
-                format!("{name}=\"{escaped}\"\n")
-            })
-            .collect();
-        let text = definitions.concat() + self.text;
-        let variable = dotenvy::from_read_iter(text.as_bytes()).nth(definitions.len())?.ok()?;
-        Some(variable).filter(|(_, value)| !value.contains('\n'))
     }
 
     /// Fails if one of our names is in `names`.
@@ -109,13 +84,6 @@ impl Statement<'_> {
             None => Ok(None),
         }
     }
-}
-
-/// A bare value with quotes or backslashes inside it, unless it is a JSON list whose quotes are its own.
-fn is_in_shell_notation(entry: Entry<'_>) -> bool {
-    let value = entry.value().unwrap_or_default();
-    let is_plain_json = value.starts_with('[') && value.contains("\":") && !value.contains("\\\":");
-    entry.quote() == Quote::None && value.contains(['\\', '\'', '"']) && !is_plain_json
 }
 
 /// The value of the document's one entry. A `${NAME}` that is not set is empty. A `$NAME` that is

@@ -12,24 +12,12 @@ type Results = Result<Vec<Result<Outcome, BoxError>>, BoxError>;
     message = "a batch function cannot return `{Self}`",
     note = "return `()`, `Outcome`, a `Vec` with a result for each message, or a `Result` of any of these"
 )]
-pub trait BatchOutput {
+pub trait BatchOutput: 'static {
     /// The result of each of `count` messages.
     ///
     /// # Errors
     /// If the batch failed as a whole.
     fn into_results(self, count: usize) -> Results;
-
-    /// As [`into_results`](Self::into_results), with errors boxed by [`box_error`], which takes a
-    /// value that borrows nothing. This is the one that batches use.
-    ///
-    /// # Errors
-    /// If the batch failed as a whole.
-    fn into_unwrapped_results(self, count: usize) -> Results
-    where
-        Self: Sized + 'static,
-    {
-        self.into_results(count)
-    }
 }
 
 impl BatchOutput for () {
@@ -48,25 +36,11 @@ impl<R: HandlerOutput> BatchOutput for Vec<R> {
     fn into_results(self, count: usize) -> Results {
         one_each(self.into_iter().map(HandlerOutput::into_result).collect(), count)
     }
-
-    fn into_unwrapped_results(self, count: usize) -> Results
-    where
-        Self: 'static,
-    {
-        one_each(self.into_iter().map(HandlerOutput::into_unwrapped_result).collect(), count)
-    }
 }
 
-impl<T: BatchOutput, E: Into<BoxError>> BatchOutput for Result<T, E> {
+impl<T: BatchOutput, E: Into<BoxError> + 'static> BatchOutput for Result<T, E> {
     fn into_results(self, count: usize) -> Results {
-        self.map_err(Into::into)?.into_results(count)
-    }
-
-    fn into_unwrapped_results(self, count: usize) -> Results
-    where
-        Self: 'static,
-    {
-        self.map_err(box_error)?.into_unwrapped_results(count)
+        self.map_err(box_error)?.into_results(count)
     }
 }
 

@@ -144,8 +144,7 @@ where
         values: Vec<T>,
     ) -> Result<Vec<Result<Outcome, BoxError>>, BoxError> {
         let count = values.len();
-        let mut calling =
-            pin!(async { (self.function)(values).await.into_unwrapped_results(count) });
+        let mut calling = pin!(async { (self.function)(values).await.into_results(count) });
         let calling = poll_fn(|cx| catch_panic(|| calling.as_mut().poll(cx))?);
         match self.options.timeout {
             Some(limit) => timeout(limit, calling).await.map_err(|_| Elapsed::new())?,

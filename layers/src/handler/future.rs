@@ -39,7 +39,7 @@ impl<F: Handler<Args>, Args: FromMessage<S>, S> Future for ResponseFuture<F, Arg
                 this.running.set(Some(function.call(Args::from_message(&message, &state)?)));
             }
             let running = this.running.as_pin_mut().expect("polled after completion");
-            running.poll(cx).map(HandlerOutput::into_unwrapped_result)
+            running.poll(cx).map(HandlerOutput::into_result)
         })?
     }
 }

@@ -105,24 +105,12 @@ handler_of!(A1 A2 A3 A4 A5 A6 A7 A8);
     note = "return `()`, `Outcome`, or a `Result` of either whose error converts into `BoxError`",
     note = "wrap a reply, or a step's output, in a codec, as in `Json(value)`"
 )]
-pub trait HandlerOutput {
-    /// The value as a service's result.
+pub trait HandlerOutput: 'static {
+    /// The value as a service's result, with any error boxed by [`box_error`].
     ///
     /// # Errors
     /// The handler's own.
     fn into_result(self) -> Result<Outcome, BoxError>;
-
-    /// As [`into_result`](Self::into_result), with the error boxed by [`box_error`], which takes a
-    /// value that borrows nothing. This is the one that handlers use.
-    ///
-    /// # Errors
-    /// The handler's own.
-    fn into_unwrapped_result(self) -> Result<Outcome, BoxError>
-    where
-        Self: Sized + 'static,
-    {
-        self.into_result()
-    }
 }
 
 impl HandlerOutput for () {
@@ -143,29 +131,22 @@ impl HandlerOutput for Outgoing {
     }
 }
 
-impl<T: Serialize> HandlerOutput for Json<T> {
+impl<T: Serialize + 'static> HandlerOutput for Json<T> {
     fn into_result(self) -> Result<Outcome, BoxError> {
         Outgoing::unaddressed(self).into_result()
     }
 }
 
 #[cfg(feature = "protobuf")]
-impl<T: prost::Message> HandlerOutput for crate::Protobuf<T> {
+impl<T: prost::Message + 'static> HandlerOutput for crate::Protobuf<T> {
     fn into_result(self) -> Result<Outcome, BoxError> {
         Outgoing::unaddressed(self).into_result()
     }
 }
 
-impl<T: HandlerOutput, E: Into<BoxError>> HandlerOutput for Result<T, E> {
+impl<T: HandlerOutput, E: Into<BoxError> + 'static> HandlerOutput for Result<T, E> {
     fn into_result(self) -> Result<Outcome, BoxError> {
-        self.map_err(Into::into)?.into_result()
-    }
-
-    fn into_unwrapped_result(self) -> Result<Outcome, BoxError>
-    where
-        Self: 'static,
-    {
-        self.map_err(box_error)?.into_unwrapped_result()
+        self.map_err(box_error)?.into_result()
     }
 }
 

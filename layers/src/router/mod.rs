@@ -138,12 +138,6 @@ impl Router {
         self
     }
 
-    /// The same as [`by_routing_key`](Self::by_routing_key).
-    #[deprecated = "use `by_routing_key`; elsewhere in this crate a key is any that you choose"]
-    pub fn by_key(self, pattern: &str, stack: impl Stack + Clone) -> Self {
-        self.by_routing_key(pattern, stack)
-    }
-
     /// Adds a route for the messages of which `matches` is true.
     pub fn by_fn(
         mut self,
