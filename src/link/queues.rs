@@ -25,7 +25,7 @@ pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -
         other => return other,
     };
     let risks = match wanted.role {
-        Role::Application | Role::Temporary => {
+        Role::Application | Role::AsWritten | Role::Temporary => {
             accept_equivalent(connection, wanted, &sent).await?.ok_or(refusal)?
         }
         Role::SetAside | Role::Rung => accept_side_queue(connection, wanted).await?,

@@ -29,6 +29,8 @@ pub struct Queue {
 pub(crate) enum Role {
     /// The application chose its arguments.
     Application,
+    /// The same, and nothing may be added to them.
+    AsWritten,
     /// The application's too, but for one process, and with no side queues of its own.
     Temporary,
     /// A dead-letter or parked queue.
@@ -87,6 +89,13 @@ impl Queue {
     pub fn argument(mut self, name: impl AsRef<str>, value: impl Into<HeaderValue>) -> Self {
         self.arguments.insert(name, value);
         self
+    }
+
+    /// Declares it with no argument but those that you gave it. Use this for a queue that another
+    /// program declares too, since RabbitMQ refuses whoever declares it differently.
+    pub fn as_written(self) -> Self {
+        let role = if self.role == Role::Application { Role::AsWritten } else { self.role };
+        Self { role, ..self }
     }
 
     /// Delivers to one consumer at a time, which keeps order across replicas.

@@ -9,6 +9,8 @@ on_both!(
     expired_and_overflowing_messages_are_dead_lettered,
     a_quorum_queue_gives_up_after_its_delivery_limit,
     a_single_active_consumer_gets_everything,
+    a_single_active_consumer_makes_way_for_a_higher_priority_once_it_has_acked,
+    a_stream_drops_nested_headers_unless_their_names_begin_with_x,
 );
 
 #[tokio::test]
@@ -193,4 +195,92 @@ async fn a_single_active_consumer_gets_everything(world: &World) {
     world.send([Outgoing::to_queue("q", "next")]).await;
     assert_eq!(text(&standby_calls.next().await.ack()), "next");
     standby.stop().await;
+}
+
+async fn a_single_active_consumer_makes_way_for_a_higher_priority_once_it_has_acked(world: &World) {
+    let queue = Queue::quorum("q").single_active_consumer();
+    let (first, second) =
+        (world.with_foreign(queue.clone()).await, world.with_foreign(queue).await);
+    let ((low, mut low_calls), (high, mut high_calls)) = (scripted(), scripted());
+    let low = consume(&first, low);
+    world.send_numbers("q", 1).await;
+    let running = low_calls.next().await;
+    let high = start(&second, Consumer::new(&second, "q").priority(5), high);
+    second.subscribed().await.unwrap();
+
+    world.send_numbers("q", 1).await;
+    if world.is_before_4().await {
+        low_calls.next().await.ack();
+        running.ack();
+    } else {
+        assert_eq!(world.depth("q").await, 1);
+        running.ack();
+        high_calls.next().await.ack();
+    }
+    low.stop().await;
+    high.stop().await;
+}
+
+async fn a_stream_drops_nested_headers_unless_their_names_begin_with_x(world: &World) {
+    let broker = world.with(Topology::new().queue(Queue::stream("q"))).await;
+    let list = || vec![HeaderValue::from(1)];
+    world
+        .send([Outgoing::to_queue("q", "body").header("list", list()).header("x-list", list())])
+        .await;
+    let (service, mut calls) = scripted();
+    let consumer = Consumer::new(&broker, "q").argument("x-stream-offset", "first");
+    let consumer = start(&broker, consumer, service);
+    let read = calls.next().await.ack();
+    assert_eq!((read.header("list").is_some(), read.header("x-list").is_some()), (false, true));
+    consumer.stop().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_decimal_for_a_stream_and_a_channel_too_many_each_close_a_connection() {
+    let world = World::memory();
+    let broker = world.with(Topology::new().queue(Queue::stream("log")).queue("q")).await;
+    let mut events = broker.events();
+    let mut lost =
+        async || match next_event(&mut events, |it| matches!(it, Event::Disconnected { .. })).await
+        {
+            Event::Disconnected { role, .. } => role,
+            _ => unreachable!(),
+        };
+    let price = Outgoing::to_queue("log", "body")
+        .header("price", HeaderValue::Decimal { scale: 2, value: 995 });
+    assert_eq!(broker.publisher().send(price).await.unwrap_err().kind(), PublishErrorKind::Unknown);
+    assert_eq!(lost().await, ConnectionRole::Publishing);
+
+    world.memory.as_ref().unwrap().limit_channels(1);
+    let _consumers = [(); 2].map(|()| consume(&broker, handler(|| async {})));
+    assert_eq!(lost().await, ConnectionRole::Consuming);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_classic_queue_on_a_dead_node_takes_nothing_and_is_slow_to_refuse_a_declaration() {
+    let world = World::memory();
+    let topology = Topology::new().queue(Queue::classic("q"));
+    let broker = world.with(topology.clone()).await;
+    world.memory.as_ref().unwrap().set_node_down("q", true);
+    assert!(broker.publisher().send(Outgoing::to_queue("q", "body")).await.is_err());
+    let asked = tokio::time::Instant::now();
+    assert_eq!(broker.declare(topology).await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(asked.elapsed(), secs(63));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_drops_what_a_classic_rung_had_for_a_quorum_queue() {
+    let world = World::memory();
+    let memory = world.memory.clone().unwrap();
+    let policy = RetryPolicy::fixed(2, secs(60));
+    world
+        .with(Topology::new().work_queue("q", &policy).work_queue(Queue::classic("c"), &policy))
+        .await;
+    world.send_numbers("q.retry.1m", 3).await;
+    world.send_numbers("c.retry.1m", 3).await;
+    memory.stop();
+    tokio::time::advance(secs(90)).await;
+    memory.start();
+    let depths = ["q", "q.retry.1m", "c"].map(|queue| memory.messages(queue).len());
+    assert_eq!(depths, [0, 0, 3]);
 }

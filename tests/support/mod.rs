@@ -62,18 +62,25 @@ pub fn text(message: &Message) -> &str {
     std::str::from_utf8(message.body()).unwrap()
 }
 
-/// For state that nothing announces, such as a real queue's depth.
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+/// For state that nothing announces, such as a real queue's depth. On a paused clock it allows only
+/// seconds, so that no later timer can hide a lost wake-up.
+pub async fn eventually(what: &str, holds: impl AsyncFnMut() -> bool) {
+    within(secs(10), what, holds).await;
+}
+
+/// As `eventually`, for what takes up to `limit` by design.
+pub async fn within(limit: Duration, what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let is_paused = tokio::runtime::Handle::current().runtime_flavor()
         == tokio::runtime::RuntimeFlavor::CurrentThread;
     let polling = async {
         let mut pause = ms(10);
         while !holds().await {
             tokio::time::sleep(pause).await;
-            pause = pause.mul_f32(1.2).min(if is_paused { secs(2) } else { ms(200) });
+            pause = pause.mul_f32(1.2).min(ms(200));
         }
     };
-    tokio::time::timeout(secs(if is_paused { 3600 } else { 200 }), polling)
+    // A real broker may be slow for reasons that are not the test's.
+    tokio::time::timeout(if is_paused { limit } else { limit + secs(190) }, polling)
         .await
         .unwrap_or_else(|_| panic!("never happened: {what}"));
 }

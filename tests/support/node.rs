@@ -123,8 +123,12 @@ impl Node {
         self.ctl(&["set_vm_memory_high_watermark", if on { "0.0000001" } else { "0.6" }]).await;
     }
 
-    pub async fn restart(&mut self) {
+    pub fn stop(&mut self) {
         tokio::task::block_in_place(|| self.end(Signal::SIGTERM));
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop();
         self.start().await;
     }
 

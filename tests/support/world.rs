@@ -1,12 +1,14 @@
 //! A broker to one test: a memory broker, or a virtual host and login of its own on RabbitMQ.
 
+use std::time::Duration;
+
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use tower::ServiceBuilder;
 use tower_rabbitmq::*;
 
-use super::{eventually, prometheus, secs, server};
+use super::{eventually, prometheus, secs, server, within};
 
 pub const PASSWORD: &str = "s3cr3t-pw";
 
@@ -132,6 +134,12 @@ impl World {
         broker
     }
 
+    /// Has another program declare `queue`, and gives a connection that knows nothing of it.
+    pub async fn with_foreign(&self, queue: Queue) -> Broker {
+        self.with(Topology::new().queue(queue.as_written())).await.close().await.unwrap();
+        self.connect(Shutdown::new()).await
+    }
+
     pub async fn send(&self, messages: impl IntoIterator<Item = Outgoing>) {
         self.observer()
             .await
@@ -165,10 +173,17 @@ impl World {
     }
 
     pub async fn wait_for_depth(&self, queue: &str, depth: usize) {
-        let has_depth = async || {
-            self.status(queue).await.is_some_and(|status| status.messages as usize == depth)
-        };
-        eventually(&format!("{queue} holds {depth}"), has_depth).await;
+        eventually(&format!("{queue} holds {depth}"), async || self.holds(queue, depth).await)
+            .await;
+    }
+
+    pub async fn wait_for_depth_within(&self, limit: Duration, queue: &str, depth: usize) {
+        within(limit, &format!("{queue} holds {depth}"), async || self.holds(queue, depth).await)
+            .await;
+    }
+
+    async fn holds(&self, queue: &str, depth: usize) -> bool {
+        self.status(queue).await.is_some_and(|status| status.messages as usize == depth)
     }
 
     /// Waits until the queue holds exactly `count` messages, and takes them.

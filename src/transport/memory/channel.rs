@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     task::{Context, Poll},
-    time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
@@ -70,10 +69,6 @@ impl ChannelState {
 
     pub(super) fn next_settlement(&self) -> Option<Instant> {
         self.in_flight.front().map(|&(arrival, _)| arrival)
-    }
-
-    pub(super) fn times_out_at(&self, timeout: Option<Duration>) -> Option<Instant> {
-        self.unacked.first_key_value()?.1.since.checked_add(timeout?)
     }
 
     fn covered_by(&self, frame: SettleFrame) -> impl Iterator<Item = (&u64, &Unacked)> {
@@ -234,11 +229,18 @@ impl State {
         }
     }
 
+    pub(super) fn times_out_at(&self, channel: &ChannelState) -> Option<Instant> {
+        let timeout = self.faults.consumer_timeout?;
+        let is_exempt = self.faults.version == Version::V4_3
+            && self.queues.get(&channel.queue).is_some_and(|queue| !queue.declared.is_quorum());
+        channel.unacked.first_key_value().filter(|_| !is_exempt)?.1.since.checked_add(timeout)
+    }
+
     pub(super) fn time_consumers_out(&mut self, now: Instant) {
-        let timeout = self.faults.consumer_timeout;
-        let is_overdue =
-            |channel: &ChannelState| channel.times_out_at(timeout).is_some_and(|at| at <= now);
-        while let Some((&id, channel)) = self.channels.iter_mut().find(|(_, it)| is_overdue(it)) {
+        while let Some((&id, _)) =
+            self.channels.iter().find(|(_, it)| self.times_out_at(it).is_some_and(|at| at <= now))
+            && let Some(channel) = self.channels.get_mut(&id)
+        {
             let text = "PRECONDITION_FAILED - delivery acknowledgement timed out";
             let error = Error::new(ErrorKind::Conflict, text);
             if self.faults.version != Version::V4_3 {

@@ -1,4 +1,4 @@
-use std::{future::ready, sync::Arc};
+use std::{future::ready, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
@@ -20,6 +20,8 @@ use crate::{
 
 /// RabbitMQ's default.
 const FRAME_SIZE: usize = 131_072;
+/// How long RabbitMQ waits for the node of a classic queue.
+const DEAD_NODE_WAIT: Duration = Duration::from_secs(63);
 
 pub(super) struct ConnectionState {
     pub(super) client: u64,
@@ -53,7 +55,10 @@ impl Transport for Client {
     ) -> BoxFuture<'a, Result<Arc<dyn Connection>>> {
         let password = credentials.map(|it| &it.secret).or(self.password.as_ref());
         let connection = self.broker.change(|state| {
-            if state.faults.unreachable || !state.clients.contains_key(&self.id) {
+            if state.faults.unreachable
+                || state.faults.is_stopped
+                || !state.clients.contains_key(&self.id)
+            {
                 return Err(Error::connection(format_args!(
                     "cannot reach {}: connection refused",
                     self.broker.url()
@@ -122,8 +127,19 @@ impl Connection for MemoryConnection {
     }
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
+        if let Declaration::Queue(queue) = step
+            && let Err(refusal) = self.broker.0.state.read(|state| state.check_node(&queue.name))
+        {
+            return tokio::time::sleep(DEAD_NODE_WAIT).map(|()| Err(refusal)).boxed();
+        }
         self.call(|state| {
             state.check_may_declare(step, self.id)?;
+            if state.faults.is_metadata_stalled && matches!(step, Declaration::Binding(_)) {
+                let lost =
+                    Error::connection("INTERNAL_ERROR - Could not add binding due to timeout");
+                state.close_connection(self.id, CloseCause::ConnectionCut, &lost);
+                return Err(lost);
+            }
             if state.faults.version == Version::V4_3
                 && matches!(step, Declaration::Queue(queue) if queue.is_transient())
             {
@@ -205,7 +221,15 @@ impl Connection for MemoryConnection {
     }
 
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>> {
-        self.call(|state| Ok(Box::new(state.open_channel(&self.broker, self.id, queue)) as _))
+        self.call(|state| {
+            let open = state.channels.values().filter(|it| it.connection == self.id).count();
+            if state.faults.max_channels.is_some_and(|most| open >= most) {
+                let lost = Error::connection("NOT_ALLOWED - user limit of channels is reached");
+                state.close_connection(self.id, CloseCause::ConnectionCut, &lost);
+                return Err(lost);
+            }
+            Ok(Box::new(state.open_channel(&self.broker, self.id, queue)) as _)
+        })
     }
 
     fn publish(&self, request: PublishRequest) {
@@ -220,6 +244,11 @@ impl Connection for MemoryConnection {
             }
             let number = state.next_id();
             state.record.add_publish(number, self.id, &request);
+            if state.crashes_a_stream(&request.content) {
+                state.record.add(|| BrokerEvent::Abandoned { publish: number });
+                let lost = Error::connection("INTERNAL_ERROR");
+                return state.close_connection(self.id, CloseCause::ConnectionCut, &lost);
+            }
             let due = Instant::now() + state.faults.confirm_delay;
             state.unconfirmed.push_back(Unconfirmed { number, connection: self.id, due, request });
         });

@@ -45,8 +45,8 @@ pub enum Version {
     #[default]
     V4_2,
     /// Only a closed channel raises `x-delivery-count` and uses up the delivery limit, while every
-    /// return raises `x-acquired-count`. The consumer timeout cancels the subscription. A queue that
-    /// is neither durable nor exclusive is refused.
+    /// return raises `x-acquired-count`. The consumer timeout cancels the subscription, and holds only
+    /// on quorum queues. A queue that is neither durable nor exclusive is refused.
     V4_3,
     /// As 4.2, but a quorum queue has no delivery limit by default, and takes one of -1 for 0.
     V3_13,
@@ -71,6 +71,10 @@ pub(super) struct Faults {
     pub(super) consumer_timeout: Option<Duration>,
     pub(super) ack_delay: Duration,
     pub(super) unreachable: bool,
+    pub(super) is_stopped: bool,
+    pub(super) is_metadata_stalled: bool,
+    pub(super) on_dead_nodes: BTreeSet<String>,
+    pub(super) max_channels: Option<usize>,
     pub(super) blocked: Option<String>,
     pub(super) confirm_delay: Duration,
     pub(super) by_queue: BTreeMap<String, PublishFault>,
@@ -185,6 +189,31 @@ impl MemoryBroker {
                 state.faults.stalled_queues.remove(queue);
             }
         });
+    }
+
+    /// Stalls the store of metadata, or with `false` ends the stall. Each binding is written there
+    /// even if it exists, so declaring one meanwhile closes the connection.
+    pub fn stall_metadata(&self, stalled: bool) {
+        self.change(|state| state.faults.is_metadata_stalled = stalled);
+    }
+
+    /// Takes down the node of the classic queue `queue`, or with `false` brings it back. Meanwhile the
+    /// queue takes no message and no consumer, and a declaration of it is refused only after 63 s.
+    pub fn set_node_down(&self, queue: &str, is_down: bool) {
+        self.change(|state| {
+            if is_down {
+                state.cancel_consumers(queue);
+                state.faults.on_dead_nodes.insert(queue.to_owned());
+            } else {
+                state.faults.on_dead_nodes.remove(queue);
+            }
+        });
+    }
+
+    /// Closes a connection that opens more channels than this, as a user's `max-channels` does. Here
+    /// only consumers have channels.
+    pub fn limit_channels(&self, most: usize) {
+        self.change(|state| state.faults.max_channels = Some(most));
     }
 
     /// Refuses each publish whose body has more bytes than this, as

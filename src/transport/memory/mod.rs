@@ -9,6 +9,7 @@ mod faults;
 mod publishing;
 mod queue;
 pub(crate) mod record;
+mod restart;
 mod routing;
 #[cfg(feature = "simulation")]
 pub(crate) mod simulated;

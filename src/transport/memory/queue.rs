@@ -70,32 +70,33 @@ impl MemoryQueue {
     }
 
     pub(super) fn take_next(&mut self, version: Version) -> Option<Stored> {
+        let place = self.next_place(version);
+        self.overtakings = if place > 0 { self.overtakings.saturating_add(1) } else { 0 };
+        self.ready.remove(place)
+    }
+
+    fn next_place(&self, version: Version) -> usize {
         let is_quorum = self.declared.is_quorum();
-        let place = match (self.number("x-max-priority"), version) {
-            _ if !self.has_priorities || (is_quorum && self.ready.front()?.returns > 0) => 0,
+        let has_a_return = || self.ready.front().is_some_and(|first| first.returns > 0);
+        match (self.number("x-max-priority"), version) {
+            _ if !self.has_priorities || (is_quorum && has_a_return()) => 0,
             (Some(most), _) if !is_quorum => {
                 self.first_of_highest(|priority| u64::from(priority.unwrap_or(0)).min(most))
             }
             (_, Version::V4_3) if is_quorum => {
                 self.first_of_highest(|priority| priority.unwrap_or(NORMAL_PRIORITY).min(31).into())
             }
-            (_, Version::V4_2) if is_quorum => self.next_of_two_levels(),
+            // Two of high priority go for each normal one.
+            (_, Version::V4_2) if is_quorum && self.overtakings < 2 => {
+                self.first_of_highest(|priority| (priority > Some(NORMAL_PRIORITY)).into())
+            }
             _ => 0,
-        };
-        self.ready.remove(place)
+        }
     }
 
     fn first_of_highest(&self, level: impl Fn(Option<u8>) -> u64) -> usize {
         let levels = self.ready.iter().map(|stored| level(stored.content.properties.priority));
         levels.enumerate().min_by_key(|&(_, level)| Reverse(level)).map_or(0, |(place, _)| place)
-    }
-
-    /// Two of high priority go for each normal one.
-    fn next_of_two_levels(&mut self) -> usize {
-        let high = self.first_of_highest(|priority| (priority > Some(NORMAL_PRIORITY)).into());
-        let place = if self.overtakings < 2 { high } else { 0 };
-        self.overtakings = if place > 0 { self.overtakings + 1 } else { 0 };
-        place
     }
 
     /// When it is deleted for want of use.
@@ -140,8 +141,22 @@ impl MemoryQueue {
     }
 
     /// As on RabbitMQ, a message expires only at the head.
-    pub(super) fn next_expiry(&self) -> Option<Instant> {
-        self.ready.front()?.expires_at
+    pub(super) fn next_expiry(&self, version: Version) -> Option<Instant> {
+        let head = if self.expires_by_priority(version) { self.next_place(version) } else { 0 };
+        self.ready.get(head)?.expires_at
+    }
+
+    pub(super) fn take_expired(&mut self, version: Version) -> Option<Stored> {
+        if self.expires_by_priority(version) {
+            self.take_next(version)
+        } else {
+            self.ready.pop_front()
+        }
+    }
+
+    /// Whether the head is the message that would be delivered next, and not the oldest.
+    fn expires_by_priority(&self, version: Version) -> bool {
+        self.declared.is_quorum() && version == Version::V4_2
     }
 
     pub(super) fn content_of(&self, stored: &Stored, version: Version) -> Content {

@@ -110,6 +110,9 @@ impl State {
         origin: Origin,
         now: Instant,
     ) -> bool {
+        if self.check_node(name).is_err() {
+            return false;
+        }
         let sequence = self.next_id();
         let Some(queue) = self.queues.get_mut(name) else { return false };
         let rejects = queue.rejects_when_full();

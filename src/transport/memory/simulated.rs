@@ -96,8 +96,10 @@ impl State {
         let census = &self.record.census;
         let name = &queue.declared.name;
         let will_be_consumed = census.is_worked_off(name) && !census.is_temporary(name);
-        let will_move_on =
-            || queue.next_expiry().is_some() && queue.text("x-dead-letter-exchange").is_some();
+        let will_move_on = || {
+            queue.next_expiry(self.faults.version).is_some()
+                && queue.text("x-dead-letter-exchange").is_some()
+        };
         !queue.ready.is_empty() && (will_be_consumed || will_move_on())
     }
 

@@ -62,13 +62,19 @@ impl State {
     }
 
     pub(super) fn advance(&mut self, now: Instant) {
+        if self.faults.is_stopped {
+            return;
+        }
+        let version = self.faults.version;
         self.answer_publishes(now);
         self.receive_settlements(now);
         self.time_consumers_out(now);
         self.offer_dead_letters_again(now);
-        while let Some((name, queue)) =
-            self.queues.iter_mut().find(|(_, it)| it.next_expiry().is_some_and(|at| at <= now))
-            && let Some(expired) = queue.ready.pop_front()
+        while let Some((name, queue)) = self
+            .queues
+            .iter_mut()
+            .find(|(_, it)| it.next_expiry(version).is_some_and(|at| at <= now))
+            && let Some(expired) = queue.take_expired(version)
         {
             let name = name.clone();
             self.dead_letter(&name, expired, GiveUpCause::Expired, now);
@@ -80,19 +86,23 @@ impl State {
         }
         for queue in self.queues.values_mut() {
             queue.deliver_from_log(&mut self.channels, &mut self.record, now);
-            deliver(queue, &mut self.channels, &mut self.record, self.faults.version, now);
+            deliver(queue, &mut self.channels, &mut self.record, version, now);
         }
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
+        if self.faults.is_stopped {
+            return None;
+        }
         let expiries = self
             .queues
             .values()
-            .flat_map(|queue| [queue.next_expiry(), queue.expires_at()])
+            .flat_map(|queue| [queue.next_expiry(self.faults.version), queue.expires_at()])
             .flatten();
-        let of_channels = self.channels.values().flat_map(|channel| {
-            [channel.next_settlement(), channel.times_out_at(self.faults.consumer_timeout)]
-        });
+        let of_channels = self
+            .channels
+            .values()
+            .flat_map(|channel| [channel.next_settlement(), self.times_out_at(channel)]);
         let next_offer = self.undelivered.front().map(|it| it.due);
         expiries.chain(of_channels.flatten()).chain(self.next_confirm()).chain(next_offer).min()
     }
@@ -157,6 +167,18 @@ fn deliver(
     version: Version,
     now: Instant,
 ) {
+    if version != Version::V3_13 && queue.declared.is_quorum() && queue.has_single_active_consumer()
+    {
+        // It gets nothing more while it has to make way, and makes way once it holds nothing.
+        let priority = |id: &u64| channels.get(id).map_or(0, ChannelState::priority);
+        let best = queue.consumers.iter().enumerate().min_by_key(|(_, id)| Reverse(priority(id)));
+        if let Some((place @ 1.., _)) = best {
+            if channels.get(&queue.consumers[0]).is_some_and(|active| !active.unacked.is_empty()) {
+                return;
+            }
+            queue.consumers.swap(0, place);
+        }
+    }
     let eligible = if queue.has_single_active_consumer() { 1 } else { usize::MAX };
     while !queue.ready.is_empty()
         && let Some(turn) = next_turn(queue.consumers.iter().take(eligible), channels)

@@ -17,6 +17,7 @@ use super::{
     channel::{ChannelState, Unacked},
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, Record},
+    state::State,
 };
 use crate::{
     topology::{MAX_AGE, MAX_BYTES, Queue, SEGMENT_BYTES, parse_age},
@@ -74,7 +75,9 @@ impl Log {
         self.next_offset = offset + 1;
         let bytes = content.body.len() + properties_size(&content.properties).unwrap_or_default();
         let headers = &mut Arc::make_mut(&mut content).properties.headers;
-        headers.remove("BCC");
+        let is_nested =
+            |value: &HeaderValue| matches!(value, HeaderValue::Array(_) | HeaderValue::Table(_));
+        headers.retain(|name, value| name.starts_with("x-") || !is_nested(value));
         headers.insert(names::STREAM_OFFSET, offset.cast_signed());
 
         let entry = Entry { offset, written: wall_clock(), sequence, content };
@@ -186,10 +189,20 @@ impl MemoryQueue {
     }
 }
 
+impl State {
+    /// RabbitMQ cannot convert a decimal header for a stream, and the publisher's connection dies of that.
+    pub(super) fn crashes_a_stream(&self, content: &Content) -> bool {
+        let mut values = content.properties.headers.iter().map(|(_, value)| value);
+        let targets = || self.route(&content.exchange, content).unwrap_or_default();
+        values.any(|value| matches!(value, HeaderValue::Decimal { .. }))
+            && targets().iter().any(|target| self.queues[target].log.is_some())
+    }
+}
+
 /// Streams.
 impl MemoryBroker {
     /// Uses up the next `count` offsets of `stream` with no message, as RabbitMQ does when a client
-    /// of its stream protocol stores an offset there.
+    /// of its stream protocol stores an offset there, or writes a compressed batch.
     pub fn skip_offsets(&self, stream: &str, count: u32) {
         self.change(|state| {
             if let Some(log) = state.queues.get_mut(stream).and_then(|queue| queue.log.as_mut()) {

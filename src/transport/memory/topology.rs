@@ -61,7 +61,18 @@ impl State {
     }
 
     pub(super) fn queue(&mut self, name: &str) -> Result<&mut MemoryQueue> {
+        self.check_node(name)?;
         self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
+    }
+
+    pub(super) fn check_node(&self, queue: &str) -> Result<()> {
+        if !self.faults.on_dead_nodes.contains(queue) {
+            return Ok(());
+        }
+        let name = queue.escape_debug();
+        let text =
+            format_args!("NOT_FOUND - home node of durable queue '{name}' is down or inaccessible");
+        Err(Error::new(ErrorKind::NotFound, text))
     }
 
     pub(super) fn find_exchange(&self, name: &str) -> Result<()> {
