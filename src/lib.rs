@@ -2,25 +2,20 @@
 //!
 //! A [`Consumer`] feeds each delivery, as a [`Message`], to a tower service, and carries out the
 //! [`Outcome`]. [`handler`](handler()) makes the service of an async function, and layers such as
-//! [`RetryRungLayer`] wrap it. A [`Broker`] keeps the connections up, and one [`Shutdown`] drains it
-//! all. The [`guide`] is the manual.
+//! [`RetryRungLayer`] wrap it. A [`Worker`] declares a queue and stacks the usual layers for you. A
+//! [`Broker`] keeps the connections up, and one [`Shutdown`] drains it all. The [`guide`] is the manual.
 //!
 //! ```no_run
-//! use std::time::Duration;
 //! use tower_rabbitmq::{BoxError, Json, prelude::*};
+//!
+//! async fn greet(Json(name): Json<String>) {
+//!     println!("hello, {name}");
+//! }
 //!
 //! #[tokio::main]
 //! async fn main() -> Result<(), BoxError> {
 //!     let broker = Broker::connect("amqp://localhost", &Shutdown::on_signal()?).await?;
-//!     let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
-//!     broker.declare(Topology::new().replicated_work_queue("greetings", &policy)).await?;
-//!
-//!     let stack = tower::ServiceBuilder::new()
-//!         .layer(RetryRungLayer::new(policy))
-//!         .concurrency_limit(4)
-//!         .service(handler(|Json(name): Json<String>| async move { println!("hello, {name}") }));
-//!
-//!     Supervisor::new(&broker).consumer(Consumer::new(&broker, "greetings"), stack).run().await?;
+//!     Worker::new("greetings", handler(greet)).run(&broker).await?;
 //!     Ok(())
 //! }
 //! ```
@@ -75,6 +70,7 @@ mod telemetry;
 mod transport;
 mod watched;
 mod wire;
+mod worker;
 
 #[doc(inline)]
 pub use tower_rabbitmq_layers::*;
@@ -107,4 +103,5 @@ pub use self::{
         memory::{MemoryBroker, PublishFault},
     },
     wire::{Error, ErrorKind, QueueReport, Report},
+    worker::Worker,
 };

@@ -35,4 +35,5 @@ pub use crate::{
     publisher::Publisher,
     supervisor::Supervisor,
     topology::{Exchange, Queue, Topology},
+    worker::Worker,
 };

@@ -9,6 +9,7 @@ use std::{
 const ROWS: &[&[&str]] = &[
     &["doctor", "simulation"],
     &["settings", "prelude", "control", "memory", "stream", "guide"],
+    &["worker"],
     &["supervisor", "health", "replay", "reply", "delay"],
     &["consumer"],
     &["publisher"],

@@ -88,9 +88,9 @@ impl ParkLayer {
         self
     }
 
-    /// Parks a message that a quorum queue has had back this often, which is the mark of one that
-    /// kills the process. The default is 10. Keep it under the queue's delivery limit (20), and
-    /// over 5: up to there, the message's neighbours share its count.
+    /// Parks a message that has [come back](Message::delivery_count) this often, which is the mark of
+    /// one that kills the process. The default is 10. Keep it over 5: up to there, the message's
+    /// neighbours share its count. At 15 the consumer parks the message by itself.
     #[must_use]
     pub fn max_deliveries(mut self, deliveries: u32) -> Self {
         self.max_deliveries = deliveries;

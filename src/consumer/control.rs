@@ -5,13 +5,12 @@ use std::sync::{
     atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
+use parking_lot::Mutex;
 use tower_rabbitmq_layers::driver::Driver;
 
-use super::state::holdings::CancelCost;
+use super::{facts::QueueFacts, state::holdings::CancelCost};
 use crate::{
     broker::{registry::Registration, stuck::StuckForwards},
-    link::Declared,
-    topology::Queue,
     watched::Watched,
     wire::{Report, Reports, Result},
 };
@@ -19,16 +18,21 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Control {
     pub(super) queue: String,
-    pub(super) declared: Arc<Declared>,
+    /// As the last subscription found the queue. Before the first, as it was declared here.
+    pub(super) facts: Mutex<Arc<QueueFacts>>,
     pub(super) group: Watched<Group>,
 }
 
 impl Control {
+    pub(super) fn facts(&self) -> Arc<QueueFacts> {
+        self.facts.lock().clone()
+    }
+
     pub(super) fn cancel_cost(&self) -> CancelCost {
-        let queue = self.declared.queue(&self.queue);
-        let deletes = queue.as_ref().is_some_and(Queue::needs_a_consumer);
-        let hands_over = queue.is_some_and(|queue| queue.has_single_active_consumer())
-            || self.group.read(|group| group.is_exclusive);
+        let facts = self.facts();
+        let deletes = facts.may_need_a_consumer();
+        let hands_over =
+            facts.has_single_active_consumer() || self.group.read(|group| group.is_exclusive);
         match (deletes, hands_over) {
             (false, false) => CancelCost::None,
             (false, true) => CancelCost::HandsOver,

@@ -18,6 +18,8 @@ use super::{
 pub(super) struct Held {
     pub(super) message: Message,
     pub(super) arrived: Instant,
+    /// How often the broker has had this very copy back.
+    pub(super) returns: u32,
     pub(super) span: Span,
     pub(super) took: Option<Duration>,
     /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
@@ -34,6 +36,7 @@ impl Held {
             tag,
             arrived: self.arrived,
             suspicion: Suspicion::of(self.message.delivery_count(), channels_lost),
+            returns: self.returns,
             body_size: self.message.body().len(),
             may_go_back: true,
         }

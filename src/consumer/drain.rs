@@ -12,7 +12,7 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
-    Worker,
+    Engine,
     admission::Admission,
     gathering::Gathering,
     session::Session,
@@ -57,7 +57,7 @@ impl<S: Stack> Drain<S> {
     }
 }
 
-impl Worker {
+impl Engine {
     pub(super) async fn drain(mut self, unasked: Option<Admission<impl Stack>>) -> QueueReport {
         let start = Instant::now();
         let context = self.context.clone();

@@ -2,10 +2,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use serde::Serialize;
 
-use super::{
-    control::{Control, Group, Member},
-    state::holdings::CancelCost,
-};
+use super::control::{Control, Group, Member};
 use crate::{
     broker::registry::Activity,
     wire::{Error, ErrorKind, Report, Result},
@@ -80,8 +77,8 @@ impl ConsumerHandle {
     /// batch that is being gathered. Health shows the pause, and stays ready.
     ///
     /// The consumer unsubscribes and hands back what waits, so that other replicas can have it. It keeps
-    /// its subscription and those messages if it is ordered or exclusive, or if its broker declared the
-    /// queue as temporary, as exclusive, as auto-delete or with a single active consumer.
+    /// its subscription and those messages if it is ordered or exclusive, if the queue has a single
+    /// active consumer or could be deleted without one, or if the login may not read the queue's arguments.
     pub fn pause(&self) {
         self.wish(|group| group.is_paused = true);
     }
@@ -95,24 +92,19 @@ impl ConsumerHandle {
     /// handed back, so a lower one takes hold as the consumer works off what it has.
     ///
     /// # Errors
-    /// [`ErrorKind::Conflict`] if the consumer is one that keeps its subscription through a
-    /// [pause](Self::pause), since a new prefetch takes a new subscription.
+    /// [`ErrorKind::Conflict`] if the consumer is ordered, exclusive or a single active one, since a new
+    /// prefetch takes a new subscription.
     pub fn set_prefetch(&self, prefetch: u16) -> Result<()> {
         let Control { queue, group, .. } = &*self.0;
         let is_ordered =
             group.read(|group| group.members.iter().any(|it| it.driver.source().is_ordered()));
-        let obstacle = match self.0.cancel_cost() {
-            _ if is_ordered => "its consumer is ordered",
-            CancelCost::HandsOver | CancelCost::Both => {
-                "it has an exclusive or single active consumer"
-            }
-            CancelCost::Deletes => {
-                "it is temporary, exclusive or auto-delete, or expires within a day"
-            }
-            CancelCost::None => {
-                self.wish(|group| group.prefetch = prefetch.max(1));
-                return Ok(());
-            }
+        let obstacle = if is_ordered {
+            "its consumer is ordered"
+        } else if self.0.cancel_cost().hands_over() {
+            "it has an exclusive or single active consumer"
+        } else {
+            self.wish(|group| group.prefetch = prefetch.max(1));
+            return Ok(());
         };
         let text = format_args!("cannot change the prefetch of {queue:?}, because {obstacle}");
         Err(Error::new(ErrorKind::Conflict, text))

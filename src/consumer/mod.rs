@@ -10,10 +10,12 @@ mod check;
 mod control;
 mod deliveries;
 mod drain;
+mod facts;
 mod gathering;
 mod handle;
 mod handlers;
 mod idle;
+mod opening;
 mod options;
 mod receive;
 mod run;
@@ -32,19 +34,23 @@ use tower_rabbitmq_layers::Stack;
 pub use self::handle::{ConsumerHandle, ConsumerState, Status};
 use self::{
     control::{Control, Group, Membership},
+    facts::QueueFacts,
     options::Options,
-    run::{Context, Worker},
+    run::{Context, Engine},
 };
 use crate::{
     broker::{Broker, registry::Registration},
     transport::memory::ExpectedConsumer,
     watched::Watched,
-    wire::{Report, Reports, Result},
+    wire::{BrokerVersion, Report, Reports, Result},
 };
 
 const DEFAULT_PREFETCH: u16 = 100;
 
 /// Feeds one queue's deliveries to a [`Stack`] until the shutdown, and then drains.
+///
+/// It needs no layer to keep its messages. It asks the broker what its queue is, stays under the
+/// delivery limit, and parks a message that keeps crashing the process.
 ///
 /// Each delivery runs in a task of its own, so without a concurrency limit in the stack as many run
 /// at once as the prefetch allows. From the moment it is made, readiness waits for it to subscribe.
@@ -61,9 +67,12 @@ pub struct Consumer {
 impl Consumer {
     /// A consumer of `queue`, which must exist.
     pub fn new(broker: &Broker, queue: impl Into<String>) -> Self {
+        let queue = queue.into();
+        let declared = broker.declared().queue(&queue);
+        let facts = declared.map(|it| QueueFacts::of(it, BrokerVersion::default()));
         let control = Control {
-            queue: queue.into(),
-            declared: broker.declared().clone(),
+            queue,
+            facts: Arc::new(facts.unwrap_or_default()).into(),
             group: Watched::new(Group { prefetch: DEFAULT_PREFETCH, ..Group::default() }),
         };
         Self::in_group(broker, Arc::new(control), Options::default())
@@ -84,13 +93,13 @@ impl Consumer {
         ConsumerHandle(self.membership.control.clone())
     }
 
-    /// Looks for what would keep failed messages from leaving the queue, and changes nothing. Call it
-    /// before [`run`](Self::run) to refuse to start in that case. Dropping the future has no effect.
+    /// Looks for what would keep failed messages from leaving the queue, and changes nothing.
+    /// [`run`](Self::run) does the same before it subscribes. Dropping the future has no effect.
     ///
     /// # Errors
     /// If the login may not publish to a queue by name. If the consumer does not
-    /// [declare](Self::declare), also if its dead-letter or parked queue is missing, or one of its
-    /// [rungs](Self::rungs) or their exchange. The error names each, and its remedy.
+    /// [declare](Self::declare), also if its dead-letter or parked queue is missing, or if one of its
+    /// [rungs](Self::rungs) is missing or can drop messages. The error names each, and its remedy.
     pub async fn check(&self) -> Result<()> {
         check::check(&self.broker, &self.membership.control.queue, &self.options).await
     }
@@ -101,10 +110,25 @@ impl Consumer {
     /// unsettled message again.
     ///
     /// # Errors
-    /// If the queue is missing at the start, the broker refuses for good, the stack's `poll_ready`
-    /// fails, or the drain is cut short. The error has the [report](crate::Error::report).
+    /// If the queue is missing or the [check](Self::check) fails at the start, the broker refuses for
+    /// good, the stack's `poll_ready` fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        run::run(self, stack).await
+        run::run(self, Ok(()), stack).await
+    }
+
+    /// As [`run`](Self::run), once `preparation` is done. Its failure is the consumer's.
+    pub(crate) async fn run_after(
+        self,
+        preparation: impl Future<Output = Result<()>>,
+        stack: impl Stack,
+    ) -> Result<Report> {
+        let shutdown = self.options.shutdown.as_ref().unwrap_or(self.broker.shutdown());
+        let prepared = tokio::select! {
+            biased;
+            () = shutdown.draining() => Ok(()),
+            prepared = preparation => prepared,
+        };
+        run::run(self, prepared, stack).await
     }
 
     /// Runs `subscriptions` consumers of the queue, at least one, each with a channel, the prefetch
@@ -118,9 +142,8 @@ impl Consumer {
         stack: impl Stack + Clone,
     ) -> impl Future<Output = Result<Report>> {
         self.options.subscriptions = subscriptions.max(1);
-        // These two are the whole group's, so one member does them.
-        let options =
-            Options { check_at_start: false, stop_when_idle: None, ..self.options.clone() };
+        // That is the whole group's, so one member does it.
+        let options = Options { stop_when_idle: None, ..self.options.clone() };
         let another = |_| {
             let member =
                 Self::in_group(&self.broker, self.membership.control.clone(), options.clone());

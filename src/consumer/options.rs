@@ -20,6 +20,7 @@ pub(super) struct Options {
     pub(super) reject_failures: bool,
     pub(super) terms: Terms,
     pub(super) rungs: Option<RetryPolicy>,
+    pub(super) accepts_lossy_rungs: bool,
     pub(super) drain_bound: Option<Duration>,
     pub(super) wait_out_backoff: bool,
     pub(super) pause_after: Duration,
@@ -27,6 +28,7 @@ pub(super) struct Options {
     pub(super) longest_wait: Duration,
     pub(super) reject_uncopyable: bool,
     pub(super) check_at_start: bool,
+    pub(super) parks_culprits: bool,
     pub(super) stop_when_idle: Option<Duration>,
     pub(super) shutdown: Option<Shutdown>,
     pub(super) drains_others: bool,
@@ -46,12 +48,14 @@ impl Default for Options {
             reject_failures: false,
             terms: Terms::default(),
             rungs: None,
+            accepts_lossy_rungs: false,
             drain_bound: None,
             wait_out_backoff: false,
             pause_after: Duration::from_secs(5),
             longest_wait: DEFAULT_CONSUMER_TIMEOUT / 2,
             reject_uncopyable: false,
             check_at_start: true,
+            parks_culprits: true,
             stop_when_idle: None,
             shutdown: None,
             drains_others: true,
@@ -65,7 +69,7 @@ impl Default for Options {
 impl Options {
     pub(super) fn side_queues(&self, broker: &Broker, queue: &str) -> SideQueues {
         let side = broker.declared().side_queues(queue, self.side_names.as_ref());
-        SideQueues { rejects: side.rejects || self.reject_failures, ..side }
+        SideQueues { rejects: self.reject_failures, ..side }
     }
 }
 
@@ -79,7 +83,7 @@ impl Consumer {
     }
 
     /// Whether it declares `{queue}.dlq`, `{queue}.parked` and rungs, as it does by default. Turn
-    /// that off where an operator owns the queues; a missing rung is then waited out in process.
+    /// that off where an operator owns the queues. It then [checks](Self::check) that they are there.
     pub fn declare(mut self, declare: bool) -> Self {
         self.options.declare = declare;
         self
@@ -96,8 +100,7 @@ impl Consumer {
     /// would have copied to the dead-letter or parked queue, unless that queue is [named](Self::side_names).
     ///
     /// The reason is logged, and the message does not carry it. **If the queue has no dead-letter
-    /// exchange, or that routes nowhere, the message is dropped.** A message that has been retried
-    /// or replayed has the queue's name as its routing key, so the exchange must route that too.
+    /// exchange, or that routes nowhere, the message is dropped.**
     /// `tower-rabbitmq doctor --reject-failures` checks this.
     pub fn reject_failures(mut self, reject: bool) -> Self {
         self.options.reject_failures = reject;
@@ -132,6 +135,14 @@ impl Consumer {
         self
     }
 
+    /// Whether retries may wait on an existing rung that is not known to dead-letter at least once, such
+    /// as a classic one. **That drops them if the broker restarts, or the queue is full, when their
+    /// wait ends.**
+    pub fn accept_lossy_rungs(mut self, accept: bool) -> Self {
+        self.options.accepts_lossy_rungs = accept;
+        self
+    }
+
     /// A bound for this consumer's drain that is shorter than the shutdown's. It counts from the
     /// start of the drain, and so leaves out any lead time.
     pub fn drain_bound(mut self, bound: Duration) -> Self {
@@ -140,7 +151,7 @@ impl Consumer {
     }
 
     /// Whether the drain waits for a short backoff to end, within the bound. By default the message
-    /// is handed back at once, at the attempt that just failed.
+    /// is handed back at once, at the attempt that just failed. A wait that the handler asked for goes on.
     pub fn wait_out_backoff(mut self, wait: bool) -> Self {
         self.options.wait_out_backoff = wait;
         self
@@ -171,9 +182,8 @@ impl Consumer {
         self
     }
 
-    /// Whether it makes its [check](Self::check) when it starts, as it does by default. What that
-    /// finds is logged and degrades health until it is mended, and the consumer runs all the same.
-    /// Turn it off if the consumer declares nothing, and its stack uses no `{queue}.dlq` or `{queue}.parked`.
+    /// Whether it subscribes only once its [check](Self::check) has passed, as it does by default. Turn
+    /// that off if the consumer declares nothing, and its stack uses no `{queue}.dlq` or `{queue}.parked`.
     pub fn check_at_start(mut self, check: bool) -> Self {
         self.options.check_at_start = check;
         self
@@ -198,6 +208,21 @@ impl Consumer {
     pub fn stop_with(mut self, shutdown: &Shutdown) -> Self {
         self.options.shutdown = Some(shutdown.clone());
         self
+    }
+
+    /// For a stack that reads no body, so that no message of its queue can be what crashes the process.
+    pub(crate) fn parking_no_culprit(mut self) -> Self {
+        self.options.parks_culprits = false;
+        self
+    }
+
+    pub(crate) fn declares(&self) -> bool {
+        self.options.declare
+    }
+
+    /// A message may have waited for half of the consumer timeout, so this is the other half.
+    pub(crate) fn longest_run(&self) -> Duration {
+        self.options.longest_wait
     }
 
     pub(crate) fn joining_late(mut self) -> Self {

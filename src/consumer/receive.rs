@@ -1,109 +1,65 @@
-//! Turns deliveries into messages, whose counts are the broker's and not a publisher's.
+//! Turns deliveries into messages, whose counts are the broker's and ours, and not a publisher's.
 
-use std::{
-    sync::Arc,
-    task::{self, Poll},
-    time::Duration,
-};
+use tower_rabbitmq_layers::{HeaderValue, Headers, Message, Source, driver::Driver, format::names};
 
-use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::timeout;
-use tower_rabbitmq_layers::{HeaderValue, Headers, Message, driver::Driver, format::names};
-
-use super::{Context, state::suspects::Suspicion};
+use super::state::returns::Returns;
 use crate::{
     topology::SideQueues,
-    wire::{BrokerVersion, Content},
+    wire::{BrokerVersion, Content, restore_held_back},
 };
-
-/// Nothing starts while the broker is being asked for the queue's type.
-const QUESTION_BOUND: Duration = Duration::from_secs(5);
-
-/// Whether the queue counts a message's returns. A classic one passes on whatever count the
-/// publisher set, as when the message was moved there from a quorum queue.
-enum Counting {
-    /// The broker logs the question as an error, so it is put off until a count matters.
-    Unasked,
-    Asking(BoxFuture<'static, bool>),
-    Known(bool),
-}
 
 /// It lasts as long as a channel, since the queue may be made again with another type.
 pub(super) struct Reception {
-    context: Arc<Context>,
-    counting: Counting,
-    version: BrokerVersion,
+    pub(super) source: Source,
+    pub(super) returns: Returns,
+    pub(super) version: BrokerVersion,
 }
 
 impl Reception {
-    pub(super) fn new(context: Arc<Context>) -> Self {
-        let counting = match context.broker.declared().queue(context.source().queue()) {
-            Some(queue) if queue.is_quorum() => Counting::Known(true),
-            _ => Counting::Unasked,
-        };
-        let connection = context.broker.consuming().current();
-        let version =
-            connection.map(|it| it.status().read(|status| status.version)).unwrap_or_default();
-        Self { context, counting, version }
+    /// Also gives how often the broker has had this very copy back.
+    pub(super) fn receive(
+        &self,
+        mut content: Box<Content>,
+        is_redelivered: bool,
+    ) -> (Message, u32) {
+        let queue = self.source.queue();
+        restore_held_back(&mut content.properties);
+        let headers = &mut content.properties.headers;
+        if was_moved_back(headers, queue) {
+            headers.remove(names::ATTEMPT);
+        }
+        let returns = if is_redelivered { self.returns_of(headers) } else { 0 };
+        let count = returns.saturating_add(earlier_returns(headers, queue));
+        let builder = content.into_message().redelivered(is_redelivered || count > 0);
+        let mut message = builder.source(self.source.clone()).build();
+        Driver::set_delivery_count(&mut message, count);
+        (message, returns)
     }
 
-    pub(super) fn receive(&mut self, mut content: Box<Content>, is_redelivered: bool) -> Message {
-        let source = self.context.source().clone();
-        if was_moved_back(&content.properties.headers, source.queue()) {
-            content.properties.headers.remove(names::ATTEMPT);
-        }
-        let mut message = content.into_message().redelivered(is_redelivered).source(source).build();
-        if is_redelivered {
-            let count = self.count_of(&message.properties().headers);
-            Driver::set_delivery_count(&mut message, count);
-        }
-        message
-    }
-
-    fn count_of(&mut self, headers: &Headers) -> u32 {
+    fn returns_of(&self, headers: &Headers) -> u32 {
         // From 4.3 on, a nack or a consumer timeout raises only this one.
         let acquired = headers.get(names::ACQUIRED_COUNT).filter(|_| !self.version.is_before(4, 3));
-        let count = acquired
-            .or(headers.get(names::DELIVERY_COUNT))
-            .and_then(HeaderValue::as_i64)
-            .unwrap_or(0);
-        let count = u32::try_from(count.max(0)).unwrap_or(u32::MAX);
-        match self.counting {
-            Counting::Known(false) => return 0,
-            Counting::Unasked if Suspicion::of(count, 0) != Suspicion::None => {
-                self.counting = Counting::Asking(queue_counts(self.context.clone()).boxed());
+        match self.returns {
+            Returns::Harmless => 0,
+            // A classic queue passes on whatever count the publisher set.
+            Returns::Uncounted => 1,
+            Returns::Counted { .. } | Returns::Unknown => {
+                as_count(acquired.or(headers.get(names::DELIVERY_COUNT))).max(1)
             }
-            _ => {}
         }
-        count
-    }
-
-    /// Whether the queue, as this process declared it, gives `message` up at its next return.
-    pub(super) fn is_last_delivery(&self, message: &Message) -> bool {
-        let declared = self.context.broker.declared().queue(self.context.source().queue());
-        let limit = declared.and_then(|queue| queue.delivery_limit(self.version));
-        limit.is_some_and(|limit| u64::from(message.delivery_count()) >= limit)
-    }
-
-    /// Whether the counts of the messages so far may yet turn out to be false.
-    pub(super) fn is_in_doubt(&self) -> bool {
-        matches!(self.counting, Counting::Asking(_))
-    }
-
-    /// True once, when they have.
-    pub(super) fn poll_counts_were_false(&mut self, cx: &mut task::Context<'_>) -> bool {
-        let Counting::Asking(answer) = &mut self.counting else { return false };
-        let Poll::Ready(counts) = answer.poll_unpin(cx) else { return false };
-        self.counting = Counting::Known(counts);
-        !counts
     }
 }
 
-/// With no answer the counts are believed, which at worst parks a message.
-async fn queue_counts(context: Arc<Context>) -> bool {
-    let Ok(connection) = context.broker.consuming().current() else { return true };
-    let answer = timeout(QUESTION_BOUND, connection.is_classic(context.source().queue())).await;
-    !matches!(answer, Ok(Ok(true)))
+/// The returns of the copies that this one has replaced.
+fn earlier_returns(headers: &Headers, queue: &str) -> u32 {
+    let is_of_this_queue =
+        headers.get(names::RETURNED_TO).and_then(HeaderValue::as_str) == Some(queue);
+    if is_of_this_queue { as_count(headers.get(names::RETURNS)) } else { 0 }
+}
+
+fn as_count(header: Option<&HeaderValue>) -> u32 {
+    let count = header.and_then(HeaderValue::as_i64).unwrap_or(0);
+    u32::try_from(count.max(0)).unwrap_or(u32::MAX)
 }
 
 /// Whether it is a dead letter that a shovel or the management UI has put back, headers and all.
@@ -122,7 +78,7 @@ fn was_moved_back(headers: &Headers, queue: &str) -> bool {
 }
 
 fn last_death(headers: &Headers) -> Option<&Headers> {
-    let HeaderValue::Array(deaths) = headers.get("x-death")? else { return None };
+    let HeaderValue::Array(deaths) = headers.get(names::DEATH)? else { return None };
     let HeaderValue::Table(death) = deaths.first()? else { return None };
     Some(death)
 }

@@ -5,7 +5,6 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use tokio::sync::OnceCell;
 use tower_rabbitmq_layers::{Source, Stack, driver::Driver};
 
 use super::{
@@ -15,7 +14,7 @@ use super::{
     gathering::Gathering,
     handlers::Handlers,
     session::Session,
-    settle::ReturnRoute,
+    settle::Rungs,
     state::intake::Intake,
 };
 use crate::{
@@ -40,12 +39,12 @@ pub(super) struct Context {
     pub(super) metrics: Arc<ConsumeMetrics>,
     pub(super) declaring: tokio::sync::Mutex<()>,
     pub(super) has_warned_of_key: AtomicBool,
-    pub(super) return_route: ReturnRoute,
-    /// Empty until a message has given reason to ask.
-    pub(super) is_stream: OnceCell<bool>,
+    pub(super) rungs: Rungs,
+    /// Whether copies can go back through the queue's [inlet](crate::topology::rung).
+    pub(super) has_inlet: AtomicBool,
 }
 
-pub(super) struct Worker {
+pub(super) struct Engine {
     pub(super) context: Arc<Context>,
     pub(super) intake: Intake,
     pub(super) handlers: Handlers,
@@ -55,16 +54,21 @@ pub(super) struct Worker {
     pub(super) sessions: u64,
 }
 
-pub(super) async fn run(consumer: Consumer, stack: impl Stack) -> Result<Report> {
+pub(super) async fn run(
+    consumer: Consumer,
+    prepared: Result<()>,
+    stack: impl Stack,
+) -> Result<Report> {
     let Consumer { broker, options, registration, mut membership, _expected } = consumer;
     let context = Context::begin(broker, options, registration, &mut membership);
     let _hold = context.source().shutdown().hold();
-    let result = hand_over::together(pin!(Worker::new(context).serve_and_drain(stack))).await;
+    let result =
+        hand_over::together(pin!(Engine::new(context).serve_and_drain(prepared, stack))).await;
     membership.end(result.clone());
     result
 }
 
-impl Worker {
+impl Engine {
     fn new(context: Arc<Context>) -> Self {
         let Options { pause_after, longest_wait, .. } = context.options;
         Self {
@@ -77,18 +81,17 @@ impl Worker {
         }
     }
 
-    async fn serve_and_drain(mut self, stack: impl Stack) -> Result<Report> {
+    async fn serve_and_drain(mut self, prepared: Result<()>, stack: impl Stack) -> Result<Report> {
         let context = self.context.clone();
         let mut admission = Admission::new(context.clone(), stack);
         let mut reports = Reports::default();
         tokio::select! {
             biased;
             () = context.source().shutdown().draining() => {}
-            Err(failure) = self.serve(&mut admission) => {
+            Err(failure) = async { prepared?; self.serve(&mut admission).await } => {
                 context.note_failure(&failure);
                 reports.add(Err(failure));
             }
-            never = context.check_until_mended() => match never {},
             never = context.stop_when_idle() => match never {},
         }
         // Dropping the service gives up its place in line at any shared limit.
@@ -122,8 +125,8 @@ impl Context {
             metrics: Arc::new(ConsumeMetrics::new(queue)),
             declaring: Default::default(),
             has_warned_of_key: AtomicBool::new(false),
-            return_route: ReturnRoute::default(),
-            is_stream: OnceCell::new_with(options.on_stream_failure.map(|_| true)),
+            rungs: Rungs::default(),
+            has_inlet: AtomicBool::new(false),
             control,
             broker,
             member,
@@ -167,10 +170,6 @@ impl Context {
         if self.options.drains_others && !self.is_being_added() {
             self.broker.shutdown().trigger();
         }
-    }
-
-    pub(super) fn queue_expires(&self) -> bool {
-        self.broker.declared().queue(self.source().queue()).is_some_and(|it| it.expires_soon())
     }
 
     pub(super) fn is_being_added(&self) -> bool {

@@ -7,19 +7,17 @@ use std::{
 };
 
 use tokio::time::{Instant, sleep};
-use tower_rabbitmq_layers::{Stack, Verdict, format::limits::table_size};
+use tower_rabbitmq_layers::{Stack, Verdict};
 
 use super::{
-    Context, Worker,
+    Context, Engine,
     admission::{Admission, Admitted},
     session::Session,
 };
 use crate::{
     backoff::Backoff,
-    broker::{check_queue_name, registry::Activity},
-    link::{Event, declared::declare_available},
-    topology::Topology,
-    transport::{Channel, Connection},
+    broker::registry::Activity,
+    link::Event,
     wire::{Error, ErrorKind, Obstacle, Result},
 };
 
@@ -29,7 +27,7 @@ struct Ended {
     was_subscribed: bool,
 }
 
-impl Worker {
+impl Engine {
     /// Returns only when the consumer cannot go on. It is safe to drop at any await.
     pub(super) async fn serve(
         &mut self,
@@ -157,53 +155,5 @@ impl Context {
         } else {
             tracing::warn!(queue, %cause, "not subscribed yet");
         }
-    }
-
-    async fn open_channel(&self, again: bool) -> Result<Box<dyn Channel>> {
-        let broker = &self.broker;
-        let queue = self.source().queue();
-        check_queue_name(queue)?;
-        self.side.check_names()?;
-        table_size(&self.options.terms.arguments).map_err(Error::invalid)?;
-        let mut side_queues = Topology::new();
-        if self.options.declare {
-            // At every subscribe: a source queue that was made again has lost its binding from the rungs.
-            side_queues = side_queues
-                .with(self.side.declare_set_aside())
-                .with(self.side.declare_return_binding());
-            if let Some(policy) = &self.options.rungs {
-                side_queues = side_queues.with_rungs(&self.side, policy);
-            }
-        }
-        let side_queues = side_queues.checked_steps()?;
-
-        let connection = broker.consuming().connected().await?;
-        match connection.queue_status(queue).await {
-            Err(missing)
-                if (again || self.queue_expires()) && missing.kind() == ErrorKind::NotFound =>
-            {
-                broker.declared().restore(&*connection).await?;
-                connection.queue_status(queue).await
-            }
-            found => found,
-        }?;
-        declare_available(&*connection, side_queues).await?;
-        if self.options.terms.is_exclusive && !again {
-            self.refuse_false_exclusivity(&*connection).await?;
-        }
-        let mut channel = connection.channel(queue).await?;
-        channel.set_terms(self.options.terms.clone());
-        Ok(channel)
-    }
-
-    /// A quorum queue takes an exclusive consumer without complaint, and then takes others too.
-    async fn refuse_false_exclusivity(&self, connection: &dyn Connection) -> Result<()> {
-        let queue = self.source().queue();
-        if connection.can_refuse(queue) && matches!(connection.is_classic(queue).await, Ok(false)) {
-            return Err(Error::invalid(
-                "only a classic queue can have an exclusive consumer; declare it with a single active consumer",
-            ));
-        }
-        Ok(())
     }
 }

@@ -23,13 +23,15 @@ use super::{
     deliveries::{Deliveries, Held},
     handlers::Finished,
     receive::Reception,
-    settle::{Ending, Forward, Forwarded, Hold, offset_of},
+    settle::{Ending, Forward, Forwarded, Hold, Standing},
     state::{
         holdings::{CancelCost, Holdings},
         intake::{Intake, Ticket},
         ledger::Ledger,
         line::{Line, Selection, Waiter},
-        suspects::{Suspicion, hands_back_by_copy},
+        replacements::Replacements,
+        returns::Returns,
+        suspects::{CULPRIT, Suspicion},
     },
 };
 use crate::{
@@ -56,6 +58,7 @@ pub(super) struct Session {
     /// Dropped before `forwards`, whose plans may hold turns too.
     deliveries: Deliveries,
     line: Line,
+    replacements: Replacements,
     forwards: FuturesUnordered<BoxFuture<'static, (u64, Forwarded)>>,
     pub(super) channel: Box<dyn Channel>,
     last_tag: u64,
@@ -73,14 +76,17 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new(context: Arc<Context>, number: u64, channel: Box<dyn Channel>) -> Self {
+        let facts = context.control.facts();
+        let source = context.source().clone();
         Self {
-            reception: Reception::new(context.clone()),
+            reception: Reception { source, returns: facts.returns(), version: facts.version },
             cancel_cost: context.control.cancel_cost(),
-            queue_expires: context.queue_expires(),
+            queue_expires: facts.expires_soon(),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),
             line: Line::default(),
+            replacements: Replacements::default(),
             forwards: FuturesUnordered::new(),
             channel,
             last_tag: 0,
@@ -118,10 +124,8 @@ impl Session {
                 ChannelEvent::Lost(cause) => self.lost = Some(cause),
             }
         }
-        if self.reception.poll_counts_were_false(cx) {
-            self.forget_counts();
-        }
         while let Poll::Ready(Some((tag, forwarded))) = self.forwards.poll_next_unpin(cx) {
+            self.replacements.end(tag, now);
             match forwarded {
                 Forwarded::Ended { ending, plan } => {
                     if let Some(held) = self.deliveries.0.get_mut(tag) {
@@ -143,10 +147,11 @@ impl Session {
 
     fn receive(&mut self, delivery: RawDelivery, arrived: Instant) {
         let RawDelivery { tag, redelivered, content, defect } = delivery;
-        let message = self.reception.receive(content, redelivered);
+        let (message, returns) = self.reception.receive(content, redelivered);
         let held = Held {
             message,
             arrived,
+            returns,
             span: Span::none(),
             took: None,
             carried_out: None,
@@ -155,10 +160,17 @@ impl Session {
         };
         let plan = match defect {
             Some(defect) => Some(park_unreadable(&held.message, defect)),
+            None if held.message.delivery_count() >= CULPRIT
+                && self.context.options.parks_culprits =>
+            {
+                Some(park_culprit(&held.message))
+            }
+            // One that has come back is not held for its wait, since only a copy stops its count.
+            None if returns > 0 => Plan::if_early(&held.message, Duration::ZERO),
             None => Plan::if_early(&held.message, self.context.options.longest_wait),
         };
         let mut waiter = held.as_waiter(tag, self.number);
-        if waiter.suspicion != Suspicion::None && self.reception.is_last_delivery(&held.message) {
+        if self.returns().are_used_up(returns) {
             waiter.body_size = 0;
         }
         self.last_tag = tag;
@@ -192,21 +204,18 @@ impl Session {
         self.carry_out(waiter.tag, plan);
     }
 
-    fn forget_counts(&mut self) {
-        for waiter in self.line.take(Selection::Everyone) {
-            if let Some(held) = self.deliveries.0.get_mut(waiter.tag) {
-                Driver::set_delivery_count(&mut held.message, 0);
-            }
-            self.line.join(Waiter { suspicion: Suspicion::None, ..waiter });
-        }
+    fn returns(&self) -> Returns {
+        self.reception.returns
+    }
+
+    fn keeps_order(&self) -> bool {
+        self.context.source().is_ordered() || self.cancel_cost.hands_over()
     }
 
     /// The delivery that starts next. There is none on a dead channel, whatever it had buffered.
     fn first_waiter(&self) -> Option<Waiter> {
         let first = *self.line.first()?;
-        let may_start =
-            self.lost.is_none() && self.channel.is_open() && !self.reception.is_in_doubt();
-        may_start.then_some(first)
+        (self.lost.is_none() && self.channel.is_open()).then_some(first)
     }
 
     pub(super) fn first(&self) -> Option<&Message> {
@@ -220,6 +229,8 @@ impl Session {
             && self.poll_written(cx).is_pending();
         Holdings {
             line: &self.line,
+            replacements: &self.replacements,
+            returns: self.returns(),
             first,
             has_unwritten_acks,
             running,
@@ -266,35 +277,48 @@ impl Session {
 
     fn carry_out(&mut self, tag: u64, plan: Plan) {
         // A stream takes a requeue for an ack.
-        let may_be_on_a_stream =
-            || self.deliveries.0.get(tag).is_some_and(|held| offset_of(&held.message).is_some());
+        let may_requeue = || {
+            self.deliveries.0.get(tag).is_some_and(|held| {
+                !self.context.is_on_a_stream(&held.message)
+                    && !self.hands_back_by_copy(held, self.keeps_order())
+            })
+        };
         match plan.then() {
             Then::Ack if !plan.outcome().may_fall_back() => self.settle(tag, Ending::ACKED),
-            Then::HandBack if plan.wait().is_zero() && !may_be_on_a_stream() => {
+            Then::HandBack if plan.wait().is_zero() && may_requeue() => {
                 self.settle(tag, Ending::REQUEUED)
             }
             _ => self.settle_later(tag, |forward| forward.carry_out(plan)),
         }
     }
 
+    fn hands_back_by_copy(&self, held: &Held, keeps_order: bool) -> bool {
+        self.returns().hands_back_by_copy(held.message.delivery_count(), keeps_order)
+    }
+
     /// A waiting message that an ordered consumer would hand back in another way than this one.
     pub(super) fn at_risk_of_losing_its_place(&self) -> Option<&Message> {
-        let messages = self.line.iter().filter_map(|waiter| self.deliveries.0.get(waiter.tag));
-        messages
-            .map(|held| &held.message)
-            .find(|it| hands_back_by_copy(it, false) != hands_back_by_copy(it, true))
+        let is_worn = |held: &Held, keeps_order| {
+            self.returns()
+                .replaced_from(keeps_order)
+                .is_some_and(|from| u64::from(held.returns) >= from)
+        };
+        let way_back = |held, keeps_order| {
+            (self.hands_back_by_copy(held, keeps_order), is_worn(held, keeps_order))
+        };
+        let mut waiting = self.line.iter().filter_map(|waiter| self.deliveries.0.get(waiter.tag));
+        Some(&waiting.find(|held| way_back(held, false) != way_back(held, true))?.message)
     }
 
     /// Hands back waiting deliveries, unrun.
     pub(super) fn hand_back(&mut self, selection: Selection) {
-        let is_ordered = self.context.source().is_ordered();
-        for Waiter { tag, .. } in self.line.take(selection) {
-            if self
-                .deliveries
-                .0
-                .get(tag)
-                .is_some_and(|held| hands_back_by_copy(&held.message, is_ordered))
-            {
+        let keeps_order = self.keeps_order();
+        for waiter @ Waiter { tag, .. } in self.line.take(selection) {
+            let Some(held) = self.deliveries.0.get(tag) else { continue };
+            if matches!(selection, Selection::Worn(_)) {
+                self.replacements.begin(waiter, Instant::now());
+                self.settle_later(tag, Forward::replace);
+            } else if self.hands_back_by_copy(held, keeps_order) {
                 self.settle_later(tag, Forward::hand_back_unrun);
             } else {
                 self.settle(tag, Ending::REQUEUED);
@@ -306,9 +330,12 @@ impl Session {
     where
         F: Future<Output = Forwarded> + Send + 'static,
     {
+        let (returns, keeps_order) = (self.returns(), self.keeps_order());
         if let Some(held) = self.deliveries.0.get_mut(tag) {
             let hold = held.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), tag));
-            let forward = Forward::new(self.context.clone(), held.message.clone(), hold);
+            let standing = Standing { arrived: held.arrived, returns, keeps_order };
+            let forward =
+                Forward::new(self.context.clone(), held.message.clone(), hold, Some(standing));
             let work = Box::pin(work(forward)).instrument(held.span.clone());
             self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
         }
@@ -381,4 +408,11 @@ pub(super) fn park_unreadable(message: &Message, defect: String) -> Plan {
     message.source().degrade_for(format!("parked a message with {defect}"), UNREADABLE_SHOWS_FOR);
     let reason = format!("could not be decoded: {defect}");
     Plan::of(Outcome::park(defect).with_reason(reason), message)
+}
+
+fn park_culprit(message: &Message) -> Plan {
+    let count = message.delivery_count();
+    let reason =
+        format!("delivered {count} times and never settled; it may be crashing the process");
+    Plan::of(Outcome::park(reason.clone()).with_reason(reason), message)
 }

@@ -83,6 +83,7 @@ impl Relay {
         Consumer::new(&self.0.broker, QUEUE)
             .side_names(self.0.side.names.clone())
             .declare(false)
+            .parking_no_culprit()
             .prefetch(PREFETCH)
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod inspect;
 mod patience;
 pub(crate) mod queues;
 mod renewal;
+pub(crate) mod rungs;
 
 use std::{future::pending, sync::Arc};
 

@@ -7,7 +7,7 @@ mod cap;
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use tower_rabbitmq_layers::{HeaderValue, PublishError};
 
@@ -17,12 +17,14 @@ use crate::{
     link::Link,
     telemetry::{PublishMetrics, RequestMetrics},
     transport::{Confirm, Connection, Outstanding, PublishRequest, Target, Traffic},
-    wire::{Content, direct_reply, refusal::not_sent},
+    wire::{Content, Error, ErrorKind, direct_reply, refusal::not_sent},
 };
 
 /// Forwards have a cap of their own. A prefetch does not bound them, since one whose confirm is
 /// overdue is sent again.
 const MOST_OUTSTANDING_FORWARDS: usize = 1000;
+/// A broker under an alarm answers no trial publish, and needs its consumers more than ever.
+const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -80,6 +82,19 @@ impl Outbound {
 
     pub(crate) fn deadline(&self) -> Instant {
         Instant::now() + self.confirm_timeout
+    }
+
+    /// Whether the login may publish to `exchange`; `None` if the broker does not say.
+    pub(crate) async fn try_publishing(&self, exchange: &str) -> Option<Result<(), Error>> {
+        let connection = self.link.current().ok()?;
+        tokio::select! {
+            biased;
+            _ = connection.status().wait_for(|status| status.blocked.clone()) => None,
+            answer = timeout(TRIAL_PATIENCE, connection.try_publishing(exchange)) => match answer.ok()? {
+                Err(error) if error.kind() != ErrorKind::AccessRefused => None,
+                answer => Some(answer),
+            },
+        }
     }
 
     /// Sends a copy of a message that is still on its queue, and waits for the confirm. `make` is

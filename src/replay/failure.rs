@@ -6,11 +6,16 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq_layers::{
     HeaderValue, Headers, Message,
-    format::{NO_REASON, limits::properties_size, names, now},
+    format::{
+        NO_REASON,
+        limits::{check_name, properties_size},
+        names, now,
+    },
 };
 use uuid::Uuid;
 
 use super::account::{self, Account};
+use crate::topology::rung::inlet_of;
 use crate::wire::{Content, bare, republishable, rfc3339};
 
 /// A day in 2001, before any broker that could have kept the message.
@@ -94,7 +99,13 @@ impl Failure {
         published.or_else(|| time_since(self.account().time?))
     }
 
-    pub(super) fn replayed(&self, from: &str, to: &str, frame_size: usize) -> Content {
+    pub(super) fn replayed(
+        &self,
+        from: &str,
+        to: &str,
+        has_inlet: bool,
+        frame_size: usize,
+    ) -> Content {
         let mut properties = republishable(self.message.properties());
         let headers = &mut properties.headers;
         if let Some((exchange, key)) = self.first_route() {
@@ -117,7 +128,13 @@ impl Failure {
             account::erase(&mut properties.headers);
             properties.headers.remove(names::ATTEMPT);
         }
-        Content::to_queue(to, properties, self.message.body().clone())
+        let content = Content::to_queue(to, properties, self.message.body().clone());
+        match self.first_route().filter(|(_, key)| has_inlet && check_name(key).is_ok()) {
+            Some((_, key)) => {
+                Content { exchange: inlet_of(to), routing_key: key.to_owned(), ..content }
+            }
+            None => content,
+        }
     }
 
     /// As we recorded it, or else as whoever set the message aside did.

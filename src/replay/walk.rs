@@ -13,7 +13,8 @@ use super::{
     scan::{Scan, Seen},
 };
 use crate::{
-    broker::check_queue_name,
+    broker::{Broker, check_queue_name},
+    topology::rung::inlet_of,
     wire::{Error, ErrorKind, Result},
 };
 
@@ -38,6 +39,8 @@ struct Walk<'a, 'b> {
     destinations: BTreeMap<String, bool>,
     /// By name, whether it is a stream.
     streams: BTreeMap<String, bool>,
+    /// By name, whether its consumers have made it an [inlet](crate::topology::rung) that we may use.
+    inlets: BTreeMap<String, bool>,
 }
 
 impl Failures {
@@ -55,6 +58,7 @@ impl Failures {
             progress,
             destinations: BTreeMap::new(),
             streams: BTreeMap::new(),
+            inlets: BTreeMap::new(),
         };
         for mut scan in scans {
             let walked = walk.through(&mut scan).await;
@@ -202,9 +206,13 @@ impl Walk<'_, '_> {
                 let mut copies = Vec::new();
                 for Seen { failure, .. } in step {
                     let to = failures.places.source().or(failure.failed_on()).unwrap_or_default();
-                    copies.push(
-                        failures.publish(move |frame_size| failure.replayed(from, to, frame_size)),
-                    );
+                    if !self.inlets.contains_key(to) {
+                        self.inlets.insert(to.to_owned(), has_inlet(&failures.broker, to).await);
+                    }
+                    let has_inlet = self.inlets[to];
+                    copies.push(failures.publish(move |frame_size| {
+                        failure.replayed(from, to, has_inlet, frame_size)
+                    }));
                 }
                 // A long list is polled in order, too.
                 join_all(copies).await
@@ -215,6 +223,15 @@ impl Walk<'_, '_> {
         )?;
         results.into_iter().collect()
     }
+}
+
+async fn has_inlet(broker: &Broker, queue: &str) -> bool {
+    let inlet = inlet_of(queue);
+    let Ok(connection) = broker.consuming().current() else { return false };
+    check_queue_name(&inlet).is_ok()
+        && connection.can_refuse(queue)
+        && connection.find_exchange(&inlet).await.is_ok()
+        && matches!(broker.outbound().try_publishing(&inlet).await, Some(Ok(())))
 }
 
 fn no_replay_to(stream: &str, holder: &str) -> Error {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use tower_rabbitmq_layers::{HeaderValue, Headers, RetryPolicy};
 
 use super::values::list;
-use crate::topology::{Exchange, Queue, SideQueues, Topology};
+use crate::topology::{Declaration, Exchange, Queue, SideQueues, Topology};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -70,12 +70,14 @@ impl TopologyGroup {
             });
         }
         for entry in &self.queues {
-            let side = SideQueues::of(&entry.name);
-            topology = if entry.dead_letter {
-                topology.queue(side.wire(entry.queue())).with(side.declare_set_aside())
-            } else {
-                topology.queue(entry.queue())
-            };
+            let queue = Queue { is_shared: true, ..entry.queue() };
+            let side = SideQueues::of_declared(&queue);
+            let queue = if entry.dead_letter { side.wire(queue) } else { queue };
+            let queue = queue.unless_it_exists(Queue::refusing_when_full);
+            topology = topology.with([Declaration::Queue(queue)]);
+            if entry.dead_letter {
+                topology = topology.with(side.declare_set_aside());
+            }
             if self.declare_retry_rungs.unwrap_or(true) {
                 topology = topology.with_rungs(&side, policy);
             }

@@ -89,6 +89,24 @@ impl Supervisor {
         self
     }
 
+    /// Adds a consumer that starts once `preparation` has succeeded.
+    pub(crate) fn consumer_after(
+        self,
+        preparation: impl Future<Output = Result<()>> + Send + 'static,
+        consumer: Consumer,
+        stack: impl Stack,
+    ) -> Self {
+        let handle = consumer.handle();
+        self.running.push(
+            self.members.enrol(handle, self.in_stage(consumer).run_after(preparation, stack)),
+        );
+        self
+    }
+
+    pub(crate) fn broker(&self) -> &Broker {
+        &self.broker
+    }
+
     /// Adds a [group](Consumer::run_group) of subscriptions to one queue.
     pub fn group(
         self,

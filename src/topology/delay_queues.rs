@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use tower_rabbitmq_layers::format::delay::QUEUE;
 
-use super::{DELIVERY_LIMIT, Declaration, Queue, SideNames, SideQueues, Topology};
+use super::{
+    DELIVERY_LIMIT, Declaration, MESSAGE_TTL, Queue, Role, SideNames, SideQueues, Topology,
+    side_queues::dead_letter_to,
+};
 
 const MINUTE: u64 = 60;
 const HOUR: u64 = 60 * MINUTE;
@@ -50,19 +53,17 @@ impl Topology {
             .argument(DELIVERY_LIMIT, RETURNS_ALLOWED)
             .side_names(side.names.clone());
         let overdue_millis = i64::try_from(OVERDUE_WAIT.as_millis()).unwrap_or(i64::MAX);
-        let overdue = losing_nothing(OVERDUE, QUEUE).argument("x-message-ttl", overdue_millis);
+        let overdue = losing_nothing(OVERDUE, QUEUE).argument(MESSAGE_TTL, overdue_millis);
+        // A relay knows each rung by one name.
+        let rung = |wait| Queue { role: Role::Rung, ..side.safe_rung(wait) };
         // The one that is published to goes last, so that it takes no message before the rest exist.
         self.with(side.declare_set_aside())
-            .with(RUNGS.map(|wait| side.declare_rung(wait)))
+            .with(RUNGS.map(rung).map(Declaration::Queue))
             .with([overdue, relayed].map(Declaration::Queue))
     }
 }
 
 /// A queue that keeps what it gives up until the queue `next` has confirmed it.
 fn losing_nothing(name: &str, next: &str) -> Queue {
-    Queue::quorum(name)
-        .argument("x-dead-letter-exchange", "")
-        .argument("x-dead-letter-routing-key", next)
-        .argument("x-dead-letter-strategy", "at-least-once")
-        .argument("x-overflow", "reject-publish")
+    dead_letter_to(Queue::quorum(name), "", next.to_owned()).dead_lettering_at_least_once()
 }

@@ -1,6 +1,7 @@
 //! Exchanges, queues and bindings. The [guide](crate::guide::topology) shows how to use those of others.
 
 pub(crate) mod delay_queues;
+pub(crate) mod rung;
 
 mod binding;
 mod declaration;
@@ -23,7 +24,10 @@ pub use self::{
 };
 pub(crate) use self::{
     declaration::Declaration,
-    queue::{DELIVERY_LIMIT, EXPIRES, QUEUE_TYPE, Role},
+    queue::{
+        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, MESSAGE_TTL, QUEUE_TYPE,
+        Role,
+    },
     removal::Removal,
     side_queues::{RETRY_EXCHANGE, SideQueues},
     stream::{MAX_AGE, MAX_BYTES, SEGMENT_BYTES, parse_age},
@@ -60,9 +64,30 @@ impl Topology {
         self.with([Declaration::Exchange(exchange)])
     }
 
-    /// Adds a queue and nothing else.
+    /// Adds a queue.
+    ///
+    /// A quorum queue drops a message that comes back too often, unless it has a dead-letter exchange.
+    /// So one that has none is given `acemq.dlx`, and `{queue}.dlq` is added. That is left out if the
+    /// queue exists without it, is [as written](Queue::as_written), or is told to shed old messages
+    /// by `x-message-ttl` or the overflow `drop-head`, and if the login may not use those names.
     pub fn queue(self, queue: impl Into<Queue>) -> Self {
-        self.with([Declaration::Queue(queue.into())])
+        let queue = queue.into();
+        if !queue.needs_a_dead_letter_route() {
+            return self
+                .with([Declaration::Queue(queue.unless_it_exists(Queue::refusing_when_full))]);
+        }
+        // A queue of failed messages is the end of the route, so it gets no limit to pass.
+        if SideQueues::is_for_set_aside(&queue.name) && !queue.has(DELIVERY_LIMIT) {
+            let queue =
+                queue.unless_it_exists(|it| it.refusing_when_full().argument(DELIVERY_LIMIT, -1));
+            return self.with([Declaration::Queue(queue)]);
+        }
+        let side = SideQueues { replicated: true, ..SideQueues::of_declared(&queue) };
+        let queue = queue.unless_it_exists(|it| side.wire(it).dead_lettering_at_least_once());
+        self.with([Declaration::Queue(Queue {
+            added_route: side.declare_dead_letter_queue(),
+            ..queue
+        })])
     }
 
     /// Binds `queue` to `exchange` for `routing_key`.
@@ -81,27 +106,42 @@ impl Topology {
     }
 
     /// Adds a queue with its dead-letter exchange, `{queue}.dlq`, `{queue}.parked` and the rungs of
-    /// `policy` (64 at most). The side queues are classic, as AceMQ's are. Unless the queue is shared
-    /// with AceMQ, prefer [`replicated_work_queue`](Self::replicated_work_queue).
+    /// `policy` (64 at most), all as AceMQ declares them. Unless the queue is shared with AceMQ, prefer
+    /// [`replicated_work_queue`](Self::replicated_work_queue).
     ///
-    /// A side queue that exists with other arguments is used as it is, with a warning if it is unsafe.
+    /// AceMQ's rungs are classic, and can drop a message. So they are left to it, and each gets a
+    /// replicated twin for our retries, whose name ends in `.safe`.
     pub fn work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
-        self.with_work_queue(queue.into(), policy, false)
+        let queue = Queue { is_shared: true, ..queue.into() };
+        let side = SideQueues::of_declared(&queue);
+        let mut queue = side.wire(queue).unless_it_exists(Queue::refusing_when_full);
+        queue.other_arguments.push(queue.clone().dead_lettering_at_least_once().arguments);
+        self.with([Declaration::Queue(queue)]).with_side_queues(&side, policy)
     }
 
-    /// As [`work_queue`](Self::work_queue), with side queues that are quorum queues and survive the
-    /// loss of a node. AceMQ's libraries can share them only with their own declaring turned off.
+    /// Adds a queue with its dead-letter exchange, and with `{queue}.dlq`, `{queue}.parked` and the
+    /// rungs of `policy` (64 at most) as quorum queues, which survive the loss of a node.
+    ///
+    /// A dead-letter or parked queue that exists with other arguments is used as it is, with a warning
+    /// if it is unsafe. An unsafe rung is left alone, and gets a twin whose name ends in `.safe`.
     pub fn replicated_work_queue(self, queue: impl Into<Queue>, policy: &RetryPolicy) -> Self {
-        self.with_work_queue(queue.into(), policy, true)
+        let queue = queue.into();
+        let side = SideQueues { replicated: true, ..SideQueues::of_declared(&queue) };
+        let queue = side
+            .wire(queue)
+            .unless_it_exists(Queue::refusing_when_full)
+            .unless_it_exists(Queue::dead_lettering_at_least_once);
+        self.with([Declaration::Queue(queue)]).with_side_queues(&side, policy)
     }
 
-    /// Adds a pipeline's exchange and, for each step, its queue and side queues, all as AceMQ
-    /// declares them: a step's queue has no dead-letter exchange, and its side queues are classic.
+    /// Adds a pipeline's exchange and, for each step, its queue and side queues, all as AceMQ declares
+    /// them: as for a [`work_queue`](Self::work_queue), but a step's queue has no dead-letter exchange.
     /// Unless it is shared with AceMQ, prefer [`replicated_pipeline`](Self::replicated_pipeline).
     pub fn pipeline(self, pipeline: &Pipeline, policy: &RetryPolicy) -> Self {
         pipeline.steps().fold(self.with_bindings_of(pipeline), |topology, step| {
-            let queue = pipeline.queue(step);
-            topology.queue(&queue).with_side_queues(&SideQueues::of(queue), policy)
+            let queue = Queue { is_shared: true, ..Queue::quorum(pipeline.queue(step)) };
+            let side = SideQueues::of_declared(&queue);
+            topology.with([Declaration::Queue(queue)]).with_side_queues(&side, policy)
         })
     }
 
@@ -116,11 +156,6 @@ impl Topology {
     fn with_bindings_of(self, pipeline: &Pipeline) -> Self {
         let binding = |step| Declaration::binding(pipeline.queue(step), pipeline.name(), step);
         self.exchange(Exchange::direct(pipeline.name())).with(pipeline.steps().map(binding))
-    }
-
-    fn with_work_queue(self, queue: Queue, policy: &RetryPolicy, replicated: bool) -> Self {
-        let side = SideQueues { replicated, ..SideQueues::of_declared(&queue) };
-        self.queue(side.wire(queue)).with_side_queues(&side, policy)
     }
 
     fn with_side_queues(self, side: &SideQueues, policy: &RetryPolicy) -> Self {
@@ -144,8 +179,13 @@ impl Topology {
                 self.steps.push(step);
             }
         }
-        // Bindings go last, so the order of the calls does not matter.
-        self.steps.sort_by_key(|step| matches!(step, Declaration::Binding(_)));
+        // The order of the calls must not matter. So bindings go last, and a dead-letter queue that the
+        // application names comes before one that we would add.
+        self.steps.sort_by_key(|step| match step {
+            Declaration::Binding(_) => 2,
+            Declaration::Queue(queue) if !queue.added_route.is_empty() => 1,
+            _ => 0,
+        });
         self
     }
 
@@ -172,7 +212,8 @@ impl Topology {
 
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.steps.iter().try_for_each(|step| writeln!(f, "{step}"))?;
+        let added = self.queues().flat_map(|queue| &queue.added_route).cloned();
+        self.clone().with(added).steps.iter().try_for_each(|step| writeln!(f, "{step}"))?;
         self.error.iter().try_for_each(|error| writeln!(f, "error: {error}"))
     }
 }

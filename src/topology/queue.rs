@@ -1,6 +1,6 @@
 use tower_rabbitmq_layers::{HeaderValue, Headers, format::new_id};
 
-use super::SideNames;
+use super::{Declaration, SideNames};
 use crate::wire::BrokerVersion;
 
 pub(crate) const EXPIRES: &str = "x-expires";
@@ -10,8 +10,15 @@ const DAY_MILLIS: i64 = 24 * 3600 * 1000;
 const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
+pub(crate) const MESSAGE_TTL: &str = "x-message-ttl";
+pub(crate) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
+pub(crate) const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
+const DEAD_LETTER_STRATEGY: &str = "x-dead-letter-strategy";
+const OVERFLOW: &str = "x-overflow";
+const LENGTH_LIMITS: [&str; 2] = ["x-max-length", "x-max-length-bytes"];
 
-/// A queue to declare. It is durable.
+/// A queue to declare. It is durable. If it has a length limit and no `x-overflow`, it refuses what
+/// would take it past that limit.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Queue {
@@ -22,6 +29,14 @@ pub struct Queue {
     pub(crate) arguments: Headers,
     pub(crate) role: Role,
     pub(crate) side_names: SideNames,
+    /// Whether it is laid out for AceMQ, whose declarations of its side queues must then succeed.
+    pub(crate) is_shared: bool,
+    /// What it may have in place of its arguments, since RabbitMQ cannot change those of a queue
+    /// that exists: what an earlier release, or our other layout, gave it.
+    pub(crate) other_arguments: Vec<Headers>,
+    /// The far end of a dead-letter route that the application did not ask for. It is declared only if
+    /// the queue has that route.
+    pub(crate) added_route: Vec<Declaration>,
 }
 
 /// What a queue is for, which decides what happens if it exists with other arguments.
@@ -31,11 +46,14 @@ pub(crate) enum Role {
     Application,
     /// The same, and nothing may be added to them.
     AsWritten,
-    /// The application's too, but for one process, and with no side queues of its own.
+    /// The application's too, but for one process, and with side queues that all such processes share.
     Temporary,
     /// A dead-letter or parked queue.
     SetAside,
+    /// A rung that has one name: one of AceMQ's, or one of the delay queues.
     Rung,
+    /// A rung for our retries, which takes its other name if an unsafe queue has the usual one.
+    SafeRung,
 }
 
 impl Queue {
@@ -54,6 +72,9 @@ impl Queue {
             arguments: Headers::new(),
             role: Role::Application,
             side_names: SideNames::default(),
+            is_shared: false,
+            other_arguments: Vec::new(),
+            added_route: Vec::new(),
         }
     }
 
@@ -63,8 +84,9 @@ impl Queue {
     /// It is a quorum queue, so it keeps its messages through a reconnect. [`Broker::close`](crate::Broker::close)
     /// deletes it, and RabbitMQ does so once it has had no consumer for five minutes.
     ///
-    /// It gets no side queues. Retries wait in the consumer, and **a message that fails for good is
-    /// logged, counted and dropped**, unless you [name](Self::side_names) a queue for such messages.
+    /// Its retries wait in the consumer. What fails for good goes to `{prefix}.dlq` or
+    /// `{prefix}.parked`, which all processes share. To drop that instead, use
+    /// [`Consumer::reject_failures`](crate::Consumer::reject_failures).
     pub fn temporary(prefix: impl AsRef<str>) -> Self {
         let name = format!("{}.{}", prefix.as_ref(), new_id().simple());
         Self {
@@ -113,6 +135,71 @@ impl Queue {
     pub fn auto_delete(mut self) -> Self {
         self.arguments.remove(QUEUE_TYPE);
         Self { auto_delete: true, ..self }
+    }
+
+    /// Makes `change`, and goes on accepting a queue that exists without it.
+    pub(crate) fn unless_it_exists(self, change: impl FnOnce(Self) -> Self) -> Self {
+        let before = self.arguments.clone();
+        let mut changed = change(self);
+        if changed.arguments != before {
+            changed.other_arguments.push(before);
+        }
+        changed
+    }
+
+    /// The queue as the first release declared it.
+    pub(crate) fn without_additions(&self) -> Self {
+        let all = self.other_arguments.iter().chain([&self.arguments]);
+        let arguments = all.min_by_key(|arguments| arguments.len()).cloned().unwrap_or_default();
+        Self { arguments, other_arguments: Vec::new(), added_route: Vec::new(), ..self.clone() }
+    }
+
+    /// A full queue drops its oldest message unless it is told otherwise, and confirms the new one.
+    pub(crate) fn refusing_when_full(self) -> Self {
+        if self.drops_when_full() && self.role != Role::AsWritten && !self.has(OVERFLOW) {
+            self.argument(OVERFLOW, "reject-publish")
+        } else {
+            self
+        }
+    }
+
+    pub(crate) fn drops_when_full(&self) -> bool {
+        !self.is_stream()
+            && LENGTH_LIMITS.iter().any(|limit| self.has(limit))
+            && self.text(OVERFLOW).is_none_or(|overflow| overflow == "drop-head")
+    }
+
+    /// Has it keep each dead letter until the next queue has confirmed that. Only a quorum queue that
+    /// refuses when full can, and what the application has chosen stays.
+    pub(crate) fn dead_lettering_at_least_once(self) -> Self {
+        let may_refuse = self.text(OVERFLOW).is_none_or(|overflow| overflow == "reject-publish");
+        let is_open = self.role != Role::AsWritten && !self.has(DEAD_LETTER_STRATEGY);
+        if self.is_quorum() && self.has(DEAD_LETTER_EXCHANGE) && may_refuse && is_open {
+            self.argument(DEAD_LETTER_STRATEGY, "at-least-once")
+                .argument(OVERFLOW, "reject-publish")
+        } else {
+            self
+        }
+    }
+
+    pub(crate) fn dead_letters_at_least_once(&self) -> bool {
+        self.is_quorum()
+            && self.text(DEAD_LETTER_STRATEGY) == Some("at-least-once")
+            && self.text(OVERFLOW) == Some("reject-publish")
+    }
+
+    /// Whether it would drop a message at its delivery limit, and is ours to mend. One that the
+    /// application has told to shed old messages would fill a dead-letter queue with those.
+    pub(crate) fn needs_a_dead_letter_route(&self) -> bool {
+        let sheds = self.has(MESSAGE_TTL) || self.text(OVERFLOW) == Some("drop-head");
+        self.role == Role::Application
+            && self.is_quorum()
+            && !self.has(DEAD_LETTER_EXCHANGE)
+            && !sheds
+    }
+
+    pub(crate) fn has(&self, argument: &str) -> bool {
+        self.arguments.contains_key(argument)
     }
 
     /// Whether it expires sooner than a pause may well last.

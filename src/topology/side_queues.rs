@@ -1,43 +1,51 @@
-//! The queues beside a source queue. Their names and arguments are shared with AceMQ: one argument
-//! more or less and the broker refuses whoever declares second.
+//! The queues beside a source queue. Their names are AceMQ's, and in the shared layout so are their
+//! arguments: one more or less and the broker refuses whoever declares second.
 
 use std::time::Duration;
 
 use tower_rabbitmq_layers::{Destination, RetryPolicy};
 
-use super::{DELIVERY_LIMIT, Declaration, Exchange, Queue, Role, SideNames};
+use super::{
+    DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, Declaration, Exchange, MESSAGE_TTL,
+    Queue, Role, SideNames,
+    rung::{SAFE_SUFFIX, declare_inlet, inlet_of, under_other_name},
+};
 use crate::wire::{Error, Result};
 
-const DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
+const USUAL_DEAD_LETTER_EXCHANGE: &str = "acemq.dlx";
 pub(crate) const RETRY_EXCHANGE: &str = "acemq.retry";
 const DEAD_LETTER_SUFFIX: &str = ".dlq";
 const PARKED_SUFFIX: &str = ".parked";
 const RUNG_INFIX: &str = ".retry.";
 const MOST_RUNGS: usize = 64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct SideQueues {
     pub(crate) source: String,
     pub(crate) names: SideNames,
+    /// Whether the dead-letter and parked queues are quorum queues. Our rungs always are.
     pub(crate) replicated: bool,
+    /// Whether the usual names of the rungs are AceMQ's.
+    pub(crate) is_shared: bool,
     /// Whether failures that have no queue named for them are rejected, and so left to the source's
     /// own dead-letter exchange.
     pub(crate) rejects: bool,
-    pub(crate) has_rungs: bool,
+    /// A temporary queue has no rungs, which would outlive it.
+    pub(crate) is_temporary: bool,
+    /// Whether copies go back through [inlets](super::rung).
+    pub(crate) keeps_keys: bool,
 }
 
 impl SideQueues {
     pub(crate) fn of(source: impl Into<String>) -> Self {
-        let names = SideNames::default();
-        Self { source: source.into(), names, replicated: false, rejects: false, has_rungs: true }
+        Self { source: source.into(), ..Self::default() }
     }
 
     pub(crate) fn of_declared(source: &Queue) -> Self {
-        let is_temporary = source.role == Role::Temporary;
         Self {
             names: source.side_names.clone(),
-            rejects: is_temporary,
-            has_rungs: !is_temporary,
+            is_shared: source.is_shared,
+            is_temporary: source.role == Role::Temporary,
             ..Self::of(&source.name)
         }
     }
@@ -55,11 +63,17 @@ impl SideQueues {
     }
 
     fn named(&self, chosen: &Option<String>, suffix: &str) -> String {
-        chosen.clone().unwrap_or_else(|| format!("{}{suffix}", self.source))
+        let stem = match self.source.rsplit_once('.') {
+            Some((prefix, _random)) if self.is_temporary => prefix,
+            _ => &self.source,
+        };
+        chosen.clone().unwrap_or_else(|| format!("{stem}{suffix}"))
     }
 
     pub(crate) fn dead_letter_exchange(&self) -> &str {
-        self.names.dead_letter_exchange.as_deref().unwrap_or(DEAD_LETTER_EXCHANGE)
+        // Nothing is shared with AceMQ there, so it need not take a permission on that exchange.
+        let usual = if self.is_temporary { "" } else { USUAL_DEAD_LETTER_EXCHANGE };
+        self.names.dead_letter_exchange.as_deref().unwrap_or(usual)
     }
 
     pub(crate) fn retry_exchange(&self) -> &str {
@@ -121,6 +135,7 @@ impl SideQueues {
     pub(crate) fn is_rung(&self, queue: &str) -> bool {
         let suffix = queue.strip_prefix(&self.rung_prefix());
         suffix.is_some_and(|suffix| {
+            let suffix = suffix.strip_suffix(SAFE_SUFFIX).unwrap_or(suffix);
             let unit = suffix.trim_start_matches(|it: char| it.is_ascii_digit());
             unit != suffix && ["ms", "s", "m", "h"].contains(&unit)
         })
@@ -135,7 +150,14 @@ impl SideQueues {
     }
 
     pub(crate) fn declare_set_aside(&self) -> Vec<Declaration> {
-        let queues = self.set_aside_queues();
+        self.declare_holders(self.set_aside_queues())
+    }
+
+    pub(crate) fn declare_dead_letter_queue(&self) -> Vec<Declaration> {
+        self.declare_holders(vec![self.dead_letter()])
+    }
+
+    fn declare_holders(&self, queues: Vec<String>) -> Vec<Declaration> {
         let exchange =
             Some(self.dead_letter_exchange()).filter(|it| !it.is_empty() && !queues.is_empty());
         let mut steps =
@@ -156,7 +178,7 @@ impl SideQueues {
     /// The route from every rung back to the source queue.
     pub(crate) fn declare_return_binding(&self) -> Vec<Declaration> {
         let exchange = self.retry_exchange();
-        if exchange.is_empty() || !self.has_rungs {
+        if exchange.is_empty() || self.is_temporary {
             return Vec::new();
         }
         vec![
@@ -165,26 +187,41 @@ impl SideQueues {
         ]
     }
 
-    pub(crate) fn declare_rung(&self, delay: Duration) -> Declaration {
-        let queue = if self.replicated {
-            Queue::quorum(self.rung(delay))
-                .argument("x-dead-letter-strategy", "at-least-once")
-                .argument("x-overflow", "reject-publish")
+    /// The route by which a copy returns to the source queue with its routing key.
+    pub(crate) fn declare_inlet(&self) -> [Declaration; 2] {
+        declare_inlet(&inlet_of(&self.source), &self.source)
+    }
+
+    /// The rung that keeps each message until the source queue has confirmed it.
+    pub(crate) fn safe_rung(&self, delay: Duration) -> Queue {
+        let rung = waiting_for(Queue::quorum(self.rung(delay)), delay);
+        let rung = if self.keeps_keys {
+            rung.argument(DEAD_LETTER_EXCHANGE, inlet_of(&self.source))
         } else {
-            Queue::classic(self.rung(delay))
+            self.leading_back(rung)
         };
-        let queue =
-            queue.argument("x-message-ttl", i64::try_from(delay.as_millis()).unwrap_or(i64::MAX));
-        let queue = dead_letter_to(queue, self.retry_exchange(), self.source.clone());
-        Declaration::Queue(Queue { role: Role::Rung, ..queue })
+        let rung = Queue { role: Role::SafeRung, ..rung.dead_lettering_at_least_once() };
+        if self.is_shared { under_other_name(&rung) } else { rung }
+    }
+
+    fn acemq_rung(&self, delay: Duration) -> Queue {
+        let rung = self.leading_back(waiting_for(Queue::classic(self.rung(delay)), delay));
+        Queue { role: Role::Rung, ..rung }
+    }
+
+    fn leading_back(&self, rung: Queue) -> Queue {
+        dead_letter_to(rung, self.retry_exchange(), self.source.clone())
     }
 
     pub(crate) fn declare_rungs(&self, policy: &RetryPolicy) -> Result<Vec<Declaration>> {
-        Ok(self.rungs_of(policy)?.into_iter().map(|delay| self.declare_rung(delay)).collect())
+        let delays = self.rungs_of(policy)?;
+        let acemq = delays.iter().filter(|_| self.is_shared).map(|&delay| self.acemq_rung(delay));
+        let ours = delays.iter().map(|&delay| self.safe_rung(delay));
+        Ok(acemq.chain(ours).map(Declaration::Queue).collect())
     }
 
     pub(crate) fn rungs_of(&self, policy: &RetryPolicy) -> Result<Vec<Duration>> {
-        if !self.has_rungs {
+        if self.is_temporary {
             return Ok(Vec::new());
         }
         let rungs: Vec<_> = policy.rungs().take(MOST_RUNGS + 1).collect();
@@ -198,6 +235,10 @@ impl SideQueues {
     }
 }
 
-fn dead_letter_to(queue: Queue, exchange: &str, key: String) -> Queue {
-    queue.argument("x-dead-letter-exchange", exchange).argument("x-dead-letter-routing-key", key)
+fn waiting_for(rung: Queue, delay: Duration) -> Queue {
+    rung.argument(MESSAGE_TTL, i64::try_from(delay.as_millis()).unwrap_or(i64::MAX))
+}
+
+pub(super) fn dead_letter_to(queue: Queue, exchange: &str, key: String) -> Queue {
+    queue.argument(DEAD_LETTER_EXCHANGE, exchange).argument(DEAD_LETTER_KEY, key)
 }

@@ -33,7 +33,7 @@ impl Queue {
         self.argument(MAX_AGE, format!("{}{unit}", seconds / length))
     }
 
-    /// The size past which a stream, or a queue, gives up its oldest messages.
+    /// The size past which a stream gives up its oldest messages, and a queue refuses new ones.
     pub fn max_bytes(self, bytes: u64) -> Self {
         self.argument(MAX_BYTES, i64::try_from(bytes).unwrap_or(i64::MAX))
     }

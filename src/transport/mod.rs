@@ -88,8 +88,8 @@ pub(crate) trait Connection: Send + Sync {
     /// Fails with `NotFound` if there is no such exchange.
     fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>>;
 
-    /// Fails with `AccessRefused` if the login may not publish to a queue by name. Nothing is stored.
-    fn try_publishing(&self) -> BoxFuture<'_, Result<()>>;
+    /// Fails with `AccessRefused` if the login may not publish to `exchange`. Nothing is stored.
+    fn try_publishing<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>>;
 
     /// Whether the queue is known to be classic. RabbitMQ logs the question as a channel error.
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>>;

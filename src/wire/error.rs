@@ -114,6 +114,11 @@ impl Error {
         self.text.starts_with("PRECONDITION_FAILED - invalid arg 'x-stream-offset'")
     }
 
+    /// Whether a queue exists, and only its node is away. RabbitMQ gives this the code of a missing one.
+    pub(crate) fn is_of_a_dead_node(&self) -> bool {
+        self.kind == ErrorKind::NotFound && self.text.ends_with("is down or inaccessible")
+    }
+
     /// Whether trying again is pointless until a person changes something.
     pub(crate) fn is_permanent(&self) -> bool {
         !matches!(

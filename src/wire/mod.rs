@@ -14,7 +14,7 @@ pub(crate) use self::{
     content::Content,
     error::{Obstacle, Result},
     report::Reports,
-    republish::{bare, republishable},
+    republish::{bare, republishable, restore_held_back},
     version::BrokerVersion,
 };
 pub use self::{

@@ -17,7 +17,7 @@ pub(crate) fn bare(message: &Message, frame_size: usize) -> Properties {
 }
 
 /// Moves into headers what would make the broker refuse, expire or multiply a copy, and drops the
-/// broker's own counts, which it would not continue.
+/// counts of its returns, which start over.
 pub(crate) fn republishable(original: &Properties) -> Properties {
     let mut copy = original.clone();
     copy.delivery_mode = Some(PERSISTENT);
@@ -30,9 +30,24 @@ pub(crate) fn republishable(original: &Properties) -> Properties {
         copy.headers.insert(name, value);
     }
     copy.headers.retain(|name, _| {
-        !(["BCC", "x-death", names::ACQUIRED_COUNT, names::DELIVERY_COUNT].contains(&name)
+        !(["BCC", names::DEATH, names::ACQUIRED_COUNT, names::DELIVERY_COUNT].contains(&name)
+            || [names::RETURNS, names::RETURNED_TO].contains(&name)
             || name.starts_with("x-first-death-")
             || name.starts_with("x-last-death-"))
     });
     copy
+}
+
+/// Puts back what a copy could carry only in a header of ours.
+pub(crate) fn restore_held_back(properties: &mut Properties) {
+    let headers = &mut properties.headers;
+    if let Some(priority) = headers.remove(names::PRIORITY) {
+        properties.priority =
+            priority.as_i64().and_then(|it| it.try_into().ok()).or(properties.priority);
+    }
+    if let Some(deaths) = headers.remove(names::DEATHS)
+        && !headers.contains_key(names::DEATH)
+    {
+        headers.insert(names::DEATH, deaths);
+    }
 }

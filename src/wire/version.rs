@@ -28,6 +28,12 @@ impl BrokerVersion {
         self.is_before(4, 0)
     }
 
+    /// Whether a quorum queue expires only the message that it would deliver next, which those of a
+    /// high priority can keep an older one from being.
+    pub(crate) fn expires_by_priority(self) -> bool {
+        !self.is_before(4, 0) && self.is_before(4, 3)
+    }
+
     /// How often a message may return to a quorum queue with this setting; `None` for no limit.
     pub(crate) fn delivery_limit(self, setting: Option<i64>) -> Option<u64> {
         match setting {

@@ -51,15 +51,15 @@ async fn an_outage_pauses_the_consumer_and_dead_letters_nothing(world: &World) {
     let consumer =
         start(&broker, Consumer::new(&broker, "q").pause_when_unready(pause_after), stack);
 
-    eventually("it probes", async || dependency.refused.load(SeqCst) >= 7 + probes).await;
+    within(secs(900), "it probes", async || dependency.refused.load(SeqCst) >= 7 + probes).await;
     assert!(!world.is_paused() || begin.elapsed() >= secs(600));
     let shown = r#""q": paused until its service is ready; "q": the circuit breaker is open"#;
-    eventually("health shows it", async || health.report().await.detail() == shown).await;
+    within(secs(20), "health shows it", async || health.report().await.detail() == shown).await;
     world.wait_for_depth("q", 49).await;
     assert!(health.is_ready().await && world.depth("q.dlq").await == 0);
 
     dependency.is_up.store(true, SeqCst);
-    eventually("it recovers", async || dependency.served.load(SeqCst) == 50).await;
+    within(secs(20), "it recovers", async || dependency.served.load(SeqCst) == 50).await;
     assert_eq!(text(&world.take_one("q.dlq").await), "13");
     eventually("health shows that too", async || {
         health.report().await.status() == HealthStatus::Up

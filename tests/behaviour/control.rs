@@ -122,11 +122,11 @@ async fn a_consumer_that_starts_paused_is_ready_and_stays_paused_through_a_recon
 
 async fn where_a_cancel_would_do_harm_a_pause_only_starts_nothing(world: &World) {
     let cases = [
-        (Queue::quorum("ordered"), "ordered", "ordered"),
-        (Queue::quorum("single").single_active_consumer(), "single", "single active"),
-        (Queue::classic("passing").auto_delete(), "passing", "auto-delete"),
-        (Queue::classic("expiring").argument("x-expires", 60_000), "expiring", "temporary"),
-        (Queue::classic("own").exclusive(), "own", "exclusive"),
+        (Queue::quorum("ordered"), "ordered", Some("ordered")),
+        (Queue::quorum("single").single_active_consumer(), "single", Some("single active")),
+        (Queue::classic("passing").auto_delete(), "passing", None),
+        (Queue::classic("expiring").argument("x-expires", 60_000), "expiring", None),
+        (Queue::classic("own").exclusive(), "own", None),
     ];
     for (queue, name, obstacle) in cases {
         let broker = world.with(Topology::new().queue(queue)).await;
@@ -141,9 +141,11 @@ async fn where_a_cancel_would_do_harm_a_pause_only_starts_nothing(world: &World)
         let (handle, consumer) = steered(&broker, Consumer::new(&broker, name), stack);
         let running = calls.next().await;
 
-        let refusal = handle.set_prefetch(5).unwrap_err();
-        assert_eq!((refusal.kind(), handle.status().prefetch), (ErrorKind::Conflict, 100));
-        assert!(refusal.to_string().contains(obstacle), "{refusal}");
+        if let Some(obstacle) = obstacle {
+            let refusal = handle.set_prefetch(5).unwrap_err();
+            assert_eq!((refusal.kind(), handle.status().prefetch), (ErrorKind::Conflict, 100));
+            assert!(refusal.to_string().contains(obstacle), "{refusal}");
+        }
         handle.pause();
         running.ack().settled().await;
         let health = Health::new(&broker);

@@ -1,4 +1,4 @@
-//! What release 0.1 stores. The fixtures never change: a new format gets new ones beside them.
+//! What releases have stored. The fixtures never change: a new format gets new ones beside them.
 
 use std::io::Cursor;
 
@@ -8,7 +8,9 @@ use crate::support::*;
 
 on_both!(
     an_export_opens_whole_also_when_edited_by_hand,
-    stored_messages_open_and_are_still_written_so
+    stored_messages_open_and_are_still_written_so,
+    queues_and_waiting_messages_of_earlier_releases_are_taken_over,
+    acemq_may_declare_its_layout_before_and_after_a_work_queue,
 );
 
 const EXPORT: &str = include_str!("../fixtures/v1/export.jsonl");
@@ -19,15 +21,118 @@ fn stored(name: &str) -> Properties {
     serde_json::from_value(all[name].clone()).unwrap()
 }
 
-#[test]
-fn queue_arguments_are_unchanged() {
+const FIRST_TOPOLOGY: &str = include_str!("../fixtures/v1/topology.txt");
+const SECOND_TOPOLOGY: &str = include_str!("../fixtures/v2/topology.txt");
+
+/// Declares a printed plan word for word, as the program that printed it would.
+fn as_printed<'a>(plan: impl Iterator<Item = &'a str>) -> Topology {
+    plan.fold(Topology::new(), |topology, line| {
+        let words: Vec<_> = line.split(' ').map(|word| word.trim_matches('"')).collect();
+        match words[..] {
+            ["direct", "exchange", name] => topology.exchange(Exchange::direct(name)),
+            ["binding", exchange, "->", queue, "for", "key", key] => {
+                topology.bind(queue, exchange, key)
+            }
+            [kind, "queue", name, ref arguments @ ..] => {
+                let queue = Queue::classic(name).argument("x-queue-type", kind).as_written();
+                topology.queue(arguments.iter().fold(queue, |queue, argument| {
+                    let (name, value) = argument.split_once('=').unwrap();
+                    match value.parse::<i64>() {
+                        Ok(number) => queue.argument(name, number),
+                        Err(_) => queue.argument(name, value.trim_matches('"')),
+                    }
+                }))
+            }
+            _ => panic!("{line}"),
+        }
+    })
+}
+
+fn acemq_layout() -> Topology {
+    as_printed(FIRST_TOPOLOGY.lines().filter(|line| !line.contains("billing")))
+}
+
+async fn acemq_may_declare_its_layout_before_and_after_a_work_queue(world: &World) {
     let policy = RetryPolicy::exponential(3, secs(30));
-    let plan =
-        Topology::new().work_queue("orders", &policy).replicated_work_queue("billing", &policy);
-    assert!(
-        plan.to_string().lines().eq(include_str!("../fixtures/v1/topology.txt").lines()),
-        "{plan}"
+    for acemq_is_first in [true, false] {
+        if acemq_is_first {
+            world.with(acemq_layout()).await;
+        }
+        // Its consumer has a rung more than it has declared, which AceMQ may want too.
+        let broker = world
+            .with(Topology::new().work_queue("orders", &RetryPolicy::fixed(2, secs(30))))
+            .await;
+        let consumer =
+            start(&broker, Consumer::new(&broker, "orders").rungs(&policy), handler(|| async {}));
+        broker.subscribed().await.unwrap();
+        world.with(acemq_layout()).await;
+        consumer.stop().await;
+        for queue in ["", ".dlq", ".parked", ".retry.30s", ".retry.1m"] {
+            world.delete_queue(&format!("orders{queue}")).await;
+        }
+    }
+}
+
+async fn queues_and_waiting_messages_of_earlier_releases_are_taken_over(world: &World) {
+    let earlier = as_printed(FIRST_TOPOLOGY.lines().chain(SECOND_TOPOLOGY.lines()));
+    world.with(earlier.clone()).await;
+    let mut not_due = stored("retried");
+    not_due
+        .headers
+        .insert("tower-rabbitmq-not-before", format::epoch_millis(format::now() + secs(2)));
+    not_due.headers.insert("tower-rabbitmq-due-on", "capped");
+    let waiting = [
+        "orders.retry.30s",
+        "billing.retry.30s",
+        "shared.retry.2s",
+        "replicated.retry.2s",
+        "plain",
+    ];
+    world.send(waiting.map(|queue| Outgoing::raw("", queue, stored("retried"), "7"))).await;
+    world.send([Outgoing::raw("", "capped", not_due, "7")]).await;
+
+    let (first, second) = (
+        RetryPolicy::exponential(3, secs(30)),
+        RetryPolicy::fixed(3, secs(2)).rung_threshold(secs(1)),
     );
+    let today = Topology::new()
+        .work_queue("orders", &first)
+        .replicated_work_queue("billing", &first)
+        .queue("plain")
+        .queue(Queue::quorum("capped").argument("x-max-length", 100))
+        .work_queue("shared", &second)
+        .replicated_work_queue("replicated", &second);
+    let broker = world.with(today).await;
+    let (service, mut calls) = scripted();
+    let queues = ["billing", "capped", "orders", "plain", "replicated", "shared"];
+    let consumers = queues.map(|queue| {
+        start(
+            &broker,
+            Consumer::new(&broker, queue),
+            full_stack(second.clone(), 1, service.clone()),
+        )
+    });
+
+    // Each comes back, and then gets through one retry of today's.
+    let mut done = Vec::new();
+    while done.len() < queues.len() {
+        let call = calls.next().await;
+        assert_eq!(
+            (call.envelope().id(), call.envelope().routing_key()),
+            ("order-7", "order.placed")
+        );
+        match call.attempt() {
+            2 => drop(call.fail("no")),
+            _ => done.push(call.ack().source().queue().to_owned()),
+        }
+    }
+    done.sort();
+    assert_eq!(done, queues);
+    for consumer in consumers {
+        consumer.stop().await;
+    }
+    // A replica of the earlier release can still start.
+    world.with(earlier).await;
 }
 
 async fn an_export_opens_whole_also_when_edited_by_hand(world: &World) {
@@ -52,7 +157,13 @@ async fn stored_messages_open_and_are_still_written_so(world: &World) {
     let consumer = consume(&broker, full_stack(policy, 1, service));
 
     for (before, (exchange, key), outcome, queue, after) in [
-        ("fresh", ("amq.topic", "order.placed"), Outcome::retry("no"), "q.retry.1h", "retried"),
+        (
+            "fresh",
+            ("amq.topic", "order.placed"),
+            Outcome::retry("no"),
+            "q.retry.1h.safe",
+            "retried",
+        ),
         ("retried", ("", "q"), Outcome::retry("no"), "q.dlq", "dead_lettered"),
         ("fresh", ("amq.topic", "order.placed"), Outcome::park("what"), "q.parked", "parked"),
     ] {

@@ -55,18 +55,19 @@ async fn a_message_outlives_a_dead_letter_queue_that_keeps_refusing(world: &Worl
             Outgoing::to_queue(&queue, "precious"),
         ])
         .await;
-    let consumer = start(&broker, Consumer::new(&broker, &queue).declare(false), service);
+    let consumer = start(&broker, unchecked(&broker, &queue), service);
     for returns in 0..2 {
         assert_eq!(calls.next().await.answer(Outcome::reject("no")).delivery_count(), returns);
     }
 
     // Past the queue's limit of 20, were each failure a requeue.
     let failures = if world.is_paused() { 25 } else { size(5, 25) };
-    eventually("it keeps trying", async || {
+    within(secs(300), "it keeps trying", async || {
         metric("acemq_messages_set_aside_failed", &[&dead_letter]) >= failures as f64
     })
     .await;
     world.take_only_the_first(&dead_letter).await;
+    world.wait_for_depth_within(secs(15), &dead_letter, 1).await;
 
     assert_eq!(text(&world.take_one(&dead_letter).await), "precious");
     consumer.stop().await;

@@ -95,7 +95,7 @@ async fn a_count_that_a_publisher_set_parks_nothing_on_a_classic_queue(world: &W
         let (service, mut calls) = scripted();
         let consumer = consume(&broker, full_stack(once(), 1, service));
         tokio::select! {
-            call = calls.next() => assert_eq!(call.ack().delivery_count(), 0),
+            call = calls.next() => assert_eq!(call.ack().delivery_count(), 1),
             () = world.wait_for_depth("q.parked", 1) => panic!("it was parked unrun"),
         }
         consumer.stop().await;
@@ -150,7 +150,7 @@ async fn a_handler_that_outlasts_the_consumer_timeout_is_parked_on_every_version
 #[tokio::test(start_paused = true)]
 async fn a_message_that_is_always_requeued_moves_to_the_back_on_the_newest_version() {
     let (world, _) = with_consumer_timeout(Version::V4_3);
-    always_requeue_the_first(&world, &world.with_queue(&once()).await).await;
+    always_requeue_the_first(&world, &world.with_queue(&once()).await, true).await;
 }
 
 #[tokio::test(start_paused = true)]

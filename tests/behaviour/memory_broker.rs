@@ -90,7 +90,7 @@ async fn the_record_is_kept_only_on_request_and_tells_what_the_broker_dropped() 
 
     let memory = MemoryBroker::new();
     let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
-    let queue = Queue::classic("q").argument("x-max-length", 1);
+    let queue = Queue::classic("q").argument("x-max-length", 1).as_written();
     broker.declare(Topology::new().queue(queue)).await.unwrap();
     let publisher = broker.publisher();
     publisher.send(Outgoing::to_queue("q", "pushed out")).await.unwrap();
@@ -149,6 +149,7 @@ async fn exchanges_route(world: &World) {
 async fn expired_and_overflowing_messages_are_dead_lettered(world: &World) {
     let queue = Queue::classic("q")
         .argument("x-max-length", 1)
+        .argument("x-overflow", "drop-head")
         .argument("x-dead-letter-exchange", "")
         .argument("x-dead-letter-routing-key", "out");
     world.with(Topology::new().queue(queue).queue("out")).await;
@@ -164,18 +165,14 @@ async fn expired_and_overflowing_messages_are_dead_lettered(world: &World) {
 }
 
 async fn a_quorum_queue_gives_up_after_its_delivery_limit(world: &World) {
-    let broker = world
+    world
         .with(
             Topology::new().work_queue(Queue::quorum("q").argument("x-delivery-limit", 2), &once()),
         )
         .await;
     world.send_numbers("q", 1).await;
-    for returns in 0..=2 {
-        let (service, mut calls) = scripted();
-        let consumer = consume(&broker, service);
-        assert_eq!(calls.next().await.delivery_count(), returns);
-        consumer.task.abort();
-    }
+    world.crash_with("q", 1, 2).await;
+    world.look_at("q").await;
     assert_eq!(text(&world.take_one("q.dlq").await), "0");
 }
 

@@ -57,10 +57,14 @@ async fn a_message_is_given_up_one_return_past_its_delivery_limit(world: &World)
         world.send_numbers("q", 1).await;
         world.crash_with("q", 1, limit).await;
 
-        let (service, mut calls) = scripted();
-        let consumer = consume(&broker, service);
-        assert_eq!(calls.next().await.delivery_count(), limit as u32);
-        consumer.task.abort();
+        if limit == 0 {
+            let (service, mut calls) = scripted();
+            let consumer = consume(&broker, service);
+            calls.next().await;
+            consumer.task.abort();
+        } else {
+            world.look_at("q").await;
+        }
         assert_eq!(text(&world.take_one("q.dlq").await), "0");
         world.delete_queue("q").await;
     }

@@ -69,7 +69,7 @@ async fn a_failing_message_runs_max_attempts_times_and_is_dead_lettered_whole(wo
 #[tokio::test(start_paused = true)]
 async fn a_five_minute_ladder_runs_under_paused_time() {
     let (world, policy) = (World::memory(), RetryPolicy::exponential(6, secs(10)).jitter(0.0));
-    let broker = world.with_queue(&policy).await;
+    let broker = world.with(Topology::new().replicated_work_queue("q", &policy)).await;
     world.send_numbers("q", 1).await;
     let start = Instant::now();
     consume(&broker, full_stack(policy, 1, handler(|| async { Err::<(), _>("no") })));
@@ -143,7 +143,7 @@ async fn a_handlers_own_wait_is_rounded_up_to_a_rung(world: &World) {
     let consumer = consume(&broker, full_stack(policy, 1, service));
     calls.next().await.fail(retry_after("busy", ms(10)));
     calls.next().await.fail(retry_after("busier", secs(3601)));
-    assert_eq!(world.take_one("q.retry.2h").await.envelope().attempt(), 3);
+    assert_eq!(world.take_one("q.retry.2h.safe").await.envelope().attempt(), 3);
     assert_eq!(world.status("q.retry.3601s").await, None);
     consumer.stop().await;
 }
@@ -175,13 +175,13 @@ async fn a_rung_is_declared_on_first_use(world: &World) {
 
 async fn a_missing_rung_that_may_not_be_declared_is_waited_out_and_counted(world: &World) {
     let (queue, (service, mut calls)) = (world.unique("q"), scripted());
-    let broker = world.with(Topology::new().queue(&queue)).await;
+    let broker = world.with_foreign(Queue::quorum(&queue)).await;
     if world.memory.is_none() {
         world.permit_configuring("^$").await;
     }
     world.send_numbers(&queue, 1).await;
     let stack = full_stack(RetryPolicy::fixed(2, ms(300)).rung_threshold(ms(100)), 1, service);
-    let consumer = start(&broker, Consumer::new(&broker, &queue).declare(false), stack);
+    let consumer = start(&broker, unchecked(&broker, &queue), stack);
 
     calls.next().await.fail("no");
     let start = Instant::now();

@@ -124,8 +124,21 @@ async fn a_removal_that_is_refused_forgets_nothing(world: &World) {
 
     let refusal = broker.delete_queue("q").await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::AccessRefused, "{refusal}");
-    let is_known_to_be_auto_delete = Consumer::new(&broker, "q").handle().set_prefetch(1).is_err();
-    assert!(is_known_to_be_auto_delete);
+    // The broker declares it again only if it still knows of it.
+    let mut events = broker.events();
+    world.refuse_access(tower_rabbitmq::memory::Access::Configure, "other").await;
+    world.memory.iter().for_each(|it| it.refuse_access(tower_rabbitmq::memory::Access::Configure, "q", false));
+    world.delete_queue("q").await;
+    let is_back =
+        |event: &Event| matches!(event, Event::Reconnected { role: ConnectionRole::Consuming, .. });
+    let cutting = async {
+        loop {
+            world.cut_connections().await;
+            tokio::time::sleep(secs(1)).await;
+        }
+    };
+    tokio::select! { biased; _ = next_event(&mut events, is_back) => {}, () = cutting => {} }
+    assert!(broker.queue_status("q").await.unwrap().is_some());
 }
 
 async fn verify_names_a_missing_exchange(world: &World) {

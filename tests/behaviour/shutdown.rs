@@ -149,7 +149,7 @@ async fn a_long_wait_is_on_a_rung_and_holds_nothing(world: &World) {
 
     assert_eq!(consumer.stop().await.requeued(), 0);
     assert_eq!(world.resting_depth("q").await, 0);
-    assert_eq!(world.take_one("q.retry.1h").await.envelope().attempt(), 2);
+    assert_eq!(world.take_one("q.retry.1h.safe").await.envelope().attempt(), 2);
 }
 
 async fn ten_stuck_consumers_take_one_bound(world: &World) {

@@ -1,4 +1,4 @@
-//! Side queues under other names, dead-lettering left to the queue, and queues with no side queues.
+//! Side queues under other names, dead-lettering left to the queue, and temporary queues.
 
 use reqwest::Method;
 use serde_json::json;
@@ -10,10 +10,10 @@ on_both!(
     every_side_queue_and_exchange_can_be_named,
     a_queue_cannot_be_its_own_side_queue,
     a_rung_of_another_queue_is_not_used,
-    a_retried_message_is_rejected_under_the_name_of_its_queue,
+    a_retried_message_is_rejected_under_its_own_key_if_the_consumer_may_declare,
     rejected_failures_go_where_the_queue_sends_them,
     a_rejected_failure_is_dropped_by_a_queue_with_no_dead_letter_exchange,
-    each_process_gets_a_broadcast_on_a_queue_that_leaves_nothing_behind,
+    each_process_gets_a_broadcast_on_a_queue_that_goes_with_it,
     a_temporary_queue_keeps_its_messages_through_a_reconnect,
     a_temporary_queue_can_share_a_dead_letter_queue,
 );
@@ -71,7 +71,7 @@ async fn every_side_queue_and_exchange_can_be_named(world: &World) {
         consumer.stop().await;
 
         let queues = queues_of(world).await;
-        assert_eq!(queues, ["failed", "q", "skipped", "wait-200ms"]);
+        assert_eq!(queues, ["failed", "q", "skipped", "wait-200ms", "wait-200ms.safe"]);
         for usual in ["acemq.dlx", "acemq.retry"] {
             world
                 .observer()
@@ -102,7 +102,7 @@ async fn rejected_failures_go_where_the_queue_sends_them(world: &World) {
     let topology = Topology::new()
         .queue(source)
         .exchange(Exchange::fanout("dlx"))
-        .queue("dead")
+        .queue(Queue::classic("dead"))
         .bind("dead", "dlx", "");
     let broker = world.with(topology).await;
     let (service, mut calls) = scripted();
@@ -130,7 +130,7 @@ async fn rejected_failures_go_where_the_queue_sends_them(world: &World) {
 }
 
 async fn a_rejected_failure_is_dropped_by_a_queue_with_no_dead_letter_exchange(world: &World) {
-    let broker = world.with(Topology::new().queue("q")).await;
+    let broker = world.with_foreign(Queue::quorum("q")).await;
     world.send_numbers("q", 1).await;
     let job = Consumer::new(&broker, "q").reject_failures(true).stop_when_empty();
     job.run(handler(|| async { Outcome::reject("no") })).await.unwrap();
@@ -148,25 +148,27 @@ async fn listen(world: &World, queue: Queue) -> (Broker, Running, Calls) {
     (broker, running, calls)
 }
 
+const SHARED: [&str; 2] = ["cache.dlq", "cache.parked"];
+
 fn news() -> [Outgoing; 1] {
     [Outgoing::to_exchange("news", "", "news")]
 }
 
-async fn each_process_gets_a_broadcast_on_a_queue_that_leaves_nothing_behind(world: &World) {
+async fn each_process_gets_a_broadcast_on_a_queue_that_goes_with_it(world: &World) {
     let (_, first, mut first_calls) = listen(world, Queue::temporary("cache")).await;
     let (broker, second, mut second_calls) = listen(world, Queue::temporary("cache")).await;
     world.send(news()).await;
     first_calls.next().await.ack();
     second_calls.next().await.fail("no");
-    let dropped = second_calls.next().await.fail("no");
-    dropped.settled().await;
+    let dead = second_calls.next().await.fail("no");
+    dead.settled().await;
 
-    assert_eq!(metric("acemq_messages_dead_lettered_total", &[dropped.source().queue()]), 1.0);
+    assert_eq!(metric("acemq_messages_dead_lettered_total", &[dead.source().queue()]), 1.0);
     assert_eq!(Health::new(&broker).report().await.status(), HealthStatus::Up);
-    assert_eq!(queues_of(world).await.len(), 2);
+    assert_eq!(queues_of(world).await.len(), 4);
     first.stop().await;
     second.stop().await;
-    eventually("both are gone", async || queues_of(world).await.is_empty()).await;
+    eventually("both are gone", async || queues_of(world).await == SHARED).await;
 }
 
 async fn a_temporary_queue_keeps_its_messages_through_a_reconnect(world: &World) {
@@ -187,7 +189,7 @@ async fn a_temporary_queue_keeps_its_messages_through_a_reconnect(world: &World)
     // A process that dies deletes nothing, so the broker must.
     running.task.abort();
     drop(broker);
-    eventually("it expires", async || queues_of(world).await.is_empty()).await;
+    within(secs(20), "it expires", async || queues_of(world).await == SHARED).await;
 }
 
 async fn a_temporary_queue_can_share_a_dead_letter_queue(world: &World) {
@@ -210,11 +212,14 @@ async fn a_rung_of_another_queue_is_not_used(world: &World) {
     world.send_numbers("q", 1).await;
     calls.next().await.fail("no");
     assert_eq!(calls.next().await.ack().envelope().attempt(), 2);
-    degraded_with(&Health::new(&broker), &["wait-200ms", "would not come back"]).await;
+    degraded_with(&Health::new(&broker), &["wait-200ms", "would not bring its messages back"])
+        .await;
     consumer.stop().await;
 }
 
-async fn a_retried_message_is_rejected_under_the_name_of_its_queue(world: &World) {
+async fn a_retried_message_is_rejected_under_its_own_key_if_the_consumer_may_declare(
+    world: &World,
+) {
     let topology = Topology::new()
         .exchange(Exchange::topic("shop"))
         .exchange(Exchange::topic("dlx"))
@@ -223,14 +228,18 @@ async fn a_retried_message_is_rejected_under_the_name_of_its_queue(world: &World
     let topology = [("by-key", "order.*"), ("by-name", "q")]
         .into_iter()
         .fold(topology, |all, (queue, key)| all.queue(queue).bind(queue, "dlx", key));
-    let broker = world.with(topology).await;
-    world.send([Outgoing::to_exchange("shop", "order.placed", "body")]).await;
-    let fails =
-        full_stack(RetryPolicy::fixed(2, ms(1)), 1, handler(|| async { Err::<(), _>("no") }));
-    let consumer = start(&broker, Consumer::new(&broker, "q").reject_failures(true), fails);
-    world.wait_for_depth("by-name", 1).await;
-    assert_eq!(world.depth("by-key").await, 0);
-    consumer.stop().await;
+    world.with(topology).await;
+    for (may_declare, queue) in [(true, "by-key"), (false, "by-name")] {
+        world.send([Outgoing::to_exchange("shop", "order.placed", "body")]).await;
+        let fails =
+            full_stack(RetryPolicy::fixed(2, ms(1)), 1, handler(|| async { Err::<(), _>("no") }));
+        let broker = world.connect(Shutdown::new()).await;
+        let consumer = Consumer::new(&broker, "q").reject_failures(true).declare(may_declare);
+        let consumer = start(&broker, consumer, fails);
+        world.take_one(queue).await;
+        consumer.stop().await;
+        assert_eq!(world.depth("by-key").await + world.depth("by-name").await, 0);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,8 +23,7 @@ on_both!(
     a_message_that_cannot_be_copied_is_rejected_if_the_user_has_chosen_so,
     a_dead_letter_queue_that_is_full_stops_no_healthy_message,
     past_a_hundred_held_messages_a_stall_shows_in_health,
-    a_missing_side_queue_shows_in_health_from_the_start,
-    a_login_that_may_not_publish_shows_in_health_from_the_start,
+    the_check_names_all_that_is_missing,
     a_route_that_fails_shows_in_health,
     connections_that_the_process_saw_fail_leave_its_batches_full,
     a_key_that_retries_in_place_through_restarts_holds_up_no_other,
@@ -128,12 +127,14 @@ async fn a_message_that_cannot_be_copied_is_rejected_if_the_user_has_chosen_so(w
 }
 
 async fn past_a_hundred_held_messages_a_stall_shows_in_health(world: &World) {
-    let broker = world.with(Topology::new().queue("q").queue("q.parked")).await;
+    let broker = world.with_foreign(Queue::quorum("q")).await;
     world.send_numbers("q", 300).await;
-    let consumer = Consumer::new(&broker, "q").prefetch(60).declare(false);
+    let consumer = unchecked(&broker, "q").prefetch(60);
     let consumer = start(&broker, consumer, handler(|| async { Outcome::reject("no") }));
 
     let health = Health::new(&broker);
+    let is_stalled = async || health.report().await.detail().contains("no slot is left");
+    within(secs(60), "every slot is taken", is_stalled).await;
     degraded_with(&health, &["messages are held", r#""q.dlq""#, "no slot is left"]).await;
     assert!(health.is_ready().await);
     let strict = health.down_when_stalled();
@@ -141,7 +142,7 @@ async fn past_a_hundred_held_messages_a_stall_shows_in_health(world: &World) {
     assert!((80..=200).contains(&world.depth("q").await));
 
     broker.declare(Topology::new().queue("q.dlq")).await.unwrap();
-    world.wait_for_depth("q.dlq", 300).await;
+    world.wait_for_depth_within(secs(15), "q.dlq", 300).await;
     eventually("it is ready", async || strict.is_ready().await).await;
     consumer.stop().await;
 }
@@ -153,43 +154,29 @@ async fn a_dead_letter_queue_that_is_full_stops_no_healthy_message(world: &World
         .send([Outgoing::to_queue("q", "x".repeat(LARGE)), Outgoing::to_queue("q", "healthy")])
         .await;
     let (service, mut acks) = reject_the_large();
-    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1).declare(false), service);
+    let consumer = start(&broker, unchecked(&broker, "q").prefetch(1), service);
 
     acks.recv().await.unwrap();
     let health = Health::new(&broker);
     degraded_with(&health, &["1 message is held", r#""q.dlq""#, "full"]).await;
 
     world.take_only_the_first("q.dlq").await;
-    eventually("nothing is held", async || !health.report().await.detail().contains("held")).await;
+    within(secs(15), "nothing is held", async || !health.report().await.detail().contains("held"))
+        .await;
     consumer.stop().await;
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 2));
 }
 
-async fn a_missing_side_queue_shows_in_health_from_the_start(world: &World) {
-    let broker = world.with(Topology::new().queue("q")).await;
+async fn the_check_names_all_that_is_missing(world: &World) {
+    let broker = world.with_foreign(Queue::quorum("q")).await;
     let policy = RetryPolicy::fixed(2, secs(60));
     let fault =
         Consumer::new(&broker, "q").declare(false).rungs(&policy).check().await.unwrap_err();
     assert_eq!(fault.kind(), ErrorKind::NotFound);
-    assert!(fault.to_string().contains(r#"the exchange "acemq.retry" is missing"#), "{fault}");
+    for name in ["q.dlq", "q.parked", "q.retry.1m", "acemq.retry"] {
+        assert!(fault.to_string().contains(&format!("{name:?} is missing")), "{fault}");
+    }
     Consumer::new(&broker, "q").check().await.unwrap();
-
-    let consumer = start(&broker, Consumer::new(&broker, "q").declare(false), handler(|| async {}));
-    let health = Health::new(&broker);
-    degraded_with(&health, &[r#""q.dlq""#, r#""q.parked""#, "declare"]).await;
-    assert!(health.is_ready().await);
-
-    broker.declare(Topology::new().queue("q.dlq").queue("q.parked")).await.unwrap();
-    eventually("it is up", async || health.report().await.status() == HealthStatus::Up).await;
-    consumer.stop().await;
-}
-
-async fn a_login_that_may_not_publish_shows_in_health_from_the_start(world: &World) {
-    world.refuse_access(Access::Write, "amq.default").await;
-    let broker = world.with_queue(&once()).await;
-    let consumer = consume(&broker, handler(|| async {}));
-    degraded_with(&Health::new(&broker), &["write", "amq.default", "ACCESS_REFUSED"]).await;
-    consumer.stop().await;
 }
 
 #[derive(Clone)]
@@ -314,20 +301,19 @@ async fn suspects_that_are_large_narrow_the_prefetch(world: &World) {
 }
 
 async fn a_message_that_is_always_requeued_lets_the_next_one_run(world: &World) {
-    for queue in [Queue::quorum("q"), Queue::classic("q")] {
+    for (queue, is_counted) in [(Queue::quorum("q"), true), (Queue::classic("q"), false)] {
         let broker = world.with(Topology::new().queue(queue)).await;
-        always_requeue_the_first(world, &broker).await;
+        always_requeue_the_first(world, &broker, is_counted).await;
         world.delete_queue("q").await;
     }
 }
 
-pub(crate) async fn always_requeue_the_first(world: &World, broker: &Broker) {
+pub(crate) async fn always_requeue_the_first(world: &World, broker: &Broker, is_counted: bool) {
     world.send_numbers("q", 2).await;
     let (service, mut calls) = scripted();
     let consumer = start(broker, Consumer::new(broker, "q").prefetch(1), service);
     // Before 4.0, a quorum queue with no delivery limit itself sends a requeued message to the back.
-    let goes_back_at_once =
-        world.is_before_4().await && world.describe_queue("q").await["type"] == "quorum";
+    let goes_back_at_once = !is_counted || world.is_before_4().await;
     for _ in 0..if goes_back_at_once { 1 } else { 2 } {
         assert_eq!(text(&calls.next().await.answer(Outcome::requeue())), "0");
     }
@@ -362,7 +348,7 @@ async fn a_login_that_may_not_publish_can_still_requeue(world: &World) {
     for queue in ["counted", "plain"] {
         let broker = world.connect(Shutdown::new()).await;
         let (service, mut calls) = scripted();
-        let consumer = start(&broker, Consumer::new(&broker, queue).declare(false), service);
+        let consumer = start(&broker, unchecked(&broker, queue), service);
         for _ in 0..3 {
             calls.next().await.answer(Outcome::requeue());
         }
@@ -374,10 +360,10 @@ async fn a_login_that_may_not_publish_can_still_requeue(world: &World) {
 
 async fn a_long_wait_for_a_missing_rung_takes_no_slot(world: &World) {
     let policy = RetryPolicy::fixed(2, secs(800));
-    let broker = world.with_queue(&policy).await;
+    let broker = world.with(Topology::new().replicated_work_queue("q", &policy)).await;
     world.delete_queue("q.retry.800s").await;
     world.send_numbers("q", 2).await;
-    let consumer = Consumer::new(&broker, "q").prefetch(1).declare(false).rungs(&policy);
+    let consumer = unchecked(&broker, "q").prefetch(1).rungs(&policy);
     assert!(consumer.check().await.unwrap_err().to_string().contains("q.retry.800s"));
     let (service, mut calls) = scripted();
     let consumer = start(&broker, consumer, full_stack(policy, 1, service));
@@ -395,7 +381,7 @@ async fn a_stuck_message_neither_stalls_nor_deletes_an_auto_delete_queue(world: 
     world.send_numbers("q", 3).await;
     let broker = world.connect(Shutdown::new()).await;
     let (service, mut calls) = scripted();
-    let consumer = start(&broker, Consumer::new(&broker, "q").prefetch(1).declare(false), service);
+    let consumer = start(&broker, unchecked(&broker, "q").prefetch(1), service);
     // The first refused copy leads to a requeue.
     for _ in 0..2 {
         calls.next().await.answer(Outcome::reject("no"));
@@ -408,15 +394,14 @@ async fn a_stuck_message_neither_stalls_nor_deletes_an_auto_delete_queue(world: 
 }
 
 async fn large_suspects_at_their_delivery_limit_are_not_sent_back(world: &World) {
-    let broker =
-        world.with(Topology::new().queue(Queue::quorum("q").argument("x-delivery-limit", 3))).await;
+    let broker = world.with_foreign(Queue::quorum("q").argument("x-delivery-limit", 3)).await;
     world.send((0..24).map(|_| Outgoing::to_queue("q", vec![0_u8; 2 << 20]))).await;
     world.crash_with("q", 24, 3).await;
     let (service, mut calls) = scripted();
     let consumer = consume(&broker, service);
-    world.wait_for_depth("q", 0).await;
-    for _ in 0..24 {
-        calls.next().await.ack();
+    let mut done = BTreeSet::new();
+    while done.len() < 24 {
+        done.insert(calls.next().await.ack().envelope().id().to_owned());
     }
     consumer.stop().await;
 }

@@ -25,7 +25,14 @@ fn rungs_are_named_as_acemq_names_them() {
 }
 
 async fn a_clash_is_returned_in_the_brokers_words(world: &World) {
-    let broker = world.with(Topology::new().queue("q").queue(Queue::classic("q.retry.1m"))).await;
+    let broker = world
+        .with(
+            Topology::new()
+                .queue("q")
+                .queue(Queue::classic("q.retry.1m"))
+                .queue(Queue::classic("q.retry.1m.safe")),
+        )
+        .await;
     let error = broker.declare(Topology::new().queue(Queue::classic("q"))).await.unwrap_err();
     assert!(
         error
@@ -42,12 +49,13 @@ async fn a_clash_is_returned_in_the_brokers_words(world: &World) {
 }
 
 async fn verify_names_what_is_missing_and_makes_nothing(world: &World) {
-    let broker = world.with(Topology::new().queue("q").queue("q.parked")).await;
+    let broker =
+        world.with(Topology::new().queue(Queue::quorum("q").as_written()).queue("q.parked")).await;
     let wanted = Topology::new().work_queue("q", &RetryPolicy::fixed(2, secs(60)));
     let error = broker.verify(&wanted).await.unwrap_err();
     assert_eq!(
         error.to_string(),
-        r#"these queues do not exist: ["q.dlq", "q.retry.1m"]; these exchanges do not exist: ["acemq.dlx", "acemq.retry"]"#
+        r#"these queues do not exist: ["q.dlq", "q.retry.1m", "q.retry.1m.safe"]; these exchanges do not exist: ["acemq.dlx", "acemq.retry"]"#
     );
     assert_eq!(world.status("q.dlq").await, None);
     broker.verify(Topology::new().queue("q")).await.unwrap();

@@ -72,7 +72,7 @@ async fn a_long_wait_is_kept_with_no_rung_and_through_restarts() {
             ServiceBuilder::new().option_layer(policy.map(RetryRungLayer::new)).service(service);
         let launch = async || {
             let broker = world.connect(Shutdown::new()).await;
-            start(&broker, Consumer::new(&broker, "q").declare(false), stack.clone())
+            start(&broker, unchecked(&broker, "q"), stack.clone())
         };
 
         let (mut consumer, began) = (launch().await, Instant::now());

@@ -7,6 +7,7 @@ on_both!(
     fifty_megabytes_need_no_limit_raised,
     a_body_that_cannot_be_had_is_parked_with_its_cause,
     a_publish_that_is_too_large_to_store_makes_a_dead_letter,
+    a_handler_of_bytes_never_takes_a_frame_for_the_body,
 );
 
 fn only(claim_check: ClaimCheckLayer<impl ClaimStore>) -> BodyLayer {
@@ -161,4 +162,42 @@ async fn the_limit_holds_for_a_store_that_ignores_it() {
     assert_eq!(read(&only(storing_all(&store).max_size(6)), &sent).await.body(), "123456");
     let error = refusal(&only(storing_all(&store).max_size(5)), &sent).await;
     assert_eq!(error.kind(), BodyErrorKind::TooLarge);
+}
+
+async fn a_handler_of_bytes_never_takes_a_frame_for_the_body(world: &World) {
+    let folder = tempfile::tempdir().unwrap();
+    let stored = only(ClaimCheckLayer::new(FileStore::open(folder.path()).unwrap()));
+    let keyring = Keyring::new(Key::from_bytes("one", [7; 32]).unwrap());
+    let encrypted = BodyLayer::new().encryption(EncryptionLayer::new(keyring));
+    let broker = world.with_queue(&once()).await;
+    let (ran, mut runs) = tokio::sync::mpsc::unbounded_channel();
+    let keep = handler(move |body: Bytes| async move { ran.send(body).map_err(|_| "gone") });
+
+    let consumer = consume(&broker, keep.clone());
+    for (bodies, size, layer) in [
+        (&stored, 100_000, "ClaimCheckLayer"),
+        (&stored, 10, "ClaimCheckLayer"),
+        (&encrypted, 10, "EncryptionLayer"),
+    ] {
+        world.send([bodies.encode(Outgoing::to_queue("q", noise(size))).await.unwrap()]).await;
+        tokio::select! {
+            body = runs.recv() => panic!("it ran on {body:?}"),
+            () = world.wait_for_depth("q.parked", 1) => {}
+        }
+        assert!(world.take_one("q.parked").await.envelope().error().unwrap().contains(layer));
+    }
+    // Other bytes may well begin as ciphertext does.
+    world.send([Outgoing::to_queue("q", b"\xAE\x01 by chance".to_vec())]).await;
+    runs.recv().await.unwrap();
+    consumer.stop().await;
+
+    let frame_like = Bytes::from_static(b"\xAC\x01\x00 by chance");
+    for bodies in [stored, encrypted] {
+        let consumer = consume(&world.connect(Shutdown::new()).await, bodies.layer(keep.clone()));
+        world
+            .send([bodies.encode(Outgoing::to_queue("q", frame_like.clone())).await.unwrap()])
+            .await;
+        assert_eq!(runs.recv().await, Some(frame_like.clone()));
+        consumer.stop().await;
+    }
 }

@@ -101,7 +101,7 @@ async fn a_rung_holds_the_body_that_arrived() {
     let consumer = consume(&world.with_queue(&policy).await, stack);
     let sent = encoded(&encrypting(), SECRET).await.message_type("error");
     world.send([sent.clone()]).await;
-    let waiting = world.take_one("q.retry.1h").await;
+    let waiting = world.take_one("q.retry.1h.safe").await;
     assert_eq!(waiting.body(), sent.body());
     assert!(!format!("{:?}", waiting.properties()).contains(SECRET));
     consumer.stop().await;

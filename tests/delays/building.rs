@@ -61,7 +61,7 @@ async fn one_that_was_handed_back_on_its_way_keeps_its_route_and_type(world: &Wo
     world.send([Outgoing::raw("", "q", Properties::default(), "raw").delay(ms(100))]).await;
     let (service, mut calls) = scripted();
     let other = start(&broker, Relay::new(&broker).consumer(), service);
-    calls.next().await.answer(Outcome::requeue().with_destination(Destination::Source));
+    calls.next().await.answer(Outcome::defer());
     let copy = calls.next().await;
     assert_eq!(copy.properties().headers.get("x-acemq-type"), Some(&delay::QUEUE.into()));
     other.task.abort();

@@ -11,6 +11,7 @@ mod disk;
 mod doctor;
 mod exceptions;
 mod isolation;
+mod keeping;
 mod oauth2;
 mod single;
 mod tls;

@@ -66,21 +66,25 @@ fn a_publish_of_a_run_that_lost_its_channel_is_not_blamed_on_the_next_run() {
 #[test]
 fn a_rejection_that_leads_nowhere_is_a_lost_message() {
     let rejecting = || {
-        numbers(2).process(|broker, _| {
-            let consumer = Consumer::new(&broker, QUEUE).reject_failures(true);
-            consumer.run(handler(|| async { Outcome::reject("no stock") }))
-        })
+        numbers_in(Topology::new().queue(Queue::quorum(QUEUE).as_written()), 2).process(
+            |broker, _| {
+                let consumer = Consumer::new(&broker, QUEUE).reject_failures(true);
+                consumer.run(handler(|| async { Outcome::reject("no stock") }))
+            },
+        )
     };
     assert_says(&fails_with(rejecting(), Breach::Lost), "no dead-letter exchange");
     rejecting().allow(Breach::Lost).run();
 }
 
 #[test]
-fn a_message_that_crashes_take_past_its_delivery_limit_is_lost() {
-    let queue = Queue::quorum(QUEUE).argument("x-delivery-limit", 1);
-    let simulation = with_handler(numbers_in(Topology::new().queue(queue), 3), write_and_ack);
+fn a_message_that_the_broker_gives_up_at_its_delivery_limit_is_lost() {
+    let queue = Queue::quorum(QUEUE).argument("x-delivery-limit", 0).as_written();
+    let simulation = numbers_in(Topology::new().queue(queue), 3).process(|broker, _| {
+        Consumer::new(&broker, QUEUE).check_at_start(false).run(handler(|| async {}))
+    });
     let failure = fails_with(simulation.faults([(Fault::Crash, 1)]), Breach::Lost);
-    assert_says(&failure, "1 message, 1 replica and 2 faults (Crash, Crash)");
+    assert_says(&failure, "1 message, 1 replica and 1 fault (Crash)");
 }
 
 #[test]

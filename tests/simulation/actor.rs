@@ -4,6 +4,7 @@ use std::{io, sync::Arc};
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tower_rabbitmq::{
     BoxError, Destination, Message, Next, Outcome, Outgoing, fatal, retry_after,
     simulation::custom::{Ending, Work, Worker, World},
@@ -23,6 +24,7 @@ pub(crate) struct Actor {
     world: World,
     remaining: Arc<Mutex<Vec<Script>>>,
     uses_anyhow: bool,
+    pub(crate) crash: Arc<Notify>,
 }
 
 impl Actor {
@@ -31,6 +33,7 @@ impl Actor {
             world: world.clone(),
             remaining: Arc::new(Mutex::new(scripts.to_vec())),
             uses_anyhow,
+            crash: Arc::default(),
         }
     }
 
@@ -59,6 +62,10 @@ impl Actor {
 
     async fn begin(&self, message: &Message, batch_size: usize) -> (Work, Then) {
         let work = self.world.start_work(message, Worker::Handler { batch_size });
+        if self.remaining.lock()[index_of(message)].crashes {
+            self.crash.notify_waiters();
+            std::future::pending::<()>().await;
+        }
         let step = take_first(&mut self.remaining.lock()[index_of(message)].steps);
         let Step(takes, then) = step.unwrap_or(Step(0, Then::Ack));
         spend(takes).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 use tower_rabbitmq::{
-    Health, PublishFault,
+    Broker, Health, PublishFault,
     memory::Access,
     simulation::custom::{Event, World},
 };
@@ -14,10 +14,14 @@ use crate::{
     scenario::{Fault, FaultKind, duration},
 };
 
-pub(crate) async fn inflict(world: World, health: Health, fault: Fault) {
+pub(crate) async fn inflict(world: World, broker: Broker, fault: Fault) {
     let Fault { begins, lasts, kind } = fault;
     let memory = world.memory();
     sleep(duration(begins)).await;
+    // A consumer does not start without that permission, which has a test of its own.
+    if matches!(kind, FaultKind::RefuseWriting) && broker.subscribed().await.is_err() {
+        return;
+    }
     world.add(Event::Fault(format!("{kind:?} for {lasts} ms")));
     let mut queues = memory.queues();
     queues.retain(|queue| queue.starts_with(QUEUE));
@@ -32,6 +36,8 @@ pub(crate) async fn inflict(world: World, health: Health, fault: Fault) {
             memory.cut_connections();
         }
         FaultKind::Outage => memory.set_reachable(true),
+        FaultKind::Restart if is_on => memory.stop(),
+        FaultKind::Restart => memory.start(),
         FaultKind::Nack(index) => {
             memory.refuse_publishes(queue(index), is_on.then_some(PublishFault::Nack))
         }
@@ -52,7 +58,7 @@ pub(crate) async fn inflict(world: World, health: Health, fault: Fault) {
 
     set(true);
     sleep(duration(lasts)).await;
-    let report = health.report().await;
+    let report = Health::new(&broker).without("broker").report().await;
     let exists = memory.queues().iter().any(|queue| queue == QUEUE);
     world.add(Event::HealthChecked {
         status: report.status(),

@@ -24,12 +24,26 @@ impl Generator {
     fn scenario(&mut self) -> Scenario {
         use QueueKind::*;
         let policy = self.policy();
-        let layers = self.layers(policy);
-        let has_faults = self.one_in(2);
+        // A careless program has few of the layers or none, and meets a harsher broker.
+        let is_careless = self.one_in(3);
+        let mut layers = self.layers(policy);
+        if is_careless {
+            let keeps_one_in = self.choose([2, 4, u32::MAX]);
+            layers.retain(|_| self.one_in(keeps_one_in));
+        }
+        let has_faults = is_careless || self.one_in(2);
         let queue = if self.one_in(10) {
             self.choose([Exclusive, AutoDelete])
         } else {
-            self.choose([WorkQueue, QuorumWithNoDeadLetterExchange, Classic])
+            self.choose([
+                WorkQueue,
+                ReplicatedWorkQueue,
+                Plain,
+                QuorumWithNoDeadLetterExchange,
+                QuorumWithNoDeadLetterExchange,
+                Classic,
+                Classic,
+            ])
         };
         let most_restarts = match self.one_in(10) {
             _ if queue.is_temporary() => 0,
@@ -57,28 +71,44 @@ impl Generator {
         }
         let has_neighbours =
             layers.iter().any(|it| matches!(it, Layer::SharedLimit(_))) || self.one_in(6);
+        let is_ordered = layers.contains(&Layer::Order);
+        let mut messages = self.up_to(16, |this| this.script(&layers));
+        // A classic queue cannot count a message's returns without moving it.
+        let can_be_parked = !queue.is_temporary() && (queue.is_quorum() || !is_ordered);
+        if is_careless && can_be_parked && !messages.is_empty() && self.one_in(3) {
+            let index = self.0.usize(0..messages.len());
+            messages[index].crashes = true;
+        }
         Scenario {
             jitter_seed: self.0.u64(..),
             queue,
-            setup: self.setup(queue),
+            setup: self.setup(queue, is_careless, is_ordered),
             policy,
             batch_size: self.one_in(5).then(|| self.small()),
             uses_anyhow: self.one_in(3),
-            messages: self.up_to(16, |this| this.script(&layers)),
+            messages,
             neighbours: self.up_to(if has_neighbours { 6 } else { 0 }, |this| this.script(&[])),
             layers,
             lives,
         }
     }
 
-    fn setup(&mut self, queue: QueueKind) -> Setup {
+    fn setup(&mut self, queue: QueueKind, is_careless: bool, is_ordered: bool) -> Setup {
+        // A consumer refuses a limit of 0 on a queue that would drop the message.
+        let least = u8::from(queue == QueueKind::QuorumWithNoDeadLetterExchange);
+        let any_limit = self.0.u8(least..=20);
+        let delivery_limit = (queue.is_quorum() && self.one_in(if is_careless { 2 } else { 4 }))
+            .then(|| self.choose([least, 1, 1, 2, 3, 5, any_limit]));
+        // It cannot know of that limit unless it may read it, nor keep order under any low one.
+        let may_hide =
+            !queue.is_temporary() && delivery_limit.is_none_or(|limit| limit > 0 && !is_ordered);
         let length_limit =
             LengthLimit { messages: self.choose([1, 2, 5]), drops_head: self.one_in(4) };
         Setup {
             counts_as_4_3: self.one_in(3),
             consumer_timeout: self.one_in(4).then(|| self.choose([30_000, 120_000, 1_800_000])),
-            delivery_limit: (queue.is_quorum() && self.one_in(4))
-                .then(|| self.choose([0, 1, 1, 2, 5])),
+            hides_arguments: may_hide && self.one_in(5),
+            delivery_limit,
             length_limit: self.one_in(5).then_some(length_limit),
         }
     }
@@ -146,6 +176,7 @@ impl Generator {
         Script {
             steps: self.up_to(3, |this| Step(this.work_time(timeout.is_some()), this.then())),
             layer_takes: self.up_to(layer_steps, |this| this.work_time(layer_may_hang)),
+            crashes: false,
         }
     }
 
@@ -204,6 +235,7 @@ impl Generator {
         let kind = self.choose([
             Cut,
             Outage,
+            Restart,
             Nack(queue),
             Nack(queue),
             Return(queue),

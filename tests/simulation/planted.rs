@@ -289,13 +289,10 @@ fn a_message_that_waits_until_the_consumer_timeout_is_found() {
 
 #[test]
 fn a_message_that_the_broker_takes_on_no_listed_ground_is_found() {
-    let mut run = clean_run_with(
-        json!({ "delivery_limit": 0 }),
-        json!([]),
-        &[json!([[10, "Requeue"]])],
-        json!([]),
-    );
-    run.promises.get_mut("q").unwrap().allows_no_return = false;
+    let cut = json!([{ "begins": 5, "lasts": 0, "kind": "Cut" }]);
+    let mut run =
+        clean_run_with(json!({ "delivery_limit": 0 }), json!([]), &[json!([[10, "Ack"]])], cut);
+    run.promises.get_mut("q").unwrap().delivery_limit = None;
     assert_eq!(run.breaches(), [Breach::UndeservedDeadLetter]);
 }
 

@@ -1,12 +1,19 @@
 //! Plays a scenario under paused time.
 
-use std::{convert::Infallible, fmt, future::pending, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fmt,
+    future::pending,
+    iter::{once, repeat_n},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
 use tower_rabbitmq::{
     control::SupervisorHandle,
-    memory::Version,
+    memory::{Access, Version},
     simulation::custom::{self, Event, Promises, Run, World},
     *,
 };
@@ -24,6 +31,8 @@ pub(crate) const QUEUE: &str = "q";
 const NEIGHBOUR_QUEUE: &str = "neighbour";
 const NEIGHBOUR_POLICY: Policy = Policy { max_attempts: 2, first_wait: 1000, rung_threshold: 1000 };
 const KEYS: usize = 3;
+/// A message is parked at 15 returns, and an innocent neighbour can have its count start over.
+const MOST_CRASHES: usize = 60;
 /// The last process is given up if no work starts for this long.
 const PATIENCE: Duration = duration(2 * LONGEST_WAIT);
 
@@ -66,23 +75,32 @@ async fn play(scenario: &Scenario, world: World) {
         producer.stop().await;
     }
 
-    for (index, life) in scenario.lives.iter().enumerate() {
-        let is_last = index + 1 == scenario.lives.len();
-        let until = async {
-            sleep(duration(life.shutdown_at)).await;
-            if is_last {
-                world.settle(PATIENCE).await;
-            }
-        };
-        application.live(format!("worker {}", index + 1), life, is_last, until).await;
+    world.memory().refuse_access(Access::Configure, QUEUE, scenario.setup.hides_arguments);
+
+    let (last, earlier) = scenario.lives.split_last().expect("a scenario has a life");
+    let mut names = (1..).map(|number| format!("worker {number}"));
+    for (life, name) in earlier.iter().zip(&mut names) {
+        application.live(name, life, false).await;
     }
+    let after_a_crash = Life { faults: Vec::new(), steering: Vec::new(), ..last.clone() };
+    for (life, name) in once(last).chain(repeat_n(&after_a_crash, MOST_CRASHES)).zip(names) {
+        if application.live(name, life, true).await == End::AsPlanned {
+            return;
+        }
+    }
+    world.add(Event::GaveUp("a message keeps crashing the process".to_owned()));
+}
+
+#[derive(PartialEq)]
+enum End {
+    AsPlanned,
+    Crashed,
 }
 
 fn promises_of(scenario: &Scenario, stack: &Blueprint) -> Promises {
     let mut promises = stack.promises();
-    promises.allows_no_return = scenario.setup.delivery_limit == Some(0);
+    promises.delivery_limit = scenario.setup.delivery_limit.map(u32::from);
     promises.length_limit = scenario.setup.length_limit.map(|it| (it.messages, it.overflow()));
-    promises.is_classic = !scenario.queue.is_quorum();
     promises.is_temporary = scenario.queue.is_temporary();
     promises
 }
@@ -94,7 +112,11 @@ async fn fill_queues(memory: &MemoryBroker, producer: &Broker, scenario: &Scenar
     };
     let mut topology = match scenario.queue {
         QueueKind::WorkQueue => Topology::new().work_queue(quorum, &scenario.policy.build()),
-        QueueKind::QuorumWithNoDeadLetterExchange => Topology::new().queue(quorum),
+        QueueKind::ReplicatedWorkQueue => {
+            Topology::new().replicated_work_queue(quorum, &scenario.policy.build())
+        }
+        QueueKind::Plain => Topology::new().queue(quorum),
+        QueueKind::QuorumWithNoDeadLetterExchange => Topology::new().queue(quorum.as_written()),
         QueueKind::Classic => Topology::new().queue(Queue::classic(QUEUE)),
         QueueKind::Exclusive => Topology::new().queue(Queue::classic(QUEUE).exclusive()),
         QueueKind::AutoDelete => Topology::new().queue(Queue::classic(QUEUE).auto_delete()),
@@ -155,14 +177,9 @@ impl<'a> Application<'a> {
         }
     }
 
-    /// Runs one process, and shuts it down or kills it when `until` resolves.
-    async fn live(
-        &self,
-        name: String,
-        life: &Life,
-        is_last: bool,
-        until: impl Future<Output = ()>,
-    ) {
+    /// Runs one process until its time is up, or a message kills it. The last stays for all the work.
+    async fn live(&self, name: String, life: &Life, is_last: bool) -> End {
+        let crash = self.stack.actor.crash.notified();
         let memory = self.world.memory();
         let mut process = self.world.connect(name, duration(life.bound)).await;
         let broker = process.broker().clone();
@@ -179,29 +196,38 @@ impl<'a> Application<'a> {
             _ => Ok(()),
         }));
 
-        let health = Health::new(&broker).without("broker");
         let mut faults = JoinSet::new();
         for &fault in &life.faults {
-            faults.spawn(inflict(self.world.clone(), health.clone(), fault));
+            faults.spawn(inflict(self.world.clone(), broker.clone(), fault));
         }
 
         let steering = self.steer(&broker, &handle, life, &shared_limit);
-        if is_last {
-            steering.await;
-            until.await;
-        } else {
-            tokio::select! {
-                biased;
-                () = until => {}
-                never = steering.then(|()| pending::<Infallible>()) => match never {},
+        let living = async {
+            if is_last {
+                steering.await;
+                sleep(duration(life.shutdown_at)).await;
+                self.world.settle(PATIENCE).await;
+            } else {
+                tokio::select! {
+                    biased;
+                    () = sleep(duration(life.shutdown_at)) => {}
+                    never = steering.then(|()| pending::<Infallible>()) => match never {},
+                }
             }
-        }
-        if life.is_killed && !is_last {
+        };
+        let end = tokio::select! {
+            biased;
+            () = crash => End::Crashed,
+            () = living => End::AsPlanned,
+        };
+        if end == End::Crashed || (life.is_killed && !is_last) {
             process.crash().await;
         } else {
             process.stop().await;
         }
+        broker.shutdown().trigger();
         faults.join_all().await;
+        end
     }
 
     fn supervisor(
@@ -255,8 +281,7 @@ impl<'a> Application<'a> {
                     consumer.resume();
                 }
                 Steer::Resize(prefetch) => {
-                    let is_refused = consumer.set_prefetch(prefetch).is_err();
-                    assert_eq!(is_refused, self.scenario.queue.is_temporary());
+                    consumer.set_prefetch(prefetch).unwrap();
                 }
                 Steer::Restart => {
                     self.world.add(Event::StopBegan {
@@ -266,9 +291,18 @@ impl<'a> Application<'a> {
                     let failure = consumer.stop().await.err();
                     assert!(failure.is_none_or(|it| it.kind() == ErrorKind::DrainCutShort));
                     self.world.add(Event::Stopped);
-                    let stack = self.stack.build(shared_limit);
-                    let next = self.consumer(broker, QUEUE, life);
-                    supervisor.add_group(next, life.subscriptions, stack).await.unwrap();
+                    let add = || {
+                        let next = self.consumer(broker, QUEUE, life);
+                        supervisor.add_group(
+                            next,
+                            life.subscriptions,
+                            self.stack.build(shared_limit),
+                        )
+                    };
+                    while let Err(refusal) = add().await {
+                        assert_eq!(refusal.kind(), ErrorKind::AccessRefused, "{refusal}");
+                        sleep(Duration::from_secs(1)).await;
+                    }
                 }
             }
         }

@@ -35,6 +35,9 @@ pub(crate) struct Scenario {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum QueueKind {
     WorkQueue,
+    ReplicatedWorkQueue,
+    /// From `Topology::queue`.
+    Plain,
     QuorumWithNoDeadLetterExchange,
     Classic,
     /// These two last only as long as one process, which declares and fills them.
@@ -44,7 +47,7 @@ pub(crate) enum QueueKind {
 
 impl QueueKind {
     pub(crate) fn is_quorum(self) -> bool {
-        matches!(self, Self::WorkQueue | Self::QuorumWithNoDeadLetterExchange)
+        self != Self::Classic && !self.is_temporary()
     }
 
     pub(crate) fn is_temporary(self) -> bool {
@@ -58,7 +61,8 @@ impl QueueKind {
 pub(crate) struct Setup {
     pub(crate) counts_as_4_3: bool,
     pub(crate) consumer_timeout: Option<Millis>,
-    /// These two are the first queue's.
+    /// These three are the first queue's.
+    pub(crate) hides_arguments: bool,
     pub(crate) delivery_limit: Option<u8>,
     pub(crate) length_limit: Option<LengthLimit>,
 }
@@ -121,6 +125,9 @@ pub(crate) struct Script {
     /// How long a `from_fn` layer takes each time. After the last it takes no time.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) layer_takes: Vec<Millis>,
+    /// Whether every run kills the process, which is then started again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) crashes: bool,
 }
 
 /// How long a run takes, and how it ends.
@@ -183,6 +190,8 @@ pub(crate) struct Fault {
 pub(crate) enum FaultKind {
     Cut,
     Outage,
+    /// The broker is stopped in good order, and started again.
+    Restart,
     Nack(usize),
     Return(usize),
     Stall(usize),

@@ -26,6 +26,7 @@ pub(crate) fn smaller_than(scenario: &Scenario) -> Vec<Scenario> {
     let plainer = [
         Setup { counts_as_4_3: false, ..setup },
         Setup { consumer_timeout: None, ..setup },
+        Setup { hides_arguments: false, ..setup },
         Setup { delivery_limit: None, ..setup },
         Setup { length_limit: None, ..setup },
     ];

@@ -68,7 +68,8 @@ async fn plain_consumer(world: &World, policy: RetryPolicy) -> (Running, Calls) 
     with_stream(world).await;
     let broker = world.connect(Shutdown::new()).await;
     let (service, calls) = scripted();
-    let running = start(&broker, Consumer::new(&broker, "s"), full_stack(policy, 1, service));
+    let consumer = Consumer::new(&broker, "s").argument("x-stream-offset", "next");
+    let running = start(&broker, consumer, full_stack(policy, 1, service));
     broker.subscribed().await.unwrap();
     (running, calls)
 }

@@ -117,10 +117,13 @@ async fn a_dead_letter_that_cannot_be_stored_holds_the_reader(world: &World) {
     let broker = with_stream(world).await;
     world.send_numbers("s", 2).await;
     let (service, mut calls) = scripted();
+    world.with(Topology::new().queue("s.dlq").queue("s.parked")).await;
     let reader = from_first(&broker).on_failure(OnFailure::SetAside).declare(false);
     let running = read(&broker, reader, service);
 
-    expect(&mut calls, 0).await.fail("no");
+    let first = expect(&mut calls, 0).await;
+    world.delete_queue("s.dlq").await;
+    first.fail("no");
     degraded_with(&Health::new(&broker), &[r#"held for the queue "s.dlq""#]).await;
     calls.assert_none();
     broker.declare(Topology::new().queue("s.dlq")).await.unwrap();
@@ -264,7 +267,10 @@ async fn a_long_retry_keeps_its_time_and_its_attempts_through_the_consumer_timeo
         assert_eq!((last.attempt(), start.elapsed().as_secs()), (3, 2 * 7200));
         last.ack();
         ack_all(&mut calls, 1..30).await;
-        next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. })).await;
+        // From 4.3 on, a stream has no consumer timeout.
+        if version == Version::V4_2 {
+            next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. })).await;
+        }
         running.stop().await;
         assert_eq!(memory.protocol_errors(), 0);
     }

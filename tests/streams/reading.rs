@@ -245,7 +245,8 @@ async fn the_lag_reaches_past_the_prefetch(world: &World) {
     let reader = from_first(&broker).prefetch(5).checkpoint(&name, MemoryCheckpoints::new());
     let running = read(&broker, reader, service);
     let lag_is = async |lag| {
-        eventually("the lag is right", async || metric("acemq_stream_lag", &[&name]) == lag).await;
+        within(secs(20), "the lag is right", async || metric("acemq_stream_lag", &[&name]) == lag)
+            .await;
     };
 
     ack_all(&mut calls, 0..10).await;

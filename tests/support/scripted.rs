@@ -95,6 +95,11 @@ pub fn start(broker: &Broker, consumer: Consumer, stack: impl Stack) -> Running 
     Running { broker: broker.clone(), task: tokio::spawn(consumer.run(stack)) }
 }
 
+/// A consumer that declares nothing, and starts although its side queues may be missing.
+pub fn unchecked(broker: &Broker, queue: &str) -> Consumer {
+    Consumer::new(broker, queue).declare(false).check_at_start(false)
+}
+
 /// Starts a default consumer of `q`.
 pub fn consume(broker: &Broker, stack: impl Stack) -> Running {
     start(broker, Consumer::new(broker, "q"), stack)

@@ -195,7 +195,7 @@ impl World {
                 move |message: Message| async move { sender.send(message).map_err(|_| "too many") },
             );
         let broker = self.connect(Shutdown::new()).await;
-        let consumer = Consumer::new(&broker, queue).declare(false);
+        let consumer = Consumer::new(&broker, queue).declare(false).check_at_start(false);
         let consumer =
             tokio::spawn(consumer.run(ServiceBuilder::new().concurrency_limit(1).service(keep)));
         let mut messages = Vec::new();
@@ -214,7 +214,10 @@ impl World {
     /// Acks the first message of the queue, and none that arrives meanwhile.
     pub async fn take_only_the_first(&self, queue: &str) {
         let stop = handler(|shutdown: Shutdown| async move { shutdown.trigger() });
-        let consumer = Consumer::new(self.observer().await, queue).declare(false).prefetch(1);
+        let consumer = Consumer::new(self.observer().await, queue)
+            .declare(false)
+            .check_at_start(false)
+            .prefetch(1);
         consumer.run(stop).await.unwrap();
     }
 
@@ -246,18 +249,21 @@ impl World {
         self.manage(Method::PUT, "permissions/$/$", permissions).await;
     }
 
-    /// Has a process take all `count` messages of the queue and die with them, so many times.
+    /// Has a process take all `count` messages of the queue and die with them, so many times. It only
+    /// looks at them, since a consumer would keep the broker's count from rising.
     pub async fn crash_with(&self, queue: &str, count: usize, times: usize) {
         for _ in 0..times {
-            let broker = self.connect(Shutdown::new()).await;
-            let never_ready = tower::limit::ConcurrencyLimit::new(handler(|| async {}), 0);
-            let consumer =
-                Consumer::new(&broker, queue).declare(false).pause_when_unready(secs(3600));
-            let task = tokio::spawn(consumer.run(never_ready));
-            self.wait_for_depth(queue, 0).await;
-            task.abort();
+            self.wait_for_depth(queue, count).await;
+            assert_eq!(self.look_at(queue).await, count);
             self.wait_for_depth(queue, count).await;
         }
+    }
+
+    /// Takes every message of the queue and gives it back, and returns how many there were.
+    pub async fn look_at(&self, queue: &str) -> usize {
+        let names = topology::SideNames::new().dead_letter_queue(queue);
+        let all = replay::Failures::of_any_queue(self.observer().await, names);
+        all.risk_delivery_limit(true).for_each(|_| Ok(())).await.unwrap().matched as usize
     }
 
     /// Publishes until the queue refuses, and returns how many it took.
@@ -291,10 +297,11 @@ pub async fn down_with(health: &Health, words: &str) {
     .await;
 }
 
-/// Waits until health is degraded with all these words, and returns its detail.
+/// Waits until health is degraded with all these words, and returns its detail. A message counts as
+/// stuck once a try fails 5 s after its first, and the tries are up to 10 s apart.
 pub async fn degraded_with(health: &Health, words: &[&str]) -> String {
     let mut detail = String::new();
-    eventually(&format!("health names {words:?}"), async || {
+    within(secs(20), &format!("health names {words:?}"), async || {
         let report = health.report().await;
         detail = report.detail().to_owned();
         report.status() == HealthStatus::Degraded && words.iter().all(|word| detail.contains(word))

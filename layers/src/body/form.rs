@@ -1,6 +1,6 @@
 //! How to tell from a message which steps it has been through.
 
-use crate::{Outgoing, Properties};
+use crate::{Message, Outgoing, Properties};
 
 pub(super) const ENCRYPTED_TYPE: &str = "application/vnd.acemq.encrypted";
 pub(super) const ENCRYPTED: &[u8] = &[0xAE, 0x01];
@@ -43,4 +43,16 @@ pub(crate) fn missing_layer(body: &[u8]) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// Marks a message whose body a layer has taken out of another.
+#[derive(Clone, Copy)]
+pub(super) struct Unpacked;
+
+/// Whether the body is a frame, and no payload. What a layer has unpacked may begin with any bytes, and
+/// two bytes are too few to tell ciphertext by, so that takes its content type too.
+pub(crate) fn is_still_framed(message: &Message) -> bool {
+    let body = message.body();
+    (starts_as_claim_check(body) && message.extension::<Unpacked>().is_none())
+        || (body.starts_with(ENCRYPTED) && has_encrypted_type(message.properties()))
 }

@@ -46,7 +46,7 @@ pub use self::{
     service::{Body, Response},
 };
 pub(crate) use self::{
-    form::missing_layer,
+    form::{is_still_framed, missing_layer},
     publishes::{is_decoded, notice_encoder},
 };
 use crate::{Message, Outgoing};

@@ -86,8 +86,12 @@ impl Steps {
     }
 
     pub(super) async fn decode(&self, message: &mut Message) -> Result<(), BodyError> {
+        let packed = message.body().clone();
         for codec in self.0.iter().rev().flatten() {
             codec.decode(message).await?;
+        }
+        if message.body().as_ptr_range() != packed.as_ptr_range() {
+            message.insert_extension(form::Unpacked);
         }
         Ok(())
     }

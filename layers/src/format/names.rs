@@ -40,10 +40,15 @@ pub const TIMEOUTS: &str = "tower-rabbitmq-timeouts";
 pub const NOT_BEFORE: &str = "tower-rabbitmq-not-before";
 pub const DUE_ON: &str = "tower-rabbitmq-due-on";
 pub const RUNG: &str = "tower-rabbitmq-rung";
+pub const RETURNS: &str = "tower-rabbitmq-returns";
+pub const RETURNED_TO: &str = "tower-rabbitmq-returned-to";
+pub const PRIORITY: &str = "tower-rabbitmq-priority";
+pub const DEATHS: &str = "tower-rabbitmq-deaths";
 
 /// What records a message's waits on one queue, and means nothing once it has left that queue.
 pub const OF_WAITING: [&str; 5] = [DEFERRALS, TIMEOUTS, NOT_BEFORE, DUE_ON, RUNG];
 
+pub const DEATH: &str = "x-death";
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
 pub const ACQUIRED_COUNT: &str = "x-acquired-count";
 pub const STREAM_OFFSET: &str = "x-stream-offset";

@@ -127,12 +127,12 @@ impl Message {
         Arc::make_mut(replaced_properties.get_or_insert_with(|| delivery.properties.clone().into()))
     }
 
-    /// Whether the broker has delivered this copy before.
+    /// Whether the broker has delivered it before, since it was published or last retried.
     pub fn redelivered(&self) -> bool {
         self.delivery().redelivered
     }
 
-    /// How often a quorum queue has had this copy back. Other queues do not count, and give 0.
+    /// How often it has come back to its queue unsettled, as after a crash or a lost connection.
     pub fn delivery_count(&self) -> u32 {
         match self.delivery_count {
             Some(count) => count,

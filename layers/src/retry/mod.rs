@@ -35,7 +35,7 @@ use crate::{
 /// [`Outcome::defer`]) is kept as it is under the policy's threshold. From there on it is rounded
 /// up to one of the policy's rungs, so that computed waits make no new queues. If it is longer than
 /// the longest rung, the message takes that rung as often as it needs to, at the cost of one
-/// attempt. With no rungs it is held in the consumer.
+/// attempt. If the policy has no rungs, a wait of 30 s or more takes one of a few standard ones.
 ///
 /// When retry layers are nested, as with a route that has a policy of its own, the innermost decides.
 #[derive(Clone)]

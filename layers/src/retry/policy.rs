@@ -87,7 +87,7 @@ impl RetryPolicy {
         self
     }
 
-    /// Sets the shortest wait that goes to a rung. Zero turns rungs off.
+    /// Sets the shortest wait that goes to a rung. Zero keeps all of the policy's own waits in the consumer.
     pub fn rung_threshold(mut self, threshold: Duration) -> Self {
         self.threshold = nonzero(threshold);
         self

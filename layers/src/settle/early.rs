@@ -12,6 +12,24 @@ use crate::{
     },
 };
 
+/// The rungs for waits that no policy has one for, longest first. They are few, so that waits which
+/// are computed make no new queues.
+const STANDARD_RUNGS: [Duration; 6] = [
+    Duration::from_secs(24 * 3600),
+    Duration::from_secs(6 * 3600),
+    Duration::from_secs(3600),
+    Duration::from_secs(600),
+    Duration::from_secs(120),
+    LONG_WAIT,
+];
+
+/// The rung to take as often as `wait` needs. The last trip ends late by a tenth of `wait` at most.
+pub(super) fn standard_rung(wait: Duration) -> Duration {
+    let fits =
+        |rung: &Duration| wait.as_millis().is_multiple_of(rung.as_millis()) || *rung <= wait / 10;
+    STANDARD_RUNGS.into_iter().find(fits).unwrap_or(LONG_WAIT)
+}
+
 /// The headers that keep a copy of `message` from running before `wait` has passed. There are none
 /// if one trip through its rung sees to that.
 pub(super) fn not_before(
@@ -36,7 +54,8 @@ impl Plan {
     /// The plan for a message that has arrived before its [least wait](crate::Outcome::with_least_wait)
     /// is over, and so must not go to the stack. `None` for any other message.
     ///
-    /// With no rung to take, the plan holds the delivery for `longest_hold` at most.
+    /// Where too little of the wait is left for a rung, the plan holds the delivery, for
+    /// `longest_hold` at most.
     pub fn if_early(message: &Message, longest_hold: Duration) -> Option<Self> {
         let headers = &message.properties().headers;
         // Whoever reads it from a rung, or from a queue that it was moved to, has no reason to wait.
@@ -52,11 +71,11 @@ impl Plan {
         let is_plausible = |wait: &Duration| !wait.is_zero() && *wait <= LONGEST_WAIT;
         let left = due.duration_since(now()).ok().filter(is_plausible)?;
 
-        Some(match millis(names::RUNG).filter(is_plausible) {
-            Some(rung) if left >= rung.min(LONG_WAIT) => {
-                Self::unchanged(Destination::Rung(rung), Duration::ZERO)
-            }
-            _ => Self::unchanged(Destination::Source, left.min(longest_hold)),
+        let rung = millis(names::RUNG).filter(is_plausible).unwrap_or_else(|| standard_rung(left));
+        Some(if left >= rung.min(LONG_WAIT) {
+            Self::unchanged(Destination::Rung(rung), Duration::ZERO)
+        } else {
+            Self::unchanged(Destination::Source, left.min(longest_hold))
         })
     }
 }

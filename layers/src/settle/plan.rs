@@ -2,7 +2,7 @@ use std::{collections::HashMap, time::Duration};
 
 use tower::BoxError;
 
-use super::early::not_before;
+use super::early::{not_before, standard_rung};
 use crate::{
     Destination, HeaderValue, Message, Outcome, Outgoing, Verdict,
     format::{limits::LONG_WAIT, names},
@@ -26,6 +26,7 @@ pub struct Plan {
     /// A wait that the copy makes after it is published, on its rung or by its headers.
     long_wait: Option<Duration>,
     then: Then,
+    is_early: bool,
     /// The outcome's publishes and then the [notices](Message::notify_if_set_aside), if there are
     /// any. They stay out of the outcome, which a layer may take back and change.
     with_notices: Option<Vec<Outgoing>>,
@@ -119,7 +120,7 @@ impl Plan {
             (None, _) if message.redelivered() => (Then::HandBack, Self::REQUEUE_PAUSE),
             (None, _) => (Then::HandBack, Duration::ZERO),
         };
-        Self { outcome, wait, long_wait: None, then, with_notices: None }
+        Self { outcome, wait, long_wait: None, then, is_early: false, with_notices: None }
     }
 
     fn republishing(outcome: Outcome, purpose: Purpose, message: &Message) -> Self {
@@ -132,13 +133,13 @@ impl Plan {
             delay => delay.unwrap_or_default(),
         };
         let least_wait = outcome.least_wait().or(is_deferred_here.then_some(delay));
-        let (wait, long_wait) = match (&destination, least_wait) {
-            (Destination::Rung(_), Some(least)) => (delay, Some(least)),
+        let (destination, wait, long_wait) = match (destination, least_wait) {
+            (rung @ Destination::Rung(_), Some(least)) => (rung, delay, Some(least)),
             (Destination::Source, Some(least)) if least >= LONG_WAIT => {
-                (Duration::ZERO, Some(least))
+                (Destination::Rung(standard_rung(least)), Duration::ZERO, Some(least))
             }
-            (Destination::Source, Some(least)) => (delay.max(least), None),
-            _ => (delay, None),
+            (Destination::Source, Some(least)) => (Destination::Source, delay.max(least), None),
+            (destination, _) => (destination, delay, None),
         };
 
         let mut header_edits = counts(purpose, &destination, message);
@@ -148,19 +149,52 @@ impl Plan {
             .extend(outcome.header_edits().map(|(name, value)| (name.to_owned(), value.cloned())));
         let then = Then::Republish(Republish { destination, purpose, header_edits });
         let with_notices = purpose.sets_aside().then(|| with_notices(&outcome, message)).flatten();
-        Self { outcome, wait, long_wait, then, with_notices }
+        Self { outcome, wait, long_wait, then, is_early: false, with_notices }
     }
 
     /// Sends a message on unchanged, after `wait`.
     pub(super) fn unchanged(destination: Destination, wait: Duration) -> Self {
         let copy = Republish { destination, purpose: Purpose::Defer, header_edits: Vec::new() };
         let then = Then::Republish(copy);
-        Self { outcome: Outcome::defer(), wait, long_wait: None, then, with_notices: None }
+        Self {
+            outcome: Outcome::defer(),
+            wait,
+            long_wait: None,
+            then,
+            is_early: true,
+            with_notices: None,
+        }
     }
 
     /// How long to hold the delivery first. A drain may cut that short, and hand it back.
     pub fn wait(&self) -> Duration {
         self.wait
+    }
+
+    /// Whether it is for a message that [came early](Self::if_early), and so follows from headers
+    /// that any publisher can set.
+    pub fn is_early(&self) -> bool {
+        self.is_early
+    }
+
+    /// Ends the [wait](Self::wait) after `waited`, and has the copy carry what is left of it. False,
+    /// and nothing changes, unless the handler or a layer asked for that very wait.
+    pub fn pass_wait_on(&mut self, waited: Duration, message: &Message) -> bool {
+        let deferral = self.outcome.delay().filter(|_| self.outcome.verdict() == Verdict::Defer);
+        let (
+            Some(asked),
+            Then::Republish(copy @ Republish { destination: Destination::Source, .. }),
+        ) = (self.outcome.least_wait().or(deferral), &mut self.then)
+        else {
+            return false;
+        };
+        copy.header_edits.extend(not_before(
+            asked.saturating_sub(waited),
+            &Destination::Source,
+            message,
+        ));
+        self.wait = Duration::ZERO;
+        true
     }
 
     /// The new messages to publish, in order, each once the one before is confirmed.

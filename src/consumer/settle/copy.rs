@@ -10,8 +10,10 @@ use tower_rabbitmq_layers::{
     settle::{Purpose, Republish},
 };
 
-use crate::wire::republishable;
+use crate::wire::{BrokerVersion, republishable};
 
+/// The highest that a quorum queue does not count as high.
+const NORMAL_PRIORITY: u8 = 4;
 const LONGEST_REASON: usize = 4096;
 /// Room for the delivery count that a queue adds.
 const QUEUE_HEADROOM: usize = 64;
@@ -24,16 +26,24 @@ pub(super) fn annotated(
     republish: &Republish,
     outcome: &Outcome,
     frame_size: usize,
+    version: impl FnOnce() -> BrokerVersion,
 ) -> Option<Properties> {
     let mut copy = republishable(message.properties());
-    // A parked message keeps the headers it came with: they may be why it could not be read.
-    if republish.purpose != Purpose::Park {
-        pin_envelope(&mut copy, message);
-    } else if !copy.headers.contains_key(names::FIRST_SEEN) {
-        copy.headers.insert(names::FAILED_AT, epoch_millis(now()));
+    match republish.purpose {
+        // It stands in for the message as that came, which no layer may have read yet.
+        Purpose::Requeue => keep_deaths(&mut copy.headers, message),
+        // It keeps the headers that it came with, since they may be why it could not be read.
+        Purpose::Park if copy.headers.contains_key(names::FIRST_SEEN) => {}
+        Purpose::Park => drop(copy.headers.insert(names::FAILED_AT, epoch_millis(now()))),
+        _ => pin_envelope(&mut copy, message),
+    }
+    if matches!(republish.destination, Destination::Rung(_)) && version().expires_by_priority() {
+        hold_priority_back(&mut copy);
     }
     pin_first_route(&mut copy.headers, message);
-    copy.headers.remove(names::ERROR);
+    if republish.purpose != Purpose::Requeue {
+        copy.headers.remove(names::ERROR);
+    }
     if republish.purpose.sets_aside() {
         copy.headers.insert(names::FAILED_ON, message.source().queue());
         if message.source().scope() != message.source().queue() {
@@ -53,6 +63,21 @@ pub(super) fn annotated(
         copy.headers.insert(names::ERROR, shortened(&outcome.reason(), room));
     }
     Some(copy)
+}
+
+/// Under its own name the header could make the broker see a cycle, and drop the message.
+fn keep_deaths(headers: &mut Headers, message: &Message) {
+    if let Some(deaths) = message.properties().headers.get(names::DEATH) {
+        headers.insert(names::DEATHS, deaths.clone());
+    }
+}
+
+/// A rung would let a message of high priority keep older ones from expiring.
+fn hold_priority_back(copy: &mut Properties) {
+    if let Some(priority) = copy.priority.filter(|&priority| priority > NORMAL_PRIORITY) {
+        copy.headers.insert(names::PRIORITY, i32::from(priority));
+        copy.priority = Some(NORMAL_PRIORITY);
+    }
 }
 
 fn shortened(reason: &str, room: usize) -> String {

@@ -4,32 +4,33 @@
 mod copy;
 mod hold;
 mod on_stream;
-mod return_route;
+mod rungs;
 mod send;
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tower_rabbitmq_layers::{
     Destination, Message, Outcome, Outgoing, PublishErrorKind, Verdict,
     driver::{Stage, reached},
-    format::delay,
+    format::{delay, limits::LONG_WAIT, names},
     settle::{Plan, Purpose, Republish, Settlement, Then},
 };
 
 use self::send::SendError;
-pub(super) use self::{hold::Hold, on_stream::offset_of, return_route::ReturnRoute};
+pub(super) use self::{hold::Hold, on_stream::offset_of, rungs::Rungs};
 use super::{
     Context,
     state::{
         remedy::{self, CopyFailure, CopyRemedy, History, PublishRemedy},
-        suspects::hands_back_by_copy,
+        returns::Returns,
     },
 };
 use crate::{
     backoff::Backoff,
     telemetry::{Disposition, log_copy, log_copy_in_place},
     transport::Acknowledgement,
+    wire::Error,
 };
 
 /// How a delivery ends: for the broker, for the layers, and in the metrics.
@@ -91,8 +92,18 @@ enum Halt {
     HandBack,
     RunInPlace,
     Stop,
+    /// A copy at the back of its queue has taken its place.
+    Replaced(Ending),
     /// The ack has turned into this failure.
     FallBack(Outcome),
+}
+
+/// What decides how a delivery from a queue may go back to it.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    pub(super) arrived: Instant,
+    pub(super) returns: Returns,
+    pub(super) keeps_order: bool,
 }
 
 /// The settling of one delivery, where that takes time.
@@ -100,11 +111,25 @@ pub(super) struct Forward {
     context: Arc<Context>,
     message: Message,
     hold: Hold,
+    /// A stream's reader has none.
+    standing: Option<Standing>,
+    /// When to stop holding it for a queue that takes no copy.
+    give_way_at: Option<Instant>,
 }
 
 impl Forward {
-    pub(super) fn new(context: Arc<Context>, message: Message, hold: Hold) -> Self {
-        Self { context, message, hold }
+    pub(super) fn new(
+        context: Arc<Context>,
+        message: Message,
+        hold: Hold,
+        standing: Option<Standing>,
+    ) -> Self {
+        // At the consumer timeout the broker would take back all that the channel holds, and count a return.
+        let longest_hold = context.options.longest_wait.saturating_mul(3) / 2;
+        let may_give_way = |it: &Standing| !it.keeps_order && it.returns != Returns::Harmless;
+        let give_way_at =
+            standing.filter(may_give_way).and_then(|it| it.arrived.checked_add(longest_hold));
+        Self { context, message, hold, standing, give_way_at }
     }
 
     pub(super) async fn carry_out(mut self, mut first: Plan) -> Forwarded {
@@ -112,7 +137,7 @@ impl Forward {
         let ending = loop {
             let plan = fallback.as_mut().unwrap_or(&mut first);
             match self.try_plan(plan).await {
-                Ok(ending) => break Some(ending),
+                Ok(ending) | Err(Halt::Replaced(ending)) => break Some(ending),
                 Err(Halt::FallBack(failure)) => {
                     fallback = Some(plan.fall_back(failure, &self.message));
                 }
@@ -122,7 +147,7 @@ impl Forward {
                     return Forwarded::Stopped { reason, plan: first };
                 }
                 Err(Halt::HandBack) if self.goes_to_the_back() => {
-                    break self.hand_back_by_copy().await;
+                    break self.hand_back_by_copy(fresh_copy()).await;
                 }
                 Err(Halt::HandBack) => break Some(Ending::REQUEUED),
             }
@@ -134,28 +159,45 @@ impl Forward {
         Forwarded::Ended { ending, plan: Some(first) }
     }
 
-    pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
-        match self.hand_back_by_copy().await {
+    pub(super) async fn hand_back_unrun(self) -> Forwarded {
+        self.copy_unrun(fresh_copy()).await
+    }
+
+    /// Has a copy take its place and carry its count of returns on.
+    pub(super) async fn replace(self) -> Forwarded {
+        let counted = fresh_copy()
+            .with_header(names::RETURNS, i64::from(self.message.delivery_count()))
+            .with_header(names::RETURNED_TO, self.message.source().queue());
+        self.copy_unrun(counted).await
+    }
+
+    async fn copy_unrun(mut self, copy: Outcome) -> Forwarded {
+        match self.hand_back_by_copy(copy).await {
             Some(ending) => Forwarded::Ended { ending, plan: None },
             None => Forwarded::Kept { rerun: self.message, counts_as: None, hold: self.hold },
         }
     }
 
     async fn try_plan(&mut self, plan: &mut Plan) -> Result<Ending, Halt> {
-        if self.is_on_a_stream().await? {
+        if self.context.is_on_a_stream(&self.message) {
             self.keep_out_of_the_stream(plan).await?;
         }
         if *plan.then() == Then::HandBack {
             self.pause(plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
-        if !self.context.side.has_rungs
+        if self.context.side.is_temporary
             && matches!(
                 plan.then(),
                 Then::Republish(Republish { destination: Destination::Rung(_), .. })
             )
         {
             plan.wait_here(&self.message, self.context.options.longest_wait);
+            // A message that counts as stuck takes no slot from the others.
+            if plan.wait() >= LONG_WAIT {
+                let cause = SendError::NoSafeRung(Error::invalid("a temporary queue has no rungs"));
+                self.note_held(&Destination::Source, &cause, plan.wait());
+            }
         }
         self.wait(plan).await?;
         self.publish_all(plan).await?;
@@ -179,7 +221,7 @@ impl Forward {
             match remedy::for_publish(outgoing, cause.kind(), verdict, self.history()) {
                 PublishRemedy::Hold => {
                     self.note_held(&destination_of(outgoing), &cause.into(), Duration::ZERO);
-                    self.pause(backoff.next(), Stage::Draining).await?;
+                    self.hold_on(backoff.next()).await?;
                 }
                 PublishRemedy::Retry => return Err(Halt::FallBack(Outcome::retry(cause))),
                 PublishRemedy::Reject => {
@@ -202,12 +244,12 @@ impl Forward {
                 log_copy(&self.message, copy, plan.outcome());
                 return Ok(Ending { disposition: Disposition::of(copy), ..Ending::REJECTED });
             }
-            let Err(error) = self.context.send_declaring(&self.message, plan, copy).await else {
+            let Err(error) = self.context.send(&self.message, plan, copy).await else {
                 self.hold.succeeded();
                 log_copy(&self.message, copy, plan.outcome());
                 return Ok(Ending::after(copy));
             };
-            self.context.note_unsent(&self.message, copy, &error);
+            self.context.note_unsent(&self.message, plan, copy, &error);
             let destination = copy.destination.clone();
             match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
@@ -235,7 +277,7 @@ impl Forward {
                 }
                 CopyRemedy::Hold => {
                     self.note_held(&destination, &error, Duration::ZERO);
-                    self.pause(backoff.next(), Stage::Draining).await?;
+                    self.hold_on(backoff.next()).await?;
                 }
                 CopyRemedy::DeadLetter => {
                     *plan = Plan::of(no_room_to_count(), &self.message);
@@ -244,6 +286,21 @@ impl Forward {
             }
         }
         Ok(Ending::ACKED)
+    }
+
+    /// Pauses before the next try. Before the consumer timeout it tries once to go back as a fresh copy.
+    async fn hold_on(&mut self, pause: Duration) -> Result<(), Halt> {
+        let until_giving_way =
+            self.give_way_at.map(|at| at.saturating_duration_since(Instant::now()));
+        self.pause(until_giving_way.map_or(pause, |left| left.min(pause)), Stage::Draining).await?;
+        let plan = Plan::of(fresh_copy(), &self.message);
+        if self.give_way_at.take_if(|at| *at <= Instant::now()).is_some()
+            && let Then::Republish(copy) = plan.then()
+            && self.context.send(&self.message, &plan, copy).await.is_ok()
+        {
+            return Err(Halt::Replaced(Ending::after(copy)));
+        }
+        Ok(())
     }
 
     fn run_in_place(self, plan: &Plan) -> Forwarded {
@@ -259,21 +316,22 @@ impl Forward {
         let source = self.message.source();
         let may_loop =
             self.message.redelivered() && !source.is_ordered() && !source.shutdown().is_draining();
-        may_loop || hands_back_by_copy(&self.message, source.is_ordered())
+        let count = self.message.delivery_count();
+        may_loop
+            || self.standing.is_some_and(|it| it.returns.hands_back_by_copy(count, it.keeps_order))
     }
 
     /// A hand-back that starts the broker's delivery count over. `None` if the copy certainly did not
     /// arrive, so that the delivery is kept. It falls back to a requeue only in the drain.
-    async fn hand_back_by_copy(&mut self) -> Option<Ending> {
-        let plan =
-            Plan::of(Outcome::requeue().with_destination(Destination::Source), &self.message);
+    async fn hand_back_by_copy(&mut self, copy: Outcome) -> Option<Ending> {
+        let plan = Plan::of(copy, &self.message);
         let mut backoff = Backoff::new();
         self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
             let Err(error) = self.context.send(&self.message, &plan, copy).await else {
                 return Some(Ending::after(copy));
             };
-            self.context.note_unsent(&self.message, copy, &error);
+            self.context.note_unsent(&self.message, &plan, copy, &error);
             self.note_held(&copy.destination, &error, Duration::ZERO);
             if self.message.source().shutdown().is_draining() {
                 break;
@@ -292,13 +350,16 @@ impl Forward {
         self.hold.failed(&self.message, self.context.describe(destination), cause, wait);
     }
 
-    async fn wait(&self, plan: &Plan) -> Result<(), Halt> {
-        match plan.wait() {
-            Duration::ZERO => Ok(()),
-            wait if self.context.options.wait_out_backoff => {
-                self.pause(wait, Stage::Cancelled).await
-            }
-            wait => self.pause(wait, Stage::Draining).await,
+    async fn wait(&self, plan: &mut Plan) -> Result<(), Halt> {
+        if plan.wait().is_zero() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        let ends_at =
+            if self.context.options.wait_out_backoff { Stage::Cancelled } else { Stage::Draining };
+        match self.pause(plan.wait(), ends_at).await {
+            Err(_) if plan.pass_wait_on(began.elapsed(), &self.message) => Ok(()),
+            waited => waited,
         }
     }
 
@@ -313,11 +374,15 @@ impl Forward {
     fn history(&self) -> History {
         History {
             is_redelivered: self.message.redelivered(),
-            is_on_a_stream: self.context.is_stream.get() == Some(&true),
+            is_on_a_stream: self.context.is_on_a_stream(&self.message),
             is_ordered: self.message.source().is_ordered(),
             may_reject: self.context.options.reject_uncopyable,
         }
     }
+}
+
+fn fresh_copy() -> Outcome {
+    Outcome::requeue().with_destination(Destination::Source)
 }
 
 fn destination_of(outgoing: &Outgoing) -> Destination {

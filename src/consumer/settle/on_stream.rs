@@ -3,7 +3,6 @@
 
 use std::time::Duration;
 
-use tokio::time::timeout;
 use tower_rabbitmq_layers::{
     Destination, Message, Outcome, Verdict,
     driver::{Driver, Stage},
@@ -13,13 +12,10 @@ use tower_rabbitmq_layers::{
 
 use super::{Forward, Halt};
 use crate::{
-    backoff::Backoff,
-    consumer::{Context, stream::OnFailure},
+    consumer::{Context, facts::Kind, stream::OnFailure},
     topology::SideQueues,
-    wire::{Error, Result},
 };
 
-const QUESTION_BOUND: Duration = Duration::from_secs(5);
 /// A wait in place holds up the stream, so health tells of one that is this long.
 const NOTABLE_WAIT: Duration = Duration::from_secs(5);
 
@@ -29,20 +25,6 @@ pub(in crate::consumer) fn offset_of(message: &Message) -> Option<u64> {
 }
 
 impl Forward {
-    pub(super) async fn is_on_a_stream(&self) -> Result<bool, Halt> {
-        if self.context.is_stream.get() != Some(&true) && offset_of(&self.message).is_none() {
-            return Ok(false);
-        }
-        let mut backoff = Backoff::new();
-        loop {
-            match self.context.is_stream.get_or_try_init(|| self.context.ask_if_stream()).await {
-                Ok(&is_stream) => return Ok(is_stream),
-                Err(cause) => tracing::warn!(%cause, "cannot tell whether the queue is a stream"),
-            }
-            self.pause(backoff.next(), Stage::Draining).await?;
-        }
-    }
-
     /// Leaves a plan that does not lead back to the stream, or halts.
     pub(super) async fn keep_out_of_the_stream(&self, plan: &mut Plan) -> Result<(), Halt> {
         let on_failure = self.context.options.on_stream_failure;
@@ -118,23 +100,13 @@ impl Forward {
 }
 
 impl Context {
-    async fn ask_if_stream(&self) -> Result<bool> {
-        let queue = self.source().queue();
-        let connection = self.broker.consuming().current()?;
-        let is_stream = match self.broker.declared().queue(queue) {
-            Some(declared) => declared.is_stream(),
-            None if !connection.can_refuse(queue) => !SideQueues::is_for_set_aside(queue),
-            None => timeout(QUESTION_BOUND, connection.is_stream(queue))
-                .await
-                .map_err(|_| Error::connection("the broker did not answer"))??,
-        };
-        if is_stream {
-            tracing::warn!(
-                queue,
-                "this is a stream, so retries run in place; a consumer keeps no place in it and \
-                 misses messages at each restart or reconnect, so use `stream::Reader`"
-            );
+    pub(in crate::consumer) fn is_on_a_stream(&self, message: &Message) -> bool {
+        match self.control.facts().kind {
+            _ if self.options.on_stream_failure.is_some() => true,
+            Kind::Unknown => {
+                offset_of(message).is_some() && !SideQueues::is_for_set_aside(self.source().queue())
+            }
+            kind => kind == Kind::Stream,
         }
-        Ok(is_stream)
     }
 }

@@ -2,9 +2,11 @@
 
 use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
+use tokio::time::timeout_at;
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome, Properties, PublishError,
-    format::names,
+    Destination, Message, Outcome, PublishError,
+    driver::Driver,
+    format::{limits::check_name, names},
     settle::{Plan, Purpose, Republish},
 };
 
@@ -15,7 +17,8 @@ use crate::{
         state::remedy::{CopyFailure, is_missing},
     },
     link::declared::declare_available,
-    wire::{Content, Error, bare},
+    topology::rung::inlet_of,
+    wire::{Content, Error, ErrorKind, bare, refusal::not_sent},
 };
 
 /// A layer can compute destinations without limit, and labels must not.
@@ -26,7 +29,7 @@ const DETOUR_SHOWS_FOR: Duration = Duration::from_secs(60);
 pub(super) enum SendError {
     Publish(PublishError),
     NoRoom,
-    NoReturnRoute(Error),
+    NoSafeRung(Error),
 }
 
 impl SendError {
@@ -34,7 +37,7 @@ impl SendError {
         match self {
             Self::Publish(cause) => CopyFailure::Publish(cause.kind()),
             Self::NoRoom => CopyFailure::NoRoom,
-            Self::NoReturnRoute(_) => CopyFailure::NoReturnRoute,
+            Self::NoSafeRung(_) => CopyFailure::NoSafeRung,
         }
     }
 }
@@ -44,7 +47,7 @@ impl fmt::Display for SendError {
         match self {
             Self::Publish(cause) => cause.fmt(f),
             Self::NoRoom => f.write_str("the message's headers leave no room for ours"),
-            Self::NoReturnRoute(cause) => write!(f, "the rung has no way back: {cause}"),
+            Self::NoSafeRung(cause) => cause.fmt(f),
         }
     }
 }
@@ -55,85 +58,115 @@ impl From<PublishError> for SendError {
     }
 }
 
-impl Context {
-    /// A side queue is declared when a copy finds it missing, which covers first use and deletion alike.
-    pub(super) async fn send_declaring(
-        &self,
-        message: &Message,
-        plan: &Plan,
-        republish: &Republish,
-    ) -> Result<(), SendError> {
-        if let Destination::Rung(delay) = republish.destination {
-            Box::pin(self.ensure_way_back(delay)).await.map_err(SendError::NoReturnRoute)?;
-        }
-        let sent = self.send(message, plan, republish).await;
-        let found_missing =
-            matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind()));
-        let steps = match republish.destination {
-            _ if !found_missing || !self.options.declare => return sent,
-            Destination::DeadLetter | Destination::Parked => self.side.declare_set_aside(),
-            Destination::Rung(delay) => vec![self.side.declare_rung(delay)],
-            _ => return sent,
-        };
-        let declaring = async {
-            let _one_at_a_time = self.declaring.lock().await;
-            let connection = self.broker.consuming().current()?;
-            declare_available(&*connection, &steps).await
-        };
-        // Boxed, like the other rare steps, so that the future of every forward need not be as large.
-        match Box::pin(declaring).await {
-            Ok(()) => self.send(message, plan, republish).await,
-            Err(cause) => {
-                tracing::warn!(%cause, "cannot make a missing queue");
-                sent
-            }
+/// For a search for a rung. An outage says nothing of the rung, so the copy is only sent again later.
+impl From<Error> for SendError {
+    fn from(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Connection => Self::Publish(not_sent(error)),
+            _ => Self::NoSafeRung(error),
         }
     }
+}
 
+impl Context {
+    /// What a copy finds missing is declared then, which covers first use and deletion alike.
     pub(super) async fn send(
         &self,
         message: &Message,
         plan: &Plan,
         republish: &Republish,
     ) -> Result<(), SendError> {
+        let destination = &republish.destination;
+        // The rung of an early message is named by its headers, which any publisher can set.
+        let may_declare = self.options.declare && !plan.is_early();
+        let address = self.address(message, destination, may_declare, false).await?;
+        let sent = self.send_to(address, message, plan, republish).await;
+        if !matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind())) {
+            return sent;
+        }
+        let steps = match destination {
+            Destination::Rung(_) => Vec::new(),
+            _ if !self.options.declare => return sent,
+            Destination::DeadLetter | Destination::Parked => self.side_queues().declare_set_aside(),
+            Destination::Source if self.has_inlet.load(Relaxed) => self.side.declare_inlet().into(),
+            _ => return sent,
+        };
+        let declaring = async {
+            let _one_at_a_time = self.declaring.lock().await;
+            declare_available(&*self.declaring_connection()?, &steps).await
+        };
+        if let Err(cause) = self.in_time(declaring).await {
+            tracing::warn!(%cause, "cannot make a missing queue");
+            return sent;
+        }
+        let address = self.address(message, destination, may_declare, true).await?;
+        self.send_to(address, message, plan, republish).await
+    }
+
+    /// It is boxed, like the other rare steps, so that the future of every forward need not be as large.
+    async fn in_time<T>(&self, asking: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let answer = Box::pin(timeout_at(self.broker.outbound().deadline(), asking)).await;
+        answer.unwrap_or_else(|_| Err(Error::connection("the broker did not answer")))
+    }
+
+    async fn send_to(
+        &self,
+        (exchange, routing_key): (String, String),
+        message: &Message,
+        plan: &Plan,
+        republish: &Republish,
+    ) -> Result<(), SendError> {
         let make = |frame_size| {
-            let properties = match copy::annotated(message, republish, plan.outcome(), frame_size) {
-                Some(properties) => properties,
-                None if plan.waits_elsewhere() || counts_a_failure(republish) => {
-                    return Err(SendError::NoRoom);
-                }
-                None => bare(message, frame_size),
-            };
-            Ok(self.address(message, &republish.destination, properties))
+            let version = || self.control.facts().version;
+            let properties =
+                match copy::annotated(message, republish, plan.outcome(), frame_size, version) {
+                    Some(properties) => properties,
+                    None if plan.waits_elsewhere() || counts_a_failure(republish) => {
+                        return Err(SendError::NoRoom);
+                    }
+                    None => bare(message, frame_size),
+                };
+            Ok(Content { exchange, routing_key, properties, body: message.body().clone() })
         };
         self.broker.outbound().send(true, make).await
     }
 
-    fn address(
+    /// The exchange and the routing key.
+    async fn address(
         &self,
         message: &Message,
         destination: &Destination,
-        properties: Properties,
-    ) -> Content {
-        let body = message.body().clone();
-        match destination {
+        may_declare: bool,
+        was_missing: bool,
+    ) -> Result<(String, String), SendError> {
+        let key = message.envelope().routing_key();
+        let (inlet, queue) = match destination {
             Destination::Exchange { name, routing_key } => {
-                let routing_key =
-                    routing_key.as_deref().unwrap_or(message.envelope().routing_key()).to_owned();
-                Content { exchange: name.clone(), routing_key, properties, body }
+                return Ok((name.clone(), routing_key.as_deref().unwrap_or(key).to_owned()));
             }
-            Destination::Queue(queue) => Content::to_queue(queue, properties, body),
-            own => {
-                let queue = self.own_queue(own).unwrap_or_else(|| self.side.dead_letter());
-                Content::to_queue(queue, properties, body)
+            Destination::Queue(queue) => (None, queue.clone()),
+            Destination::Source => {
+                let source = &self.side.source;
+                (self.has_inlet.load(Relaxed).then(|| inlet_of(source)), source.clone())
             }
-        }
+            &Destination::Rung(delay) => {
+                let rung = self.in_time(self.rung(delay, may_declare, was_missing)).await?;
+                (rung.has_inlet.then(|| rung.name.clone()), rung.name)
+            }
+            own => (None, self.own_queue(own).unwrap_or_else(|| self.side.dead_letter())),
+        };
+        Ok(match inlet.filter(|_| check_name(key).is_ok()) {
+            Some(inlet) => (inlet, key.to_owned()),
+            None => (String::new(), queue),
+        })
     }
 
     fn own_queue(&self, destination: &Destination) -> Option<String> {
         match destination {
             Destination::Source => Some(self.side.source.clone()),
-            Destination::Rung(delay) => Some(self.side.rung(*delay)),
+            &Destination::Rung(delay) => Some(
+                self.rungs.found(delay).map_or_else(|| self.side.rung(delay), |rung| rung.name),
+            ),
             Destination::DeadLetter => Some(self.side.dead_letter()),
             Destination::Parked => Some(self.side.parked()),
             _ => None,
@@ -164,13 +197,20 @@ impl Context {
         }
     }
 
-    pub(super) fn note_unsent(&self, message: &Message, copy: &Republish, cause: &SendError) {
+    pub(super) fn note_unsent(
+        &self,
+        message: &Message,
+        plan: &Plan,
+        copy: &Republish,
+        cause: &SendError,
+    ) {
         let queue = self.source().queue();
         let destination = &copy.destination;
-        let target = self.own_queue(destination).unwrap_or_else(|| OTHER_TARGET.to_owned());
+        let target = self.own_queue(destination).filter(|_| !plan.is_early());
+        let target = target.unwrap_or_else(|| OTHER_TARGET.to_owned());
         match (cause, destination) {
             (SendError::NoRoom, _) => {}
-            (SendError::NoReturnRoute(_), _) => {
+            (SendError::NoSafeRung(_), _) => {
                 tracing::warn!(rung = target, %cause, "the message waits in the consumer");
                 let reason = format!("a retry waits in the consumer: {cause}");
                 self.source().degrade_for(reason, DETOUR_SHOWS_FOR);
@@ -194,10 +234,10 @@ impl Context {
     pub(super) fn note_rejected(&self, message: &Message) {
         let queue = self.source().queue();
         let is_a_copy = message.properties().headers.contains_key(names::FIRST_ROUTING_KEY);
-        let has_lost_its_key = is_a_copy && message.envelope().routing_key() != queue;
-        // A temporary queue drops its failures by design.
-        if self.options.reject_failures
-            && has_lost_its_key
+        let has_lost_its_key =
+            is_a_copy && message.envelope().routing_key() != Driver::route_of(message).1;
+        if has_lost_its_key
+            && !self.side.is_temporary
             && !self.has_warned_of_key.swap(true, Relaxed)
         {
             tracing::warn!(

@@ -1,6 +1,10 @@
 //! What the intake is told before each step.
 
-use super::line::{Line, Waiter};
+use super::{
+    line::{Line, Selection, Waiter},
+    replacements::Replacements,
+    returns::Returns,
+};
 
 /// Up to this many stuck forwards are held on top of the prefetch.
 pub(super) const MOST_STUCK_WITHOUT_A_SLOT: usize = 100;
@@ -9,6 +13,8 @@ pub(super) const MOST_STUCK_WITHOUT_A_SLOT: usize = 100;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Holdings<'a> {
     pub(crate) line: &'a Line,
+    pub(crate) replacements: &'a Replacements,
+    pub(crate) returns: Returns,
     /// The first in line, if nothing about its channel keeps it from starting.
     pub(crate) first: Option<Waiter>,
     /// Whether the acks before a suspect may still be unwritten, so that a crash would undo them.
@@ -34,20 +40,32 @@ pub(crate) enum CancelCost {
     None,
     /// Another consumer takes the place of this only one, while this one's handlers still run.
     HandsOver,
-    /// The queue is temporary, and may be deleted.
+    /// The queue may be deleted.
     Deletes,
     /// It hands over, and it may delete.
     Both,
 }
 
+impl CancelCost {
+    pub(crate) fn hands_over(self) -> bool {
+        matches!(self, Self::HandsOver | Self::Both)
+    }
+}
+
 impl Holdings<'_> {
+    /// The waiters that have come back too often to run as they are, if there are any.
+    pub(super) fn worn(&self) -> Option<Selection> {
+        let selection = Selection::Worn(self.returns.replaced_from(self.keeps_order())?);
+        self.line.has(selection).then_some(selection)
+    }
+
     pub(super) fn may_cancel(&self) -> bool {
         !self.is_ordered && self.cancel_cost == CancelCost::None
     }
 
     /// Whether to leave its place among the queue's consumers, and the order of its deliveries, alone.
     pub(super) fn keeps_order(&self) -> bool {
-        self.is_ordered || matches!(self.cancel_cost, CancelCost::HandsOver | CancelCost::Both)
+        self.is_ordered || self.cancel_cost.hands_over()
     }
 
     pub(super) fn taking_slots(&self) -> usize {

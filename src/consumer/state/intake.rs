@@ -139,8 +139,10 @@ impl Intake {
             Gate::Behind { .. } if holdings.running == 0 => self.gate = Gate::Unchecked,
             _ => {}
         }
+        if let Some(step) = self.shed(holdings) {
+            return step;
+        }
         let step = match self.phase {
-            _ if self.surplus.is_some() => self.surplus.take().map(Step::HandBack),
             _ if self.is_paused_by_user => Some(self.stay_paused(holdings, now)),
             Phase::Open { prefetch } => self.adjust_subscription(prefetch, holdings, now),
             Phase::Stopped(why) => self.clear_and_subscribe(why, holdings, now),
@@ -148,6 +150,21 @@ impl Intake {
         };
         let step = step.unwrap_or_else(|| self.admit(holdings, now));
         self.waking_when_overdue(step, holdings, now)
+    }
+
+    /// Lets go of what must not stay, in a pause too.
+    fn shed(&mut self, holdings: &Holdings<'_>) -> Option<Step> {
+        if let Some(surplus) = self.surplus.take() {
+            return Some(Step::HandBack(surplus));
+        }
+        let suspects = holdings.line.suspects().and(holdings.replacements.suspects());
+        // A lower prefetch would reorder what a quorum queue has had back.
+        if let (Phase::Open { prefetch }, false) = (self.phase, holdings.is_ordered)
+            && let Some(prefetch) = self.window.narrow_for_size(suspects, prefetch)
+        {
+            return Some(Step::StartOver { prefetch });
+        }
+        holdings.worn().map(Step::HandBack)
     }
 
     /// Once it is stopped it stays so, unless its queue would expire. An ordered consumer thus
@@ -178,12 +195,6 @@ impl Intake {
         holdings: &Holdings<'_>,
         now: Instant,
     ) -> Option<Step> {
-        // A lower prefetch would reorder what a quorum queue has had back.
-        if !holdings.is_ordered
-            && let Some(prefetch) = self.window.narrow_for_size(holdings.line.suspects(), prefetch)
-        {
-            return Some(Step::StartOver { prefetch });
-        }
         if holdings.keeps_order() {
             return None;
         }
@@ -250,6 +261,9 @@ impl Intake {
     fn admit(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
         if let Gate::Behind { since, .. } = self.gate {
             return Step::Wait(Some(since + PATIENCE));
+        }
+        if let Some(until) = holdings.replacements.hold_starts_until(now) {
+            return Step::Wait(Some(until));
         }
         // Two subscriptions' deliveries can be here at once, and the prefetch also limits the work.
         let at_work = (holdings.unsettled - holdings.line.len()).saturating_sub(holdings.stuck);

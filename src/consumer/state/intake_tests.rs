@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use proptest::prelude::*;
 
-use super::{super::line::Line, *};
+use super::{
+    super::{line::Line, replacements::Replacements, returns::Returns},
+    *,
+};
 
 const PREFETCH: u16 = 4;
 const PAUSE_AFTER: Duration = Duration::from_secs(5);
@@ -76,6 +79,8 @@ impl Model {
         let on_channel = |it: &&Running| it.ticket.session == self.last_ticket.session;
         let holdings = Holdings {
             line: &self.line,
+            replacements: &Replacements::default(),
+            returns: Returns::Harmless,
             first: self.line.first().copied(),
             has_unwritten_acks: false,
             running: self.running.len(),
@@ -103,7 +108,14 @@ impl Model {
     }
 
     fn line_up(&mut self, tag: u64, suspicion: Suspicion, may_go_back: bool) {
-        self.line.join(Waiter { tag, arrived: self.now, suspicion, body_size: 0, may_go_back });
+        self.line.join(Waiter {
+            tag,
+            arrived: self.now,
+            suspicion,
+            returns: 0,
+            body_size: 0,
+            may_go_back,
+        });
     }
 
     fn undergo(&mut self, happening: Happening) {

@@ -11,6 +11,8 @@ pub(crate) struct Waiter {
     pub(crate) tag: u64,
     pub(crate) arrived: Instant,
     pub(crate) suspicion: Suspicion,
+    /// How often the broker has had this very copy back.
+    pub(crate) returns: u32,
     /// The bytes of its body that a narrower window could shed. That takes a return, so there are
     /// none if its queue is known to allow no more.
     pub(crate) body_size: usize,
@@ -25,6 +27,8 @@ pub(crate) enum Selection {
     ArrivedBy(Instant),
     BehindTheFirst,
     PrimeSuspectsBehindTheFirst,
+    /// Those with at least so many returns. They keep their counts.
+    Worn(u64),
 }
 
 impl Selection {
@@ -34,6 +38,7 @@ impl Selection {
             _ if !waiter.may_go_back => false,
             Self::ArrivedBy(time) => waiter.arrived <= time,
             Self::BehindTheFirst => place > 0,
+            Self::Worn(returns) => u64::from(waiter.returns) >= returns,
             Self::PrimeSuspectsBehindTheFirst => {
                 place > 0 && waiter.suspicion == Suspicion::PrimeSuspect
             }
@@ -41,24 +46,48 @@ impl Selection {
     }
 }
 
-/// A number of messages, and the bytes of their bodies.
+/// A number of suspects, and the bytes of their bodies.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Load {
     pub(crate) messages: usize,
     pub(crate) bytes: usize,
 }
 
+impl Load {
+    fn of(waiter: &Waiter) -> Self {
+        match waiter.suspicion {
+            Suspicion::None => Self::default(),
+            _ => Self { messages: 1, bytes: waiter.body_size },
+        }
+    }
+
+    pub(crate) fn with(self, waiter: &Waiter) -> Self {
+        self.and(Self::of(waiter))
+    }
+
+    pub(crate) fn without(self, waiter: &Waiter) -> Self {
+        let Self { messages, bytes } = Self::of(waiter);
+        Self { messages: self.messages - messages, bytes: self.bytes - bytes }
+    }
+
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self { messages: self.messages + other.messages, bytes: self.bytes + other.bytes }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Line {
     waiters: VecDeque<Waiter>,
     suspects: Load,
+    /// No waiter that may go back has more. It spares a search of the line for each message.
+    most_returns: u32,
 }
 
 impl Line {
     pub(crate) fn join(&mut self, waiter: Waiter) {
-        if waiter.suspicion != Suspicion::None {
-            self.suspects.messages += 1;
-            self.suspects.bytes += waiter.body_size;
+        self.suspects = self.suspects.with(&waiter);
+        if waiter.may_go_back {
+            self.most_returns = self.most_returns.max(waiter.returns);
         }
         match self.waiters.back() {
             Some(last) if last.tag > waiter.tag => {
@@ -79,14 +108,17 @@ impl Line {
 
     pub(crate) fn take_first(&mut self) -> Option<Waiter> {
         let first = self.waiters.pop_front()?;
-        if first.suspicion != Suspicion::None {
-            self.suspects.messages -= 1;
-            self.suspects.bytes -= first.body_size;
+        self.suspects = self.suspects.without(&first);
+        if self.waiters.is_empty() {
+            self.most_returns = 0;
         }
         Some(first)
     }
 
     pub(crate) fn has(&self, selection: Selection) -> bool {
+        if matches!(selection, Selection::Worn(returns) if returns > self.most_returns.into()) {
+            return false;
+        }
         self.waiters.iter().enumerate().any(|(place, waiter)| selection.includes(place, waiter))
     }
 

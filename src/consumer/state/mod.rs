@@ -5,5 +5,7 @@ pub(super) mod intake;
 pub(super) mod ledger;
 pub(super) mod line;
 pub(super) mod remedy;
+pub(super) mod replacements;
+pub(super) mod returns;
 pub(super) mod suspects;
 mod window;

@@ -22,8 +22,8 @@ pub(crate) enum CopyFailure {
     Publish(PublishErrorKind),
     /// The message's own headers leave no room for those that the copy needs.
     NoRoom,
-    /// Nothing would bring the copy back from its rung.
-    NoReturnRoute,
+    /// Its rung is missing, or might not bring it back.
+    NoSafeRung,
 }
 
 impl CopyFailure {
@@ -70,7 +70,7 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
     match failure {
         CopyFailure::NoRoom if plan.waits_elsewhere() => CopyRemedy::WaitHere,
         CopyFailure::NoRoom => CopyRemedy::DeadLetter,
-        CopyFailure::NoReturnRoute => CopyRemedy::WaitHere,
+        CopyFailure::NoSafeRung => CopyRemedy::WaitHere,
         CopyFailure::Publish(kind) if is_for_a_rung && is_missing(kind) => CopyRemedy::WaitHere,
         // No other replica could copy it either.
         CopyFailure::Publish(kind) if may_requeue && kind != TooLarge => CopyRemedy::Requeue,

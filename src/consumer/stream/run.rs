@@ -22,7 +22,9 @@ use super::{
 };
 use crate::{
     broker::registry::Activity,
-    consumer::{Consumer, Context, admission::Admission, serve::between_sessions},
+    consumer::{
+        Consumer, Context, admission::Admission, check::check_at_start, serve::between_sessions,
+    },
     telemetry::StreamMetrics,
     transport::memory::UnfinishedRead,
     wire::{Error, ErrorKind, QueueReport, Report, Reports, Result},
@@ -86,7 +88,6 @@ impl Reading {
             biased;
             () = context.source().shutdown().draining() => None,
             Err(failure) = self.serve(&mut admission, &mut active, starting) => Some(failure),
-            never = context.check_until_mended() => match never {},
         };
         // Dropping the service gives up its place in line at any shared limit.
         drop(admission);
@@ -157,7 +158,12 @@ impl Reading {
         }
         self.context.side.check_names()?;
         let status = self.context.broker.queue_status(self.context.source().queue()).await?;
-        status.map(drop).ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such stream"))
+        status.ok_or_else(|| Error::new(ErrorKind::NotFound, "there is no such stream"))?;
+        let Context { broker, options, .. } = &*self.context;
+        match check_at_start(broker, self.context.source().queue(), options).await {
+            Err(fault) if fault.kind() != ErrorKind::Connection => Err(fault),
+            _ => Ok(()),
+        }
     }
 
     async fn read(

@@ -195,7 +195,7 @@ impl Work {
         }
         let Some(begun) = self.window.get_mut(offset) else { return };
         let hold = begun.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), offset));
-        let forward = Forward::new(self.context.clone(), begun.message.clone(), hold);
+        let forward = Forward::new(self.context.clone(), begun.message.clone(), hold, None);
         let forwarding = forward.carry_out(plan).instrument(begun.span.clone());
         self.forwards.push(forwarding.map(move |forwarded| (offset, forwarded)).boxed());
     }

@@ -75,7 +75,7 @@ fn missing_queues(facts: &Facts) -> impl Iterator<Item = Draft> {
     facts.expected.iter().filter_map(|step| {
         let Declaration::Queue(queue) = step else { return None };
         let name = facts.missing.get(&queue.name)?;
-        let draft = if queue.role == Role::Rung {
+        let draft = if queue.role == Role::SafeRung {
             Draft::new("rung-missing", Advice, name)
                 .problem("It does not exist. Unless a consumer may declare it, each retry that needs it waits in the consumer, and holds a prefetch slot.")
                 .declare([step.clone()])

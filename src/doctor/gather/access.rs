@@ -32,7 +32,7 @@ pub(super) async fn try_out(broker: &Broker, facts: &mut Facts) -> Result<()> {
     // Under an alarm, the broker stops reading from a connection that publishes.
     let publishing = broker.outbound().link.current()?;
     tokio::select! {
-        answer = publishing.try_publishing() => {
+        answer = publishing.try_publishing("") => {
             answers.push((permission(Access::Write, "amq.default"), answer));
         }
         reason = publishing.status().wait_for(|status| status.blocked.clone()) => {

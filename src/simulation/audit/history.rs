@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use tower_rabbitmq_layers::{Destination, Message, Outcome, PublishErrorKind, Verdict};
+use tower_rabbitmq_layers::{
+    Destination, HeaderValue, Message, Outcome, PublishErrorKind, Verdict, format::names,
+};
 
 use crate::{
     simulation::event::{Ending, Worker},
@@ -53,7 +55,6 @@ pub(crate) struct StoredCopy {
     pub(crate) message: Message,
     /// The index of the delivery that it was made from, before any rung passed it on.
     pub(crate) source: Option<usize>,
-    pub(crate) stored: Moment,
     pub(crate) is_acked: bool,
     pub(crate) given_up: Option<(GiveUpCause, Moment)>,
     pub(crate) is_dropped: bool,
@@ -150,7 +151,7 @@ pub(crate) enum Reply {
 /// Where a copy goes, as seen from the queue that it was consumed from.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Place {
-    /// That queue, or one of its rungs.
+    /// That queue, one of its rungs, or an inlet of those.
     Back,
     DeadLetters,
     Parked,
@@ -222,6 +223,13 @@ impl Delivery {
 
     pub(crate) fn id(&self) -> &str {
         self.message.envelope().id()
+    }
+
+    /// Its returns, with those of the copies that it has replaced.
+    pub(crate) fn count(&self) -> u32 {
+        let earlier =
+            self.message.properties().headers.get(names::RETURNS).and_then(HeaderValue::as_i64);
+        self.returns + earlier.and_then(|count| u32::try_from(count).ok()).unwrap_or(0)
     }
 
     pub(crate) fn verdict(&self) -> Option<Verdict> {

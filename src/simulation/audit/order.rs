@@ -11,8 +11,9 @@ use super::{
     history::{Delivery, History, Moment, Place},
 };
 
-/// A message's fifth hand-back moves it to the back, so that no delivery limit can drop it.
-pub(super) const MOVED_BACK_AFTER_RETURNS: u32 = 4;
+/// A message's fifth hand-back moves it to the back, and so does an earlier one that would take it to
+/// its delivery limit.
+const MOVED_BACK_AFTER_RETURNS: u32 = 4;
 
 pub(super) fn check(
     queue: &str,
@@ -32,7 +33,11 @@ pub(super) fn check(
             .values()
             .filter(|copy| copy.queue == queue && copy.message.envelope().id() == id);
         let taken = copies.filter_map(|copy| copy.taken_by_the_broker()).map(|(_, when)| when);
-        let done = own().filter_map(|it| gives_way(it)).chain(taken).min().unwrap_or(Moment::NEVER);
+        let done = own()
+            .filter_map(|it| gives_way(it, promises))
+            .chain(taken)
+            .min()
+            .unwrap_or(Moment::NEVER);
 
         let key = key_of(message);
         if let Some(&(earlier_done, earlier)) = latest.get(&key) {
@@ -50,7 +55,7 @@ pub(super) fn check(
 }
 
 /// When this delivery stopped holding back the later messages of its key, if it did.
-fn gives_way(delivery: &Delivery) -> Option<Moment> {
+fn gives_way(delivery: &Delivery, promises: &Promises) -> Option<Moment> {
     let is_final = match delivery.place_asked_for() {
         Some(place) => place != Place::Back,
         None => delivery.verdict() == Some(Verdict::Ack),
@@ -59,5 +64,9 @@ fn gives_way(delivery: &Delivery) -> Option<Moment> {
         return Some(delivery.answered);
     }
     let moved_back = delivery.stored_forwards().find(|forward| forward.place == Place::Back);
-    moved_back.filter(|_| delivery.returns >= MOVED_BACK_AFTER_RETURNS).map(|forward| forward.sent)
+    let is_near_its_limit =
+        promises.delivery_limit.is_some_and(|limit| delivery.returns + 1 >= limit);
+    moved_back
+        .filter(|_| delivery.count() >= MOVED_BACK_AFTER_RETURNS || is_near_its_limit)
+        .map(|forward| forward.sent)
 }

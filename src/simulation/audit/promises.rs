@@ -26,12 +26,10 @@ pub struct Promises {
     pub outages_are_free: bool,
     /// Work that is running when the drain begins is dropped.
     pub interrupts: bool,
-    /// The queue's delivery limit is 0.
-    pub allows_no_return: bool,
+    /// The queue's delivery limit, if it has one.
+    pub delivery_limit: Option<u32>,
     /// How many messages the queue holds, and what it does with more.
     pub length_limit: Option<(u64, Overflow)>,
-    /// The queue is a classic one.
-    pub is_classic: bool,
     /// The queue goes with its consumer's channel or connection.
     pub is_temporary: bool,
 }

@@ -203,9 +203,7 @@ impl Reader {
                     forward.refusal = Some(error.kind());
                 }
             }
-            BrokerEvent::Stored { copy, ref queue, origin, .. } => {
-                self.store(copy, queue, origin, now)
-            }
+            BrokerEvent::Stored { copy, ref queue, origin, .. } => self.store(copy, queue, origin),
             BrokerEvent::Delivered { delivery, copy, connection, channel, returns } => {
                 self.held.insert(delivery, channel);
                 self.add_delivery(delivery, copy, connection, returns, now);
@@ -295,13 +293,19 @@ impl Reader {
         let is_known = |number: &u64| self.history.last_rounds.contains_key(number);
         let Some(number) = delivery_number(message).filter(is_known) else { return };
         let delivery = self.delivery(number);
-        let place = match exchange {
-            "" => Place::of_queue(key, &delivery.queue),
-            exchange => Place::Elsewhere(exchange.to_owned()),
+        let (queue, place) = match exchange {
+            "" => (key, Place::of_queue(key, &delivery.queue)),
+            inlet
+                if Place::of_queue(inlet, &delivery.queue) == Place::Back
+                    && inlet != delivery.queue =>
+            {
+                (inlet, Place::Back)
+            }
+            exchange => (key, Place::Elsewhere(exchange.to_owned())),
         };
         let index = delivery.forwards.len();
         delivery.forwards.push(Forward {
-            queue: key.to_owned(),
+            queue: queue.to_owned(),
             place,
             message: message.clone(),
             sent: now,
@@ -322,7 +326,7 @@ impl Reader {
         }
     }
 
-    fn store(&mut self, copy: u64, queue: &str, origin: Origin, now: Moment) {
+    fn store(&mut self, copy: u64, queue: &str, origin: Origin) {
         let (message, source) = match origin {
             Origin::Publish(publish) => {
                 self.publish(publish).is_stored = true;
@@ -341,7 +345,6 @@ impl Reader {
             queue,
             message,
             source,
-            stored: now,
             is_acked: false,
             given_up: None,
             is_dropped: false,

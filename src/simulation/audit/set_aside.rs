@@ -60,7 +60,7 @@ fn grounds_to_park(delivery: &Delivery) -> Vec<Vec<String>> {
         Ending::Parked { error } => Some(vec![error.to_owned()]),
         _ => None,
     });
-    let returned_too_often = (delivery.returns >= PARKED_AFTER_RETURNS)
-        .then(|| vec![format!("delivered {} times", delivery.returns)]);
+    let returned_too_often = (delivery.count() >= PARKED_AFTER_RETURNS)
+        .then(|| vec!["times and never settled".to_owned()]);
     unreadable.chain(returned_too_often).collect()
 }

@@ -139,8 +139,8 @@ impl Connection for AmqpConnection {
         self.call(Command::find_exchange(exchange)).map(|answer| answer.map(drop)).boxed()
     }
 
-    fn try_publishing(&self) -> BoxFuture<'_, Result<()>> {
-        self.call(Command::trial_publish()).map(|answer| answer.map(drop)).boxed()
+    fn try_publishing<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {
+        self.call(Command::trial_publish(exchange)).map(|answer| answer.map(drop)).boxed()
     }
 
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {

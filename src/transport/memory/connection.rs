@@ -178,8 +178,8 @@ impl Connection for MemoryConnection {
         self.call(|state| state.find_exchange(exchange))
     }
 
-    fn try_publishing(&self) -> BoxFuture<'_, Result<()>> {
-        self.call(|state| state.check_access(Access::Write, ""))
+    fn try_publishing<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {
+        self.call(|state| state.check_access(Access::Write, exchange))
     }
 
     fn is_classic<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<bool>> {

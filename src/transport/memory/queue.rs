@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::format::names;
 use super::{Overflow, Version, stream::Log};
 use crate::{
     topology::{EXPIRES, Queue, RETRY_EXCHANGE, Role},
-    wire::Content,
+    wire::{BrokerVersion, Content},
 };
 
 /// A quorum queue's, for a message that has none.
@@ -156,7 +156,7 @@ impl MemoryQueue {
 
     /// Whether the head is the message that would be delivered next, and not the oldest.
     fn expires_by_priority(&self, version: Version) -> bool {
-        self.declared.is_quorum() && version == Version::V4_2
+        self.declared.is_quorum() && BrokerVersion::from(version).expires_by_priority()
     }
 
     pub(super) fn content_of(&self, stored: &Stored, version: Version) -> Content {
@@ -173,7 +173,7 @@ impl MemoryQueue {
     }
 
     pub(super) fn is_rung(&self) -> bool {
-        let leads_back = self.declared.role == Role::Rung
+        let leads_back = matches!(self.declared.role, Role::Rung | Role::SafeRung)
             || self.text("x-dead-letter-exchange") == Some(RETRY_EXCHANGE);
         self.number("x-message-ttl").is_some() && leads_back
     }

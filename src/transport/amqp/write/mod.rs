@@ -28,13 +28,15 @@ pub(super) struct Command {
     /// Whether it asks for something that not every broker has.
     pub(super) is_unusual: bool,
     arguments: BytesMut,
+    /// The exchange of a [trial publish](Self::trial_publish).
+    tried_exchange: Option<String>,
 }
 
 impl Command {
     fn new(id: MethodId, write_arguments: impl FnOnce(&mut BytesMut)) -> Self {
         let mut arguments = BytesMut::new();
         write_arguments(&mut arguments);
-        Self { id, is_unusual: false, arguments }
+        Self { id, is_unusual: false, arguments, tried_exchange: None }
     }
 
     pub(super) fn open_channel() -> Self {
@@ -131,8 +133,8 @@ impl Command {
 
     /// A publish in a transaction that is rolled back. The broker checks the permission, and neither
     /// stores the message nor counts it as unroutable, which operators alert on.
-    pub(super) fn trial_publish() -> Self {
-        Self::new(TX_ROLLBACK, |_| {})
+    pub(super) fn trial_publish(exchange: &str) -> Self {
+        Self { tried_exchange: Some(exchange.to_owned()), ..Self::new(TX_ROLLBACK, |_| {}) }
     }
 
     /// Whether its channel is no use for other calls afterwards.
@@ -205,9 +207,10 @@ impl Command {
     }
 
     pub(super) fn write(&self, out: &mut BytesMut, channel: u16) {
-        if self.id == TX_ROLLBACK {
+        if let Some(exchange) = self.tried_exchange.clone() {
             method(out, channel, TX_SELECT, |_| {});
-            let empty = Content::to_queue("", Properties::default(), Bytes::new());
+            let empty =
+                Content { exchange, ..Content::to_queue("", Properties::default(), Bytes::new()) };
             publish(out, channel, &empty, false, usize::MAX);
         }
         method(out, channel, self.id, |out| out.put_slice(&self.arguments));

@@ -1,0 +1,247 @@
+//! A queue, its topology and the usual stack, in one expression.
+
+use std::{fmt, time::Duration};
+
+use tower::{Layer, ServiceBuilder};
+use tower_rabbitmq_layers::{
+    DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
+    RetryRungLayer, Stack, body::BodyLayer, drain_guard::DrainGuard, reply::ReplyLayer,
+};
+
+use crate::{
+    broker::Broker,
+    consumer::Consumer,
+    supervisor::Supervisor,
+    topology::{Exchange, Queue, Topology},
+    wire::{Error, ErrorKind, Report, Result},
+};
+
+/// It leaves room in a connection pool of ten, which is sqlx's default.
+const DEFAULT_CONCURRENCY: u16 = 8;
+/// Enough that a quick handler never waits for the broker, and few enough to share a backlog.
+const PREFETCH_FOR_EACH_HANDLER: u16 = 8;
+const FIRST_WAIT: Duration = Duration::from_secs(5);
+
+/// Runs a handler on a queue: it declares the queue and its side queues, and stacks the usual layers
+/// in their order.
+///
+/// ```no_run
+/// use tower_rabbitmq::{BoxError, Json, prelude::*};
+///
+/// #[tokio::main]
+/// async fn main() -> Result<(), BoxError> {
+///     let broker = Broker::connect("amqp://localhost", &Shutdown::on_signal()?).await?;
+///     let greet = handler(|Json(name): Json<String>| async move { println!("hello, {name}") });
+///     Worker::new("greetings", greet).bind("people", "joined.*").run(&broker).await?;
+///     Ok(())
+/// }
+/// ```
+///
+/// The [guide](crate::guide::workers) shows the topology and the `ServiceBuilder` that it stands for.
+#[must_use = "a worker does nothing until it is run"]
+pub struct Worker<S> {
+    service: S,
+    setup: Setup,
+}
+
+struct Setup {
+    topology: OwnTopology,
+    concurrency: u16,
+    timeout: Option<Duration>,
+    dead_letter: DeadLetterLayer,
+    park: ParkLayer,
+    replies: Option<ReplyLayer>,
+    order: Option<OrderByKeyLayer<String>>,
+    bodies: Option<BodyLayer>,
+    settings: Vec<Box<dyn FnOnce(Consumer) -> Consumer + Send>>,
+}
+
+struct OwnTopology {
+    queue: Queue,
+    policy: RetryPolicy,
+    /// Each is an exchange and a key.
+    bindings: Vec<(String, String)>,
+}
+
+impl<S: Stack + Clone> Worker<DrainGuard<S>> {
+    /// A worker that gives the messages of `queue` to `service`, which is usually a
+    /// [`handler`](crate::handler()) or a [`Router`](crate::Router).
+    ///
+    /// A plain name takes a queue that exists as it is, and otherwise makes a
+    /// [replicated work queue](Topology::replicated_work_queue). A [`Queue`] of another type, or with
+    /// arguments, must match the one that exists.
+    pub fn new(queue: impl Into<Queue>, service: S) -> Self {
+        // Every wait is on a rung, since one in the process would take a slot from healthy messages.
+        let policy =
+            RetryPolicy::exponential(5, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT);
+        let setup = Setup {
+            topology: OwnTopology { queue: queue.into(), policy, bindings: Vec::new() },
+            concurrency: DEFAULT_CONCURRENCY,
+            timeout: None,
+            dead_letter: DeadLetterLayer::new(),
+            park: ParkLayer::new(),
+            replies: None,
+            order: None,
+            bodies: None,
+            settings: Vec::new(),
+        };
+        Self { service: DrainGuardLayer::new().layer(service), setup }
+    }
+}
+
+impl<S: Stack + Clone> Worker<S> {
+    /// Binds the queue to `exchange` for `routing_key`. An exchange that does not exist is made as a
+    /// topic exchange.
+    pub fn bind(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
+        self.setup.topology.bindings.push((exchange.into(), routing_key.into()));
+        self
+    }
+
+    /// How a failed message is retried. By default it has five attempts, and waits on the broker for 5,
+    /// 20, 80 and 320 s between them.
+    pub fn retry(mut self, policy: RetryPolicy) -> Self {
+        self.setup.topology.policy = policy;
+        self
+    }
+
+    /// How many messages run at once, which also limits the size of a [batch](crate::batch()). The
+    /// default is 8, and the least 1. The prefetch is eight times as many.
+    pub fn concurrency(mut self, most: usize) -> Self {
+        self.setup.concurrency = u16::try_from(most.max(1)).unwrap_or(u16::MAX);
+        self
+    }
+
+    /// How long an attempt may take before it fails. The default is half of the
+    /// [consumer timeout](Consumer::consumer_timeout), and so 15 minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.setup.timeout = Some(timeout);
+        self
+    }
+
+    /// Wraps each attempt in `layer`, inside the retries, the concurrency limit and the timeout. A
+    /// later layer stands outside an earlier one.
+    pub fn layer<L>(self, layer: L) -> Worker<L::Service>
+    where
+        L: Layer<S, Service: Stack + Clone>,
+    {
+        Worker { service: layer.layer(self.service), setup: self.setup }
+    }
+
+    /// Uses this layer for dead letters, say one that redacts their reasons.
+    pub fn dead_letter(mut self, layer: DeadLetterLayer) -> Self {
+        self.setup.dead_letter = layer;
+        self
+    }
+
+    /// Uses this layer for what cannot be read.
+    pub fn park(mut self, layer: ParkLayer) -> Self {
+        self.setup.park = layer;
+        self
+    }
+
+    /// [Answers requests](crate::reply) with the handler's value.
+    pub fn replies(mut self) -> Self {
+        self.setup.replies = Some(ReplyLayer::new());
+        self
+    }
+
+    /// Decodes each delivery with `bodies`, and encodes what its outcome publishes.
+    pub fn bodies(mut self, bodies: BodyLayer) -> Self {
+        self.setup.bodies = Some(bodies);
+        self
+    }
+
+    /// Runs the messages that have one key [in order](OrderByKeyLayer). The queue is declared with a
+    /// single active consumer, so that other replicas stand by.
+    pub fn order_by(mut self, key_of: impl Fn(&Message) -> String + Send + Sync + 'static) -> Self {
+        self.setup.order = Some(OrderByKeyLayer::new(key_of));
+        self.setup.topology.queue = self.setup.topology.queue.single_active_consumer();
+        self
+    }
+
+    /// Changes the settings of its [`Consumer`]. With [`declare(false)`](Consumer::declare), the worker
+    /// declares nothing either.
+    pub fn consumer(mut self, change: impl FnOnce(Consumer) -> Consumer + Send + 'static) -> Self {
+        self.setup.settings.push(Box::new(change));
+        self
+    }
+
+    /// Runs until the shutdown, drains, and closes the broker. To run several, give them to a
+    /// [`Supervisor`](Supervisor::worker). Dropping the future is as for [`Supervisor::run`].
+    ///
+    /// # Errors
+    /// If the broker refuses a declaration. Otherwise as [`Consumer::run`].
+    pub fn run(self, broker: &Broker) -> impl Future<Output = Result<Report>> + Send + use<S> {
+        Supervisor::new(broker).worker(self).run()
+    }
+}
+
+impl Supervisor {
+    /// Adds a worker. A declaration that fails counts as a failure of its consumer.
+    pub fn worker(self, worker: Worker<impl Stack + Clone>) -> Self {
+        let Worker { service, setup } = worker;
+        let Setup { topology, concurrency, .. } = setup;
+        let broker = self.broker().clone();
+        let consumer = Consumer::new(&broker, topology.queue.name())
+            .prefetch(concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER));
+        // An ordered message waits in place, and never on a rung.
+        let consumer =
+            if setup.order.is_none() { consumer.rungs(&topology.policy) } else { consumer };
+        let consumer =
+            setup.settings.into_iter().fold(consumer, |consumer, change| change(consumer));
+
+        let stack = ServiceBuilder::new()
+            .option_layer(setup.replies)
+            .option_layer(setup.order)
+            .layer(setup.dead_letter)
+            .layer(setup.park)
+            .layer(RetryRungLayer::new(topology.policy.clone()))
+            .option_layer(setup.bodies)
+            .concurrency_limit(concurrency.into())
+            .timeout(setup.timeout.unwrap_or(consumer.longest_run()))
+            .map_response(Into::into)
+            .service(service);
+
+        let may_declare = consumer.declares();
+        let declaring =
+            async move { if may_declare { topology.declare(&broker).await } else { Ok(()) } };
+        self.consumer_after(declaring, consumer, stack)
+    }
+}
+
+impl OwnTopology {
+    async fn declare(self, broker: &Broker) -> Result<()> {
+        let is_anothers = |refusal: &Error| {
+            matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused)
+        };
+        let name = self.queue.name().to_owned();
+        let is_plain_name = self.queue == Queue::from(&name);
+        if let Err(refusal) =
+            broker.declare(Topology::new().replicated_work_queue(self.queue, &self.policy)).await
+        {
+            // The consumer declares the side queues of a queue that is not ours.
+            if !(is_plain_name
+                && is_anothers(&refusal)
+                && broker.queue_status(&name).await?.is_some())
+            {
+                return Err(refusal);
+            }
+        }
+        for (exchange, key) in self.bindings {
+            match broker.declare(Topology::new().exchange(Exchange::topic(&exchange))).await {
+                Err(refusal) if is_anothers(&refusal) => {}
+                declared => declared?,
+            }
+            broker.declare(Topology::new().bind(&name, exchange, key)).await?;
+        }
+        Ok(())
+    }
+}
+
+impl<S> fmt::Debug for Worker<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("queue", &self.setup.topology.queue.name())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,161 @@
+//! A worker is its queue, its topology and the usual stack.
+
+use tokio::{task::JoinHandle, time::Instant};
+use tower::util::MapRequestLayer;
+use tower_rabbitmq::{
+    body::{BodyLayer, ClaimCheckLayer, FileStore},
+    memory::Access,
+    reply::Requester,
+    *,
+};
+
+use crate::support::*;
+
+on_both!(
+    it_declares_binds_retries_and_sets_aside,
+    it_takes_an_operators_queue_and_exchange_as_they_are,
+    a_queue_that_it_was_given_arguments_for_must_match,
+    it_declares_nothing_if_its_consumer_may_not,
+    replies_bodies_order_and_a_layer_work_together,
+);
+
+async fn launch(
+    world: &World,
+    worker: Worker<impl Stack + Clone>,
+) -> (Broker, JoinHandle<Result<Report, Error>>) {
+    let broker = world.connect(Shutdown::new()).await;
+    let task = tokio::spawn(worker.run(&broker));
+    broker.subscribed().await.unwrap();
+    (broker, task)
+}
+
+async fn stop((broker, task): (Broker, JoinHandle<Result<Report, Error>>)) {
+    broker.shutdown().trigger();
+    assert!(task.await.unwrap().unwrap().finished());
+}
+
+async fn it_declares_binds_retries_and_sets_aside(world: &World) {
+    let (service, mut calls) = scripted();
+    let worker = Worker::new("q", service)
+        .bind("shop", "order.*")
+        .retry(RetryPolicy::fixed(2, ms(100)).rung_threshold(ms(100)))
+        .dead_letter(DeadLetterLayer::new().redact(|reason| reason.replace("secret", "…")))
+        .park(ParkLayer::new().max_body_size(10));
+    let running = launch(world, worker).await;
+    assert!(world.status("q.retry.100ms").await.is_some());
+    world
+        .send(
+            ["short", "far too long"]
+                .map(|body| Outgoing::to_exchange("shop", "order.placed", body)),
+        )
+        .await;
+    for attempt in 1..=2 {
+        assert_eq!(calls.next().await.fail("a secret").envelope().attempt(), attempt);
+    }
+    assert_eq!(world.take_one("q.dlq").await.envelope().error(), Some("exhausted 2 attempts: a …"));
+    assert_eq!(text(&world.take_one("q.parked").await), "far too long");
+    stop(running).await;
+}
+
+async fn it_takes_an_operators_queue_and_exchange_as_they_are(world: &World) {
+    world.with(Topology::new().exchange(Exchange::direct("shop"))).await;
+    let limited = Queue::quorum("limited").argument("x-delivery-limit", 3);
+    for queue in [limited, Queue::classic("classic"), Queue::quorum("locked")] {
+        world.with_foreign(queue.clone()).await;
+        world.refuse_access(Access::Configure, "locked").await;
+        let (service, mut calls) = scripted();
+        let running =
+            launch(world, Worker::new(queue.name(), service).bind("shop", queue.name())).await;
+        world.send([Outgoing::to_exchange("shop", queue.name(), "body")]).await;
+        calls.next().await.fail(fatal("no"));
+        world.wait_for_depth(&format!("{}.dlq", queue.name()), 1).await;
+        stop(running).await;
+        if let Some(memory) = &world.memory {
+            memory.refuse_access(Access::Configure, "locked", false);
+        } else {
+            world.permit_configuring(".*").await;
+        }
+    }
+}
+
+async fn a_queue_that_it_was_given_arguments_for_must_match(world: &World) {
+    world.with_foreign(Queue::quorum("q")).await;
+    let broker = world.connect(Shutdown::new()).await;
+    let ordered = Worker::new("q", handler(|| async {})).order_by(|_| String::new());
+    let supervisor = Supervisor::new(&broker).worker(Worker::new("other", handler(|| async {})));
+    let refusal = supervisor.worker(ordered).run().await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Conflict, "{refusal}");
+}
+
+async fn it_declares_nothing_if_its_consumer_may_not(world: &World) {
+    let broker = world.connect(Shutdown::new()).await;
+    let worker = Worker::new("q", handler(|| async {})).consumer(|it| it.declare(false));
+    assert_eq!(worker.run(&broker).await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(world.status("q").await, None);
+}
+
+async fn replies_bodies_order_and_a_layer_work_together(world: &World) {
+    let folder = tempfile::tempdir().unwrap();
+    let store = FileStore::open(folder.path()).unwrap();
+    let bodies = BodyLayer::new().claim_check(ClaimCheckLayer::new(store));
+    let measure =
+        handler(|Extension(extra): Extension<usize>, envelope: Envelope, body: Bytes| async move {
+            if envelope.attempt() == 1 { Err("not yet") } else { Ok(Json(body.len() + extra)) }
+        });
+    let worker = Worker::new("q", measure)
+        .layer(MapRequestLayer::new(|mut message: Message| {
+            message.insert_extension(1_usize);
+            message
+        }))
+        .retry(RetryPolicy::fixed(2, ms(1)))
+        .order_by(|_| String::new())
+        .bodies(bodies.clone())
+        .replies();
+    let running = launch(world, worker).await;
+
+    let requester = Requester::start(world.observer().await).await.unwrap();
+    let request = bodies.encode(Outgoing::to_queue("q", vec![0; 100_000])).await.unwrap();
+    let reply: Message = requester.ask(request).await.unwrap();
+    assert_eq!(text(&bodies.decode(reply).await.unwrap()), "100001");
+    stop(running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_eight_run_at_once_and_no_failure_holds_up_another_message() {
+    let world = World::memory();
+    let memory = world.memory.clone().unwrap();
+    let (service, mut calls) = scripted();
+    let _running = launch(&world, Worker::new("q", service)).await;
+    world.send_numbers("q", 200).await;
+    let first = calls.take(8).await;
+    assert_eq!(memory.unacked("q"), 64);
+    tokio::time::timeout(secs(1), calls.next()).await.err().expect("a ninth runs");
+
+    let began = Instant::now();
+    first.into_iter().for_each(|call| drop(call.fail("no")));
+    for (count, at) in [(192, 0), (200, 5), (200, 25), (200, 105), (200, 425)] {
+        for _ in 0..count {
+            calls.next().await.fail("no");
+        }
+        assert_eq!(began.elapsed().as_secs(), at);
+    }
+    memory.settled().await;
+    assert_eq!(memory.messages("q.dlq").len(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_may_take_half_the_consumer_timeout_unless_it_is_told_otherwise() {
+    let hanging = || Worker::new("q", handler(std::future::pending::<()>)).retry(once());
+    for (worker, allowed) in [
+        (hanging(), 900),
+        (hanging().consumer(|it| it.consumer_timeout(secs(60))), 30),
+        (hanging().timeout(secs(7)), 7),
+    ] {
+        let world = World::memory();
+        let _running = launch(&world, worker).await;
+        world.send_numbers("q", 1).await;
+        let began = Instant::now();
+        world.memory.as_ref().unwrap().settled().await;
+        assert_eq!((began.elapsed().as_secs(), world.depth("q.dlq").await), (allowed, 1));
+    }
+}
