@@ -21,7 +21,13 @@ struct Args {
     /// Serve the health and metrics routes here
     #[arg(long, value_name = "ADDRESS")]
     probes: Option<SocketAddr>,
-    #[arg(required = true, value_name = "QUEUE")]
+    /// Consume this queue with a `Worker` at its defaults
+    #[arg(long, value_name = "QUEUE")]
+    worker: Vec<String>,
+    /// Consume this queue with the handler alone, and no layer
+    #[arg(long, value_name = "QUEUE")]
+    bare: Vec<String>,
+    #[arg(required_unless_present_any = ["worker", "bare"], value_name = "QUEUE")]
     queues: Vec<String>,
 }
 
@@ -88,7 +94,14 @@ async fn run(args: Args) -> Result<Report, BoxError> {
             .await?;
     }
 
+    let obeying = || handler(obey).with_state(broker.publisher());
     let mut supervisor = Supervisor::new(&broker);
+    for queue in &args.worker {
+        supervisor = supervisor.worker(Worker::new(queue, obeying()));
+    }
+    for queue in &args.bare {
+        supervisor = supervisor.consumer(Consumer::new(&broker, queue), obeying());
+    }
     for queue in &args.queues {
         let stack = ServiceBuilder::new()
             .layer(DeadLetterLayer::new())
@@ -96,7 +109,7 @@ async fn run(args: Args) -> Result<Report, BoxError> {
             .layer(RetryRungLayer::new(policy.clone()))
             .concurrency_limit(settings.concurrency())
             .layer(DrainGuardLayer::new())
-            .service(handler(obey).with_state(broker.publisher()));
+            .service(obeying());
         supervisor = supervisor.consumer(settings.consumer(&broker, queue), stack);
     }
     if let Some((address, prometheus)) = args.probes.zip(prometheus) {

@@ -7,6 +7,9 @@ pub mod tutorial {}
 #[doc = include_str!("../docs/recipes.md")]
 pub mod recipes {}
 
+#[doc = include_str!("../docs/workers.md")]
+pub mod workers {}
+
 #[doc = include_str!("../docs/glossary.md")]
 pub mod glossary {}
 

@@ -37,7 +37,7 @@ const FIRST_WAIT: Duration = Duration::from_secs(5);
 /// }
 /// ```
 ///
-/// The [guide](crate::guide::workers) shows the topology and the `ServiceBuilder` that it stands for.
+/// The [guide](crate::guide::workers) lists its defaults.
 #[must_use = "a worker does nothing until it is run"]
 pub struct Worker<S> {
     service: S,

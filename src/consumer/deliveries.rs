@@ -12,7 +12,7 @@ use tracing::Span;
 
 use super::{
     settle::Hold,
-    state::{ledger::Ledger, line::Waiter, suspects::Suspicion},
+    state::{ledger::Ledger, line::Waiter, suspects::is_suspect},
 };
 
 pub(super) struct Held {
@@ -35,7 +35,8 @@ impl Held {
         Waiter {
             tag,
             arrived: self.arrived,
-            suspicion: Suspicion::of(self.message.delivery_count(), channels_lost),
+            has_returned: self.message.delivery_count() > 0,
+            is_suspect: is_suspect(self.message.delivery_count(), channels_lost),
             returns: self.returns,
             body_size: self.message.body().len(),
             may_go_back: true,

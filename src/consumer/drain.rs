@@ -70,7 +70,10 @@ impl Engine {
         // 1. Take no more.
         if let Some(session) = &mut self.session {
             session.requeued = 0;
-            if self.intake.drain(context.source().is_ordered()) == Step::Cancel {
+            // Where not one return is allowed, its copies must not come here again before the close.
+            let stays_subscribed =
+                context.source().is_ordered() && !session.returns().are_used_up(0);
+            if self.intake.drain(stays_subscribed) == Step::Cancel {
                 session.cancel();
             }
         }

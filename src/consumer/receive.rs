@@ -1,8 +1,9 @@
 //! Turns deliveries into messages, whose counts are the broker's and ours, and not a publisher's.
 
+use tokio::time::Instant;
 use tower_rabbitmq_layers::{HeaderValue, Headers, Message, Source, driver::Driver, format::names};
 
-use super::state::returns::Returns;
+use super::state::{returns::Returns, suspects::Blame};
 use crate::{
     topology::SideQueues,
     wire::{BrokerVersion, Content, restore_held_back},
@@ -13,14 +14,16 @@ pub(super) struct Reception {
     pub(super) source: Source,
     pub(super) returns: Returns,
     pub(super) version: BrokerVersion,
+    pub(super) blame: Blame,
 }
 
 impl Reception {
     /// Also gives how often the broker has had this very copy back.
     pub(super) fn receive(
-        &self,
+        &mut self,
         mut content: Box<Content>,
         is_redelivered: bool,
+        now: Instant,
     ) -> (Message, u32) {
         let queue = self.source.queue();
         restore_held_back(&mut content.properties);
@@ -29,7 +32,7 @@ impl Reception {
             headers.remove(names::ATTEMPT);
         }
         let returns = if is_redelivered { self.returns_of(headers) } else { 0 };
-        let count = returns.saturating_add(earlier_returns(headers, queue));
+        let count = self.blame.count(earlier_returns(headers, queue), returns, now);
         let builder = content.into_message().redelivered(is_redelivered || count > 0);
         let mut message = builder.source(self.source.clone()).build();
         Driver::set_delivery_count(&mut message, count);

@@ -31,7 +31,7 @@ use super::{
         line::{Line, Selection, Waiter},
         replacements::Replacements,
         returns::Returns,
-        suspects::{CULPRIT, Suspicion},
+        suspects::{Blame, CULPRIT},
     },
 };
 use crate::{
@@ -62,6 +62,7 @@ pub(super) struct Session {
     forwards: FuturesUnordered<BoxFuture<'static, (u64, Forwarded)>>,
     pub(super) channel: Box<dyn Channel>,
     last_tag: u64,
+    last_return_settled: Option<Instant>,
     /// The first tag of the latest subscription.
     window_start: u64,
     cancel_cost: CancelCost,
@@ -79,7 +80,12 @@ impl Session {
         let facts = context.control.facts();
         let source = context.source().clone();
         Self {
-            reception: Reception { source, returns: facts.returns(), version: facts.version },
+            reception: Reception {
+                source,
+                returns: facts.returns(),
+                version: facts.version,
+                blame: Blame::default(),
+            },
             cancel_cost: context.control.cancel_cost(),
             queue_expires: facts.expires_soon(),
             context,
@@ -90,6 +96,7 @@ impl Session {
             forwards: FuturesUnordered::new(),
             channel,
             last_tag: 0,
+            last_return_settled: None,
             window_start: 1,
             has_subscribed: false,
             lost: None,
@@ -147,7 +154,7 @@ impl Session {
 
     fn receive(&mut self, delivery: RawDelivery, arrived: Instant) {
         let RawDelivery { tag, redelivered, content, defect } = delivery;
-        let (message, returns) = self.reception.receive(content, redelivered);
+        let (message, returns) = self.reception.receive(content, redelivered, arrived);
         let held = Held {
             message,
             arrived,
@@ -186,7 +193,7 @@ impl Session {
         if let Some(disposition) = counts_as {
             self.context.metrics.settled(disposition, held.took.take(), &held.span);
             // It has had its run, and the process is still here.
-            waiter.suspicion = Suspicion::None;
+            waiter = Waiter { has_returned: false, is_suspect: false, ..waiter };
         }
         let plan = Plan::if_early(&rerun, self.context.options.longest_wait);
         held.message = rerun;
@@ -204,7 +211,7 @@ impl Session {
         self.carry_out(waiter.tag, plan);
     }
 
-    fn returns(&self) -> Returns {
+    pub(super) fn returns(&self) -> Returns {
         self.reception.returns
     }
 
@@ -225,16 +232,16 @@ impl Session {
     pub(super) fn holdings(&mut self, running: usize, cx: &mut task::Context<'_>) -> Holdings<'_> {
         let first = self.first_waiter();
         // Asking sends the acks that have gathered, so it is asked only where it matters.
-        let has_unwritten_acks = first.is_some_and(|first| first.suspicion != Suspicion::None)
-            && self.poll_written(cx).is_pending();
+        let has_unwritten_acks =
+            first.is_some_and(|first| first.is_suspect) && self.poll_written(cx).is_pending();
         Holdings {
             line: &self.line,
             replacements: &self.replacements,
             returns: self.returns(),
             first,
             has_unwritten_acks,
+            last_return_settled: self.last_return_settled,
             running,
-            forwarding: self.forwards.len(),
             stuck: self.context.member.stuck.count_from(0),
             stuck_in_window: self.context.member.stuck.count_from(self.window_start),
             unsettled: self.unsettled(),
@@ -344,6 +351,9 @@ impl Session {
     fn settle(&mut self, tag: u64, ending: Ending) {
         let Some(held) = self.deliveries.0.get_mut(tag) else { return };
         held.hold = None;
+        if held.message.delivery_count() > 0 {
+            self.last_return_settled = Some(Instant::now());
+        }
         self.context.metrics.settled(ending.disposition, held.took, &held.span);
         self.requeued += usize::from(ending.settlement == Settlement::HandedBack);
 

@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use tower_rabbitmq_layers::{Destination, HeaderValue, Headers};
 
 use crate::{
-    topology::{Declaration, SideQueues},
+    topology::{Declaration, SideQueues, rung::other_name},
     transport::memory::Access,
     wire::BrokerVersion,
 };
@@ -141,8 +141,10 @@ impl Facts {
         self.queues.iter().filter(move |queue| is_holder(&queue.name))
     }
 
+    /// Those that have a twin are left to other clients, and so left out.
     pub(super) fn rungs(&self) -> impl Iterator<Item = &QueueFacts> {
-        self.queues.iter().filter(|queue| self.side.is_rung(&queue.name))
+        let has_twin = |name| self.queue(&other_name(name)).is_some();
+        self.queues.iter().filter(move |it| self.side.is_rung(&it.name) && !has_twin(&it.name))
     }
 }
 

@@ -6,8 +6,6 @@ use tower_rabbitmq_layers::{HeaderValue, Headers, format::names};
 
 use crate::topology::SideQueues;
 
-const DEATHS: &str = "x-death";
-
 #[derive(Default)]
 pub(super) struct Account<'a> {
     pub(super) reason: Option<Cow<'a, str>>,
@@ -44,7 +42,7 @@ impl<'a> Account<'a> {
 pub(super) fn reassign(headers: &mut Headers, queue: &str) {
     headers.insert(names::FAILED_ON, queue);
     if was_last_refused_by_a_consumer(headers)
-        && let Some(HeaderValue::Array(deaths)) = headers.get_mut(DEATHS)
+        && let Some(HeaderValue::Array(deaths)) = headers.get_mut(names::DEATH)
         && let Some(HeaderValue::Table(death)) = deaths.first_mut()
     {
         death.insert("queue", queue);
@@ -148,7 +146,7 @@ fn was_last_refused_by_a_consumer(headers: &Headers) -> bool {
 
 /// Newest first.
 fn deaths(headers: &Headers) -> impl DoubleEndedIterator<Item = &Headers> {
-    let deaths = match headers.get(DEATHS) {
+    let deaths = match headers.get(names::DEATH) {
         Some(HeaderValue::Array(deaths)) => &deaths[..],
         _ => &[],
     };

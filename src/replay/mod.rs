@@ -36,7 +36,7 @@ pub use self::{
 use self::{places::Places, safety::Looks, walk::Action};
 use crate::{
     broker::Broker,
-    topology::{QueueStatus, SideNames},
+    topology::{QueueStatus, SideNames, rung::other_name},
     wire::{Content, Error, ErrorKind, Result},
 };
 
@@ -163,7 +163,8 @@ impl Failures {
         Self { on_progress: Some(Arc::new(report)), ..self }
     }
 
-    /// The name and status of the queue, its dead-letter and parked queues, and the rungs of `policy`.
+    /// The name and status of the queue, its dead-letter and parked queues, and the rungs of `policy`
+    /// with their twins.
     /// Dropping the future has no effect.
     ///
     /// # Errors
@@ -173,14 +174,21 @@ impl Failures {
         names.extend(
             [State::Dead, State::Parked].into_iter().filter_map(|it| self.places.queue(it)),
         );
-        if let Some(side) = self.places.side() {
-            names.extend(side.rungs_of(policy)?.into_iter().map(|delay| side.rung(delay)));
-        }
         names.dedup();
         let mut all = Vec::new();
         for queue in names {
             let status = self.broker.queue_status(&queue).await?;
             all.push((queue, status));
+        }
+        let Some(side) = self.places.side() else { return Ok(all) };
+        for rung in side.rungs_of(policy)?.into_iter().map(|delay| side.rung(delay)) {
+            let twin = other_name(&rung);
+            let usual = self.broker.queue_status(&rung).await?;
+            let other = self.broker.queue_status(&twin).await?;
+            if usual.is_some() || other.is_none() {
+                all.push((rung, usual));
+            }
+            all.extend(other.map(|status| (twin, Some(status))));
         }
         Ok(all)
     }

@@ -26,8 +26,12 @@ pub(crate) fn has_other_name(rung: &Queue) -> bool {
     rung.name.ends_with(SAFE_SUFFIX)
 }
 
+pub(crate) fn other_name(usual: &str) -> String {
+    format!("{usual}{SAFE_SUFFIX}")
+}
+
 pub(crate) fn under_other_name(rung: &Queue) -> Queue {
-    Queue { name: format!("{}{SAFE_SUFFIX}", usual_name(rung)), ..rung.clone() }
+    Queue { name: other_name(usual_name(rung)), ..rung.clone() }
 }
 
 pub(crate) fn usual_name(rung: &Queue) -> &str {

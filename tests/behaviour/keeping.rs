@@ -71,7 +71,10 @@ async fn outlive_a_crasher<S: Stack>(world: &World, stack: impl Fn(Scripted) -> 
             assert!(
                 text(&parked) == "crash" && parked.envelope().error().unwrap().contains("crashing")
             );
-            return assert_eq!(world.resting_depth("q").await + world.depth("q.dlq").await, 0);
+            // A crash between a copy and its ack leaves a duplicate.
+            let left = world.take("q", world.resting_depth("q").await).await;
+            assert!(left.iter().all(|it| text(it).parse().is_ok_and(|it| done.contains(&it))));
+            return assert_eq!(world.depth("q.dlq").await, 0);
         }
         consumer.task.abort();
         assert!(world.resting_depth("q").await > 0, "the queue has dropped what was left");
@@ -289,14 +292,15 @@ async fn a_message_that_cannot_be_set_aside_is_kept_for_as_long_as_it_takes() {
     for queue in [Queue::quorum("q"), limited(1)] {
         let world = World::memory();
         let memory = world.memory.clone().unwrap();
-        memory.set_consumer_timeout(secs(1800));
+        memory.set_consumer_timeout(secs(60));
         let broker = world.with_foreign(queue).await;
         world.send_numbers("q", 1).await;
         memory.refuse_publishes("q.dlq", Some(PublishFault::Nack));
         memory.start_recording();
-        let _consumer = consume(&broker, handler(|| async { Outcome::reject("no") }));
+        let consumer = Consumer::new(&broker, "q").consumer_timeout(secs(60));
+        let _consumer = start(&broker, consumer, handler(|| async { Outcome::reject("no") }));
 
-        tokio::time::timeout(secs(12 * 3600), memory.settled()).await.expect_err("it has left");
+        tokio::time::timeout(secs(30 * 60), memory.settled()).await.expect_err("it has left");
         let record = memory.take_record();
         assert!(!record.iter().any(|it| matches!(it.event, BrokerEvent::ChannelClosed { .. })));
         memory.refuse_publishes("q.dlq", None);

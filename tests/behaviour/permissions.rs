@@ -114,6 +114,7 @@ async fn exercise(world: &World, feature: &str) -> Result<(), BoxError> {
             let job = Consumer::new(&broker, "orders")
                 .declare(false)
                 .reject_failures(true)
+                .check_at_start(false)
                 .stop_when_empty();
             job.run(handler(|| async { Outcome::reject("no") })).await?;
             world.wait_for_depth("orders.dlq", 1).await;

@@ -127,7 +127,10 @@ async fn a_removal_that_is_refused_forgets_nothing(world: &World) {
     // The broker declares it again only if it still knows of it.
     let mut events = broker.events();
     world.refuse_access(tower_rabbitmq::memory::Access::Configure, "other").await;
-    world.memory.iter().for_each(|it| it.refuse_access(tower_rabbitmq::memory::Access::Configure, "q", false));
+    world
+        .memory
+        .iter()
+        .for_each(|it| it.refuse_access(tower_rabbitmq::memory::Access::Configure, "q", false));
     world.delete_queue("q").await;
     let is_back =
         |event: &Event| matches!(event, Event::Reconnected { role: ConnectionRole::Consuming, .. });

@@ -91,7 +91,7 @@ async fn queues_of_the_wrong_kind_are_found(world: &World) {
 }
 
 async fn a_suggested_policy_keeps_what_a_full_queue_does(world: &World) {
-    let source = Queue::classic("q").argument("x-max-length", 5);
+    let source = Queue::classic("q").argument("x-max-length", 5).as_written();
     world.with(Topology::new().work_queue(source, &one_rung())).await;
     world.set_policy("tidy", "^q$", json!({"expires": 3_600_000})).await;
     let diagnosis = world.diagnose("q").await;
@@ -106,7 +106,7 @@ async fn amqp_alone_finds_arguments_and_says_what_it_left_out(world: &World) {
         .argument("x-message-ttl", 60_000)
         .argument("x-dead-letter-exchange", "acemq.retry")
         .argument("x-dead-letter-routing-key", "q");
-    world.with(Topology::new().queue(source).queue(dead_letters).queue(rung)).await;
+    world.with(Topology::new().queue(source.as_written()).queue(dead_letters).queue(rung)).await;
 
     let diagnosis = Diagnosis::of(world.command(&["doctor", "q"]).envs(ONE_RUNG)).await;
     let expected = [
@@ -114,6 +114,7 @@ async fn amqp_alone_finds_arguments_and_says_what_it_left_out(world: &World) {
         "loss auto-delete q.dlq",
         "loss message-ttl q.dlq",
         "loss return-binding-missing q",
+        "loss rung-at-most-once q.retry.1m",
         "stall side-queue-missing q.parked",
         "advice consumer-timeout q",
     ];

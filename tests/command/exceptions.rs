@@ -62,11 +62,6 @@ async fn a_dead_letter_exchange_that_routes_nowhere_drops_at_the_delivery_limit(
     assert_eq!(world.diagnose("q").await.summary(), ["loss dead-letters-unroutable q"]);
 
     world.send_numbers("q", 1).await;
-    world.crash_with("q", 1, 1).await;
-    let broker = world.connect(Shutdown::new()).await;
-    let (service, mut calls) = scripted();
-    let consumer = start(&broker, Consumer::new(&broker, "q").declare(false), service);
-    let _held = calls.next().await;
-    consumer.task.abort();
+    world.crash_with("q", 1, 2).await;
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 0));
 }

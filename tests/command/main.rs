@@ -229,6 +229,7 @@ async fn ctrl_c_stops_a_replay_in_good_order(world: &World) {
 
     let (code, output) = finish(replay).await;
     let replayed = world.depth("q").await;
-    assert_eq!((code, output), (130, format!("replayed {replayed} of 5000, then interrupted")));
+    let (_, expected) = changed(world, &format!("replayed {replayed} of 5000, then interrupted"));
+    assert_eq!((code, output), (130, expected));
     assert_eq!(world.depth("q.dlq").await, 5000 - replayed);
 }

@@ -79,7 +79,8 @@ async fn a_rejected_message_is_followed_by_the_key_that_it_came_with(world: &Wor
 }
 
 async fn what_a_worker_rejects_is_found_and_replayed_without_configure(world: &World) {
-    let queues = Topology::new().queue(Queue::quorum("q")).queue(Queue::classic("graveyard"));
+    let queues =
+        Topology::new().queue(Queue::quorum("q").as_written()).queue(Queue::classic("graveyard"));
     world.set_policy("dead", "^q$", json!({"dead-letter-exchange": "amq.fanout"})).await;
     world.with(queues.bind("graveyard", "amq.fanout", "")).await;
     world.permit_configuring("^$").await;

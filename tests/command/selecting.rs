@@ -96,7 +96,9 @@ async fn looks_at_a_quorum_queue_do_not_change_an_id(world: &World) {
 }
 
 async fn a_side_queue_given_as_the_queue_is_pointed_out(world: &World) {
-    world.with(Topology::new().work_queue("q", &once()).queue("q_error")).await;
+    world
+        .with(Topology::new().work_queue("q", &once()).queue(Queue::quorum("q_error").as_written()))
+        .await;
     for queue in ["q.dlq", "q.parked", "q_error"] {
         world.send_numbers(queue, 1).await;
     }

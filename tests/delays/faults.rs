@@ -31,8 +31,11 @@ async fn drains_lose_nothing_and_make_no_duplicate(world: &World) {
     send_over_three_seconds(world).await;
     let mut is_in_doubt = false;
     while world.depth("q").await < COUNT {
-        let relay = start_relay(&world.connect(Shutdown::new()).await);
-        sleep(ms(230)).await;
+        let broker = world.connect(Shutdown::new()).await;
+        let relay = start_relay(&broker);
+        broker.subscribed().await.unwrap();
+        // A message that the last drain returned starts only after a quarter of a second.
+        sleep(ms(330)).await;
         is_in_doubt |= relay.stop().await.in_doubt();
     }
     let _relay = start_relay(&world.connect(Shutdown::new()).await);
@@ -95,8 +98,12 @@ async fn only_a_policy_limits_the_returns_and_what_it_sets_aside_can_be_replayed
 
     let pattern = r"^tower-rabbitmq\.delay$";
     world.set_policy("limit", pattern, json!({"delivery-limit": 5})).await;
-    crash_a_relay(world).await;
-    world.wait_for_depth("tower-rabbitmq.delay.dlq", 1).await;
+    // A relay would keep the message under that limit too, so another client uses it up.
+    eventually("the broker gives it up", async || {
+        world.look_at(delay::QUEUE).await;
+        world.depth("tower-rabbitmq.delay.dlq").await == 1
+    })
+    .await;
 
     let _relay = start_relay(&broker);
     Failures::of(&broker, delay::QUEUE).risk_delivery_limit(true).replay().await.unwrap();

@@ -24,7 +24,7 @@ async fn the_example_needs_no_set_up() {
 async fn open_ledger(world: &World) -> Ledger {
     world.with(Topology::new().delay_queues().replicated_work_queue("q", &Ledger::policy())).await;
     let delay = |number, message: Outgoing| message.delay(ms(number as u64 % 7 * 500));
-    Ledger::open_with(&world.url, false, delay).await
+    Ledger::open_with(&world.url, delay).await
 }
 
 async fn assert_none_set_aside(world: &World) {

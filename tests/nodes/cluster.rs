@@ -31,7 +31,7 @@ async fn killing_the_leader_and_restarting_each_node_loses_nothing() {
     let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
     broker.declare(Topology::new().replicated_work_queue("q", &Ledger::policy())).await.unwrap();
     broker.publisher().send(Outgoing::to_queue("q", "not JSON")).await.unwrap();
-    let mut ledger = Ledger::open(&urls, true).await;
+    let mut ledger = Ledger::open(&urls).await;
     let replicas = [ledger.replica(false).await, ledger.replica(false).await];
 
     for _ in 0..size(1, 3) {

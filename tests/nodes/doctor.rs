@@ -152,18 +152,11 @@ async fn rungs(node: &Node, world: &World) {
     world.with(replicated().work_queue(Queue::classic("c"), &one_rung())).await;
     world.delete_exchange("acemq.retry").await;
     follow(node, world, "q", &["stall return-binding-missing q"]).await;
-    world
-        .set_policy("bounded", "^c$", json!({"max-length": 5, "overflow": "reject-publish"}))
-        .await;
-    follow(
-        node,
-        world,
-        "c",
-        &["loss return-binding-missing c", "loss full-source-drops-retries c"],
-    )
-    .await;
+    follow(node, world, "c", &["stall return-binding-missing c"]).await;
+    world.observer().await.delete_queue("c.retry.1m.safe").await.unwrap();
+    follow(node, world, "c", &["loss rung-at-most-once c.retry.1m"]).await;
     world.set_policy("lossy", r"^q\.retry", json!({"overflow": "drop-head"})).await;
-    follow(node, world, "q", &["advice rung-at-most-once q.retry.1m"]).await;
+    follow(node, world, "q", &["loss rung-at-most-once q.retry.1m"]).await;
 
     let diagnose = async || {
         let mut doctor = world.command(&["doctor", "q"]);

@@ -1,5 +1,5 @@
-//! A loss that a client cannot prevent. It is here since a replicated rung offers a refused message
-//! again after 3 minutes, and on a node of our own after 5 s.
+//! What `Consumer::accept_lossy_rungs` accepts. It is here since a replicated rung offers a refused
+//! message again after 3 minutes, and on a node of our own after 5 s.
 
 use std::collections::BTreeSet;
 
@@ -21,8 +21,12 @@ async fn classic_rungs_lose_retries_to_a_full_classic_queue_and_replicated_ones_
     node.world()
         .await
         .run(async |world| {
-            world.with(Topology::new().work_queue(capped("q", 5), &policy)).await;
-            assert_eq!(world.diagnose("q").await.summary(), ["loss full-source-drops-retries q"]);
+            let broker = world.with(Topology::new().work_queue(capped("q", 5), &policy)).await;
+            broker.delete_queue("q.retry.200ms.safe").await.unwrap();
+            assert_eq!(
+                world.diagnose("q").await.summary(),
+                ["loss rung-at-most-once q.retry.200ms"]
+            );
             expire_four_into_the_full_queue(world).await;
             assert!(world.take("q", 5).await.iter().all(|message| text(message) == "filler"));
             assert_eq!((world.depth("q").await, world.depth("q.dlq").await), (0, 0));

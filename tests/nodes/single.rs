@@ -1,7 +1,11 @@
 use tower_rabbitmq::*;
 
 use crate::{
-    support::{ledger::Ledger, node::Node, *},
+    support::{
+        ledger::{Ledger, assert_none_set_aside},
+        node::Node,
+        *,
+    },
     turn,
 };
 
@@ -14,9 +18,8 @@ async fn a_restart_and_a_memory_alarm_lose_nothing() {
 
     for scenario in ["a broker restart", "a memory alarm"] {
         let world = node.world().await;
-        // A classic rung passes a message on at most once, so it may lose one as the node stops or starts.
-        world.with(Topology::new().replicated_work_queue("q", &Ledger::policy())).await;
-        let mut ledger = Ledger::open(&world.url, true).await;
+        world.with_queue(&Ledger::policy()).await;
+        let mut ledger = Ledger::open(&world.url).await;
         let replicas = [ledger.replica(false).await, ledger.replica(false).await];
         for round in 1..=size(1, 3) {
             ledger.progress().await;
@@ -35,7 +38,7 @@ async fn a_restart_and_a_memory_alarm_lose_nothing() {
         }
         ledger.progress().await;
         ledger.close(replicas, scenario).await;
-        assert_eq!(world.depth("q.dlq").await, 0);
+        assert_none_set_aside(&world.connect(Shutdown::new()).await).await;
     }
 }
 

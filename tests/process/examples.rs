@@ -2,10 +2,36 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use serde_json::{Value, json};
+use tower_rabbitmq::Outgoing;
 
 use crate::support::{process::*, *};
 
-on_rabbitmq!(the_tour_runs_twice_on_one_broker, the_service_handles_every_request_that_it_accepted);
+on_rabbitmq!(
+    the_readmes_worker_runs,
+    the_tour_runs_twice_on_one_broker,
+    the_service_handles_every_request_that_it_accepted
+);
+
+async fn the_readmes_worker_runs(world: &World) {
+    let shown = include_str!("../../README.md").split("```rust,no_run\n").nth(1).unwrap();
+    let shown = shown.split_once("```").unwrap().0;
+    assert_eq!(include_str!("../../examples/worker.rs").split_once("\n\n").unwrap().1, shown);
+
+    let (folder, broker) = (tempfile::tempdir().unwrap(), world.observer().await);
+    let mut worker =
+        Process::spawn(example("worker").env("AMQP_URL", &world.url).current_dir(&folder));
+    let is_subscribed =
+        async || broker.queue_status("orders").await.unwrap().is_some_and(|it| it.consumers == 1);
+    eventually("it has subscribed", is_subscribed).await;
+    for body in ["7", "-1", "seven"] {
+        broker.publisher().send(Outgoing::to_queue("orders", body)).await.unwrap();
+    }
+    world.wait_for_depth("orders.dlq", 1).await;
+    world.wait_for_depth("orders.parked", 1).await;
+    worker.terminate().await;
+    assert_eq!(std::fs::read_to_string(folder.path().join("last-order")).unwrap(), "7");
+    assert_eq!(world.resting_depth("orders").await, 0);
+}
 
 async fn tour(args: &[&str]) {
     let mut tour = Process::spawn(example("orders").args(args));

@@ -73,8 +73,13 @@ impl Generator {
             layers.iter().any(|it| matches!(it, Layer::SharedLimit(_))) || self.one_in(6);
         let is_ordered = layers.contains(&Layer::Order);
         let mut messages = self.up_to(16, |this| this.script(&layers));
-        // A classic queue cannot count a message's returns without moving it.
-        let can_be_parked = !queue.is_temporary() && (queue.is_quorum() || !is_ordered);
+        let batch_size = self.one_in(5).then(|| self.small());
+        // A classic queue cannot count a message's returns without moving it. And a timeout that is
+        // shorter than a batch's wait defers each delivery, which starts its count over.
+        let always_defers =
+            batch_size.is_some() && layers.iter().any(|it| matches!(it, Layer::Timeout(_)));
+        let can_be_parked =
+            !queue.is_temporary() && (queue.is_quorum() || !is_ordered) && !always_defers;
         if is_careless && can_be_parked && !messages.is_empty() && self.one_in(3) {
             let index = self.0.usize(0..messages.len());
             messages[index].crashes = true;
@@ -84,7 +89,7 @@ impl Generator {
             queue,
             setup: self.setup(queue, is_careless, is_ordered),
             policy,
-            batch_size: self.one_in(5).then(|| self.small()),
+            batch_size,
             uses_anyhow: self.one_in(3),
             messages,
             neighbours: self.up_to(if has_neighbours { 6 } else { 0 }, |this| this.script(&[])),

@@ -95,9 +95,9 @@ fn without_promises_the_audit_raises_no_false_alarm() {
         let scenario = generate::scenario(seed);
         let mut run = scenario.play();
         run.promises.clear();
-        // With these limits the broker does lose messages, as the guarantees say.
-        let may_lose =
-            scenario.setup.delivery_limit.is_some() || scenario.setup.length_limit.is_some();
+        // Such a queue was told to drop messages, or has no return to spare for a crash.
+        let may_lose = scenario.setup.length_limit.as_ref().is_some_and(|limit| limit.drops_head)
+            || scenario.setup.delivery_limit.is_some_and(|limit| limit < 3);
         let mut violations = run.violations();
         violations.retain(|violation| !(may_lose && violation.breach == Breach::Lost));
         assert!(violations.is_empty(), "seed {seed}: {}", violations[0]);

@@ -198,7 +198,8 @@ async fn retries_in_order_are_counted_and_timed_one_by_one(world: &World) {
 async fn a_retry_that_a_full_queue_refuses_is_logged_and_counted(world: &World) {
     recording();
     let queue = world.unique("q");
-    let broker = world.with(Topology::new().queue(capped(&queue, 1))).await;
+    let capped = Queue::quorum(&queue).argument("x-max-length", 1);
+    let broker = world.with(Topology::new().queue(capped)).await;
     world.send_numbers(&queue, 1).await;
     let (service, mut calls) = scripted();
     let stack = ServiceBuilder::new()

@@ -147,7 +147,7 @@ impl Forward {
                     return Forwarded::Stopped { reason, plan: first };
                 }
                 Err(Halt::HandBack) if self.goes_to_the_back() => {
-                    break self.hand_back_by_copy(fresh_copy()).await;
+                    break self.hand_back_by_copy(fresh_copy()).await.ok();
                 }
                 Err(Halt::HandBack) => break Some(Ending::REQUEUED),
             }
@@ -159,22 +159,32 @@ impl Forward {
         Forwarded::Ended { ending, plan: Some(first) }
     }
 
-    pub(super) async fn hand_back_unrun(self) -> Forwarded {
-        self.copy_unrun(fresh_copy()).await
+    pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
+        let copied = self.hand_back_by_copy(fresh_copy()).await;
+        self.end_unrun(copied)
     }
 
     /// Has a copy take its place and carry its count of returns on.
-    pub(super) async fn replace(self) -> Forwarded {
+    pub(super) async fn replace(mut self) -> Forwarded {
         let counted = fresh_copy()
             .with_header(names::RETURNS, i64::from(self.message.delivery_count()))
             .with_header(names::RETURNED_TO, self.message.source().queue());
-        self.copy_unrun(counted).await
+        let mut copied = self.hand_back_by_copy(counted.clone()).await;
+        // A queue fills up while its consumer keeps crashing, and a rung holds the copy until there is room.
+        if matches!(copied, Err(CopyFailure::Publish(PublishErrorKind::Nacked)))
+            && !self.context.side.is_temporary
+        {
+            copied = self
+                .hand_back_by_copy(counted.with_destination(Destination::Rung(LONG_WAIT)))
+                .await;
+        }
+        self.end_unrun(copied)
     }
 
-    async fn copy_unrun(mut self, copy: Outcome) -> Forwarded {
-        match self.hand_back_by_copy(copy).await {
-            Some(ending) => Forwarded::Ended { ending, plan: None },
-            None => Forwarded::Kept { rerun: self.message, counts_as: None, hold: self.hold },
+    fn end_unrun(self, copied: Result<Ending, CopyFailure>) -> Forwarded {
+        match copied {
+            Ok(ending) => Forwarded::Ended { ending, plan: None },
+            Err(_) => Forwarded::Kept { rerun: self.message, counts_as: None, hold: self.hold },
         }
     }
 
@@ -321,15 +331,15 @@ impl Forward {
             || self.standing.is_some_and(|it| it.returns.hands_back_by_copy(count, it.keeps_order))
     }
 
-    /// A hand-back that starts the broker's delivery count over. `None` if the copy certainly did not
+    /// A hand-back that starts the broker's delivery count over. An error if the copy certainly did not
     /// arrive, so that the delivery is kept. It falls back to a requeue only in the drain.
-    async fn hand_back_by_copy(&mut self, copy: Outcome) -> Option<Ending> {
+    async fn hand_back_by_copy(&mut self, copy: Outcome) -> Result<Ending, CopyFailure> {
         let plan = Plan::of(copy, &self.message);
         let mut backoff = Backoff::new();
         self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
             let Err(error) = self.context.send(&self.message, &plan, copy).await else {
-                return Some(Ending::after(copy));
+                return Ok(Ending::after(copy));
             };
             self.context.note_unsent(&self.message, &plan, copy, &error);
             self.note_held(&copy.destination, &error, Duration::ZERO);
@@ -337,13 +347,13 @@ impl Forward {
                 break;
             }
             if error.failure() != CopyFailure::Publish(PublishErrorKind::Unknown) {
-                return None;
+                return Err(error.failure());
             }
             if self.pause(backoff.next(), Stage::Draining).await.is_err() {
                 break;
             }
         }
-        Some(Ending::REQUEUED)
+        Ok(Ending::REQUEUED)
     }
 
     fn note_held(&mut self, destination: &Destination, cause: &SendError, wait: Duration) {
@@ -373,7 +383,7 @@ impl Forward {
 
     fn history(&self) -> History {
         History {
-            is_redelivered: self.message.redelivered(),
+            has_a_return_to_spare: !self.message.redelivered() && !self.goes_to_the_back(),
             is_on_a_stream: self.context.is_on_a_stream(&self.message),
             is_ordered: self.message.source().is_ordered(),
             may_reject: self.context.options.reject_uncopyable,

@@ -79,7 +79,7 @@ impl Context {
         let is_alike = |it: &&Search| (it.delay, it.may_declare) == (delay, may_declare);
         match last.as_ref().filter(is_alike) {
             Some(Search { began, result: Err(error), .. })
-                if asked < *began + SEARCH_AGAIN_AFTER =>
+                if asked < *began + SEARCH_AGAIN_AFTER && error.kind() != ErrorKind::Connection =>
             {
                 return Err(error.clone());
             }
@@ -99,7 +99,9 @@ impl Context {
         let connection = &*self.broker.consuming().current()?;
         let rung = match self.rungs.found(delay) {
             Some(rung) => rung,
-            None if may_declare => self.make_rung(&*self.declaring_connection()?, delay).await?,
+            None if may_declare => {
+                self.make_rung(&*self.declaring_connection().await?, delay).await?
+            }
             None => {
                 let wanted = self.side_queues().safe_rung(delay);
                 let queue =
@@ -167,12 +169,12 @@ impl Context {
         if self.control.facts().is_exclusive() {
             return declare_available(connection, &steps).await;
         }
-        declare_available(&*self.declaring_connection()?, &steps).await
+        declare_available(&*self.declaring_connection().await?, &steps).await
     }
 
     /// A blocked connection would not answer, and the copy could not be sent on it either.
-    pub(super) fn declaring_connection(&self) -> Result<Arc<dyn Connection>> {
-        let connection = self.broker.outbound().link.current()?;
+    pub(super) async fn declaring_connection(&self) -> Result<Arc<dyn Connection>> {
+        let connection = self.broker.outbound().link.connected().await?;
         match connection.status().read(|status| status.blocked.clone()) {
             Some(reason) => {
                 Err(Error::connection(format_args!("the broker is blocking publishers: {reason}")))

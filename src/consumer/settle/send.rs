@@ -93,7 +93,7 @@ impl Context {
         };
         let declaring = async {
             let _one_at_a_time = self.declaring.lock().await;
-            declare_available(&*self.declaring_connection()?, &steps).await
+            declare_available(&*self.declaring_connection().await?, &steps).await
         };
         if let Err(cause) = self.in_time(declaring).await {
             tracing::warn!(%cause, "cannot make a missing queue");

@@ -1,5 +1,7 @@
 //! What the intake is told before each step.
 
+use tokio::time::Instant;
+
 use super::{
     line::{Line, Selection, Waiter},
     replacements::Replacements,
@@ -19,9 +21,10 @@ pub(crate) struct Holdings<'a> {
     pub(crate) first: Option<Waiter>,
     /// Whether the acks before a suspect may still be unwritten, so that a crash would undo them.
     pub(crate) has_unwritten_acks: bool,
+    /// When a message that had come back was last settled.
+    pub(crate) last_return_settled: Option<Instant>,
     /// The handlers that are not at rest.
     pub(crate) running: usize,
-    pub(crate) forwarding: usize,
     /// The deliveries whose copies keep failing. They may be waiting or running, to run in place.
     pub(crate) stuck: usize,
     /// Those of them that came with the latest subscription, and so take up its prefetch.

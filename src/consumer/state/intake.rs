@@ -15,14 +15,15 @@ use tokio::time::Instant;
 use super::{
     holdings::{CancelCost, Holdings, MOST_STUCK_WITHOUT_A_SLOT},
     line::{Selection, Waiter},
-    suspects::Suspicion,
+    replacements::ACKS_ARRIVE,
     window::Window,
 };
 
 /// How long a suspect waits for other handlers, and they for it. Either may never return.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// How long a prime suspect waits for the others, which the broker sends right behind it.
-const GATHERING: Duration = Duration::from_secs(1);
+/// How long a message that has come back waits before it starts. It may crash the process again, and
+/// other consumers there need this time to replace what they have had back.
+const BREATHING_TIME: Duration = Duration::from_millis(250);
 
 /// Names a delivery across channels, each of which counts its tags from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -268,39 +269,37 @@ impl Intake {
         // Two subscriptions' deliveries can be here at once, and the prefetch also limits the work.
         let at_work = (holdings.unsettled - holdings.line.len()).saturating_sub(holdings.stuck);
         match holdings.first.filter(|_| at_work < self.window.full().into()) {
-            Some(first) if first.suspicion == Suspicion::None => Step::Offer,
-            Some(first) => self.admit_suspect(first, holdings, now),
+            Some(first) if first.has_returned && now < first.arrived + BREATHING_TIME => {
+                Step::Wait(Some(first.arrived + BREATHING_TIME))
+            }
+            Some(first) if first.is_suspect => self.admit_suspect(holdings, now),
+            Some(_) => Step::Offer,
             None => Step::Wait(None),
         }
     }
 
-    fn admit_suspect(&mut self, first: Waiter, holdings: &Holdings<'_>, now: Instant) -> Step {
-        let is_prime = first.suspicion == Suspicion::PrimeSuspect;
-        if is_prime && holdings.line.has(Selection::PrimeSuspectsBehindTheFirst) {
-            return Step::HandBack(Selection::PrimeSuspectsBehindTheFirst);
-        }
-        if is_prime && now < first.arrived + GATHERING {
-            return Step::Wait(Some(first.arrived + GATHERING));
-        }
+    fn admit_suspect(&mut self, holdings: &Holdings<'_>, now: Instant) -> Step {
         let since = match self.gate {
             Gate::AwaitingService { .. } | Gate::Paused => return Step::Offer,
             Gate::AwaitingQuiet { since } => since,
             Gate::Unchecked | Gate::Behind { .. } => now,
         };
-        let awaits_copies = is_prime && holdings.forwarding > holdings.stuck;
-        let is_quiet = holdings.running == 0 && !holdings.has_unwritten_acks && !awaits_copies;
+        // If the suspect before it came back after a crash, that one would get the blame.
+        let acks_arrive =
+            holdings.last_return_settled.map(|at| at + ACKS_ARRIVE).filter(|&at| now < at);
+        let is_quiet =
+            holdings.running == 0 && !holdings.has_unwritten_acks && acks_arrive.is_none();
         if is_quiet || now >= since + PATIENCE {
             return Step::Offer;
         }
         self.gate = Gate::AwaitingQuiet { since };
-        Step::Wait(Some(since + PATIENCE))
+        Step::Wait(Some(acks_arrive.unwrap_or(since + PATIENCE)))
     }
 
     /// The service was ready for the first delivery, which now runs.
     pub(crate) fn started(&mut self, ticket: Ticket, waiter: &Waiter, now: Instant) {
         // What runs during a pause decides whether it is worth subscribing again.
-        let runs_alone =
-            waiter.suspicion != Suspicion::None || self.phase == Phase::Stopped(Why::Unready);
+        let runs_alone = waiter.is_suspect || self.phase == Phase::Stopped(Why::Unready);
         self.gate = if runs_alone { Gate::Behind { ticket, since: now } } else { Gate::Unchecked };
         self.window.started(waiter.body_size, now - waiter.arrived, self.longest_wait);
     }

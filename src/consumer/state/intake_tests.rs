@@ -17,7 +17,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 enum Happening {
     /// The broker answers a subscribe or a cancel.
     Answer,
-    Deliver(Suspicion),
+    Deliver {
+        is_suspect: bool,
+    },
     Finish {
         succeeded: bool,
     },
@@ -83,8 +85,8 @@ impl Model {
             returns: Returns::Harmless,
             first: self.line.first().copied(),
             has_unwritten_acks: false,
+            last_return_settled: None,
             running: self.running.len(),
-            forwarding: self.stuck.len(),
             stuck: self.stuck.len(),
             stuck_in_window: self.stuck.iter().filter(|&&tag| tag >= self.window_start).count(),
             unsettled: self.line.len()
@@ -107,11 +109,12 @@ impl Model {
         (ticket.session == self.last_ticket.session).then_some(ticket.tag)
     }
 
-    fn line_up(&mut self, tag: u64, suspicion: Suspicion, may_go_back: bool) {
+    fn line_up(&mut self, tag: u64, is_suspect: bool, may_go_back: bool) {
         self.line.join(Waiter {
             tag,
             arrived: self.now,
-            suspicion,
+            has_returned: is_suspect,
+            is_suspect,
             returns: 0,
             body_size: 0,
             may_go_back,
@@ -128,9 +131,12 @@ impl Model {
                 self.subscription = Subscription::None;
                 self.intake.cancelled();
             }
-            (Happening::Deliver(suspicion), Subscription::Open(_) | Subscription::Cancelled) => {
+            (
+                Happening::Deliver { is_suspect },
+                Subscription::Open(_) | Subscription::Cancelled,
+            ) => {
                 self.last_ticket.tag += 1;
-                self.line_up(self.last_ticket.tag, suspicion, true);
+                self.line_up(self.last_ticket.tag, is_suspect, true);
             }
             (Happening::Finish { succeeded }, _) => drop(self.finish(succeeded)),
             (Happening::GetStuck, _) => {
@@ -139,7 +145,7 @@ impl Model {
             }
             (Happening::RunInPlace, _) => {
                 if let Some(tag) = self.finish(false) {
-                    self.line_up(tag, Suspicion::None, false);
+                    self.line_up(tag, false, false);
                 }
             }
             (Happening::SetReady(is_ready), _) => self.is_ready = is_ready,
@@ -190,13 +196,8 @@ impl Model {
 
     fn start_first(&mut self) {
         assert_ne!(self.intake.pause(), Some(Pause::ByUser));
-        assert!(
-            self.line.first().unwrap().suspicion != Suspicion::PrimeSuspect
-                || !self.line.has(Selection::PrimeSuspectsBehindTheFirst)
-        );
-        let waiter @ Waiter { tag, suspicion, arrived, .. } = self.line.take_first().unwrap();
+        let waiter @ Waiter { tag, is_suspect, arrived, .. } = self.line.take_first().unwrap();
         let ticket = Ticket { tag, ..self.last_ticket };
-        let is_suspect = suspicion != Suspicion::None;
         let lost_patience = |since: Instant| self.now >= since + PATIENCE;
         for other in &self.running {
             assert!(!other.is_suspect || lost_patience(other.since), "it joined a suspect");
@@ -238,9 +239,8 @@ impl Model {
 fn happening() -> impl Strategy<Value = Happening> {
     prop_oneof![
         4 => Just(Happening::Answer),
-        4 => Just(Happening::Deliver(Suspicion::None)),
-        1 => Just(Happening::Deliver(Suspicion::Suspect)),
-        1 => Just(Happening::Deliver(Suspicion::PrimeSuspect)),
+        4 => Just(Happening::Deliver { is_suspect: false }),
+        2 => Just(Happening::Deliver { is_suspect: true }),
         5 => any::<bool>().prop_map(|succeeded| Happening::Finish { succeeded }),
         1 => Just(Happening::GetStuck),
         1 => Just(Happening::RunInPlace),
@@ -271,7 +271,7 @@ proptest! {
             }
         }
         for _ in 0..10 {
-            for happening in [Happening::Deliver(Suspicion::None), succeed, Happening::Answer, Happening::Answer] {
+            for happening in [Happening::Deliver { is_suspect: false }, succeed, Happening::Answer, Happening::Answer] {
                 model.undergo(happening);
             }
         }

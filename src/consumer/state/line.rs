@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use tokio::time::Instant;
 
-use super::suspects::Suspicion;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Waiter {
     pub(crate) tag: u64,
     pub(crate) arrived: Instant,
-    pub(crate) suspicion: Suspicion,
+    /// Whether it has come back before, or is a copy of one that has.
+    pub(crate) has_returned: bool,
+    pub(crate) is_suspect: bool,
     /// How often the broker has had this very copy back.
     pub(crate) returns: u32,
     /// The bytes of its body that a narrower window could shed. That takes a return, so there are
@@ -26,7 +26,6 @@ pub(crate) enum Selection {
     Everyone,
     ArrivedBy(Instant),
     BehindTheFirst,
-    PrimeSuspectsBehindTheFirst,
     /// Those with at least so many returns. They keep their counts.
     Worn(u64),
 }
@@ -39,9 +38,6 @@ impl Selection {
             Self::ArrivedBy(time) => waiter.arrived <= time,
             Self::BehindTheFirst => place > 0,
             Self::Worn(returns) => u64::from(waiter.returns) >= returns,
-            Self::PrimeSuspectsBehindTheFirst => {
-                place > 0 && waiter.suspicion == Suspicion::PrimeSuspect
-            }
         }
     }
 }
@@ -55,9 +51,10 @@ pub(crate) struct Load {
 
 impl Load {
     fn of(waiter: &Waiter) -> Self {
-        match waiter.suspicion {
-            Suspicion::None => Self::default(),
-            _ => Self { messages: 1, bytes: waiter.body_size },
+        if waiter.is_suspect {
+            Self { messages: 1, bytes: waiter.body_size }
+        } else {
+            Self::default()
         }
     }
 

@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::{
 /// What is known of the delivery, beyond its plan.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct History {
-    pub(crate) is_redelivered: bool,
+    pub(crate) has_a_return_to_spare: bool,
     /// A stream never delivers a requeued message again.
     pub(crate) is_on_a_stream: bool,
     pub(crate) is_ordered: bool,
@@ -63,7 +63,7 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
     let comes_back = destination.is_some_and(Destination::leads_back)
         && plan.outcome().verdict() != Verdict::Ack;
     // Requeues use up a quorum queue's delivery limit, break order, and repeat what was published.
-    let may_requeue = !history.is_redelivered
+    let may_requeue = history.has_a_return_to_spare
         && !history.is_on_a_stream
         && !history.is_ordered
         && plan.publishes().is_empty();

@@ -11,8 +11,9 @@ use super::line::{Load, Waiter};
 
 /// Copies that take longer than this hold up nothing.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// AMQP does not answer an ack, so the last ones get this long to reach the queue.
-const ACKS_ARRIVE: Duration = Duration::from_millis(100);
+/// AMQP does not answer an ack, and a crash can undo one that has been written. So it gets this long
+/// to reach its queue.
+pub(crate) const ACKS_ARRIVE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default)]
 pub(crate) struct Replacements {

@@ -9,7 +9,7 @@
 const MOST_RETURNS: u64 = 2;
 /// What a consumer that keeps order goes by when it cannot read the limit: RabbitMQ's default.
 const USUAL_LIMIT: u64 = 20;
-/// Such a consumer requeues a message this often, which leaves it short of a prime suspect.
+/// Such a consumer requeues a message this often, which is too few to have it blamed for a crash.
 const MOST_REQUEUES_IN_ORDER: u64 = 4;
 
 /// What a queue makes of a message that comes back to it.

@@ -1,33 +1,43 @@
-//! Which message is crashing the process. A crash raises the count of returns of every message that
-//! the process held, so those with a high count are run apart until only one count rises.
+//! Which message is crashing the process.
+//!
+//! A crash returns every message that the process held, so all their counts rise together. From
+//! [`SUSPECT`] on they run alone and in turn. The one that is running at a crash is then the oldest
+//! that the consumer holds, and so the first to come back. From [`BLAMED`] on, only that one's count rises.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 const SUSPECT: u32 = 3;
-const PRIME_SUSPECT: u32 = 5;
+const BLAMED: u32 = 5;
 /// At this count the consumer parks a message unrun. It lies above the park layer's default, so that
 /// the layer's destination and hooks apply where a stack has one.
 pub(crate) const CULPRIT: u32 = 15;
+/// What one crash has returned comes within this time.
+const ONE_CRASH: Duration = Duration::from_secs(1);
 
-/// How likely it is that a message has been crashing the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Suspicion {
-    None,
-    /// It runs with no other handler, so that those before a crashing message get acked.
-    Suspect,
-    /// It also sends the other prime suspects back as fresh copies. They then stop sharing its
-    /// count, and only it is parked.
-    PrimeSuspect,
+/// `channels_lost` are those that this consumer has outlived, so they were no crashes.
+pub(crate) fn is_suspect(count: u32, channels_lost: u64) -> bool {
+    count >= BLAMED || u64::from(count).saturating_sub(channels_lost) >= SUSPECT.into()
 }
 
-impl Suspicion {
-    /// `channels_lost` are those that this consumer has outlived, so they were no crashes. They
-    /// still bring a message nearer to being parked, and so they count towards a prime suspect.
-    pub(crate) fn of(delivery_count: u32, channels_lost: u64) -> Self {
-        if delivery_count >= PRIME_SUSPECT {
-            Self::PrimeSuspect
-        } else if u64::from(delivery_count).saturating_sub(channels_lost) >= SUSPECT.into() {
-            Self::Suspect
-        } else {
-            Self::None
+#[derive(Debug, Default)]
+pub(crate) struct Blame {
+    last: Option<Instant>,
+}
+
+impl Blame {
+    /// The count of a message that has just arrived. It had the count `earlier` when its copy was
+    /// made, and the broker has had that copy back `returns` times.
+    pub(crate) fn count(&mut self, earlier: u32, returns: u32, now: Instant) -> u32 {
+        let count = earlier.saturating_add(returns);
+        if returns == 0 || count <= BLAMED {
+            return count;
         }
+        if self.last.is_some_and(|last| now < last + ONE_CRASH) {
+            return earlier.max(BLAMED);
+        }
+        self.last = Some(now);
+        count
     }
 }

@@ -1,22 +1,29 @@
 //! Whether a message that waits on a rung comes back.
 
-use crate::doctor::{
-    Severity::{self, Advice, Loss, Stall},
-    facts::{
-        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, Facts, Kind, MESSAGE_TTL,
-        OVERFLOW, QueueFacts, Route,
+use std::time::Duration;
+
+use crate::{
+    doctor::{
+        Severity::{self, Advice, Loss, Stall},
+        facts::{
+            DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, Facts, Kind, MESSAGE_TTL,
+            OVERFLOW, QueueFacts, Route,
+        },
+        remedy::Draft,
     },
-    remedy::Draft,
+    topology::{
+        Declaration, Queue,
+        rung::{inlet_of, under_other_name},
+    },
 };
 
 pub(super) fn all(facts: &Facts) -> Vec<Draft> {
     let mut drafts = Vec::new();
     drafts.extend(return_binding(facts));
-    drafts.extend(full_source(facts));
     for rung in facts.rungs() {
         drafts.extend(misrouted(facts, rung));
         drafts.extend(shortened(rung));
-        drafts.extend(at_most_once(rung));
+        drafts.extend(at_most_once(facts, rung));
     }
     drafts
 }
@@ -52,32 +59,6 @@ fn return_binding(facts: &Facts) -> Option<Draft> {
     Some(draft.declare(facts.side.declare_return_binding()))
 }
 
-fn full_source(facts: &Facts) -> Option<Draft> {
-    let source = facts.queue(&facts.side.source)?;
-    let limits = source.length_limits();
-    let passes_them_on =
-        source.text(OVERFLOW) == Some("reject-publish-dlx") && source.route.may_keep_messages();
-    // A full quorum queue still takes dead letters.
-    let drops = source.kind == Kind::Classic && source.refuses_when_full() && !passes_them_on;
-    if limits.is_empty() || !drops {
-        return None;
-    }
-    let lossy = facts.rungs().filter(|rung| !rung.dead_letters_at_least_once());
-    let lossy: Vec<_> = lossy.map(|rung| &rung.name).collect();
-    let (severity, rungs) = match (lossy.is_empty(), facts.side.replicated) {
-        (true, true) => return None,
-        (true, false) => (Advice, "a classic rung, if it comes to have one,".to_owned()),
-        (false, _) => (Loss, format!("{lossy:?}")),
-    };
-    let draft = Draft::new("full-source-drops-retries", severity, &source.name)
-        .problem(format!(
-            "While it is full, each retry that comes back from {rungs} is dropped ({}).",
-            source.origins(&limits)
-        ))
-        .remedy("Use the rungs of `replicated_work_queue`, which keep a message until the queue takes it. Or remove the length limit.");
-    Some(draft.remove(limits))
-}
-
 fn misrouted(facts: &Facts, rung: &QueueFacts) -> Option<Draft> {
     let leads_back = uses_return_binding(facts, rung) || rung.route.may_reach(&facts.side.source);
     let (severity, fate) = match rung.route {
@@ -86,10 +67,17 @@ fn misrouted(facts: &Facts, rung: &QueueFacts) -> Option<Draft> {
         Route::To(_) => (Stall, "goes to another queue"),
         _ => fate(rung.dead_letters_at_least_once()),
     };
+    let source = &facts.side.source;
     let draft = Draft::new("rung-misrouted", severity, &rung.name)
-        .problem(format!("It does not lead back to {:?}: a retry {fate}.", facts.side.source))
-        .remedy("Have the workers' topology declare it.");
-    Some(draft.replace_queue())
+        .problem(format!("It does not lead back to {source:?}: a retry {fate}."));
+    let inlet = inlet_of(source);
+    Some(if rung.text(DEAD_LETTER_EXCHANGE) == Some(&inlet) {
+        draft
+            .remedy(format!("Bind {source:?} to the fanout exchange {inlet:?}."))
+            .declare(facts.side.declare_inlet())
+    } else {
+        draft.remedy("Have the workers' topology declare it.").replace_queue()
+    })
 }
 
 fn shortened(rung: &QueueFacts) -> Option<Draft> {
@@ -104,12 +92,26 @@ fn shortened(rung: &QueueFacts) -> Option<Draft> {
     Some(draft.set(MESSAGE_TTL, own))
 }
 
-fn at_most_once(rung: &QueueFacts) -> Option<Draft> {
-    (rung.kind == Kind::Quorum && !rung.dead_letters_at_least_once()).then(|| {
-        Draft::new("rung-at-most-once", Advice, &rung.name)
-            .problem("It passes each retry back at most once, so one can be lost while the source queue has no leader.")
-            .remedy("Give it the dead-letter strategy at-least-once, and the overflow reject-publish.")
+fn at_most_once(facts: &Facts, rung: &QueueFacts) -> Option<Draft> {
+    let millis =
+        rung.argument(MESSAGE_TTL)?.as_u64().filter(|_| !rung.dead_letters_at_least_once())?;
+    let safe = facts.side.safe_rung(Duration::from_millis(millis));
+    let twin = under_other_name(&Queue { name: rung.name.clone(), ..safe });
+    let draft = Draft::new("rung-at-most-once", Loss, &rung.name).problem(
+        "It passes each retry back at most once, and drops one whose wait ends while the source queue is down or full.",
+    );
+    Some(if rung.kind == Kind::Quorum {
+        draft
+            .remedy(
+                "Give it the dead-letter strategy at-least-once, and the overflow reject-publish.",
+            )
             .set(DEAD_LETTER_STRATEGY, "at-least-once")
             .set(OVERFLOW, "reject-publish")
+    } else if twin.name == rung.name {
+        draft.remedy("Have the workers' topology declare it.").replace_queue()
+    } else {
+        draft
+            .remedy(format!("Add the quorum rung {:?}, which the workers then use.", twin.name))
+            .declare([Declaration::Queue(twin)])
     })
 }

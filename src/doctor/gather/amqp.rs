@@ -4,7 +4,7 @@ use super::{Found, queues_of};
 use crate::{
     doctor::facts::{Kind, QueueFacts, Route, as_json},
     link::inspect::{Inspected, inspect},
-    topology::{Declaration, Queue},
+    topology::{Declaration, Queue, Role, rung::under_other_name},
     transport::Connection,
     wire::{ErrorKind, Result},
 };
@@ -22,7 +22,9 @@ pub(super) async fn queues(
 ) -> Result<Found> {
     let not_checked = NEEDS_MANAGEMENT.map(str::to_owned).into();
     let mut found = Found { not_checked, ..Found::default() };
-    for guess in [&Queue::quorum(source)].into_iter().chain(queues_of(expected)) {
+    let rungs = queues_of(expected).filter(|queue| queue.role == Role::SafeRung);
+    let twins: Vec<_> = rungs.map(under_other_name).collect();
+    for guess in [&Queue::quorum(source)].into_iter().chain(queues_of(expected)).chain(&twins) {
         let name = guess.name.clone();
         let why_unread = match connection.queue_status(&name).await {
             Ok(_) => match inspect(connection, guess).await {

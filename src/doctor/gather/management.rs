@@ -56,6 +56,7 @@ struct Exchange {
 
 #[derive(Deserialize)]
 struct Binding {
+    source: String,
     destination: String,
     destination_type: String,
     routing_key: String,
@@ -133,11 +134,11 @@ impl Management {
         self.http.get(&format!("{kind}/{}", self.virtual_host)).await
     }
 
-    /// The keys and patterns by which messages reach the queue, its own name among them.
-    pub(super) async fn binding_keys(&self, queue: &str) -> Result<BTreeSet<String>> {
+    /// Each exchange and key by which messages reach the queue, its own name among them.
+    pub(super) async fn bindings_of(&self, queue: &str) -> Result<BTreeSet<(String, String)>> {
         let path = format!("queues/{}/{}/bindings", self.virtual_host, encode(queue));
         let bindings: Vec<Binding> = self.http.get(&path).await?;
-        Ok(bindings.into_iter().map(|binding| binding.routing_key).collect())
+        Ok(bindings.into_iter().map(|binding| (binding.source, binding.routing_key)).collect())
     }
 
     /// Where a message with this key goes when it leaves the queue `from`.

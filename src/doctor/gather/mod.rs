@@ -2,6 +2,7 @@
 
 mod access;
 mod amqp;
+mod keys;
 mod management;
 mod rejected;
 
@@ -14,7 +15,7 @@ use super::{
 };
 use crate::{
     broker::Broker,
-    topology::{Declaration, Queue, SideQueues},
+    topology::{Declaration, Queue, SideQueues, rung::other_name},
     transport::Connection,
     wire::{Error, ErrorKind, Result},
 };
@@ -60,7 +61,8 @@ pub(super) async fn facts(doctor: &Doctor, broker: &Broker, mut side: SideQueues
     side.replicated = found.queues.iter().all(|it| it.name == *source || it.kind == Kind::Quorum);
     let expected = expected(doctor, &side)?;
     let names = queues_of(&expected).map(|queue| queue.name.clone());
-    let missing = names.filter(|name| found.lacks(name)).collect();
+    let missing =
+        names.filter(|name| found.lacks(name) && found.lacks(&other_name(name))).collect();
 
     let mut facts = Facts {
         version: connection.version(),
@@ -74,6 +76,7 @@ pub(super) async fn facts(doctor: &Doctor, broker: &Broker, mut side: SideQueues
         highest_priority: found.highest_priority,
         not_checked: found.not_checked,
     };
+    keys::follow(doctor, &mut facts).await?;
     if facts.workers_reject() {
         rejected::follow(doctor, connection, &mut facts).await?;
     }
@@ -104,7 +107,7 @@ async fn dead_letter_route(
     queue: &QueueFacts,
 ) -> Result<Route> {
     let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) else { return Ok(Route::NoExchange) };
-    // With no key set, a message keeps its own. That of a consumer's copy is the queue's name.
+    // With no key set, a message keeps its own. That of one sent by name is the queue's name.
     let key = queue.text(DEAD_LETTER_KEY).unwrap_or(&queue.name);
     route(doctor, connection, &queue.name, exchange, key).await
 }

@@ -22,7 +22,13 @@ pub(super) fn check_delivery(
         // Whatever cannot be carried out may be handed back as a copy.
         let is_handed_back = forward.place == Place::Back && !is_plain_ack;
         let is_a_fallback = forward.place == Place::DeadLetters && delivery.fallback().is_some();
-        if !is_handed_back && !is_a_fallback && Some(&forward.place) != asked.as_ref() {
+        // Whether the consumer had grounds to park it by itself is checked apart.
+        let is_parked_unasked = forward.place == Place::Parked && delivery.call.is_none();
+        if !is_handed_back
+            && !is_a_fallback
+            && !is_parked_unasked
+            && Some(&forward.place) != asked.as_ref()
+        {
             let what =
                 format_args!("was sent to {:?}, and its stack asked for {asked:?}", forward.place);
             findings.blame(delivery, Breach::WrongQueue, what);

@@ -46,5 +46,6 @@ fn could_not_be_copied(delivery: &Delivery, promises: &Promises) -> bool {
     }
     let has_tried = delivery.forwards.iter().any(|it| it.place == Place::Back);
     let had_no_time = is_cut_off && delivery.ended.at == delivery.delivered.at;
-    has_tried || had_no_time || delivery.could_not_publish || delivery.refused_for.is_some()
+    let had_no_way = delivery.came_while_unable_to_publish || delivery.could_not_publish;
+    has_tried || had_no_time || had_no_way || delivery.refused_for.is_some()
 }

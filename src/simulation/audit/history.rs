@@ -102,6 +102,7 @@ pub(crate) struct Delivery {
     /// Whether its process had no connection that could publish at some time between the stack's
     /// answer and its end.
     pub(crate) could_not_publish: bool,
+    pub(crate) came_while_unable_to_publish: bool,
     /// Whether the stack answered with a requeue in a pause, which puts it back in line.
     pub(crate) was_turned_back: bool,
     /// For a later round, how long its copies had been refused when it began.
@@ -209,6 +210,7 @@ impl Delivery {
             lost_its_channel: false,
             timed_out: false,
             could_not_publish: false,
+            came_while_unable_to_publish: false,
             was_turned_back: false,
             refused_for: None,
             drain: Moment::NEVER,

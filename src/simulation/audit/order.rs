@@ -63,10 +63,17 @@ fn gives_way(delivery: &Delivery, promises: &Promises) -> Option<Moment> {
     if is_final {
         return Some(delivery.answered);
     }
+    let parked_unasked = delivery.forwards.iter().find(|it| it.place == Place::Parked);
+    if let Some(forward) = parked_unasked.filter(|_| delivery.call.is_none()) {
+        return Some(forward.sent);
+    }
     let moved_back = delivery.stored_forwards().find(|forward| forward.place == Place::Back);
     let is_near_its_limit =
         promises.delivery_limit.is_some_and(|limit| delivery.returns + 1 >= limit);
+    if is_near_its_limit && delivery.returns > 0 && delivery.call.is_none() {
+        return Some(delivery.delivered);
+    }
     moved_back
         .filter(|_| delivery.count() >= MOVED_BACK_AFTER_RETURNS || is_near_its_limit)
-        .map(|forward| forward.sent)
+        .map(|it| it.sent)
 }

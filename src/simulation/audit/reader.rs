@@ -25,10 +25,12 @@ pub(super) fn read(timeline: &Timeline) -> History {
     }
     for delivery in &mut reader.history.deliveries {
         let from = if delivery.outcome.is_some() { delivery.answered } else { delivery.delivered };
-        let overlaps = |gap: &Range<Moment>| gap.start < delivery.ended && from < gap.end;
         let process = reader.processes.get(&delivery.process);
+        let gaps = process.map_or(&[][..], |it| &it.publishing_gaps);
         delivery.could_not_publish =
-            process.is_some_and(|it| it.publishing_gaps.iter().any(overlaps));
+            gaps.iter().any(|gap| gap.start < delivery.ended && from < gap.end);
+        delivery.came_while_unable_to_publish =
+            gaps.iter().any(|gap| gap.contains(&delivery.delivered));
     }
     reader.history
 }
