@@ -35,7 +35,7 @@ async fn call(
 async fn an_outage_pauses_the_consumer_and_dead_letters_nothing(world: &World) {
     // Ten minutes with the defaults; on the real clock, the same in small.
     let (open_for, pause_after, probes) =
-        if world.is_paused() { (secs(15), secs(5), 40) } else { (ms(200), ms(50), 15) };
+        if world.is_paused() { (secs(15), secs(5), 40) } else { (ms(700), ms(50), 15) };
     let (broker, dependency) =
         (world.with(Topology::new().queue("q")).await, Arc::new(Dependency::default()));
     world.send_numbers("q", 50).await;

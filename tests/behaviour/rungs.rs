@@ -163,7 +163,6 @@ async fn a_copy_keeps_its_routing_key_for_an_operators_dead_letter_exchange(worl
         world.send([Outgoing::to_exchange("amq.topic", "order.placed", "body")]).await;
         let call = calls.next().await;
         handle.pause();
-        world.resting_depth("q").await;
         call.fail("no").settled().await;
         assert_eq!(world.take_one("expired").await.envelope().attempt(), 2);
         consumer.stop().await;

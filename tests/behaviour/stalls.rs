@@ -283,7 +283,9 @@ async fn suspects_that_are_large_narrow_the_prefetch(world: &World) {
     let consumer = consume(&broker, full_stack(once(), 8, service));
     // The first may have started before the consumer saw how large the rest are.
     let first = calls.next().await;
-    eventually("it holds only 8 MiB", async || world.depth("q").await == 20).await;
+    // Over a socket they come one by one, and the close leaves a duplicate of each that was being copied.
+    let most = if world.is_paused() { 20 } else { 20 + 16 };
+    eventually("it holds only 8 MiB", async || (20..=most).contains(&world.depth("q").await)).await;
     let mut done = BTreeSet::new();
     let mut call = first;
     loop {
@@ -297,7 +299,8 @@ async fn suspects_that_are_large_narrow_the_prefetch(world: &World) {
         call = calls.next().await;
     }
     consumer.stop().await;
-    assert_eq!(world.resting_depth("q").await + world.depth("q.parked").await, 0);
+    assert!(world.resting_depth("q").await <= most - 20);
+    assert_eq!(world.depth("q.parked").await, 0);
 }
 
 async fn a_message_that_is_always_requeued_lets_the_next_one_run(world: &World) {

@@ -62,6 +62,7 @@ async fn a_dead_letter_exchange_that_routes_nowhere_drops_at_the_delivery_limit(
     assert_eq!(world.diagnose("q").await.summary(), ["loss dead-letters-unroutable q"]);
 
     world.send_numbers("q", 1).await;
-    world.crash_with("q", 1, 2).await;
+    world.crash_with("q", 1, 1).await;
+    assert_eq!(world.look_at("q").await, 1);
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 0));
 }

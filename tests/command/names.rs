@@ -35,7 +35,7 @@ async fn side_queues_are_examined_under_the_names_that_are_given(world: &World) 
     status.env("ACEMQ_CONSUMER__RETRY__INITIAL_DELAY", "1m");
     let table = String::from_utf8(status.output().await.unwrap().stdout).unwrap();
     let words = table.split_whitespace().skip(3).collect::<Vec<_>>().join(" ");
-    assert_eq!(words, "q 0 0 dead 0 0 odd 0 0 wait.1m 0 0");
+    assert_eq!(words, "q 0 0 dead 0 0 odd 0 0 wait.1m 0 0 wait.1m.safe 0 0");
 
     world.set_policy("short", "^dead$", json!({"message-ttl": 1000})).await;
     world.delete_exchange("back").await;
