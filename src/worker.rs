@@ -11,6 +11,7 @@ use tower_rabbitmq_layers::{
 use crate::{
     broker::Broker,
     consumer::Consumer,
+    link::inspect::found_type,
     supervisor::Supervisor,
     topology::{Exchange, Queue, Topology},
     wire::{Error, ErrorKind, Report, Result},
@@ -20,7 +21,9 @@ use crate::{
 const DEFAULT_CONCURRENCY: u16 = 8;
 /// Enough that a quick handler never waits for the broker, and few enough to share a backlog.
 const PREFETCH_FOR_EACH_HANDLER: u16 = 8;
+const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_secs(5);
+const FIRST_WAIT_IN_ORDER: Duration = Duration::from_secs(1);
 
 /// Runs a handler on a queue: it declares the queue and its side queues, and stacks the usual layers
 /// in their order.
@@ -46,6 +49,7 @@ pub struct Worker<S> {
 
 struct Setup {
     topology: OwnTopology,
+    policy: Option<RetryPolicy>,
     concurrency: u16,
     timeout: Option<Duration>,
     dead_letter: DeadLetterLayer,
@@ -58,7 +62,8 @@ struct Setup {
 
 struct OwnTopology {
     queue: Queue,
-    policy: RetryPolicy,
+    /// Whether a queue that exists will do, whatever it is like.
+    is_plain_name: bool,
     /// Each is an exchange and a key.
     bindings: Vec<(String, String)>,
 }
@@ -71,11 +76,11 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// [replicated work queue](Topology::replicated_work_queue). A [`Queue`] of another type, or with
     /// arguments, must match the one that exists.
     pub fn new(queue: impl Into<Queue>, service: S) -> Self {
-        // Every wait is on a rung, since one in the process would take a slot from healthy messages.
-        let policy =
-            RetryPolicy::exponential(5, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT);
+        let queue = queue.into();
+        let is_plain_name = queue == Queue::from(queue.name());
         let setup = Setup {
-            topology: OwnTopology { queue: queue.into(), policy, bindings: Vec::new() },
+            topology: OwnTopology { queue, is_plain_name, bindings: Vec::new() },
+            policy: None,
             concurrency: DEFAULT_CONCURRENCY,
             timeout: None,
             dead_letter: DeadLetterLayer::new(),
@@ -91,16 +96,16 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
 
 impl<S: Stack + Clone> Worker<S> {
     /// Binds the queue to `exchange` for `routing_key`. An exchange that does not exist is made as a
-    /// topic exchange.
+    /// topic exchange, or for an empty key as a fanout.
     pub fn bind(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
         self.setup.topology.bindings.push((exchange.into(), routing_key.into()));
         self
     }
 
     /// How a failed message is retried. By default it has five attempts, and waits on the broker for 5,
-    /// 20, 80 and 320 s between them.
+    /// 20, 80 and 320 s between them. One that [keeps order](Self::order_by) waits in place, from 1 to 8 s.
     pub fn retry(mut self, policy: RetryPolicy) -> Self {
-        self.setup.topology.policy = policy;
+        self.setup.policy = Some(policy);
         self
     }
 
@@ -112,7 +117,7 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// How long an attempt may take before it fails. The default is half of the
-    /// [consumer timeout](Consumer::consumer_timeout), and so 15 minutes.
+    /// [consumer timeout](Consumer::consumer_timeout), and so 15 minutes. In order, it is a fifth of that.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.setup.timeout = Some(timeout);
         self
@@ -152,7 +157,7 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// Runs the messages that have one key [in order](OrderByKeyLayer). The queue is declared with a
-    /// single active consumer, so that other replicas stand by.
+    /// single active consumer, so that other replicas stand by, and one that exists without is refused.
     pub fn order_by(mut self, key_of: impl Fn(&Message) -> String + Send + Sync + 'static) -> Self {
         self.setup.order = Some(OrderByKeyLayer::new(key_of));
         self.setup.topology.queue = self.setup.topology.queue.single_active_consumer();
@@ -177,62 +182,103 @@ impl<S: Stack + Clone> Worker<S> {
 }
 
 impl Supervisor {
-    /// Adds a worker. A declaration that fails counts as a failure of its consumer.
-    pub fn worker(self, worker: Worker<impl Stack + Clone>) -> Self {
+    /// Adds a worker. A declaration that fails counts as a failure of its consumer, and so does a
+    /// second worker for one queue.
+    pub fn worker(mut self, worker: Worker<impl Stack + Clone>) -> Self {
         let Worker { service, setup } = worker;
         let Setup { topology, concurrency, .. } = setup;
-        let broker = self.broker().clone();
-        let consumer = Consumer::new(&broker, topology.queue.name())
-            .prefetch(concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER));
+        let (broker, is_ordered) = (self.broker().clone(), setup.order.is_some());
+        let policy = setup.policy.unwrap_or_else(|| default_policy(is_ordered));
         // An ordered message waits in place, and never on a rung.
-        let consumer =
-            if setup.order.is_none() { consumer.rungs(&topology.policy) } else { consumer };
+        let policy = if is_ordered { policy.rung_threshold(Duration::ZERO) } else { policy };
+
+        let consumer = Consumer::new(&broker, topology.queue.name())
+            .prefetch(concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER))
+            .rungs(&policy);
+        let consumer = if is_ordered { consumer.only_alone() } else { consumer };
         let consumer =
             setup.settings.into_iter().fold(consumer, |consumer, change| change(consumer));
+        // In place, all the attempts are made on one delivery, and share its consumer timeout.
+        let longest_run = consumer.longest_run() / if is_ordered { ATTEMPTS } else { 1 };
 
         let stack = ServiceBuilder::new()
             .option_layer(setup.replies)
             .option_layer(setup.order)
             .layer(setup.dead_letter)
             .layer(setup.park)
-            .layer(RetryRungLayer::new(topology.policy.clone()))
+            .layer(RetryRungLayer::new(policy.clone()))
             .option_layer(setup.bodies)
             .concurrency_limit(concurrency.into())
-            .timeout(setup.timeout.unwrap_or(consumer.longest_run()))
+            .timeout(setup.timeout.unwrap_or(longest_run))
             .map_response(Into::into)
             .service(service);
 
+        let is_first = self.claim_for_a_worker(topology.queue.name());
         let may_declare = consumer.declares();
-        let declaring =
-            async move { if may_declare { topology.declare(&broker).await } else { Ok(()) } };
+        let declaring = async move {
+            if !is_first {
+                Err(Error::invalid(
+                    "two workers would each get some of the other's messages; give them a queue each, or use a `Router`",
+                ))
+            } else if may_declare {
+                topology.declare_queue(&broker, &policy).await?;
+                topology.bind(&broker).await
+            } else if topology.bindings.is_empty() {
+                Ok(())
+            } else {
+                Err(Error::invalid(
+                    "with `declare(false)` it cannot bind; have the binding made, and leave out `bind`",
+                ))
+            }
+        };
         self.consumer_after(declaring, consumer, stack)
     }
 }
 
+fn default_policy(is_ordered: bool) -> RetryPolicy {
+    if is_ordered {
+        // Later messages of the key wait behind it, so the waits are short.
+        return RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT_IN_ORDER);
+    }
+    // Every wait is on a rung, since one in the process would take a slot from healthy messages.
+    RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT)
+}
+
+fn is_anothers(refusal: &Error) -> bool {
+    matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused)
+}
+
 impl OwnTopology {
-    async fn declare(self, broker: &Broker) -> Result<()> {
-        let is_anothers = |refusal: &Error| {
-            matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused)
-        };
-        let name = self.queue.name().to_owned();
-        let is_plain_name = self.queue == Queue::from(&name);
-        if let Err(refusal) =
-            broker.declare(Topology::new().replicated_work_queue(self.queue, &self.policy)).await
-        {
-            // The consumer declares the side queues of a queue that is not ours.
-            if !(is_plain_name
-                && is_anothers(&refusal)
-                && broker.queue_status(&name).await?.is_some())
-            {
-                return Err(refusal);
+    /// Where this makes no side queues, the consumer does.
+    async fn declare_queue(&self, broker: &Broker, policy: &RetryPolicy) -> Result<()> {
+        if self.queue.needs_a_dead_letter_route() {
+            let work_queue = Topology::new().replicated_work_queue(self.queue.clone(), policy);
+            match broker.declare(work_queue).await {
+                Err(refusal) if is_anothers(&refusal) => {}
+                declared => return declared,
             }
         }
-        for (exchange, key) in self.bindings {
-            match broker.declare(Topology::new().exchange(Exchange::topic(&exchange))).await {
+        if self.is_plain_name && broker.queue_status(self.queue.name()).await?.is_some() {
+            return Ok(());
+        }
+        broker.declare(Topology::new().queue(self.queue.clone())).await
+    }
+
+    async fn bind(&self, broker: &Broker) -> Result<()> {
+        for (exchange, key) in &self.bindings {
+            let wanted =
+                if key.is_empty() { Exchange::fanout(exchange) } else { Exchange::topic(exchange) };
+            let is_pattern = key.split('.').any(|word| ["*", "#"].contains(&word));
+            match broker.declare(Topology::new().exchange(wanted)).await {
+                Err(refusal) if is_pattern && found_type(&refusal).as_deref() == Some("direct") => {
+                    let why =
+                        format_args!("a direct exchange would match {key:?} letter by letter");
+                    return Err(refusal.context(why));
+                }
                 Err(refusal) if is_anothers(&refusal) => {}
                 declared => declared?,
             }
-            broker.declare(Topology::new().bind(&name, exchange, key)).await?;
+            broker.declare(Topology::new().bind(self.queue.name(), exchange, key)).await?;
         }
         Ok(())
     }

@@ -107,6 +107,10 @@ impl QueueFacts {
         self.is_known_to(Queue::has_single_active_consumer)
     }
 
+    pub(super) fn is_known_to_share(&self) -> bool {
+        self.is_known_to(|it| !it.has_single_active_consumer() && !it.exclusive)
+    }
+
     pub(super) fn is_exclusive(&self) -> bool {
         self.is_known_to(|it| it.exclusive)
     }

@@ -41,7 +41,12 @@ impl Context {
         }
         self.rungs.forget();
         if self.options.declare {
-            self.declare_side_queues(connection).await?;
+            self.declare_side_queues(connection).await.map_err(|error| match error.kind() {
+                ErrorKind::AccessRefused => error.context(
+                    "grant the permission, or have the side queues made and use `declare(false)`",
+                ),
+                _ => error,
+            })?;
         }
 
         let mut channel = connection.channel(queue).await?;
@@ -77,6 +82,9 @@ impl Context {
             }
             _ if facts.drops_at_the_first_return() && self.options.check_at_start => {
                 "its delivery limit allows no return and it has no dead-letter exchange, so a restart would drop what the consumer holds; replace it with a queue that has a higher limit"
+            }
+            _ if self.options.must_be_alone && !terms.is_exclusive && facts.is_known_to_share() => {
+                "it has no single active consumer, so two replicas would run one key at once; replace it with a queue that has one"
             }
             _ => return Ok(()),
         };

@@ -29,6 +29,7 @@ pub(super) struct Options {
     pub(super) reject_uncopyable: bool,
     pub(super) check_at_start: bool,
     pub(super) parks_culprits: bool,
+    pub(super) must_be_alone: bool,
     pub(super) stop_when_idle: Option<Duration>,
     pub(super) shutdown: Option<Shutdown>,
     pub(super) drains_others: bool,
@@ -56,6 +57,7 @@ impl Default for Options {
             reject_uncopyable: false,
             check_at_start: true,
             parks_culprits: true,
+            must_be_alone: false,
             stop_when_idle: None,
             shutdown: None,
             drains_others: true,
@@ -213,6 +215,12 @@ impl Consumer {
     /// For a stack that reads no body, so that no message of its queue can be what crashes the process.
     pub(crate) fn parking_no_culprit(mut self) -> Self {
         self.options.parks_culprits = false;
+        self
+    }
+
+    /// Refuses a queue that is seen to let other consumers work beside this one.
+    pub(crate) fn only_alone(mut self) -> Self {
+        self.options.must_be_alone = true;
         self
     }
 

@@ -38,6 +38,14 @@ enum Current {
     CutOff,
 }
 
+/// The type that an exchange has, if a declaration of it was refused for having another.
+pub(crate) fn found_type(refusal: &Error) -> Option<String> {
+    match Difference::of(refusal)? {
+        Difference { argument, current: Current::Value(kind) } if argument == "type" => Some(kind),
+        _ => None,
+    }
+}
+
 /// The queue with the name of `guess`, as it is. A good guess saves questions.
 pub(crate) async fn inspect(connection: &dyn Connection, guess: &Queue) -> Result<Inspected> {
     // A broker can be set to let `classic` pass for a quorum queue, but not the reverse.
@@ -79,7 +87,7 @@ impl Difference {
     pub(super) fn of(refusal: &Error) -> Option<Self> {
         let words = refusal.to_string();
         let (argument, rest) =
-            words.strip_prefix("PRECONDITION_FAILED - inequivalent arg '")?.split_once('\'')?;
+            words.split_once("PRECONDITION_FAILED - inequivalent arg '")?.1.split_once('\'')?;
         let current = match rest.rsplit_once(" but current is ") {
             Some((_, "none")) => Current::Absent,
             Some((_, current)) => {

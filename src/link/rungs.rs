@@ -66,9 +66,9 @@ pub(crate) async fn find_rung(
     accepts_lossy: bool,
 ) -> Result<Queue> {
     let usual = Queue { name: usual_name(wanted).to_owned(), ..wanted.clone() };
-    let mut refusal =
-        Error::new(ErrorKind::NotFound, format_args!("the queue {:?} is missing", usual.name));
     let other = under_other_name(wanted);
+    let missing = format!("the queue {:?} is missing, as is {:?}", usual.name, other.name);
+    let mut refusal = Error::new(ErrorKind::NotFound, missing);
     let remedy = format!(
         "add a replicated rung {:?}, or accept that with `Consumer::accept_lossy_rungs`",
         other.name

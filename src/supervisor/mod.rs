@@ -1,7 +1,7 @@
 mod handle;
 mod members;
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::mpsc;
@@ -47,6 +47,7 @@ pub struct Supervisor {
     stage: Option<Shutdown>,
     running: FuturesUnordered<Member>,
     members: Arc<Members>,
+    queues_of_workers: BTreeSet<String>,
     joining: mpsc::UnboundedReceiver<Member>,
     join: mpsc::UnboundedSender<Member>,
 }
@@ -60,6 +61,7 @@ impl Supervisor {
             stage: None,
             running: FuturesUnordered::new(),
             members: Arc::default(),
+            queues_of_workers: BTreeSet::new(),
             joining,
             join,
         }
@@ -101,6 +103,11 @@ impl Supervisor {
             self.members.enrol(handle, self.in_stage(consumer).run_after(preparation, stack)),
         );
         self
+    }
+
+    /// False if another worker has this queue.
+    pub(crate) fn claim_for_a_worker(&mut self, queue: &str) -> bool {
+        self.queues_of_workers.insert(queue.to_owned())
     }
 
     pub(crate) fn broker(&self) -> &Broker {

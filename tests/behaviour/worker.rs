@@ -15,6 +15,10 @@ on_both!(
     it_declares_binds_retries_and_sets_aside,
     it_takes_an_operators_queue_and_exchange_as_they_are,
     a_queue_that_it_was_given_arguments_for_must_match,
+    a_queue_keeps_the_type_and_the_dead_letter_exchange_that_it_was_given,
+    it_keeps_order_only_on_a_queue_with_a_single_active_consumer,
+    what_would_leave_it_without_its_messages_is_refused,
+    an_empty_key_makes_a_fanout_exchange,
     it_declares_nothing_if_its_consumer_may_not,
     replies_bodies_order_and_a_layer_work_together,
 );
@@ -81,10 +85,62 @@ async fn it_takes_an_operators_queue_and_exchange_as_they_are(world: &World) {
 async fn a_queue_that_it_was_given_arguments_for_must_match(world: &World) {
     world.with_foreign(Queue::quorum("q")).await;
     let broker = world.connect(Shutdown::new()).await;
-    let ordered = Worker::new("q", handler(|| async {})).order_by(|_| String::new());
+    let classic = Worker::new(Queue::classic("q"), handler(|| async {}));
     let supervisor = Supervisor::new(&broker).worker(Worker::new("other", handler(|| async {})));
-    let refusal = supervisor.worker(ordered).run().await.unwrap_err();
+    let refusal = supervisor.worker(classic).run().await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::Conflict, "{refusal}");
+}
+
+async fn a_queue_keeps_the_type_and_the_dead_letter_exchange_that_it_was_given(world: &World) {
+    let own_route = Queue::quorum("own").argument("x-dead-letter-exchange", "amq.fanout");
+    let limited = Queue::quorum("limited").argument("x-delivery-limit", 3);
+    for queue in [own_route, limited, Queue::classic("classic")] {
+        world.with_foreign(queue.clone()).await;
+        let rejects = handler(|| async { Outcome::reject("no") });
+        let running = launch(world, Worker::new(queue.clone(), rejects)).await;
+        world.send_numbers(queue.name(), 1).await;
+        world.wait_for_depth(&format!("{}.dlq", queue.name()), 1).await;
+        stop(running).await;
+    }
+}
+
+async fn it_keeps_order_only_on_a_queue_with_a_single_active_consumer(world: &World) {
+    let ordered = |queue| Worker::new(queue, handler(|| async {})).order_by(|_| String::new());
+    world.with_foreign(Queue::quorum("single").single_active_consumer()).await;
+    stop(launch(world, ordered("single")).await).await;
+
+    world.with(Topology::new().work_queue("shared", &once())).await;
+    for declare in [true, false] {
+        let broker = world.connect(Shutdown::new()).await;
+        let worker = ordered("shared").consumer(move |it| it.declare(declare));
+        let refusal = worker.run(&broker).await.unwrap_err().to_string();
+        assert!(refusal.contains("no single active consumer"), "{refusal}");
+    }
+}
+
+async fn what_would_leave_it_without_its_messages_is_refused(world: &World) {
+    world.with(Topology::new().exchange(Exchange::direct("shop"))).await;
+    let worker = || Worker::new("q", handler(|| async {}));
+    for (workers, why) in [
+        (vec![worker().bind("shop", "order.*")], "letter by letter"),
+        (vec![worker().bind("shop", "paid").consumer(|it| it.declare(false))], "cannot bind"),
+        (vec![worker(), worker()], "a queue each"),
+    ] {
+        let supervisor = Supervisor::new(&world.connect(Shutdown::new()).await);
+        let refusal = workers.into_iter().fold(supervisor, Supervisor::worker).run().await;
+        let refusal = refusal.unwrap_err().to_string();
+        assert!(refusal.contains(why), "{refusal}");
+    }
+}
+
+async fn an_empty_key_makes_a_fanout_exchange(world: &World) {
+    let (service, mut calls) = scripted();
+    let running =
+        launch(world, Worker::new(Queue::temporary("cache"), service).bind("changes", "")).await;
+    world.with(Topology::new().exchange(Exchange::fanout("changes"))).await;
+    world.send([Outgoing::to_exchange("changes", "any", "body")]).await;
+    calls.next().await.ack();
+    stop(running).await;
 }
 
 async fn it_declares_nothing_if_its_consumer_may_not(world: &World) {
@@ -158,4 +214,13 @@ async fn an_attempt_may_take_half_the_consumer_timeout_unless_it_is_told_otherwi
         world.memory.as_ref().unwrap().settled().await;
         assert_eq!((began.elapsed().as_secs(), world.depth("q.dlq").await), (allowed, 1));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_order_a_hanging_handler_is_dead_lettered_before_the_consumer_timeout() {
+    let world = World::memory();
+    let worker = Worker::new("q", handler(std::future::pending::<()>)).order_by(|_| String::new());
+    let _running = launch(&world, worker).await;
+    world.send_numbers("q", 1).await;
+    world.wait_for_depth_within(secs(20 * 60), "q.dlq", 1).await;
 }

@@ -96,8 +96,9 @@ async fn policies(node: &Node, world: &World) {
         "loss queue-expires #.parked",
         "loss message-ttl #.parked",
         "loss queue-expires #.retry.1m",
+        "loss queue-expires #.retry.1m.safe",
         "advice message-ttl #",
-        "advice rung-shortened #.retry.1m",
+        "advice rung-shortened #.retry.1m.safe",
     ];
     let expected = expected.map(|finding| finding.replace('#', name));
     follow(node, world, name, &expected.each_ref().map(String::as_str)).await;
@@ -111,7 +112,9 @@ async fn policies(node: &Node, world: &World) {
 }
 
 async fn delivery_limits(node: &Node, world: &World) {
-    world.with(Topology::new().queue(Queue::quorum("q").single_active_consumer())).await;
+    world
+        .with(Topology::new().queue(Queue::quorum("q").single_active_consumer().as_written()))
+        .await;
     world.set_policy("strict", "^q$", json!({"delivery-limit": 0})).await;
     let expected = [
         "loss no-dead-letter-exchange q",

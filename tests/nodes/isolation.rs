@@ -67,7 +67,10 @@ impl Setting<'_> {
     async fn connect(self, configure: impl FnOnce(BrokerBuilder) -> BrokerBuilder) -> Broker {
         let builder = configure(Broker::builder(&self.world.url));
         let broker = builder.connect(&Shutdown::new()).await.unwrap();
-        broker.declare(Topology::new().queue("stalled").queue("healthy")).await.unwrap();
+        // Deleting a queue that dead-letters at least once, just as it gets a leader, can leave RabbitMQ
+        // 4.2 unable to start any such queue.
+        let stalled = Queue::quorum("stalled").as_written();
+        broker.declare(Topology::new().queue(stalled).queue("healthy")).await.unwrap();
         broker
     }
 

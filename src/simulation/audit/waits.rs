@@ -10,8 +10,6 @@ use super::{
 };
 use crate::simulation::event::Ending;
 
-/// The drain cuts a shorter wait short.
-const LONG_WAIT: Duration = Duration::from_secs(30);
 /// In the drain, acks gather for 20 ms.
 const PROMPT: Duration = Duration::from_millis(50);
 
@@ -61,10 +59,12 @@ fn wait_asked_by(run: &Work) -> Option<Duration> {
     }
 }
 
-/// A new wait is stored only with a confirmed copy. The drain ends a short one, and one made in place.
+/// A new wait is stored only with a confirmed copy. The drain ends one that keeps order.
 fn may_lose_its_wait(delivery: &Delivery, promises: &Promises) -> bool {
-    let Some(wait) = delivery.runs().next_back().and_then(wait_asked_by) else { return false };
-    let is_kept_in_the_drain = wait >= LONG_WAIT && promises.order_by.is_none();
+    if delivery.runs().next_back().and_then(wait_asked_by).is_none() {
+        return false;
+    }
+    let is_kept_in_the_drain = promises.order_by.is_none();
     let is_lost = delivery.is_touched_by_a_fault() && delivery.end != End::RanInPlace;
     // From the bound on, an error hands the message back as it came.
     let was_cancelled =

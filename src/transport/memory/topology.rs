@@ -28,6 +28,14 @@ impl State {
                     self.exchanges.entry(exchange.name.clone()).or_insert_with(|| exchange.clone());
                 if existing == exchange {
                     Ok(())
+                } else if existing.kind != exchange.kind {
+                    let text = format_args!(
+                        "PRECONDITION_FAILED - inequivalent arg 'type' for exchange '{}': received '{}' but current is '{}'",
+                        exchange.name.escape_debug(),
+                        exchange.kind,
+                        existing.kind
+                    );
+                    Err(Error::new(ErrorKind::Conflict, text))
                 } else {
                     Err(inequivalent(Declaration::Exchange(existing.clone())))
                 }
