@@ -40,7 +40,7 @@ async fn side_queues_are_examined_under_the_names_that_are_given(world: &World) 
     world.set_policy("short", "^dead$", json!({"message-ttl": 1000})).await;
     world.delete_exchange("back").await;
     let diagnosis = diagnose(world, &all).await;
-    assert_eq!(diagnosis.summary(), ["loss message-ttl dead", "loss return-binding-missing q"]);
+    assert_eq!(diagnosis.summary(), ["loss message-ttl dead", "stall return-binding-missing q"]);
     assert!(diagnosis.findings[1].commands[0].contains(r#""source":"back""#));
     expect(world, "doctor q --parked-queue q", 2, &["its own side queue"]).await;
 }

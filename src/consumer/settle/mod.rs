@@ -24,6 +24,7 @@ use super::{
     state::{
         remedy::{self, CopyFailure, CopyRemedy, History, PublishRemedy},
         returns::Returns,
+        suspects::is_suspect,
     },
 };
 use crate::{
@@ -160,15 +161,23 @@ impl Forward {
     }
 
     pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
-        let copied = self.hand_back_by_copy(fresh_copy()).await;
+        // Only a run clears a suspect. In order, the count may be made of our own requeues.
+        let is_unordered = self.standing.is_some_and(|it| !it.keeps_order);
+        let is_suspect = is_unordered && is_suspect(self.message.delivery_count(), 0);
+        let copy = if is_suspect { self.counted_copy() } else { fresh_copy() };
+        let copied = self.hand_back_by_copy(copy).await;
         self.end_unrun(copied)
+    }
+
+    fn counted_copy(&self) -> Outcome {
+        fresh_copy()
+            .with_header(names::RETURNS, i64::from(self.message.delivery_count()))
+            .with_header(names::RETURNED_TO, self.message.source().queue())
     }
 
     /// Has a copy take its place and carry its count of returns on.
     pub(super) async fn replace(mut self) -> Forwarded {
-        let counted = fresh_copy()
-            .with_header(names::RETURNS, i64::from(self.message.delivery_count()))
-            .with_header(names::RETURNED_TO, self.message.source().queue());
+        let counted = self.counted_copy();
         let mut copied = self.hand_back_by_copy(counted.clone()).await;
         // A queue fills up while its consumer keeps crashing, and a rung holds the copy until there is room.
         if matches!(copied, Err(CopyFailure::Publish(PublishErrorKind::Nacked)))
