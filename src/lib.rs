@@ -28,6 +28,7 @@
 //! | `tls` | yes | `amqps://`, with rustls |
 //! | `http` | yes | [`Health`] as a tower HTTP service |
 //! | `settings` | yes | `Settings`, from `ACEMQ_` variables or serde |
+//! | `encrypted-keys` | | TLS client keys that have a password |
 //! | `opentelemetry` | | W3C trace context on every message, and what your propagator adds |
 //! | `protobuf` | | the `Protobuf` codec |
 //! | `governor` | | `RateLimitByKeyLayer` |
@@ -72,8 +73,31 @@ mod watched;
 mod wire;
 mod worker;
 
+#[cfg(feature = "protobuf")]
 #[doc(inline)]
-pub use tower_rabbitmq_layers::*;
+pub use tower_rabbitmq_layers::Protobuf;
+#[cfg(feature = "governor")]
+#[doc(inline)]
+pub use tower_rabbitmq_layers::RateLimitByKeyLayer;
+#[doc(no_inline)]
+pub use tower_rabbitmq_layers::{BoxError, Bytes};
+// What is left out serves only whoever drives a stack, or publishes a layer as a crate.
+#[doc(inline)]
+pub use tower_rabbitmq_layers::{
+    CircuitBreakerLayer, ConcurrencyLimitByKeyLayer, DeadLetterLayer, DedupLayer, Degradation,
+    Destination, DrainGuardLayer, Encode, Envelope, EnvelopeLayer, Extension, FromMessage,
+    HeaderValue, Headers, Json, MarkedError, Message, MessageBuilder, Next, OrderByKeyLayer,
+    Outcome, Outgoing, ParkLayer, Properties, PublishError, PublishErrorKind, RetryPolicy,
+    RetryRungLayer, Router, Shutdown, ShutdownBuilder, ShutdownGuard, Source, Stack, State,
+    Verdict, batch, body, breaker, dead_letter, dedup, drain_guard, envelope, extract, fatal,
+    from_fn, handler, hooks, keyed, park, release_readiness, retry, retry_after, router, settle,
+    slip, unreadable,
+};
+
+/// The clock by which the library dates messages.
+pub mod format {
+    pub use tower_rabbitmq_layers::format::now;
+}
 
 /// For the command. Not covered by semver.
 #[cfg(feature = "cli")]
@@ -82,10 +106,6 @@ pub mod __doctor {
     pub use crate::doctor::{Diagnosis, Doctor, Finding, Severity, Whereabouts};
 }
 
-/// For the command, so that it reads durations as the settings do. Not covered by semver.
-#[cfg(feature = "settings")]
-#[doc(hidden)]
-pub use self::duration::parse_duration as __parse_duration;
 #[cfg(feature = "settings")]
 pub use self::settings::Settings;
 #[cfg(feature = "tls")]

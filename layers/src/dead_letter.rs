@@ -1,6 +1,8 @@
 //! Everything that is bound for the dead-letter queue.
 //!
-//! It usually stands outermost.
+//! A consumer dead-letters without it. The layer chooses another place, redacts the reason, and calls
+//! your hook. It does so for every dead letter of a message that has passed it, whichever layer gave
+//! that message up, so it may stand anywhere. Outermost, every message passes it.
 //!
 //! ```
 //! # use tower_rabbitmq_layers::*;
@@ -10,6 +12,7 @@
 //! ```
 
 use std::{
+    fmt,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -19,24 +22,34 @@ use pin_project::pin_project;
 use tower::{BoxError, Layer, Service};
 
 use crate::{
-    Destination, Message, Outcome, Verdict,
+    Destination, Message, Outcome,
     accessors::{accessors, opaque_debug},
+    catch_panic,
     decide::{Decide, Deciding},
-    driver,
-    set_aside::SetAside,
+    hooks,
 };
 
+type Redact = dyn Fn(&str) -> String + Send + Sync;
+type Inspect = dyn Fn(&Message, &Outcome) + Send + Sync;
+
 /// Sends rejected messages, and those out of attempts, to `{queue}.dlq` or a place of your choice.
-#[derive(Clone, Debug)]
-pub struct DeadLetterLayer(Arc<SetAside>);
+#[derive(Clone)]
+pub struct DeadLetterLayer(Arc<Config>);
+
+#[derive(Clone)]
+struct Config {
+    destination: Destination,
+    redact: Option<Arc<Redact>>,
+    inspect: Option<Arc<Inspect>>,
+}
 
 impl DeadLetterLayer {
     /// Dead-letters to `{queue}.dlq`.
     pub fn new() -> Self {
-        Self(Arc::new(SetAside::to(Destination::DeadLetter)))
+        Self(Arc::new(Config { destination: Destination::DeadLetter, redact: None, inspect: None }))
     }
 
-    /// Dead-letters to `destination` instead.
+    /// Dead-letters to `destination` instead, unless that leads back to the message's own queue.
     #[must_use]
     pub fn destination(mut self, destination: Destination) -> Self {
         Arc::make_mut(&mut self.0).destination = destination;
@@ -66,8 +79,28 @@ impl DeadLetterLayer {
         }
     }
 
-    fn dead_letter(&self, outcome: Outcome, message: &Message) -> Outcome {
-        if outcome.is_dead_letter() { self.0.apply(outcome, message) } else { outcome }
+    /// A destination that the handler or a layer further in has chosen stays.
+    fn address(&self, outcome: Outcome) -> Outcome {
+        if outcome.is_final() && outcome.is_dead_letter() && outcome.destination().is_none() {
+            return outcome.with_destination(self.0.destination.clone());
+        }
+        outcome
+    }
+
+    fn address_and_inspect(&self, outcome: Outcome, message: &Message) -> Outcome {
+        let outcome = self.address(outcome);
+        if let Some(inspect) = self.0.inspect.as_ref().filter(|_| outcome.is_dead_letter()) {
+            // A panic must not cost the dead letter its destination.
+            drop(catch_panic(|| inspect(message, &outcome)));
+        }
+        outcome
+    }
+}
+
+impl fmt::Debug for DeadLetterLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let destination = &self.0.destination;
+        f.debug_struct("DeadLetterLayer").field("destination", destination).finish_non_exhaustive()
     }
 }
 
@@ -80,16 +113,18 @@ impl Default for DeadLetterLayer {
 impl Decide for DeadLetterLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
         self.share_redaction(message);
+        // Only the consumer knows whether the message ends as a dead letter, since layers further out may
+        // still retry it or give it up.
+        let layer = self.clone();
+        hooks::on_set_aside(message, move |failure, message| {
+            layer.address_and_inspect(failure, message)
+        });
         None
     }
 
-    fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
-        if outcome.verdict() == Verdict::Retry && message.is_provisional() {
-            let layer = self.clone();
-            let message = message.clone();
-            return outcome.postpone(move |decided| layer.dead_letter(decided, &message));
-        }
-        self.dead_letter(outcome, message)
+    /// So that the layers further out see where a dead letter goes.
+    fn after(&self, outcome: Outcome, _: &Message) -> Outcome {
+        self.address(outcome)
     }
 }
 
@@ -120,8 +155,8 @@ where
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(|error| {
-            // A layer that readies this one in a message's task logs the error, and makes no call.
-            if let Some(message) = driver::current_message() {
+            // Whoever asked will log this error and make no call, so this is the only chance to redact it.
+            if let Some(message) = Message::current() {
                 self.layer.share_redaction(&message);
             }
             error.into()

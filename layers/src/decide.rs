@@ -9,14 +9,13 @@ use std::{
 use pin_project::pin_project;
 use tower::{BoxError, Service};
 
-use crate::{Message, Outcome, catch_panic};
+use crate::{Message, Outcome, catch_panic, release_readiness};
 
 pub(crate) trait Decide: Clone + Send + Sync + 'static {
-    /// An outcome here skips the inner service.
-    fn before(&self, _message: &mut Message) -> Option<Outcome> {
-        None
-    }
+    /// On the message's way in. An outcome here skips the inner service.
+    fn before(&self, message: &mut Message) -> Option<Outcome>;
 
+    /// On the outcome's way out. An error or a panic of the inner service has become an outcome by then.
     fn after(&self, outcome: Outcome, message: &Message) -> Outcome;
 }
 
@@ -38,7 +37,7 @@ impl<F, D: Decide> Deciding<F, D> {
         let kept = message.clone();
         let called = match decide.before(&mut message) {
             Some(outcome) => {
-                drop(catch_panic(|| service.call(message.stand_in())));
+                release_readiness(service, &message);
                 Err(outcome)
             }
             None => catch_panic(|| service.call(message)).map_err(Outcome::retry),
@@ -71,12 +70,6 @@ where
         };
         // A panic's text too may have to be withheld, before `after` makes a reason of it.
         let outcome = Outcome::from_result(result, this.message);
-        let mut outcome = this.decide.after(outcome, this.message);
-        if outcome.may_fall_back() {
-            let decide = this.decide.clone();
-            let message = this.message.clone();
-            outcome = outcome.on_fallback(move |failure| decide.after(failure, &message));
-        }
-        Poll::Ready(Ok(outcome))
+        Poll::Ready(Ok(this.decide.after(outcome, this.message)))
     }
 }

@@ -1,21 +1,14 @@
 //! For layers that are always ready, and ready the inner service in the message's own future.
 
-use std::time::Duration;
+use tower::ServiceExt;
 
-use tower::{BoxError, ServiceExt};
-
-use crate::{Message, Outcome, Stack, format::describe, handler::box_error};
-
-/// Longer than the usual time between two health probes.
-const FAILURE_SHOWS_FOR: Duration = Duration::from_secs(60);
+use crate::{Message, Observation, Outcome, Stack, format::describe, handler::box_error};
 
 /// Waits for `service` and calls it, unless the message is withdrawn first.
 pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outcome {
-    message.mark_waiting();
-    let ready: Result<(), BoxError> = tokio::select! {
-        biased;
-        () = message.withdrawn() => return Outcome::requeue(),
-        ready = service.ready() => ready.map(drop).map_err(Into::into),
+    let readying = async { service.ready().await.map(drop).map_err(Into::into) };
+    let Some(ready): Option<Result<(), tower::BoxError>> = message.wait(readying).await else {
+        return Outcome::requeue();
     };
     if let Err(error) = ready {
         let cause = message.redacted(describe(&*error));
@@ -25,10 +18,9 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
             "a service failed, so its message is handed back"
         );
         let reason = format!("a service failed, so its messages are handed back: {cause:.200}");
-        message.source().degrade_for(reason, FAILURE_SHOWS_FOR);
+        message.source().report(Observation::Trouble(&reason));
         return Outcome::requeue().with_error(error);
     }
-    message.mark_unstarted();
     let response = service.call(message.clone());
     drop(service);
     Outcome::from_result(response.await.map_err(box_error), message)

@@ -21,9 +21,11 @@ use crate::{
     Message, Outcome,
     accessors::{accessors, opaque_debug},
     driver::{Stage, reached},
+    release_readiness,
 };
 
-/// Hands back, unrun, every message that has not started when the drain or a pause begins.
+/// Answers with a requeue, and does not call the inner service, for a message that
+/// [may not start](Message::may_start): in the drain, in a pause, or past its time to live.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DrainGuardLayer {
     interrupt: bool,
@@ -80,10 +82,11 @@ where
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
-        let is_held_back = must_not_start(&message);
-        // In the drain the service is about to be dropped, which frees its permit too.
+        let is_held_back = !message.may_start();
+        // The inner service is ready, so it may hold a permit. In the drain it is about to be dropped,
+        // which frees that too.
         if is_held_back && self.is_limited && !message.source().shutdown().is_draining() {
-            drop(self.inner.call(message.stand_in()));
+            release_readiness(&mut self.inner, &message);
         }
         ResponseFuture {
             interrupt: self
@@ -94,10 +97,6 @@ where
             unstarted: Some(message),
         }
     }
-}
-
-fn must_not_start(message: &Message) -> bool {
-    message.is_withdrawn() || message.source().is_paused()
 }
 
 /// The future of [`DrainGuard`].
@@ -122,7 +121,8 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let is_held_back = this.unstarted.take().is_some_and(|message| must_not_start(&message));
+        // The drain may have begun between the call and this first poll.
+        let is_held_back = this.unstarted.take().is_some_and(|message| !message.may_start());
         let Some(inner) = this.inner.as_pin_mut().filter(|_| !is_held_back) else {
             return Poll::Ready(Ok(Outcome::requeue()));
         };

@@ -128,7 +128,11 @@ impl Places {
             message.adopt_correlation_id(id);
         }
         let sent = found(&self.first_seen, message).next();
-        if let Some(sent) = sent.or_else(|| time_of(properties.timestamp?))
+        // A publisher that writes the envelope only repeats it in the timestamp, and a delay moves just
+        // the header on.
+        let has_own_envelope = properties.headers.contains_key(names::VERSION);
+        let stamped = || time_of(properties.timestamp.filter(|_| !has_own_envelope)?);
+        if let Some(sent) = sent.or_else(stamped)
             && !has_better_record(message, sent)
         {
             message.adopt_first_seen(sent);

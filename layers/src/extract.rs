@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`Json<T>`](crate::Json), `Protobuf<T>` | the decoded body | parked |
 //! | `String` | the body as UTF-8 | parked |
-//! | [`Bytes`] | the body | parked, if that is still encrypted or a claim check |
+//! | [`Bytes`](crate::Bytes) | the body | parked, if that is still encrypted or a claim check |
 //! | [`Envelope`] | id, type, attempt, first route | |
 //! | [`Message`] | all of it | |
 //! | [`State<S>`] | the value given to `with_state` | does not compile |
@@ -16,13 +16,9 @@
 //!
 //! `Json`, `Protobuf`, `State` and `Extension` dereference to what they hold.
 
-use bytes::Bytes;
 use tower::BoxError;
 
-use crate::{
-    Envelope, Message, Shutdown, accessors::deref_to_inner, body::is_still_framed,
-    codec::undecodable,
-};
+use crate::{Envelope, Message, Shutdown, accessors::deref_to_inner};
 
 /// A handler's argument, made from the message and the handler's state `S`.
 #[diagnostic::on_unimplemented(
@@ -81,23 +77,6 @@ impl<S> FromMessage<S> for Envelope {
 impl<S> FromMessage<S> for Shutdown {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         Ok(message.source().shutdown().clone())
-    }
-}
-
-impl<S> FromMessage<S> for Bytes {
-    fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
-        if is_still_framed(message) {
-            return Err(undecodable(message, "it is not the bytes that were published"));
-        }
-        Ok(message.body().clone())
-    }
-}
-
-impl<S> FromMessage<S> for String {
-    fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
-        std::str::from_utf8(message.body())
-            .map(str::to_owned)
-            .map_err(|error| undecodable(message, error))
     }
 }
 

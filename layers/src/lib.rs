@@ -33,8 +33,10 @@ pub mod extract;
 pub mod format;
 pub mod from_fn;
 pub mod handler;
+pub mod hooks;
 pub mod keyed;
 pub mod park;
+pub mod placement;
 pub mod reply;
 pub mod retry;
 pub mod router;
@@ -45,13 +47,14 @@ mod accessors;
 mod codec;
 mod decide;
 mod dispatch;
+mod error;
 mod message;
 mod outcome;
 mod outgoing;
-mod set_aside;
 mod shutdown;
 mod stack;
 mod turns;
+mod verdict;
 
 #[doc(no_inline)]
 pub use {bytes::Bytes, tower::BoxError};
@@ -68,19 +71,22 @@ pub use self::{
     dedup::DedupLayer,
     drain_guard::DrainGuardLayer,
     envelope::EnvelopeLayer,
+    error::{
+        MarkedError, PublishError, PublishErrorKind, catch_panic, fatal, quotes_no_body,
+        retry_after, unreadable,
+    },
     extract::{Extension, FromMessage, State},
+    format::{HeaderValue, Headers, Properties},
     from_fn::{Next, from_fn},
     handler::handler,
     keyed::{ConcurrencyLimitByKeyLayer, OrderByKeyLayer},
-    message::{
-        Degradation, Envelope, HeaderValue, Headers, Message, MessageBuilder, Properties, Source,
-    },
-    outcome::classify::catch_panic,
-    outcome::{Destination, MarkedError, Outcome, Verdict, fatal, retry_after, unreadable},
-    outgoing::{Outgoing, PublishError, PublishErrorKind},
+    message::{Degradation, Envelope, Message, MessageBuilder, Observation, Source},
+    outcome::{Destination, Duplicate, Outcome},
+    outgoing::Outgoing,
     park::ParkLayer,
     retry::{RetryPolicy, RetryRungLayer},
     router::Router,
     shutdown::{Shutdown, ShutdownBuilder, ShutdownGuard},
-    stack::Stack,
+    stack::{Stack, release_readiness},
+    verdict::Verdict,
 };

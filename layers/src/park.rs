@@ -21,19 +21,26 @@ use tower::{BoxError, Layer, Service};
 use crate::{
     Destination, Message, Outcome, Verdict,
     accessors::{accessors, opaque_debug},
-    body::is_decoded,
+    catch_panic,
     decide::{Decide, Deciding},
     format::limits::DEFAULT_MAX_BODY_SIZE,
-    set_aside::SetAside,
+    hooks,
+    placement::{Kind, has_passed},
+    quotes_no_body,
 };
 
+type Redact = dyn Fn(&str) -> String + Send + Sync;
+type Inspect = dyn Fn(&Message, &Outcome) + Send + Sync;
+
 /// Sends unreadable messages to `{queue}.parked`, and parks some before the handler sees them.
-///
-/// When it parks a message unseen, the inner service is called with a [stand-in](Message::stand_in) whose
-/// future is dropped unpolled: nothing else gives back the permit that `poll_ready` took.
-#[derive(Clone, Debug)]
-pub struct ParkLayer {
-    set_aside: Arc<SetAside>,
+#[derive(Clone)]
+pub struct ParkLayer(Arc<Config>);
+
+#[derive(Clone)]
+struct Config {
+    destination: Destination,
+    redact: Option<Arc<Redact>>,
+    inspect: Option<Arc<Inspect>>,
     max_body_size: Option<usize>,
     max_version: u32,
     max_deliveries: u32,
@@ -42,25 +49,27 @@ pub struct ParkLayer {
 impl ParkLayer {
     /// Parks to `{queue}.parked`, with the default limits.
     pub fn new() -> Self {
-        Self {
-            set_aside: Arc::new(SetAside::to(Destination::Parked)),
+        Self(Arc::new(Config {
+            destination: Destination::Parked,
+            redact: None,
+            inspect: None,
             max_body_size: None,
             max_version: u32::MAX,
             max_deliveries: 10,
-        }
+        }))
     }
 
     /// Parks to `destination` instead.
     #[must_use]
     pub fn destination(mut self, destination: Destination) -> Self {
-        Arc::make_mut(&mut self.set_aside).destination = destination;
+        Arc::make_mut(&mut self.0).destination = destination;
         self
     }
 
     /// Rewrites the reason before it is stored and logged.
     #[must_use]
     pub fn redact(mut self, redact: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
-        Arc::make_mut(&mut self.set_aside).redact = Some(Arc::new(redact));
+        Arc::make_mut(&mut self.0).redact = Some(Arc::new(redact));
         self
     }
 
@@ -68,7 +77,7 @@ impl ParkLayer {
     /// fails and the message runs again, so does this.
     #[must_use]
     pub fn inspect(mut self, inspect: impl Fn(&Message, &Outcome) + Send + Sync + 'static) -> Self {
-        Arc::make_mut(&mut self.set_aside).inspect = Some(Arc::new(inspect));
+        Arc::make_mut(&mut self.0).inspect = Some(Arc::new(inspect));
         self
     }
 
@@ -77,14 +86,14 @@ impl ParkLayer {
     /// [body layer](crate::body), which has limits of its own, there is no default.
     #[must_use]
     pub fn max_body_size(mut self, bytes: usize) -> Self {
-        self.max_body_size = Some(bytes);
+        Arc::make_mut(&mut self.0).max_body_size = Some(bytes);
         self
     }
 
     /// Parks a message of a later [version](crate::Envelope::version). By default all are read.
     #[must_use]
     pub fn max_version(mut self, version: u32) -> Self {
-        self.max_version = version;
+        Arc::make_mut(&mut self.0).max_version = version;
         self
     }
 
@@ -93,21 +102,23 @@ impl ParkLayer {
     /// neighbours share its count. At 15 the consumer parks the message by itself.
     #[must_use]
     pub fn max_deliveries(mut self, deliveries: u32) -> Self {
-        self.max_deliveries = deliveries;
+        Arc::make_mut(&mut self.0).max_deliveries = deliveries;
         self
     }
+}
 
+impl Config {
     fn objection(&self, message: &Message) -> Option<BoxError> {
         let size = message.body().len();
         let deliveries = message.delivery_count();
         // A body from before the broker's limit fell can still be handled, but no longer copied.
         let default_limit = || {
             let of_broker = message.source().max_message_size().max(DEFAULT_MAX_BODY_SIZE);
-            if is_decoded(message) { usize::MAX } else { of_broker }
+            if has_passed(message, Kind::Body) { usize::MAX } else { of_broker }
         };
         let limit = self.max_body_size.unwrap_or_else(default_limit);
         if size > limit {
-            Some(TooLarge { size, limit }.into())
+            Some(quotes_no_body(TooLarge { size, limit }))
         } else if deliveries >= self.max_deliveries.max(1) {
             let why = format!(
                 "delivered {deliveries} times and never settled; it may be crashing the process"
@@ -148,16 +159,39 @@ impl Default for ParkLayer {
 
 impl Decide for ParkLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        let objection = self.objection(message)?;
+        if let Some(inspect) = self.0.inspect.clone() {
+            hooks::on_set_aside(message, move |outcome, message| {
+                if outcome.verdict() == Verdict::Park {
+                    inspect(message, &outcome);
+                }
+                outcome
+            });
+        }
+        let objection = self.0.objection(message)?;
         let reason = objection.to_string();
         Some(Outcome::park(objection).with_reason(reason))
     }
 
-    fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
-        match outcome.verdict() {
-            Verdict::Park => self.set_aside.apply(outcome, message),
-            _ => outcome,
+    fn after(&self, mut outcome: Outcome, _: &Message) -> Outcome {
+        if outcome.verdict() != Verdict::Park {
+            return outcome;
         }
+        if outcome.destination().is_none() {
+            outcome = outcome.with_destination(self.0.destination.clone());
+        }
+        let Some(redact) = &self.0.redact else { return outcome };
+        let reason = catch_panic(|| redact(&outcome.reason()));
+        outcome.with_reason(
+            reason.unwrap_or_else(|_| "left out, because the redaction panicked".into()),
+        )
+    }
+}
+
+impl fmt::Debug for ParkLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ParkLayer")
+            .field("destination", &self.0.destination)
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,6 +1,6 @@
 use tower::{BoxError, Service};
 
-use crate::{Message, Outcome};
+use crate::{Message, Outcome, catch_panic};
 
 /// What a consumer runs: any tower service from [`Message`] to something that
 /// converts into an [`Outcome`]. It is implemented for all of them, and needs neither `Clone` nor `Sync`.
@@ -31,4 +31,12 @@ impl<S> Stack for S where
         > + Send
         + 'static
 {
+}
+
+/// Frees what a ready `service` has reserved for `message`, which will not be given to it after all.
+///
+/// That may be a permit of a shared limit, and in tower only a call or a drop gives it back. So this
+/// calls the service with a [withdrawn](Message::is_withdrawn) stand-in, and drops the future unpolled.
+pub fn release_readiness(service: &mut impl Service<Message>, message: &Message) {
+    drop(catch_panic(|| drop(service.call(message.stand_in()))));
 }

@@ -6,28 +6,31 @@ use futures_util::{FutureExt, future::MaybeDone};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::coop::unconstrained};
 
-use crate::{Message, Outcome, Stack, dispatch::dispatch};
+use crate::{
+    Message, Outcome, Stack,
+    dispatch::dispatch,
+    placement::{self, Kind},
+};
 
 /// How long a message first waits for its turn, before it goes to the back of its queue.
 pub(crate) const DEFAULT_PATIENCE: Duration = Duration::from_millis(100);
 
 /// Runs `message` in its turn, or defers it, which frees its prefetch slot for other keys.
 pub(crate) async fn run_in_turn(
+    kind: Kind,
     turn: impl Future,
     patience: Duration,
     service: impl Stack,
-    message: &Message,
+    mut message: Message,
 ) -> Outcome {
-    message.mark_waiting();
+    if let Err(refusal) = placement::enter(&mut message, kind) {
+        return refusal;
+    }
     // The backoff is spent waiting in line, not after leaving it, so that no turn goes unused.
-    let turn = tokio::select! {
-        biased;
-        turn = tokio::time::timeout(message.backed_off(patience), turn) => turn,
-        () = message.withdrawn() => return Outcome::requeue(),
-    };
-    match turn {
-        Ok(_turn) => dispatch(service, message).await,
-        Err(_) => Outcome::defer().with_delay(Duration::ZERO),
+    match message.wait(tokio::time::timeout(message.backed_off(patience), turn)).await {
+        Some(Ok(_turn)) => dispatch(service, &message).await,
+        Some(Err(_)) => Outcome::defer().with_delay(Duration::ZERO),
+        None => Outcome::requeue(),
     }
 }
 

@@ -200,7 +200,7 @@ async fn a_replica_that_was_fenced_commits_nothing(world: &World) {
     let (stack, mut other_calls) = effectful(1);
     let other = Running { broker: other.clone(), task: tokio::spawn(reader(&other).run(stack)) };
     let taken_over = expect(&mut other_calls, 1).await;
-    slow.ack().settled().await;
+    slow.ack().settlement().await;
     assert_eq!(effects(&pool).await, [0]);
     taken_over.ack();
     other.stop().await;
@@ -223,7 +223,7 @@ async fn an_outage_of_the_database_sets_nothing_aside(world: &World) {
     let cut_off = expect(&mut calls, 0).await;
     proxy.set(Link::Down);
     degraded_with(&Health::new(&running.broker), &["the checkpoint store is away"]).await;
-    cut_off.ack().settled().await;
+    cut_off.ack().settlement().await;
     proxy.set(Link::Up);
     for offset in 0..2 {
         expect(&mut calls, offset).await.ack();

@@ -21,6 +21,7 @@ on_rabbitmq!(
     an_effect_is_committed_on_an_ack_and_on_nothing_else,
     a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back,
     what_an_ack_publishes_is_kept_with_its_effects_through_a_crash,
+    a_claim_whose_call_is_dropped_is_released_by_every_store,
     kept_publishes_of_the_second_format_open,
     old_keys_and_rows_are_pruned,
     relays_share_the_outbox_and_a_bad_row_blocks_none,
@@ -391,4 +392,25 @@ async fn clicks_are_inserted_in_batches_and_a_bad_one_fails_alone(world: &World)
     assert_eq!((count(&pool, "clicks").await, world.resting_depth("clicks").await), (5000, 0));
     let statements = count(&pool, "(SELECT DISTINCT xmin::text FROM clicks) AS t").await;
     assert!((20..500).contains(&statements), "{statements} statements");
+}
+
+async fn a_claim_whose_call_is_dropped_is_released_by_every_store(world: &World) {
+    async fn check(store: impl dedup::DedupStore) {
+        let (service, mut calls) = scripted();
+        let stack = ServiceBuilder::new().layer(DedupLayer::new(store)).service(service);
+        let dropped = deliver(&stack, "same");
+        let mut call = calls.next().await;
+        dropped.abort();
+        call.aborted().await;
+
+        let granted = async {
+            while deliver(&stack, "same").await.unwrap() == Verdict::Defer {
+                tokio::task::yield_now().await;
+            }
+        };
+        let both = async { tokio::join!(granted, async { calls.next().await.ack() }) };
+        tokio::time::timeout(secs(60), both).await.expect("the claim lasts for its lease");
+    }
+    check(dedup::MemoryStore::new()).await;
+    check(PgStore::new(database(world).await)).await;
 }

@@ -4,12 +4,13 @@
 //! an empty queue would sit on a permit of a shared limit.
 
 use std::{
+    future::poll_fn,
     sync::Arc,
     task::{self, Poll, ready},
 };
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{Message, Stack, catch_panic};
+use tower_rabbitmq_layers::{Message, Stack, catch_panic, driver::Driver, release_readiness};
 
 use super::{
     Context,
@@ -66,16 +67,18 @@ impl<S: Stack> Admission<S> {
         let resting = self.context.member.driver.poll_resting(cx);
         intake.set_paused(self.context.source().is_paused());
         intake.set_prefetch(self.context.source().prefetch());
-        while !self.context.source().shutdown().is_draining() && session.lost.is_none() {
-            let holdings = session.holdings(handlers.running().saturating_sub(resting), cx);
-            let step = intake.next(&holdings, now);
+        while self.may_admit(session) {
+            let running = handlers.running().saturating_sub(resting);
+            let holdings = session.holdings(running, handlers.orphans(), cx);
+            let (first, step) = (holdings.first, intake.next(&holdings, now));
             if holdings.stuck > 0 {
                 self.context.member.stuck.set_stalled(intake.is_stalled(&holdings));
             }
             let step = match step {
                 Step::Offer if self.poll_ready(cx)?.is_pending() => {
                     let step = intake.unready(&holdings, now);
-                    self.asked_for = session.first().cloned().or(self.asked_for.take());
+                    let waiting = first.and_then(|first| session.message_of(&first));
+                    self.asked_for = waiting.cloned().or(self.asked_for.take());
                     step
                 }
                 Step::Offer => Step::Offer,
@@ -87,16 +90,21 @@ impl<S: Stack> Admission<S> {
             match step {
                 Step::Subscribe { prefetch } => session.subscribe(prefetch),
                 Step::Cancel => session.cancel(),
-                Step::StartOver { prefetch } => session.lost = Some(too_heavy(prefetch)),
+                Step::StartOver { prefetch } => session.end(too_heavy(prefetch)),
                 Step::HandBack(selection) => {
                     let was_ordered = self.context.source().is_ordered();
                     self.learn_whether_ordered(session, cx)?;
-                    // Otherwise the intake must think again.
+                    // The intake chose this step for an unordered consumer, so it must choose again if that was wrong.
                     if self.context.source().is_ordered() == was_ordered {
                         session.hand_back(selection);
                     }
                 }
-                Step::Offer => self.start_first(intake, session, handlers, now),
+                Step::Offer => {
+                    let Some(it) = first.and_then(|first| session.start(first.tag)) else { break };
+                    self.asked_for = None;
+                    intake.started(it.ticket, &it.waiter, now);
+                    handlers.start(&mut self.service, it.ticket, &it.message, it.span);
+                }
                 Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {
                     admitted = Admitted::Something;
                     break;
@@ -105,14 +113,18 @@ impl<S: Stack> Admission<S> {
             }
             admitted = Admitted::Something;
         }
-        // One that comes up paused has done all that it was asked to.
-        session.has_subscribed |= intake.pause() == Some(Pause::ByUser);
         self.note_pause(intake.pause());
         Ok(admitted)
     }
 
-    /// A stack says that it is ordered only when it is called. So if a hand-back that depends on this
-    /// comes before the first call, the stack gets one that is dropped unpolled.
+    fn may_admit(&self, session: &Session) -> bool {
+        !self.context.source().shutdown().is_draining()
+            && session.loss().is_none()
+            && self.context.member.driver.refusal().is_none()
+    }
+
+    /// A stack says that it is ordered when it is asked for its readiness, or called. So if a hand-back
+    /// that depends on this comes before the first call, the stack is asked on behalf of that message.
     pub(super) fn learn_whether_ordered(
         &mut self,
         session: &Session,
@@ -127,18 +139,13 @@ impl<S: Stack> Admission<S> {
         Ok(())
     }
 
-    /// The service once it is ready for `message`, for a caller that keeps a line of its own.
-    pub(super) fn poll_ready_for(
-        &mut self,
-        message: &Message,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<&mut S>> {
-        if self.poll_ready(cx)?.is_pending() {
-            self.asked_for = Some(message.clone());
-            return Poll::Pending;
+    /// Awaits `work`, and meanwhile passes on any permit that the service was in line for.
+    pub(super) async fn while_idle<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            Err(failure) = poll_fn(|cx| self.poll_pass_on_permit(cx)) => Err(failure),
+            done = work => Ok(done),
         }
-        self.asked_for = None;
-        Poll::Ready(Ok(&mut self.service))
     }
 
     pub(super) fn has_been_asked(&self) -> bool {
@@ -148,18 +155,22 @@ impl<S: Stack> Admission<S> {
     /// For when the delivery that the service is in line for has gone. tower has no way to leave
     /// that line, and a permit that is granted and never used would stop every other consumer of a
     /// shared limit. So it takes the permit, and spends it on a call that it drops unpolled.
-    pub(super) fn poll_pass_on_permit(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
-        let Some(gone) = self.asked_for.clone() else { return Poll::Ready(Ok(())) };
-        ready!(self.poll_ready(cx))?;
-        self.asked_for = None;
-        let withdrawn = if gone.is_withdrawn() { gone } else { gone.stand_in() };
-        drop(catch_panic(|| drop(self.service.call(withdrawn))));
+    fn poll_pass_on_permit(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        if self.asked_for.is_some() {
+            ready!(self.poll_ready(cx))?;
+        }
+        if let Some(gone) = self.asked_for.take() {
+            release_readiness(&mut self.service, &gone);
+        }
         Poll::Ready(Ok(()))
     }
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
         self.has_been_asked = true;
-        let polled = catch_panic(|| self.service.poll_ready(cx).map_err(Into::into));
+        let polled = catch_panic(|| match &self.asked_for {
+            Some(message) => Driver::poll_ready_for(&mut self.service, message, cx),
+            None => self.service.poll_ready(cx).map_err(Into::into),
+        });
         polled.unwrap_or_else(|panic| Poll::Ready(Err(panic))).map_err(|error| {
             let queue = self.context.source().queue();
             Error::caused_by(
@@ -168,19 +179,6 @@ impl<S: Stack> Admission<S> {
                 error,
             )
         })
-    }
-
-    fn start_first(
-        &mut self,
-        intake: &mut Intake,
-        session: &mut Session,
-        handlers: &mut Handlers,
-        now: Instant,
-    ) {
-        let Some(starting) = session.start_first() else { return };
-        self.asked_for = None;
-        intake.started(starting.ticket, &starting.waiter, now);
-        handlers.start(&mut self.service, starting.ticket, &starting.message, starting.span);
     }
 
     fn note_pause(&mut self, pause: Option<Pause>) {

@@ -8,7 +8,7 @@ use std::sync::{
 use parking_lot::Mutex;
 use tower_rabbitmq_layers::driver::Driver;
 
-use super::{facts::QueueFacts, state::holdings::CancelCost};
+use super::{facts::QueueFacts, orphans::GroupOrphans, state::holdings::CancelCost};
 use crate::{
     broker::{registry::Registration, stuck::StuckForwards},
     watched::Watched,
@@ -20,6 +20,7 @@ pub(super) struct Control {
     pub(super) queue: String,
     /// As the last subscription found the queue. Before the first, as it was declared here.
     pub(super) facts: Mutex<Arc<QueueFacts>>,
+    pub(super) orphans: GroupOrphans,
     pub(super) group: Watched<Group>,
 }
 
@@ -59,7 +60,7 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// Tells every member the wishes.
+    /// Tells every member the wishes, and wakes it.
     pub(super) fn apply(&self) {
         for Member { driver, .. } in self.members.iter().map(Arc::as_ref) {
             driver.set_prefetch(self.prefetch);

@@ -1,16 +1,13 @@
 //! The deliveries that a channel has open.
 
-use std::time::Duration;
+use std::{cell::OnceCell, time::Duration};
 
 use tokio::time::Instant;
-use tower_rabbitmq_layers::{
-    Message,
-    driver::Driver,
-    settle::{Plan, Settlement},
-};
+use tower_rabbitmq_layers::{Message, driver::Driver, settle::Settlement};
 use tracing::Span;
 
 use super::{
+    orphans::Likeness,
     settle::Hold,
     state::{ledger::Ledger, line::Waiter, suspects::is_suspect},
 };
@@ -22,15 +19,34 @@ pub(super) struct Held {
     pub(super) returns: u32,
     pub(super) span: Span,
     pub(super) took: Option<Duration>,
-    /// Kept until the delivery is settled, since a layer may have tied its key's turn to the outcome.
-    pub(super) carried_out: Option<Box<Plan>>,
+    /// Whether the stack has it.
+    pub(super) is_running: bool,
     /// Set while it runs in place, which is a way of being stuck.
     pub(super) hold: Option<Hold>,
     /// How it ends if it is still open when the channel closes.
     pub(super) at_close: Settlement,
+    likeness: OnceCell<Likeness>,
 }
 
 impl Held {
+    pub(super) fn new(message: Message, returns: u32, arrived: Instant) -> Self {
+        Self {
+            message,
+            arrived,
+            returns,
+            span: Span::none(),
+            took: None,
+            is_running: false,
+            hold: None,
+            at_close: Settlement::Lost,
+            likeness: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn likeness(&self) -> Likeness {
+        *self.likeness.get_or_init(|| Likeness::of(&self.message))
+    }
+
     pub(super) fn as_waiter(&self, tag: u64, channels_lost: u64) -> Waiter {
         Waiter {
             tag,
@@ -49,7 +65,7 @@ pub(super) struct Deliveries(pub(super) Ledger<Held>);
 impl Drop for Deliveries {
     fn drop(&mut self) {
         // Newest first: a withdrawn message gives up its turn, and the next must not start with it.
-        for held in self.0.iter().rev() {
+        for (_, held) in self.0.iter().rev() {
             Driver::settle(&held.message, held.at_close);
         }
     }

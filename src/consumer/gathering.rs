@@ -19,7 +19,7 @@ pub(super) struct Gathering {
 impl Gathering {
     /// The first poll starts a gathering, and so does the first after it is over.
     pub(super) fn poll_is_over(&mut self, session: &Session, cx: &mut task::Context<'_>) -> bool {
-        let length = || session.channel.gathering_time().max(ACK_GATHERING);
+        let length = || session.gathering_time().max(ACK_GATHERING);
         let until = self.until.unwrap_or_else(|| Instant::now() + length());
         let is_over = self.timer.poll_at(until, cx);
         self.until = (!is_over).then_some(until);

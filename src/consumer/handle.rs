@@ -8,7 +8,8 @@ use crate::{
     wire::{Error, ErrorKind, Report, Result},
 };
 
-/// Steers a [`Consumer`](crate::Consumer), or all the subscriptions of its group. Clones share it.
+/// Steers a [`Consumer`](crate::Consumer), all the subscriptions of its group, or the
+/// [reader](crate::stream::Reader) of a stream. Clones share it.
 ///
 /// It works before the consumer runs too, so a consumer can start paused.
 ///

@@ -1,6 +1,7 @@
 //! The stack's futures, each in a task of its own.
 
 use std::{
+    future::poll_fn,
     sync::Arc,
     task::{self, Poll},
     time::Duration,
@@ -9,10 +10,14 @@ use std::{
 use futures_util::FutureExt;
 use tokio::{sync::mpsc, time::Instant};
 use tokio_util::sync::CancellationToken;
-use tower_rabbitmq_layers::{Message, Outcome, Stack};
+use tower_rabbitmq_layers::{Message, Outcome, Stack, driver::Driver};
 use tracing::{Instrument, Span};
 
-use super::{Context, state::intake::Ticket};
+use super::{
+    Context,
+    orphans::{Likeness, Orphans},
+    state::intake::Ticket,
+};
 use crate::{hand_over, telemetry::record_foreign_envelope};
 
 pub(super) struct Finished {
@@ -43,6 +48,7 @@ impl Drop for TaskEnd {
 pub(super) struct Handlers {
     context: Arc<Context>,
     running: usize,
+    orphans: Orphans,
     finish: mpsc::UnboundedSender<Option<Finished>>,
     finished: mpsc::UnboundedReceiver<Option<Finished>>,
     abort: CancellationToken,
@@ -52,11 +58,34 @@ impl Handlers {
     pub(super) fn new(context: Arc<Context>) -> Self {
         let (finish, finished) = mpsc::unbounded_channel();
         let abort = CancellationToken::new();
-        Self { context, running: 0, finish, finished, abort }
+        Self {
+            orphans: Orphans::new(context.clone()),
+            context,
+            running: 0,
+            finish,
+            finished,
+            abort,
+        }
     }
 
     pub(super) fn running(&self) -> usize {
         self.running
+    }
+
+    /// How many of those that run have lost their channel.
+    pub(super) fn orphans(&self) -> usize {
+        self.orphans.count()
+    }
+
+    pub(super) fn note_orphans<'a>(
+        &mut self,
+        running: impl Iterator<Item = (Ticket, &'a Message)>,
+    ) {
+        running.for_each(|(ticket, message)| self.orphans.add(ticket, Likeness::of(message)));
+    }
+
+    pub(super) fn show_orphans(&mut self, deliveries_wait: bool) {
+        self.orphans.show(deliveries_wait);
     }
 
     /// The service must be ready.
@@ -69,13 +98,13 @@ impl Handlers {
     ) {
         self.context.metrics.in_flight.increment(1);
         let start = Instant::now();
-        let outcome = span.in_scope(|| self.context.call(service, message));
+        let outcome = span.in_scope(|| call(&self.context, service, message));
         // These follow the call, in which a layer may have read the envelope.
         self.context.metrics.started(message);
         record_foreign_envelope(&span, message);
 
         let end = TaskEnd { finish: self.finish.clone(), finished: None };
-        let abort = self.abort.clone();
+        let (abort, message) = (self.abort.clone(), message.clone());
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let task = async move {
             let outcome = tokio::select! {
@@ -83,7 +112,9 @@ impl Handlers {
                 () = abort.cancelled() => return,
                 outcome = outcome => outcome,
             };
-            end.finish(Finished { ticket, outcome, took: start.elapsed() });
+            // Earlier runs in place have been counted with their own times.
+            let began = Driver::rerun_began(&message).map_or(start, |rerun| rerun.max(start));
+            end.finish(Finished { ticket, outcome, took: began.elapsed() });
         };
         hand_over::spawn(task.instrument(span).boxed(), start);
         self.running += 1;
@@ -96,11 +127,21 @@ impl Handlers {
             self.running -= 1;
             self.context.metrics.in_flight.decrement(1);
             // A task dies when its runtime shuts down. Its delivery goes back with the channel.
-            if finished.is_some() {
-                return finished;
+            if let Some(finished) = finished {
+                self.orphans.end(finished.ticket);
+                return Some(finished);
             }
         }
         None
+    }
+
+    /// Waits for all of them, and drops their outcomes. Dropping the future has no other effect.
+    pub(super) async fn all_finished(&mut self) {
+        poll_fn(|cx| {
+            while self.poll_finished(cx).is_some() {}
+            if self.running == 0 { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
     }
 
     /// Aborts the handlers without waiting for them, since one may be blocking its thread. No more can
@@ -113,23 +154,21 @@ impl Handlers {
     }
 }
 
-impl Context {
-    fn call<S: Stack>(
-        &self,
-        service: &mut S,
-        message: &Message,
-    ) -> impl Future<Output = Outcome> + Send + use<S> {
-        let driver = &self.member.driver;
-        #[cfg(feature = "simulation")]
-        return match self.broker.witness() {
-            Some(witness) => {
-                witness.watch(message, &mut || driver.call(service, message).boxed()).left_future()
-            }
-            None => driver.call(service, message).right_future(),
-        };
-        #[cfg(not(feature = "simulation"))]
-        driver.call(service, message)
-    }
+fn call<S: Stack>(
+    context: &Context,
+    service: &mut S,
+    message: &Message,
+) -> impl Future<Output = Outcome> + Send + use<S> {
+    let driver = &context.member.driver;
+    #[cfg(feature = "simulation")]
+    return match context.broker.witness() {
+        Some(witness) => {
+            witness.watch(message, &mut || driver.call(service, message).boxed()).left_future()
+        }
+        None => driver.call(service, message).right_future(),
+    };
+    #[cfg(not(feature = "simulation"))]
+    driver.call(service, message)
 }
 
 impl Drop for Handlers {

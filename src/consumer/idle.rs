@@ -14,47 +14,45 @@ use super::{
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
-impl Context {
-    pub(super) async fn stop_when_idle(&self) -> Infallible {
-        if let Some(idle_for) = self.options.stop_when_idle {
-            while !self.stays_idle(idle_for).await {}
-            tracing::info!(queue = self.source().queue(), "there is no more work");
-            ConsumerHandle(self.control.clone()).begin_to_stop();
-        }
-        pending().await
+pub(super) async fn stop_when_idle(context: &Context) -> Infallible {
+    if let Some(idle_for) = context.options.stop_when_idle {
+        while !stays_idle(context, idle_for).await {}
+        tracing::info!(queue = context.source().queue(), "there is no more work");
+        ConsumerHandle(context.control.clone()).begin_to_stop();
     }
+    pending().await
+}
 
-    async fn stays_idle(&self, idle_for: Duration) -> bool {
+async fn stays_idle(context: &Context, idle_for: Duration) -> bool {
+    sleep(LOOK_EVERY).await;
+    let Some(deliveries) = deliveries_if_idle(context) else { return false };
+    let since = Instant::now();
+    let is_still_idle = || deliveries_if_idle(context) == Some(deliveries);
+    while since.elapsed() + LOOK_EVERY < idle_for {
         sleep(LOOK_EVERY).await;
-        let Some(deliveries) = self.deliveries_if_idle() else { return false };
-        let since = Instant::now();
-        let is_still_idle = || self.deliveries_if_idle() == Some(deliveries);
-        while since.elapsed() + LOOK_EVERY < idle_for {
-            sleep(LOOK_EVERY).await;
-            if !is_still_idle() {
-                return false;
-            }
-        }
-        if !self.is_queue_empty().await {
+        if !is_still_idle() {
             return false;
         }
-        sleep(LOOK_EVERY).await;
-        self.is_queue_empty().await && is_still_idle()
     }
+    if !is_queue_empty(context).await {
+        return false;
+    }
+    sleep(LOOK_EVERY).await;
+    is_queue_empty(context).await && is_still_idle()
+}
 
-    /// How many deliveries the group has ever had, if it is consuming and holds none of them now.
-    fn deliveries_if_idle(&self) -> Option<u64> {
-        self.control.group.read(|group| {
-            let counts = || group.members.iter().map(|member| &member.counts);
-            let holds_any =
-                counts().any(|it| it.unsettled.load(Relaxed) + it.running.load(Relaxed) > 0);
-            let is_idle = state_of(group) == ConsumerState::Consuming && !holds_any;
-            is_idle.then(|| counts().map(|counts| counts.deliveries.load(Relaxed)).sum())
-        })
-    }
+/// How many deliveries the group has ever had, if it is consuming and holds none of them now.
+fn deliveries_if_idle(context: &Context) -> Option<u64> {
+    context.control.group.read(|group| {
+        let counts = || group.members.iter().map(|member| &member.counts);
+        let holds_any =
+            counts().any(|it| it.unsettled.load(Relaxed) + it.running.load(Relaxed) > 0);
+        let is_idle = state_of(group) == ConsumerState::Consuming && !holds_any;
+        is_idle.then(|| counts().map(|counts| counts.deliveries.load(Relaxed)).sum())
+    })
+}
 
-    async fn is_queue_empty(&self) -> bool {
-        let status = self.broker.queue_status(self.source().queue()).await;
-        matches!(status, Ok(Some(status)) if status.messages == 0)
-    }
+async fn is_queue_empty(context: &Context) -> bool {
+    let status = context.broker.queue_status(context.source().queue()).await;
+    matches!(status, Ok(Some(status)) if status.messages == 0)
 }

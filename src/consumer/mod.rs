@@ -1,29 +1,30 @@
-//! Feeds a stack from a queue, and settles what it decides.
+//! Feeds a stack from a queue or a stream, and settles what it decides.
 //!
-//! `run` has a consumer's life, in which `serve` is the running phase and `drain` the last. Both drive a `session`, which holds one
-//! channel's deliveries, and the `handlers`, which outlive channels. `state` makes the
-//! decisions, `admission` carries out those about starting, and `settle` those about ending.
-//! `stream` has the reader of a stream, which shares the `admission`, the `handlers` and `settle`.
+//! The `engine` has a consumer's life, which ends in the `drain`. Both drive a `session`, which holds the
+//! deliveries of one `subscription`, and the `handlers`, which outlive sessions. `queue` and `stream`
+//! are the two kinds of subscription. `state` makes the decisions, `admission` carries out those
+//! about starting, and `settle` those about ending.
 
 mod admission;
 mod check;
+mod context;
 mod control;
 mod deliveries;
 mod drain;
+mod engine;
 mod facts;
 mod gathering;
 mod handle;
 mod handlers;
 mod idle;
-mod opening;
 mod options;
-mod receive;
-mod run;
-mod serve;
+mod orphans;
+mod queue;
 mod session;
 mod settle;
 mod state;
 pub(crate) mod stream;
+mod subscription;
 mod timer;
 
 use std::sync::Arc;
@@ -33,10 +34,12 @@ use tower_rabbitmq_layers::Stack;
 
 pub use self::handle::{ConsumerHandle, ConsumerState, Status};
 use self::{
+    context::Context,
     control::{Control, Group, Membership},
     facts::QueueFacts,
     options::Options,
-    run::{Context, Engine},
+    queue::QueueSubscriber,
+    subscription::Subscriber,
 };
 use crate::{
     broker::{Broker, registry::Registration},
@@ -59,6 +62,7 @@ const DEFAULT_PREFETCH: u16 = 100;
 pub struct Consumer {
     broker: Broker,
     options: Options,
+    subscriber: Arc<dyn Subscriber>,
     registration: Registration,
     membership: Membership,
     _expected: Option<ExpectedConsumer>,
@@ -73,6 +77,7 @@ impl Consumer {
         let control = Control {
             queue,
             facts: Arc::new(facts.unwrap_or_default()).into(),
+            orphans: Default::default(),
             group: Watched::new(Group { prefetch: DEFAULT_PREFETCH, ..Group::default() }),
         };
         Self::in_group(broker, Arc::new(control), Options::default())
@@ -85,6 +90,7 @@ impl Consumer {
             broker: broker.clone(),
             membership: Membership::of(control),
             options,
+            subscriber: Arc::new(QueueSubscriber),
         }
     }
 
@@ -113,7 +119,7 @@ impl Consumer {
     /// If the queue is missing or the [check](Self::check) fails at the start, the broker refuses for
     /// good, the stack's `poll_ready` fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        run::run(self, Ok(()), stack).await
+        engine::run(self, Ok(()), stack).await
     }
 
     /// As [`run`](Self::run), once `preparation` is done. Its failure is the consumer's.
@@ -128,15 +134,11 @@ impl Consumer {
             () = shutdown.draining() => Ok(()),
             prepared = preparation => prepared,
         };
-        run::run(self, prepared, stack).await
+        engine::run(self, prepared, stack).await
     }
 
-    /// Runs `subscriptions` consumers of the queue, at least one, each with a channel, the prefetch
-    /// and a clone of `stack`, and gives one report. Dropping it is as for [`run`](Self::run).
-    ///
-    /// # Errors
-    /// The first of any of them.
-    pub fn run_group(
+    /// Runs `subscriptions` consumers of the queue, at least one, and gives one report.
+    pub(crate) fn run_group(
         mut self,
         subscriptions: usize,
         stack: impl Stack + Clone,

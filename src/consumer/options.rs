@@ -6,7 +6,7 @@ use tower_rabbitmq_layers::{
     HeaderValue, RetryPolicy, Shutdown, format::limits::DEFAULT_CONSUMER_TIMEOUT,
 };
 
-use super::{Consumer, stream::OnFailure};
+use super::{Consumer, settle::OnFailure};
 use crate::{
     broker::Broker,
     topology::{SideNames, SideQueues},
@@ -39,6 +39,8 @@ pub(super) struct Options {
     pub(super) subscriptions: usize,
     /// Set for the reader of a stream.
     pub(super) on_stream_failure: Option<OnFailure>,
+    /// Set for one that has a name.
+    pub(super) scope: Option<String>,
 }
 
 impl Default for Options {
@@ -64,6 +66,7 @@ impl Default for Options {
             joins_late: false,
             subscriptions: 1,
             on_stream_failure: None,
+            scope: None,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! One channel and the deliveries that came on it. This is the only place that settles them.
+//! One subscription and the deliveries that came by it. This is the only place that settles them.
 //!
-//! A delivery is waiting, with a handler, or being forwarded. When the session is dropped the broker
-//! has them all again, so a tag never outlives its channel.
+//! A delivery is waiting, with a handler, or being forwarded. When the session is dropped they will all
+//! be delivered again, so a tag never outlives its subscription.
 
 use std::{
     sync::Arc,
@@ -12,9 +12,9 @@ use std::{
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    Message, Outcome, Verdict,
-    driver::{Driver, LastRunTook},
-    settle::{Plan, Settlement, Then},
+    Message, Observation, Outcome, Verdict,
+    driver::{Driver, Plan, Then},
+    settle::Settlement,
 };
 use tracing::{Instrument, Span};
 
@@ -22,8 +22,7 @@ use super::{
     Context,
     deliveries::{Deliveries, Held},
     handlers::Finished,
-    receive::Reception,
-    settle::{Ending, Forward, Forwarded, Hold, Standing},
+    settle::{Ending, Forward, Forwarded, Hold, Standing, is_on_a_stream},
     state::{
         holdings::{CancelCost, Holdings},
         intake::{Intake, Ticket},
@@ -31,17 +30,15 @@ use super::{
         line::{Line, Selection, Waiter},
         replacements::Replacements,
         returns::Returns,
-        suspects::{Blame, CULPRIT},
+        suspects::CULPRIT,
     },
+    subscription::{Arrival, Event, Subscription, SubscriptionState},
 };
 use crate::{
     telemetry::{Disposition, process_span, record_foreign_envelope},
-    transport::{Acknowledgement, Channel, ChannelEvent, LastAcks, RawDelivery},
+    transport::{Acknowledgement, LastAcks},
     wire::Error,
 };
-
-/// How long a message whose properties could not be read shows in health.
-const UNREADABLE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
 
 pub(super) struct Starting {
     pub(super) ticket: Ticket,
@@ -52,119 +49,105 @@ pub(super) struct Starting {
 
 pub(super) struct Session {
     context: Arc<Context>,
-    /// How many channels the consumer has had before this one.
+    /// How many sessions the consumer has had before this one.
     number: u64,
-    reception: Reception,
-    /// Dropped before `forwards`, whose plans may hold turns too.
     deliveries: Deliveries,
     line: Line,
     replacements: Replacements,
     forwards: FuturesUnordered<BoxFuture<'static, (u64, Forwarded)>>,
-    pub(super) channel: Box<dyn Channel>,
-    last_tag: u64,
+    subscription: Box<dyn Subscription>,
+    /// No later delivery has a lower tag.
+    next_tag: u64,
     last_return_settled: Option<Instant>,
-    /// The first tag of the latest subscription.
+    /// The first tag that came under the latest prefetch.
     window_start: u64,
     cancel_cost: CancelCost,
     queue_expires: bool,
-    pub(super) has_subscribed: bool,
+    has_subscribed: bool,
     /// Why the session must end, once it must.
-    pub(super) lost: Option<Error>,
-    pub(super) requeued: usize,
+    loss: Option<Error>,
+    /// Why the consumer must.
+    failure: Option<Error>,
+    handed_back: usize,
     /// Open tags of an ordered consumer, which go back together when the channel closes.
     kept_for_close: usize,
 }
 
+/// Taking deliveries in.
 impl Session {
-    pub(super) fn new(context: Arc<Context>, number: u64, channel: Box<dyn Channel>) -> Self {
-        let facts = context.control.facts();
-        let source = context.source().clone();
+    pub(super) fn new(
+        context: Arc<Context>,
+        number: u64,
+        subscription: Box<dyn Subscription>,
+    ) -> Self {
         Self {
-            reception: Reception {
-                source,
-                returns: facts.returns(),
-                version: facts.version,
-                blame: Blame::default(),
-            },
-            cancel_cost: context.control.cancel_cost(),
-            queue_expires: facts.expires_soon(),
+            cancel_cost: subscription.cancel_cost(),
+            queue_expires: context.control.facts().expires_soon(),
             context,
             number,
             deliveries: Deliveries(Ledger::new()),
             line: Line::default(),
             replacements: Replacements::default(),
             forwards: FuturesUnordered::new(),
-            channel,
-            last_tag: 0,
+            subscription,
+            next_tag: 0,
             last_return_settled: None,
-            window_start: 1,
+            window_start: 0,
             has_subscribed: false,
-            lost: None,
-            requeued: 0,
+            loss: None,
+            failure: None,
+            handed_back: 0,
             kept_for_close: 0,
         }
     }
 
     pub(super) fn subscribe(&mut self, prefetch: u16) {
-        self.channel.consume(prefetch);
+        self.subscription.consume(prefetch);
     }
 
     pub(super) fn cancel(&mut self) {
-        self.channel.cancel();
+        self.subscription.cancel();
     }
 
     /// Takes in what the broker has sent, and the forwards that have ended.
     pub(super) fn poll(&mut self, intake: &mut Intake, cx: &mut task::Context<'_>) {
         let now = Instant::now();
-        while self.lost.is_none()
-            && let Poll::Ready(event) = self.channel.poll_event(cx)
+        while self.loss.is_none()
+            && let Poll::Ready(event) = self.subscription.poll_event(cx)
         {
             match event {
-                ChannelEvent::Delivery(delivery) => self.receive(delivery, now),
-                ChannelEvent::Subscribed => {
+                Event::Delivery(arrival) => self.receive(arrival, now),
+                Event::Subscribed => {
                     intake.subscribed();
-                    self.window_start = self.last_tag + 1;
+                    self.window_start = self.next_tag;
                     self.has_subscribed = true;
-                    self.context.note_subscribed();
                 }
-                ChannelEvent::Cancelled => intake.cancelled(),
-                ChannelEvent::Lost(cause) => self.lost = Some(cause),
+                Event::Cancelled => intake.cancelled(),
+                Event::Lost(cause) => self.end(cause),
+                Event::Failed(failure) => drop(self.failure.get_or_insert(failure)),
             }
         }
         while let Poll::Ready(Some((tag, forwarded))) = self.forwards.poll_next_unpin(cx) {
             self.replacements.end(tag, now);
             match forwarded {
-                Forwarded::Ended { ending, plan } => {
-                    if let Some(held) = self.deliveries.0.get_mut(tag) {
-                        held.carried_out = plan.map(Box::new);
-                    }
-                    self.settle(tag, ending);
-                }
+                Forwarded::Ended(ending) => self.settle(tag, ending),
                 Forwarded::Kept { rerun, counts_as, hold } => {
                     self.keep(tag, rerun, counts_as, hold)
                 }
-                Forwarded::Stopped { .. } => self.settle(tag, Ending::REQUEUED),
+                // It stays unsettled, so the messages that wait for its turn never start.
+                Forwarded::Stopped(failure) => drop(self.failure.get_or_insert(failure)),
             }
         }
+        // One that comes up paused has done all that it was asked to.
+        self.has_subscribed |= self.context.source().is_paused();
         // With no subscription, nothing else tells of a dead channel.
-        if intake.is_stopped() && !self.channel.is_open() {
-            self.lost.get_or_insert_with(|| Error::connection("the channel was closed"));
+        if intake.is_stopped() && !self.is_open() {
+            self.end(Error::connection("the channel was closed"));
         }
     }
 
-    fn receive(&mut self, delivery: RawDelivery, arrived: Instant) {
-        let RawDelivery { tag, redelivered, content, defect } = delivery;
-        let (message, returns) = self.reception.receive(content, redelivered, arrived);
-        let held = Held {
-            message,
-            arrived,
-            returns,
-            span: Span::none(),
-            took: None,
-            carried_out: None,
-            hold: None,
-            at_close: Settlement::Lost,
-        };
+    fn receive(&mut self, Arrival { tag, message, returns, defect }: Arrival, arrived: Instant) {
+        let held = Held::new(message, returns, arrived);
         let plan = match defect {
             Some(defect) => Some(park_unreadable(&held.message, defect)),
             None if held.message.delivery_count() >= CULPRIT
@@ -180,7 +163,7 @@ impl Session {
         if self.returns().are_used_up(returns) {
             waiter.body_size = 0;
         }
-        self.last_tag = tag;
+        self.next_tag = tag + 1;
         self.context.member.counts.note_delivery();
         self.deliveries.0.open(tag, held);
         self.line_up(waiter, plan);
@@ -210,9 +193,12 @@ impl Session {
         }
         self.carry_out(waiter.tag, plan);
     }
+}
 
+/// Starting them.
+impl Session {
     pub(super) fn returns(&self) -> Returns {
-        self.reception.returns
+        self.subscription.returns()
     }
 
     fn keeps_order(&self) -> bool {
@@ -222,14 +208,32 @@ impl Session {
     /// The delivery that starts next. There is none on a dead channel, whatever it had buffered.
     fn first_waiter(&self) -> Option<Waiter> {
         let first = *self.line.first()?;
-        (self.lost.is_none() && self.channel.is_open()).then_some(first)
+        if self.loss.is_some() || self.subscription.state() != SubscriptionState::Open {
+            return None;
+        }
+        let orphans = &self.context.control.orphans;
+        if orphans.is_empty() {
+            return Some(first);
+        }
+        let is_free = |waiter: &&Waiter| {
+            let held = self.deliveries.0.get(waiter.tag);
+            held.is_some_and(|it| !orphans.run_the_same(it.likeness(), it.message.redelivered()))
+        };
+        let candidates = if self.keeps_order() { 1 } else { usize::MAX };
+        self.line.iter().take(candidates).find(is_free).copied()
     }
 
-    pub(super) fn first(&self) -> Option<&Message> {
-        Some(&self.deliveries.0.get(self.first_waiter()?.tag)?.message)
+    pub(super) fn message_of(&self, waiter: &Waiter) -> Option<&Message> {
+        Some(&self.deliveries.0.get(waiter.tag)?.message)
     }
 
-    pub(super) fn holdings(&mut self, running: usize, cx: &mut task::Context<'_>) -> Holdings<'_> {
+    /// `running` are the handlers that are not at rest.
+    pub(super) fn holdings(
+        &mut self,
+        running: usize,
+        orphans: usize,
+        cx: &mut task::Context<'_>,
+    ) -> Holdings<'_> {
         let first = self.first_waiter();
         // Asking sends the acks that have gathered, so it is asked only where it matters.
         let has_unwritten_acks =
@@ -242,6 +246,7 @@ impl Session {
             has_unwritten_acks,
             last_return_settled: self.last_return_settled,
             running,
+            orphans,
             stuck: self.context.member.stuck.count_from(0),
             stuck_in_window: self.context.member.stuck.count_from(self.window_start),
             unsettled: self.unsettled(),
@@ -251,9 +256,10 @@ impl Session {
         }
     }
 
-    pub(super) fn start_first(&mut self) -> Option<Starting> {
-        let waiter = self.line.take_first()?;
-        let held = self.deliveries.0.get_mut(waiter.tag)?;
+    pub(super) fn start(&mut self, tag: u64) -> Option<Starting> {
+        let waiter = self.line.take_one(tag)?;
+        let held = self.deliveries.0.get_mut(tag)?;
+        held.is_running = true;
         held.span = process_span(&held.message, waiter.tag);
         Some(Starting {
             ticket: Ticket { session: self.number, tag: waiter.tag },
@@ -263,11 +269,21 @@ impl Session {
         })
     }
 
+    /// The deliveries that the stack has.
+    pub(super) fn running(&self) -> impl Iterator<Item = (Ticket, &Message)> {
+        let running = self.deliveries.0.iter().filter(|(_, held)| held.is_running);
+        running.map(|(tag, held)| (Ticket { session: self.number, tag }, &held.message))
+    }
+}
+
+/// Settling them.
+impl Session {
     /// Carries out a handler's outcome, unless its delivery came on an earlier channel.
     pub(super) fn conclude(&mut self, Finished { ticket, outcome, took }: Finished) {
         if ticket.session == self.number
             && let Some(held) = self.deliveries.0.get_mut(ticket.tag)
         {
+            held.is_running = false;
             let source = self.context.source();
             let is_turned_back =
                 outcome.verdict() == Verdict::Requeue && outcome.destination().is_none();
@@ -276,7 +292,7 @@ impl Session {
                 held.message.mark_unstarted();
                 return self.line.join(held.as_waiter(ticket.tag, self.number));
             }
-            held.took = Some(outcome.extensions().get().map_or(took, |&LastRunTook(last)| last));
+            held.took = Some(took);
             let plan = Plan::of(outcome, &held.message);
             self.carry_out(ticket.tag, plan);
         }
@@ -286,12 +302,12 @@ impl Session {
         // A stream takes a requeue for an ack.
         let may_requeue = || {
             self.deliveries.0.get(tag).is_some_and(|held| {
-                !self.context.is_on_a_stream(&held.message)
+                !is_on_a_stream(&self.context, &held.message)
                     && !self.hands_back_by_copy(held, self.keeps_order())
             })
         };
         match plan.then() {
-            Then::Ack if !plan.outcome().may_fall_back() => self.settle(tag, Ending::ACKED),
+            _ if plan.is_plain_ack() => self.settle(tag, Ending::ACKED),
             Then::HandBack if plan.wait().is_zero() && may_requeue() => {
                 self.settle(tag, Ending::REQUEUED)
             }
@@ -341,8 +357,7 @@ impl Session {
         if let Some(held) = self.deliveries.0.get_mut(tag) {
             let hold = held.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), tag));
             let standing = Standing { arrived: held.arrived, returns, keeps_order };
-            let forward =
-                Forward::new(self.context.clone(), held.message.clone(), hold, Some(standing));
+            let forward = Forward::new(self.context.clone(), held.message.clone(), hold, standing);
             let work = Box::pin(work(forward)).instrument(held.span.clone());
             self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
         }
@@ -355,7 +370,7 @@ impl Session {
             self.last_return_settled = Some(Instant::now());
         }
         self.context.metrics.settled(ending.disposition, held.took, &held.span);
-        self.requeued += usize::from(ending.settlement == Settlement::HandedBack);
+        self.handed_back += usize::from(ending.settlement == Settlement::HandedBack);
 
         let source = self.context.source();
         if ending.acknowledgement == Acknowledgement::Requeue && source.is_ordered() {
@@ -363,9 +378,7 @@ impl Session {
             held.at_close = ending.settlement;
             self.kept_for_close += 1;
             if !source.shutdown().is_draining() {
-                self.lost.get_or_insert_with(|| {
-                    Error::connection("starting over, to hand a message back in order")
-                });
+                self.end(Error::connection("starting over, to hand a message back in order"));
             }
         } else {
             Driver::settle(&held.message, ending.settlement);
@@ -375,19 +388,19 @@ impl Session {
 
     /// Sends the acks and requeues that have gathered.
     pub(super) fn flush(&mut self) {
-        self.deliveries.0.flush(|frame| self.channel.settle(frame));
+        self.deliveries.0.flush(|frame| self.subscription.settle(frame));
     }
 
     /// As [`flush`](Self::flush), for when a close may soon follow.
     pub(super) fn flush_together(&mut self) {
         let mut frames = Vec::new();
         self.deliveries.0.flush(|frame| frames.push(frame));
-        self.channel.settle_together(&frames);
+        self.subscription.settle_together(&frames);
     }
 
     fn poll_written(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
         self.flush();
-        self.channel.poll_flushed(cx)
+        self.subscription.poll_flushed(cx)
     }
 
     pub(super) fn unflushed(&self) -> usize {
@@ -406,16 +419,72 @@ impl Session {
         self.forwards.len()
     }
 
-    /// Sends what has finished and closes the channel, which hands back the rest.
-    pub(super) fn close(mut self) -> BoxFuture<'static, LastAcks> {
-        self.flush_together();
-        drop(self.deliveries);
-        self.channel.close()
+    pub(super) fn handed_back(&self) -> usize {
+        self.handed_back
+    }
+
+    pub(super) fn gathering_time(&self) -> Duration {
+        self.subscription.gathering_time()
     }
 }
 
-pub(super) fn park_unreadable(message: &Message, defect: String) -> Plan {
-    message.source().degrade_for(format!("parked a message with {defect}"), UNREADABLE_SHOWS_FOR);
+/// Ending.
+impl Session {
+    pub(super) fn has_subscribed(&self) -> bool {
+        self.has_subscribed
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.subscription.state() != SubscriptionState::Closed
+    }
+
+    /// Whether it has been asked to make way, and has settled all that it started.
+    pub(super) fn has_retired(&self, running: usize) -> bool {
+        running == 0
+            && self.forwards.is_empty()
+            && self.subscription.state() == SubscriptionState::Retiring
+    }
+
+    /// Only the first cause counts.
+    pub(super) fn end(&mut self, cause: Error) {
+        self.loss.get_or_insert(cause);
+    }
+
+    pub(super) fn loss(&self) -> Option<&Error> {
+        self.loss.as_ref()
+    }
+
+    /// Gives whether there was one.
+    pub(super) fn forget_loss(&mut self) -> bool {
+        self.loss.take().is_some()
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<Error> {
+        self.failure.take()
+    }
+
+    pub(super) fn closes_after_its_handlers(&self) -> bool {
+        self.subscription.closes_after_its_handlers()
+    }
+
+    /// Sends what has finished, and gives up the rest. Running handlers go on, and their outcomes are dropped.
+    pub(super) fn withdraw(&mut self) {
+        self.flush_together();
+        self.deliveries = Deliveries(Ledger::new());
+        self.line = Line::default();
+        self.forwards.clear();
+        self.kept_for_close = 0;
+    }
+
+    /// Sends what has finished and closes the subscription, which hands back the rest.
+    pub(super) fn close(mut self) -> BoxFuture<'static, LastAcks> {
+        self.withdraw();
+        self.subscription.close()
+    }
+}
+
+fn park_unreadable(message: &Message, defect: String) -> Plan {
+    message.source().report(Observation::Damage(&format!("parked a message with {defect}")));
     let reason = format!("could not be decoded: {defect}");
     Plan::of(Outcome::park(defect).with_reason(reason), message)
 }

@@ -3,11 +3,12 @@
 //! The relay sends its copies itself, and does not leave that to a plan. A plan's copy is sent again as
 //! it is, and after an outage the rung that was right before would make the message late.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::time::sleep;
 use tower_rabbitmq_layers::{
-    Message, Outcome, PublishError, PublishErrorKind, driver::as_arrived, format::now,
+    Message, Observation, Outcome, PublishError, PublishErrorKind, driver::as_arrived, format::now,
 };
 
 use super::{
@@ -29,8 +30,6 @@ use crate::{
 const FIRST_WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(8)];
 /// Between tries while no delay queue takes the message.
 const PAUSE: Duration = Duration::from_secs(1);
-/// Longer than the wait in the overdue queue, so that health does not flap.
-const TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(60);
 
 struct Run<'a> {
     relay: &'a Shared,
@@ -47,10 +46,10 @@ pub(super) async fn run(relay: &Shared, message: &Message) -> Outcome {
         Err(why) => return Outcome::park(why),
     };
     // It only waits for the broker, so after some crashes it need not run alone.
-    let _resting = message.source().rest();
+    let _resting = message.rest();
     tokio::select! {
         biased;
-        () = message.settled() => Outcome::requeue(),
+        _ = message.settlement() => Outcome::requeue(),
         outcome = Run { relay, message, delayed }.until_passed_on() => outcome,
         () = message.source().shutdown().cancelled() => Outcome::requeue(),
     }
@@ -186,15 +185,15 @@ impl Run<'_> {
     }
 
     async fn unless_withdrawn<T>(&self, waiting: impl Future<Output = T>) -> Option<T> {
-        tokio::select! {
-            biased;
-            done = waiting => Some(done),
-            () = self.message.withdrawn() => None,
+        let mut waiting = pin!(waiting);
+        match waiting.as_mut().now_or_never() {
+            Some(done) => Some(done),
+            None => self.message.wait(waiting).await,
         }
     }
 
-    fn degrade(&self, reason: impl Into<String>) {
-        self.message.source().degrade_for(reason, TROUBLE_SHOWS_FOR);
+    fn degrade(&self, reason: impl AsRef<str>) {
+        self.message.source().report(Observation::Trouble(reason.as_ref()));
     }
 }
 

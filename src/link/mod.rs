@@ -7,17 +7,21 @@ mod patience;
 pub(crate) mod queues;
 mod renewal;
 pub(crate) mod rungs;
+mod tenancy;
 
 use std::{future::pending, sync::Arc};
 
-use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::task::{AbortOnDropHandle, task_tracker::TaskTrackerToken};
 
 pub use self::events::{Blocked, Event, Events};
-pub(crate) use self::{declared::Declared, events::Announcer, patience::Patience};
+pub(crate) use self::{
+    declared::Declared, events::Announcer, patience::Patience, tenancy::Tenancy,
+};
 use self::{
     patience::Attempts,
-    renewal::{Lease, Renewal},
+    renewal::{Lease, LoginEnd, Renewal},
+    tenancy::Tenants,
 };
 use crate::{
     backoff::Backoff,
@@ -38,6 +42,7 @@ enum State {
 
 pub(crate) struct Link {
     state: Arc<Watched<State>>,
+    tenants: Arc<Tenants>,
     keeper: AbortOnDropHandle<()>,
 }
 
@@ -82,8 +87,19 @@ impl Link {
         self.state.wait_for(settled).await
     }
 
+    /// For a long use of the connection. It waits while that is about to be replaced.
+    pub(crate) async fn tenancy(&self) -> Tenancy {
+        self.tenants.clone().admit().await
+    }
+
+    /// For a short use, which a replacement waits for.
+    pub(crate) fn in_use(&self) -> TaskTrackerToken {
+        self.tenants.token()
+    }
+
     pub(crate) async fn close(&self) {
         self.keeper.abort();
+        self.tenants.reopen();
         let closed = State::Closed(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
         if let State::Up(connection) = self.state.update(|state| std::mem::replace(state, closed)) {
             connection.close().await;
@@ -110,9 +126,9 @@ impl Dialer {
             sleep(backoff.next().min(time_left)).await;
         };
         let state = Arc::new(Watched::new(State::Up(dialed.connection.clone())));
-        let keeper =
-            AbortOnDropHandle::new(tokio::spawn(self.keep(dialed, state.clone(), metrics)));
-        Ok(Link { state, keeper })
+        let tenants = Tenants::new();
+        let keeping = self.keep(dialed, state.clone(), tenants.clone(), metrics);
+        Ok(Link { state, tenants, keeper: AbortOnDropHandle::new(tokio::spawn(keeping)) })
     }
 
     async fn dial(&self) -> Result<Dialed> {
@@ -136,18 +152,23 @@ impl Dialer {
         self,
         mut dialed: Dialed,
         state: Arc<Watched<State>>,
+        tenants: Arc<Tenants>,
         metrics: ConnectionMetrics,
     ) {
         let role = self.role;
         let mut backoff = Backoff::new();
         loop {
             let since = Instant::now();
-            let cause = self.until_lost(dialed, &metrics).await;
+            let (cause, was_planned) = self.until_lost(dialed, &state, &tenants, &metrics).await;
             if set(&state, State::Reconnecting(cause.clone())).is_none() {
                 return;
             }
+            tenants.reopen();
             let _down = metrics.lost();
             self.events.announce(Event::Disconnected { role, cause });
+            if was_planned {
+                backoff = Backoff::new();
+            }
             backoff.reset_if_stable(since.elapsed());
             dialed = self.reconnect(&mut backoff, &state).await;
             set(&state, State::Up(dialed.connection.clone()));
@@ -175,25 +196,39 @@ impl Dialer {
         }
     }
 
+    /// Also gives whether the end was planned.
     async fn until_lost(
         &self,
         Dialed { connection, lease }: Dialed,
+        state: &Watched<State>,
+        tenants: &Tenants,
         metrics: &ConnectionMetrics,
-    ) -> Error {
+    ) -> (Error, bool) {
         let connection = &*connection;
         let renewing = async {
             let Some((provider, lease)) = self.provider.as_ref().zip(lease) else {
                 return pending().await;
             };
             let timeout = self.patience.provider;
-            Renewal { connection, role: self.role, provider, timeout }.until_expired(lease).await
+            let renewal = Renewal { connection, role: self.role, provider, timeout };
+            let LoginEnd::NewUser { old_expiry } = renewal.until_it_ends(lease).await else {
+                let why = "the login expired before it could be renewed";
+                return (Error::new(ErrorKind::Credentials, why), false);
+            };
+            let cause = Error::connection("the connection is being replaced, for a new login");
+            // Publishes take no notice, so new ones must wait for the next connection.
+            if self.role == ConnectionRole::Publishing {
+                set(state, State::Reconnecting(cause.clone()));
+            }
+            let _ = timeout_at(old_expiry, tenants.give_notice()).await;
+            (cause, true)
         };
         tokio::select! {
             biased;
-            lost = self.watch(connection, metrics) => lost,
-            expired = renewing => {
+            lost = self.watch(connection, metrics) => (lost, false),
+            ended = renewing => {
                 connection.close().await;
-                expired
+                ended
             }
         }
     }

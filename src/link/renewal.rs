@@ -12,12 +12,24 @@ use crate::{
     backoff::Backoff,
     credentials::{Credentials, provider::Provider},
     transport::{Connection, ConnectionRole},
-    wire::{Error, ErrorKind, Result},
+    wire::Result,
 };
 
 /// A provider that caches gives the same token with ever less time left, and must not be asked in
 /// a busy loop near the end.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How long before the old login expires its connection stops taking work. Every consumer waits for the
+/// slowest handler meanwhile, so it is as long as the usual bound of a drain, and no longer.
+const NOTICE: Duration = Duration::from_secs(20);
+
+pub(super) enum LoginEnd {
+    Expired,
+    /// The provider has moved on to another user, which takes a new connection.
+    NewUser {
+        old_expiry: Instant,
+    },
+}
 
 /// A provider's answer, and when it runs out.
 pub(super) struct Lease {
@@ -43,21 +55,25 @@ pub(super) struct Renewal<'a> {
 }
 
 impl Renewal<'_> {
-    /// Renews the lease each time that it is half over. It returns only if one runs out.
-    pub(super) async fn until_expired(&self, mut lease: Lease) -> Error {
+    /// Renews the lease each time that it is half over.
+    pub(super) async fn until_it_ends(&self, mut lease: Lease) -> LoginEnd {
         while let Some(expiry) = lease.expiry {
-            lease = tokio::select! {
+            let renewed = tokio::select! {
                 biased;
                 renewed = self.renew_halfway(&lease, expiry) => renewed,
-                () = self.overdue(expiry) => {
-                    return Error::new(ErrorKind::Credentials, "the login expired before it could be renewed");
-                }
+                () = self.overdue(expiry) => return LoginEnd::Expired,
             };
+            let Some(renewed) = renewed else {
+                sleep(expiry.saturating_duration_since(Instant::now()).saturating_sub(NOTICE))
+                    .await;
+                return LoginEnd::NewUser { old_expiry: expiry };
+            };
+            lease = renewed;
         }
         pending().await
     }
 
-    async fn renew_halfway(&self, lease: &Lease, expiry: Instant) -> Lease {
+    async fn renew_halfway(&self, lease: &Lease, expiry: Instant) -> Option<Lease> {
         let half_of_the_rest =
             || (expiry.saturating_duration_since(Instant::now()) / 2).max(SHORTEST_INTERVAL);
         let role = self.role;
@@ -67,11 +83,11 @@ impl Renewal<'_> {
             match self.renew(lease).await {
                 Ok(Some(renewed)) => {
                     tracing::debug!(%role, "renewed the login");
-                    return renewed;
+                    return Some(renewed);
                 }
                 Ok(None) => {
-                    tracing::info!(%role, "the username has changed; reconnecting when the old login expires");
-                    return pending().await;
+                    tracing::info!(%role, "the username has changed; reconnecting before the old login expires");
+                    return None;
                 }
                 Err(cause) => tracing::warn!(%role, %cause, "cannot renew the login yet"),
             }

@@ -20,8 +20,8 @@ use crate::{
     wire::{Content, Error, ErrorKind, direct_reply, refusal::not_sent},
 };
 
-/// Forwards have a cap of their own. A prefetch does not bound them, since one whose confirm is
-/// overdue is sent again.
+/// Forwards have a cap of their own. A prefetch does not bound them, since one that is not confirmed
+/// outlives its delivery's channel.
 const MOST_OUTSTANDING_FORWARDS: usize = 1000;
 /// A broker under an alarm answers no trial publish, and needs its consumers more than ever.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
@@ -55,6 +55,8 @@ pub(crate) struct Admission {
     traffic: Traffic,
     /// Keeps the broker from closing.
     unconfirmed: Option<TaskTrackerToken>,
+    /// Keeps the connection from being replaced.
+    in_use: Option<TaskTrackerToken>,
     _held: Box<dyn Send>,
 }
 
@@ -78,6 +80,10 @@ impl Outbound {
             unconfirmed: closed_tracker(),
             confirm_timeout: limits.confirm_timeout,
         }
+    }
+
+    pub(crate) fn confirm_timeout(&self) -> Duration {
+        self.confirm_timeout
     }
 
     pub(crate) fn deadline(&self) -> Instant {
@@ -115,13 +121,31 @@ impl Outbound {
         is_mandatory: bool,
         make: impl FnOnce(usize) -> Result<Content, E>,
     ) -> Result<(), E> {
+        let confirm = self.start_forward(held, is_mandatory, make).await?;
+        Ok(confirm.wait().await?)
+    }
+
+    /// As [`send`](Self::send), for a mandatory copy whose confirm counts however late it comes.
+    pub(crate) async fn send_patiently<E: From<PublishError>>(
+        &self,
+        make: impl FnOnce(usize) -> Result<Content, E>,
+    ) -> Result<(), E> {
+        let confirm = self.start_forward((), true, make).await?;
+        Ok(confirm.wait_however_late().await?)
+    }
+
+    async fn start_forward<E: From<PublishError>>(
+        &self,
+        held: impl Send + 'static,
+        is_mandatory: bool,
+        make: impl FnOnce(usize) -> Result<Content, E>,
+    ) -> Result<Confirm, E> {
         let deadline = self.deadline();
         let frame_size = self.connection(deadline).await?.frame_size();
         let content = Arc::new(make(frame_size)?);
         let admission = self.admit(&content, Traffic::Forward, None, deadline).await?;
         let admission = Admission { _held: Box::new(held), ..admission };
-        let confirm = self.submit(content, is_mandatory, admission, deadline).await?;
-        Ok(confirm.wait().await?)
+        Ok(self.submit(content, is_mandatory, admission, deadline).await?)
     }
 
     /// Waits for room for one of the user's publishes, wherever it will go.
@@ -151,7 +175,7 @@ impl Outbound {
                     .map_err(|_| not_sent("too many publishes are waiting for their confirms"))?
             }
         };
-        Ok(Admission { permit, traffic, unconfirmed: None, _held: Box::new(()) })
+        Ok(Admission { permit, traffic, unconfirmed: None, in_use: None, _held: Box::new(()) })
     }
 
     /// Hands `content` to the transport, as soon as there is a connection.
@@ -165,6 +189,7 @@ impl Outbound {
         let connection = self.connection(deadline).await?;
         content.check(connection.frame_size())?;
         direct_reply::check(&content, connection.version())?;
+        admission.in_use = Some(self.link.in_use());
         if admission.traffic == Traffic::User {
             admission.unconfirmed = Some(self.unconfirmed.token());
         }

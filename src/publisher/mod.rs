@@ -9,8 +9,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 use parking_lot::Mutex;
 use tower::Service;
 use tower_rabbitmq_layers::{
-    Outgoing, PublishError, PublishErrorKind,
-    format::{delay, names},
+    Outgoing, PublishError, PublishErrorKind, driver::as_sent, format::names,
 };
 
 use crate::{
@@ -87,6 +86,14 @@ impl Publisher {
         started.finish().await
     }
 
+    /// As [`send`](Self::send), but once the message is written its confirm counts however late it comes.
+    pub(crate) async fn send_patiently(&self, message: Outgoing) -> Result<(), PublishError> {
+        let _caller = self.outbound().callers.token();
+        let prepared = self.prepare(message);
+        let started = self.start(prepared, Turn::Alone(None)).await;
+        started.finish_with(Confirm::wait_however_late).await
+    }
+
     /// Publishes `messages` in order, many at a time, and returns a result for each, by index.
     ///
     /// Once one is [not sent](PublishErrorKind::NotSent) for want of a connection or of room, or the
@@ -124,7 +131,7 @@ impl Publisher {
     }
 
     fn prepare(&self, message: Outgoing) -> Prepared {
-        let message = delay::as_sent(message);
+        let message = as_sent(message);
         let mistake = message.mistake().cloned();
         let is_mandatory = message.is_mandatory();
         let mut content = Content::from(message);
@@ -173,9 +180,16 @@ impl Publisher {
 }
 
 impl Started {
-    async fn finish(self) -> Result<(), PublishError> {
+    fn finish(self) -> impl Future<Output = Result<(), PublishError>> {
+        self.finish_with(Confirm::wait)
+    }
+
+    async fn finish_with<F>(self, wait: fn(Confirm) -> F) -> Result<(), PublishError>
+    where
+        F: Future<Output = Result<(), PublishError>>,
+    {
         let result = match self.confirm {
-            Ok(confirm) => confirm.wait().await,
+            Ok(confirm) => wait(confirm).await,
             Err(refusal) => Err(refusal),
         };
         self.record.finish(&result);

@@ -5,19 +5,20 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::FutureExt;
 use tower_rabbitmq_layers::{BoxError, Outgoing};
 
 use super::{
-    Breach, Failure, Fault, Queues, Remote,
+    audit::Breach,
     case::{Case, Extent},
+    failure::Failure,
+    fault::Fault,
+    queues::Queues,
+    remote::Remote,
     search::Search,
+    setup::Setup,
 };
 use crate::{broker::Broker, topology::Topology};
-
-pub(super) type Main<T> =
-    Box<dyn Fn(Broker, Remote<T>) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
-type Check<T> = Box<dyn Fn(&T, &Queues) + Send + Sync>;
 
 /// Runs your worker on many seeds, each with its own faults, and checks every run.
 ///
@@ -26,25 +27,14 @@ type Check<T> = Box<dyn Fn(&T, &Queues) + Send + Sync>;
 /// of its own.
 #[must_use = "a simulation does nothing until it is run"]
 pub struct Simulation<T> {
-    pub(super) topology: Topology,
-    pub(super) state: Box<dyn Fn() -> T + Send + Sync>,
-    pub(super) messages: Box<dyn Fn() -> Vec<Outgoing> + Send + Sync>,
-    pub(super) processes: Vec<Main<T>>,
-    pub(super) clients: Vec<Main<T>>,
-    pub(super) checks: Vec<Check<T>>,
-    pub(super) replicas: usize,
-    pub(super) faults: Vec<(Fault, u32)>,
-    pub(super) most_faults: usize,
-    pub(super) most_steps: Option<usize>,
-    pub(super) linger: Duration,
-    pub(super) allowed: Vec<Breach>,
+    setup: Setup<T>,
     search: Search,
 }
 
 impl<T: Send + 'static> Simulation<T> {
     /// A simulation each of whose runs begins with `topology` declared, and with a new `state`.
     pub fn new(topology: Topology, state: impl Fn() -> T + Send + Sync + 'static) -> Self {
-        Self {
+        let setup = Setup {
             topology,
             state: Box::new(state),
             messages: Box::new(Vec::new),
@@ -57,8 +47,8 @@ impl<T: Send + 'static> Simulation<T> {
             most_steps: None,
             linger: Duration::from_secs(60),
             allowed: Vec::new(),
-            search: Search::new(0..200),
-        }
+        };
+        Self { setup, search: Search::new(0..200) }
     }
 
     /// The messages that are sent, in order, before the first process starts. A handful finds most
@@ -67,7 +57,7 @@ impl<T: Send + 'static> Simulation<T> {
     where
         I: IntoIterator<Item = Outgoing>,
     {
-        self.messages = Box::new(move || messages().into_iter().collect());
+        self.setup.messages = Box::new(move || messages().into_iter().collect());
         self
     }
 
@@ -84,7 +74,7 @@ impl<T: Send + 'static> Simulation<T> {
         F: Future<Output = Result<R, E>> + Send + 'static,
         E: Into<BoxError>,
     {
-        self.processes.push(Box::new(move |broker, remote| {
+        self.setup.processes.push(Box::new(move |broker, remote| {
             main(broker, remote).map(|result| result.map(drop).map_err(Into::into)).boxed()
         }));
         self
@@ -101,33 +91,35 @@ impl<T: Send + 'static> Simulation<T> {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.clients.push(Box::new(move |broker, remote| client(broker, remote).map(Ok).boxed()));
+        self.setup
+            .clients
+            .push(Box::new(move |broker, remote| client(broker, remote).map(Ok).boxed()));
         self
     }
 
     /// Adds a check of your state and the queues, once the work is done and the processes have shut
     /// down. It fails by panicking, as an `assert!` does.
     pub fn check(mut self, check: impl Fn(&T, &Queues) + Send + Sync + 'static) -> Self {
-        self.checks.push(Box::new(check));
+        self.setup.checks.push(Box::new(check));
         self
     }
 
     /// How many of each process run at once: one by default, and at least.
     pub fn replicas(mut self, replicas: usize) -> Self {
-        self.replicas = replicas.max(1);
+        self.setup.replicas = replicas.max(1);
         self
     }
 
     /// The faults to choose from, each with its weight. The default is all of them, with crashes the
     /// most frequent. With none, only the timing varies.
     pub fn faults(mut self, weighted: impl IntoIterator<Item = (Fault, u32)>) -> Self {
-        self.faults = weighted.into_iter().filter(|&(_, weight)| weight > 0).collect();
+        self.setup.faults = weighted.into_iter().filter(|&(_, weight)| weight > 0).collect();
         self
     }
 
     /// How many faults a run has at most, up to 1,000. The default is 3.
     pub fn most_faults(mut self, most: usize) -> Self {
-        self.most_faults = most.min(1000);
+        self.setup.most_faults = most.min(1000);
         self
     }
 
@@ -140,14 +132,14 @@ impl<T: Send + 'static> Simulation<T> {
     /// How long the processes run on after the queues are empty, for tasks such as an outbox's relay.
     /// The default is a minute, and the most a year.
     pub fn linger(mut self, linger: Duration) -> Self {
-        self.linger = linger.min(Duration::from_secs(365 * 24 * 3600));
+        self.setup.linger = linger.min(Duration::from_secs(365 * 24 * 3600));
         self
     }
 
     /// After how many steps a run counts as one that never ends. A step is an event, an await or a jump
     /// of the clock. The default is 100,000, and 1,000 more for each message.
     pub fn most_steps(mut self, most: usize) -> Self {
-        self.most_steps = Some(most);
+        self.setup.most_steps = Some(most);
         self
     }
 
@@ -162,7 +154,7 @@ impl<T: Send + 'static> Simulation<T> {
     /// [blocked](Breach::Blocked) fails all the same. Your check does not run after one that is
     /// [unfinished](Breach::Unfinished).
     pub fn allow(mut self, breach: Breach) -> Self {
-        self.allowed.push(breach);
+        self.setup.allowed.push(breach);
         self
     }
 
@@ -187,15 +179,14 @@ impl<T: Send + 'static> Simulation<T> {
     #[track_caller]
     pub fn try_run(self) -> Result<(), Failure> {
         assert!(
-            !self.processes.is_empty(),
+            !self.setup.processes.is_empty(),
             "the simulation has nothing to run: give it a `process`"
         );
-        let search = self.search.clone();
-        let simulation = Arc::new(self);
+        let setup = Arc::new(self.setup);
         // Measuring runs the user's code, so it belongs on the search's thread.
         let extent = OnceLock::new();
-        search.run(move |seed| {
-            Case::generate(&simulation, *extent.get_or_init(|| Extent::measure(&simulation)), seed)
+        self.search.run(move |seed| {
+            Case::generate(&setup, *extent.get_or_init(|| Extent::measure(&setup)), seed)
         })
     }
 }
@@ -203,8 +194,8 @@ impl<T: Send + 'static> Simulation<T> {
 impl<T> fmt::Debug for Simulation<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Simulation")
-            .field("replicas", &self.replicas)
-            .field("faults", &self.faults)
+            .field("replicas", &self.setup.replicas)
+            .field("faults", &self.setup.faults)
             .field("search", &self.search)
             .finish_non_exhaustive()
     }

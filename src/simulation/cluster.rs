@@ -8,11 +8,12 @@ use tokio::{task::JoinSet, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Breach, Fault, Remote, Simulation,
-    builder::Main,
+    audit::Breach,
     case::Case,
+    fault::Fault,
     process::{Exit, Life, Process},
-    remote::Outside,
+    remote::{Outside, Remote},
+    setup::{Main, Setup},
     world::World,
 };
 
@@ -31,7 +32,7 @@ pub(super) struct Cluster<T> {
 }
 
 struct Shared<T> {
-    simulation: Arc<Simulation<T>>,
+    setup: Arc<Setup<T>>,
     world: World,
     outside: Arc<Outside<T>>,
     shutting_down: CancellationToken,
@@ -55,7 +56,7 @@ impl<T: Send + 'static> Cluster<T> {
         let mut faults_to_come = case.faults.clone();
         faults_to_come.sort_by(|one, other| other.cmp(one));
         let shared = Arc::new(Shared {
-            simulation: case.simulation.clone(),
+            setup: case.setup.clone(),
             world: world.clone(),
             outside: outside.clone(),
             shutting_down: CancellationToken::new(),
@@ -68,17 +69,15 @@ impl<T: Send + 'static> Cluster<T> {
                 faults: JoinSet::new(),
             }),
         });
-        let listener = shared.clone();
-        world.listen_to_awaits(Some(Arc::new(move |number, life| listener.strike(number, life))));
 
         let mut replicas = JoinSet::new();
-        for service in 0..case.simulation.processes.len() {
+        for service in 0..case.setup.processes.len() {
             for _ in 0..case.replicas {
                 replicas.spawn(shared.clone().keep_running(service));
             }
         }
         let clients = TaskTracker::new();
-        for client in 0..case.simulation.clients.len() {
+        for client in 0..case.setup.clients.len() {
             clients.spawn(shared.clone().run_client(client));
         }
         clients.close();
@@ -86,7 +85,7 @@ impl<T: Send + 'static> Cluster<T> {
     }
 }
 
-impl<T> Cluster<T> {
+impl<T: Send + 'static> Cluster<T> {
     pub(super) async fn broken(&self) {
         self.shared.broken.cancelled().await;
     }
@@ -101,7 +100,6 @@ impl<T> Cluster<T> {
 
     pub(super) async fn shut_down(&mut self) {
         self.shared.shutting_down.cancel();
-        self.shared.world.listen_to_awaits(None);
         let running = {
             let mut state = self.shared.state.lock();
             // Only those that still wait for an ack or a publish are left.
@@ -113,7 +111,7 @@ impl<T> Cluster<T> {
     }
 }
 
-impl<T> Shared<T> {
+impl<T: Send + 'static> Shared<T> {
     fn faults_struck(&self) -> usize {
         self.world.read(|events| events.iter().filter(|(_, event)| event.is_a_fault()).count())
     }
@@ -134,7 +132,13 @@ impl<T> Shared<T> {
     }
 
     /// A `main` that panics before it has given its future has failed like any other.
-    fn start(&self, process: &mut Process, main: &Main<T>) {
+    fn start(self: &Arc<Self>, process: &mut Process, main: &Main<T>) {
+        let cluster = Arc::downgrade(self);
+        process.life.listen_to_awaits(Box::new(move |number, life| {
+            if let Some(cluster) = cluster.upgrade().filter(|it| !it.shutting_down.is_cancelled()) {
+                cluster.strike(number, life);
+            }
+        }));
         let remote = Remote { outside: self.outside.clone(), life: process.life.clone() };
         let broker = process.broker().clone();
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| main(broker, remote))) {
@@ -156,12 +160,12 @@ impl<T> Shared<T> {
                 return;
             };
             self.state.lock().running.push(process.life.clone());
-            self.start(&mut process, &self.simulation.processes[service]);
+            self.start(&mut process, &self.setup.processes[service]);
             let exit = process.ended().await;
             self.state.lock().running.retain(|other| !Arc::ptr_eq(other, &process.life));
             process.release().await;
 
-            let may_fail = self.simulation.allowed.contains(&Breach::ProcessFailed);
+            let may_fail = self.setup.allowed.contains(&Breach::ProcessFailed);
             if exit == Exit::Failed && !may_fail && self.faults_struck() == 0 {
                 return self.broken.cancel();
             }
@@ -179,7 +183,7 @@ impl<T> Shared<T> {
 
     async fn run_client(self: Arc<Self>, index: usize) {
         let mut process = self.world.connect(format!("client {}", index + 1), BOUND).await;
-        self.start(&mut process, &self.simulation.clients[index]);
+        self.start(&mut process, &self.setup.clients[index]);
         process.ended().await;
         process.release().await;
     }

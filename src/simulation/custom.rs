@@ -28,8 +28,8 @@ pub use super::{
     event::{Ending, Event, Worker},
     panics::Panic,
     process::Process,
-    run::Run,
-    search::{Scenario, Search},
+    run::{Run, Scenario},
+    search::Search,
     timeline::Timeline,
     world::{Work, World},
 };

@@ -2,10 +2,11 @@ use std::{error::Error, fmt, time::Duration};
 
 use super::{
     audit::{Breach, Violation},
-    search::SEED_VARIABLE,
     text::printable_lines,
     timeline::Timeline,
 };
+
+pub(super) const SEED_VARIABLE: &str = "SIMULATION_SEED";
 
 /// A seed that fails, shrunk to the least that still shows it.
 ///

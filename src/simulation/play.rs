@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 use tower_rabbitmq_layers::{Message, Outgoing, Shutdown};
 
 use super::{
-    Queues,
     case::{Case, Extent},
     cluster::Cluster,
     event::Event,
     fault::LONGEST_SPAN,
     panics,
+    queues::Queues,
     remote::Outside,
     run::Run,
     story::SENDER,
@@ -35,23 +35,23 @@ pub(super) fn play<T: Send + 'static>(case: &Case<T>) -> (Run, Extent) {
     let mut run = Run::of(case.seed, async |world| {
         script(case, &world, &mut extent).await;
     });
-    run.allowed.clone_from(&case.simulation.allowed);
+    run.allowed.clone_from(&case.setup.allowed);
     (run, extent)
 }
 
 async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut Extent) {
-    let simulation = &case.simulation;
-    let messages = (simulation.messages)();
+    let setup = &case.setup;
+    let messages = (setup.messages)();
     extent.messages = messages.len();
     let default_steps = STEPS_OF_A_RUN + STEPS_OF_A_MESSAGE * messages.len();
-    world.limit_steps(simulation.most_steps.unwrap_or(default_steps));
+    world.limit_steps(setup.most_steps.unwrap_or(default_steps));
     let sent = match send(case, world, messages).await {
         Ok(sent) => sent,
         Err(why) => return world.give_up(why),
     };
 
     let outside = Arc::new(Outside {
-        state: Mutex::new((simulation.state)()),
+        state: Mutex::new((setup.state)()),
         latencies: case.timing.map(|timing| Mutex::new(Rng::with_seed(timing))),
     });
     world.memory().delay_confirms(outside.latency());
@@ -60,7 +60,7 @@ async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut E
     let is_finished = tokio::select! {
         biased;
         () = cluster.broken() => false,
-        is_finished = finish_the_work(&cluster, world, simulation.linger) => is_finished,
+        is_finished = finish_the_work(&cluster, world, setup.linger) => is_finished,
     };
     extent.awaits = world.awaits_with_traffic();
     if !is_finished {
@@ -70,7 +70,7 @@ async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut E
     if case.is_silent && extent.is_silent {
         return world.give_up("no message was sent, so nothing was tested");
     }
-    if !sent.is_empty() && simulation.clients.is_empty() && !has_any_moved(world) {
+    if !sent.is_empty() && setup.clients.is_empty() && !has_any_moved(world) {
         return world.give_up("no message reached a consumer, so nothing was tested");
     }
 
@@ -79,9 +79,7 @@ async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut E
     world.catch_up();
     let queues = Queues { memory: world.memory().clone(), sent };
     let state = outside.state.lock();
-    if let Err(panic) =
-        panics::catch(|| simulation.checks.iter().for_each(|it| it(&state, &queues)))
-    {
+    if let Err(panic) = panics::catch(|| setup.checks.iter().for_each(|it| it(&state, &queues))) {
         world.add(Event::CheckFailed(panic));
     }
 }
@@ -94,7 +92,7 @@ async fn send<T>(
 ) -> Result<Vec<Message>, String> {
     let sender = Broker::builder(world.memory().url()).name(SENDER).connect(&Shutdown::new()).await;
     let sender = sender.map_err(|error| error.to_string())?;
-    let declared = sender.declare(case.simulation.topology.clone()).await;
+    let declared = sender.declare(case.setup.topology.clone()).await;
     declared.map_err(|error| format!("the topology cannot be declared: {error}"))?;
     let numbered = messages.into_iter().enumerate();
     for (_, message) in numbered.filter(|(place, _)| !case.left_out.contains(place)) {
@@ -112,7 +110,11 @@ async fn send<T>(
 }
 
 /// Whether the work got done. The queues must be empty after a lingering in which no fault struck.
-async fn finish_the_work<T>(cluster: &Cluster<T>, world: &World, linger: Duration) -> bool {
+async fn finish_the_work<T: Send + 'static>(
+    cluster: &Cluster<T>,
+    world: &World,
+    linger: Duration,
+) -> bool {
     // The processes make their consumers meanwhile.
     sleep(Duration::from_millis(1)).await;
     if !world

@@ -18,12 +18,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower_rabbitmq_layers::{BoxError, Shutdown, format::describe};
 
-use super::{event::Event, world::World};
+use super::{audit::KILLED_AFTER, event::Event, world::World};
 use crate::broker::Broker;
 
-/// So long after the bound of its shutdown, a process is killed. Kubernetes' 30 s leave as much
-/// after the default bound.
-pub(super) const KILLED_AFTER: Duration = Duration::from_secs(10);
+/// Is told the number of each await of a process, among those of all processes.
+pub(super) type AwaitListener = Box<dyn Fn(usize, &Arc<Life>) + Send + Sync>;
 
 /// A process in a [`World`]. Every consumer on its broker is watched.
 #[derive(Debug)]
@@ -35,7 +34,6 @@ pub struct Process {
 }
 
 /// What a process's tasks, and the faults, know of it.
-#[derive(Debug)]
 pub(super) struct Life {
     pub(super) world: World,
     pub(super) name: String,
@@ -44,6 +42,7 @@ pub(super) struct Life {
     told_to_stop: CancellationToken,
     main: OnceLock<AbortHandle>,
     is_dead: AtomicBool,
+    listener: OnceLock<AwaitListener>,
 }
 
 /// Why a process has ended.
@@ -70,6 +69,7 @@ impl World {
             told_to_stop: CancellationToken::new(),
             main: OnceLock::new(),
             is_dead: AtomicBool::new(false),
+            listener: OnceLock::new(),
         });
         let builder = Broker::builder(self.memory().url()).name(&life.name);
         let broker = builder.startup_wait(Duration::MAX).connect(&life.shutdown).await;
@@ -153,7 +153,25 @@ impl Process {
     }
 }
 
+impl std::fmt::Debug for Life {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Life").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
 impl Life {
+    /// Only the first call counts.
+    pub(super) fn listen_to_awaits(&self, listener: AwaitListener) {
+        let _ = self.listener.set(listener);
+    }
+
+    pub(super) fn note_await(self: &Arc<Self>) {
+        let number = self.world.note_await();
+        if let Some(listener) = self.listener.get() {
+            listener(number, self);
+        }
+    }
+
     pub(super) fn is_dead(&self) -> bool {
         self.is_dead.load(Relaxed)
     }
@@ -196,7 +214,7 @@ impl Life {
             }
             let polled = work.as_mut().poll(cx);
             if polled.is_pending() && !self.is_dead() {
-                self.world.note_await(self);
+                self.note_await();
             }
             polled
         })

@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use tower_rabbitmq_layers::driver::current_message;
+use tower_rabbitmq_layers::Message;
 
 use super::{event::Event, process::Life};
 use crate::transport::memory::record::delivery_number;
@@ -44,7 +44,7 @@ impl<T> Remote<T> {
         let what = what.into();
         self.travel().await;
         let process = self.life.name.clone();
-        let delivery = current_message().as_ref().and_then(delivery_number);
+        let delivery = Message::current().as_ref().and_then(delivery_number);
         self.life.world.add(Event::RemoteCalled { process, delivery, what });
         let response = self.with(change);
         self.travel().await;
@@ -61,8 +61,8 @@ impl<T> Remote<T> {
 
     async fn travel(&self) {
         // A handler's awaits are counted already.
-        if current_message().is_none() && !self.life.is_dead() {
-            self.life.world.note_await(&self.life);
+        if Message::current().is_none() && !self.life.is_dead() {
+            self.life.note_await();
         }
         tokio::time::sleep(self.outside.latency()).await;
         self.life.halt_if_dead().await;

@@ -82,3 +82,13 @@ impl Run {
         violations
     }
 }
+
+/// All that decides a run. `Display` says in a line what it is.
+pub trait Scenario: std::fmt::Display + Sized {
+    /// Plays it, with [`Run::of`].
+    fn play(&self) -> Run;
+
+    /// The scenarios that have one thing less, the most promising first. Each must be smaller by some
+    /// measure, so that shrinking ends.
+    fn smaller(&self) -> impl Iterator<Item = Self>;
+}

@@ -1,7 +1,6 @@
 //! Tries seeds until one fails, and shrinks that one.
 
 use std::{
-    fmt,
     ops::Range,
     panic::resume_unwind,
     sync::{Arc, mpsc},
@@ -13,27 +12,16 @@ use parking_lot::Mutex;
 
 use super::{
     audit::{Breach, Violation},
-    failure::Failure,
-    run::Run,
+    failure::{Failure, SEED_VARIABLE},
+    run::{Run, Scenario},
     shrink::{difference, shrink},
 };
 
-pub(super) const SEED_VARIABLE: &str = "SIMULATION_SEED";
 /// The first so many seeds are played twice, to see that they repeat, and then one in so many.
 const FIRST_REPLAYED: u64 = 10;
 const REPLAYED_ONE_IN: u64 = 50;
 /// That of a main thread. The futures of a debug build are large.
 const STACK_SIZE: usize = 8 << 20;
-
-/// All that decides a run. `Display` says in a line what it is.
-pub trait Scenario: fmt::Display + Sized {
-    /// Plays it, with [`Run::of`].
-    fn play(&self) -> Run;
-
-    /// The scenarios that have one thing less, the most promising first. Each must be smaller by some
-    /// measure, so that shrinking ends.
-    fn smaller(&self) -> impl Iterator<Item = Self>;
-}
 
 /// A search for a seed whose [`Scenario`] fails.
 ///

@@ -1,6 +1,10 @@
 //! Takes out of a failing scenario all that it fails without, and sees whether it repeats.
 
-use super::{audit::Violation, failure::Failure, run::Run, search::Scenario};
+use super::{
+    audit::Violation,
+    failure::Failure,
+    run::{Run, Scenario},
+};
 
 /// The steps of all the runs of one shrinking. Real time would not give the same result again.
 const MOST_STEPS: usize = 3_000_000;

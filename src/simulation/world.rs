@@ -19,7 +19,6 @@ use super::{
     audit::Promises,
     event::{Ending, Event, Worker},
     panics,
-    process::Life,
     text::{count, time},
     timeline::Timeline,
 };
@@ -27,9 +26,6 @@ use crate::transport::memory::{
     MemoryBroker,
     record::{BrokerEvent, delivery_number},
 };
-
-/// Hears the number of each await, and the process that has reached it.
-pub(super) type AwaitListener = Arc<dyn Fn(usize, &Arc<Life>) + Send + Sync>;
 
 /// The broker of one [run](super::custom::Run), and its timeline so far. Clones share them.
 #[derive(Clone)]
@@ -51,7 +47,6 @@ struct State {
     awaits: usize,
     /// How many there had been when the broker last did something.
     awaits_with_traffic: usize,
-    listener: Option<AwaitListener>,
     is_over: bool,
 }
 
@@ -191,21 +186,12 @@ impl World {
         self.0.steps.most.store(most, Relaxed);
     }
 
-    pub(super) fn listen_to_awaits(&self, listener: Option<AwaitListener>) {
-        let _earlier = std::mem::replace(&mut self.0.state.lock().listener, listener);
-    }
-
-    /// A process has come to an await that it has to wait at.
-    pub(super) fn note_await(&self, life: &Arc<Life>) {
+    /// Gives its number.
+    pub(super) fn note_await(&self) -> usize {
         self.0.steps.take(1);
-        let (number, listener) = {
-            let mut state = self.0.state.lock();
-            state.awaits += 1;
-            (state.awaits, state.listener.clone())
-        };
-        if let Some(listener) = listener {
-            listener(number, life);
-        }
+        let mut state = self.0.state.lock();
+        state.awaits += 1;
+        state.awaits
     }
 
     pub(super) fn awaits_with_traffic(&self) -> usize {

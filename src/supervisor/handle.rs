@@ -44,7 +44,7 @@ impl SupervisorHandle {
         self.start(consumer.handle(), consumer.joining_late().run(stack)).await
     }
 
-    /// As [`add`](Self::add), for a [group](Consumer::run_group) of subscriptions. It resolves when
+    /// As [`add`](Self::add), for a [group](crate::Supervisor::group) of subscriptions. It resolves when
     /// the first has subscribed.
     ///
     /// # Errors

@@ -46,12 +46,7 @@ impl Members {
     }
 
     pub(super) fn task_ended(&self, result: Result<()>) {
-        self.ended(result.map(|()| Report::default()));
-    }
-
-    /// For a member that has no handle.
-    pub(super) fn ended(&self, result: Result<Report>) {
-        self.state.lock().ended.push((None, result));
+        self.state.lock().ended.push((None, result.map(|()| Report::default())));
     }
 
     pub(super) fn consumers(&self) -> Vec<ConsumerHandle> {

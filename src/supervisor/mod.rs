@@ -114,7 +114,8 @@ impl Supervisor {
         &self.broker
     }
 
-    /// Adds a [group](Consumer::run_group) of subscriptions to one queue.
+    /// Adds a group of `subscriptions` consumers of one queue, at least one. Each has a channel, the
+    /// prefetch and a clone of `stack`, and they share one handle and one report.
     pub fn group(
         self,
         consumer: Consumer,
@@ -129,10 +130,7 @@ impl Supervisor {
 
     /// Adds the reader of a stream and its stack.
     pub fn reader(self, reader: Reader, stack: impl Stack) -> Self {
-        let reader = self.stage.iter().fold(reader, Reader::stop_with);
-        let members = self.members.clone();
-        self.running.push(reader.run(stack).map(move |result| members.ended(result)).boxed());
-        self
+        self.consumer(reader.into_consumer(), stack)
     }
 
     fn in_stage(&self, consumer: Consumer) -> Consumer {

@@ -6,13 +6,10 @@ use std::{
 };
 
 use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
-use tower_rabbitmq_layers::{
-    Message,
-    driver::{Observation, Observer},
-};
+use tower_rabbitmq_layers::{Message, Observation, Verdict, driver::Observer};
 use tracing::Span;
 
-use super::{Disposition, log_copy_in_place, names, process::record_end};
+use super::{Disposition, log::log_retry, names, process::record_end};
 
 /// Why a consumer starts nothing. It can be paused for several reasons at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,9 +144,11 @@ impl ConsumeMetrics {
 impl Observer for ConsumeMetrics {
     fn observe(&self, observation: Observation<'_>) {
         match observation {
-            Observation::WaitsInPlace { message, plan, run_took } => {
-                log_copy_in_place(message, plan);
-                self.count(Disposition::in_place_of(plan), Some(run_took));
+            Observation::WaitsInPlace { message, verdict, error_text, wait, run_took } => {
+                if verdict == Verdict::Retry {
+                    log_retry(message, error_text, wait, true);
+                }
+                self.count(Disposition::in_place(verdict), Some(run_took));
             }
             Observation::RunsAgain { message } => self.started(message),
             Observation::Duplicate => self.duplicates.increment(1),

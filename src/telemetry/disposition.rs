@@ -1,7 +1,7 @@
 use metrics::{Counter, counter};
 use tower_rabbitmq_layers::{
-    Destination,
-    settle::{Plan, Purpose, Republish, Then},
+    Destination, Verdict,
+    driver::{Purpose, Republish},
 };
 
 use super::names;
@@ -47,12 +47,13 @@ impl Disposition {
         }
     }
 
-    /// What a run counts as when it is followed by another in place, instead of by `plan`.
-    pub(crate) fn in_place_of(plan: &Plan) -> Self {
-        match plan.then() {
-            Then::Republish(copy) if copy.purpose == Purpose::Retry => Self::RetriedHere,
-            Then::Republish(copy) => Self::of(copy),
-            Then::Ack | Then::HandBack => Self::Requeued,
+    /// What a run with this verdict counts as when another follows it in place.
+    pub(crate) fn in_place(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict::Retry => Self::RetriedHere,
+            Verdict::Defer => Self::Deferred,
+            Verdict::Ack => Self::PassedOn,
+            _ => Self::Requeued,
         }
     }
 

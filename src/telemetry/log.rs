@@ -3,20 +3,21 @@
 use std::time::Duration;
 
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome,
-    settle::{Plan, Purpose, Republish, Then},
+    Message, Verdict,
+    driver::{Plan, Purpose, Then},
 };
 
 /// As much as a copy stores.
 const LONGEST_TEXT: usize = 4096;
 
 /// For a copy that the broker has confirmed.
-pub(crate) fn log_copy(message: &Message, copy: &Republish, outcome: &Outcome) {
+pub(crate) fn log_copy(message: &Message, plan: &Plan) {
+    let (Then::Republish(copy), outcome) = (plan.then(), plan.outcome()) else { return };
     let queue = message.source().queue();
     let id = message.envelope().id();
     let reason = || shortened(outcome.reason());
     match copy.purpose {
-        Purpose::Retry => log_retry(message, copy, outcome, false),
+        Purpose::Retry => log_retry(message, &outcome.error_text(), plan.total_wait(), false),
         Purpose::DeadLetter | Purpose::Reject => {
             tracing::warn!(queue, id, messaging.acemq.reason = reason(), "message.dead_lettered");
         }
@@ -29,34 +30,22 @@ pub(crate) fn log_copy(message: &Message, copy: &Republish, outcome: &Outcome) {
 
 /// For a plan whose copy is not made, because the message runs again in place.
 pub(crate) fn log_copy_in_place(message: &Message, plan: &Plan) {
-    match plan.then() {
-        Then::Republish(copy) if copy.purpose == Purpose::Retry => {
-            log_retry(message, copy, plan.outcome(), true);
-        }
-        _ => {}
+    if plan.outcome().verdict() == Verdict::Retry {
+        log_retry(message, &plan.outcome().error_text(), plan.total_wait(), true);
     }
 }
 
-fn log_retry(message: &Message, copy: &Republish, outcome: &Outcome, in_place: bool) {
+pub(super) fn log_retry(message: &Message, error_text: &str, wait: Duration, in_place: bool) {
     tracing::info!(
         queue = message.source().queue(),
         id = message.envelope().id(),
         attempt = i64::from(message.envelope().attempt()),
         in_place,
-        messaging.acemq.retry_delay_ms =
-            i64::try_from(delay_of(copy, outcome).as_millis()).unwrap_or(i64::MAX),
+        messaging.acemq.retry_delay_ms = i64::try_from(wait.as_millis()).unwrap_or(i64::MAX),
         // Cut after the redaction, which would not know half of a secret.
-        error = shortened(message.redacted(outcome.error_text())),
+        error = shortened(message.redacted(error_text.to_owned())),
         "message.retried"
     );
-}
-
-fn delay_of(copy: &Republish, outcome: &Outcome) -> Duration {
-    let on_rung = match copy.destination {
-        Destination::Rung(delay) => Some(delay),
-        _ => None,
-    };
-    on_rung.or(outcome.delay()).max(outcome.least_wait()).unwrap_or_default()
 }
 
 fn shortened(mut text: String) -> String {

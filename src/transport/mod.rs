@@ -19,7 +19,7 @@ use tower_rabbitmq_layers::Headers;
 
 pub(crate) use self::{
     config::Config,
-    request::{Confirm, Outstanding, PublishRequest, Target, Traffic, too_large},
+    request::{Confirm, Outstanding, PublishRequest, Target, Traffic, overdue, too_large},
 };
 use crate::{
     credentials::Credentials,

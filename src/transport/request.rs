@@ -118,19 +118,40 @@ impl PublishRequest {
 }
 
 impl Confirm {
-    pub(crate) async fn wait(self) -> Result<(), PublishError> {
-        let why = match timeout_at(self.deadline, self.answer).await {
-            Ok(Ok(answer)) => return answer,
-            Ok(Err(_)) => "the connection closed before the confirm",
-            Err(_) => "no confirm came in time",
+    pub(crate) async fn wait(mut self) -> Result<(), PublishError> {
+        self.by_the_deadline().await.unwrap_or_else(|| Err(overdue()))
+    }
+
+    /// The deadline then only limits how long the publish may wait to be written.
+    pub(crate) async fn wait_however_late(mut self) -> Result<(), PublishError> {
+        match self.by_the_deadline().await {
+            Some(answer) => answer,
+            None => self.answer.await.unwrap_or_else(|_| Err(cut_off())),
+        }
+    }
+
+    /// `None` if it has been written, and may yet be confirmed.
+    async fn by_the_deadline(&mut self) -> Option<Result<(), PublishError>> {
+        let if_written = match timeout_at(self.deadline, &mut self.answer).await {
+            Ok(Ok(answer)) => return Some(answer),
+            Ok(Err(_)) => Some(Err(cut_off())),
+            Err(_) => None,
         };
         let mut progress = self.progress.lock();
         if *progress == Progress::Written {
-            return Err(PublishError::new(PublishErrorKind::Unknown, why));
+            return if_written;
         }
         *progress = Progress::Withdrawn;
-        Err(not_sent_in_time())
+        Some(Err(not_sent_in_time()))
     }
+}
+
+pub(crate) fn overdue() -> PublishError {
+    PublishError::new(PublishErrorKind::Unknown, "no confirm came in time")
+}
+
+fn cut_off() -> PublishError {
+    PublishError::new(PublishErrorKind::Unknown, "the connection closed before the confirm")
 }
 
 pub(super) fn not_sent_in_time() -> PublishError {

@@ -67,14 +67,14 @@ async fn one_bad_item_fails_alone(world: &World) {
     world.send_numbers("q", 15).await;
     let (done, mut saved) = mpsc::unbounded_channel();
     let save =
-        async |items: Vec<(State<mpsc::UnboundedSender<u32>>, Json<u32>)>| {
-            assert!(items.iter().all(|(_, item)| item.0 != 3), "three");
-            if items.iter().any(|(_, item)| item.0 == 7) {
+        async |done: State<mpsc::UnboundedSender<u32>>, items: Vec<Json<u32>>| {
+            assert!(items.iter().all(|item| item.0 != 3), "three");
+            if items.iter().any(|item| item.0 == 7) {
                 return Err("seven");
             }
             Ok(items
                 .into_iter()
-                .map(|(done, Json(number))| {
+                .map(|Json(number)| {
                     if number == 9 {
                         Err(fatal("nine"))
                     } else {
@@ -83,7 +83,8 @@ async fn one_bad_item_fails_alone(world: &World) {
                 })
                 .collect::<Vec<_>>())
         };
-    let consumer = consume(&broker, batch(save).max_size(16).max_wait(secs(3600)).with_state(done));
+    let consumer =
+        consume(&broker, batch::batch_with_state(done, save).max_size(16).max_wait(secs(3600)));
 
     let mut dead: Vec<_> = world
         .take("q.dlq", 3)
@@ -121,7 +122,8 @@ async fn a_batch_fills_from_the_whole_groups_prefetch(world: &World) {
     let (broker, (service, mut batches)) =
         (world.with_queue(&once()).await, recording(6, secs(30 * 24 * 3600)));
     world.send_numbers("q", 6).await;
-    let group = tokio::spawn(Consumer::new(&broker, "q").prefetch(3).run_group(2, service));
+    let group =
+        tokio::spawn(run_group(&broker, Consumer::new(&broker, "q").prefetch(3), 2, service));
     assert_eq!(batches.recv().await.unwrap().0.len(), 6);
     broker.close().await.unwrap();
     group.await.unwrap().unwrap();

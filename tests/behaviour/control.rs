@@ -49,7 +49,7 @@ async fn a_pause_lets_handlers_finish_and_hands_back_what_waits(world: &World) {
 
     handle.pause();
     world.wait_for_depth("q", 4).await;
-    running.ack().settled().await;
+    running.ack().settlement().await;
     let health = Health::new(&broker);
     degraded_with(&health, &[r#""q": paused by the application"#]).await;
     assert!(health.is_ready().await);
@@ -147,7 +147,7 @@ async fn where_a_cancel_would_do_harm_a_pause_only_starts_nothing(world: &World)
             assert!(refusal.to_string().contains(obstacle), "{refusal}");
         }
         handle.pause();
-        running.ack().settled().await;
+        running.ack().settlement().await;
         let health = Health::new(&broker);
         degraded_with(&health, &["paused by the application"]).await;
         let status = broker.queue_status(name).await.unwrap().unwrap();
@@ -234,7 +234,7 @@ async fn a_stop_after_a_pause_leaves_no_ack_in_doubt(world: &World) {
     world.wait_for_depth("q", 1).await;
 
     for call in running {
-        call.ack().settled().await;
+        call.ack().settlement().await;
     }
     assert!(!handle.stop().await.unwrap().in_doubt());
     assert_eq!(world.resting_depth("q").await, 1);
@@ -317,7 +317,7 @@ async fn a_stop_drains_the_whole_group_and_nothing_else(world: &World) {
     let other = start(&broker, Consumer::new(&broker, "other"), service.clone());
     let group = Consumer::new(&broker, "q").prefetch(1);
     let handle = group.handle();
-    let group = tokio::spawn(group.run_group(2, service));
+    let group = tokio::spawn(run_group(&broker, group, 2, service));
     let running = calls.take(2).await;
 
     let finish = async {
@@ -369,8 +369,9 @@ async fn a_job_stops_when_nothing_is_prefetched_running_or_in_a_backoff(world: &
             acked.send(()).map_err(|_| "the test is over")
         });
         let job = Consumer::new(&broker, "q").stop_when_empty();
-        let report =
-            job.run_group(subscriptions, full_stack(policy.clone(), 1, service)).await.unwrap();
+        let report = run_group(&broker, job, subscriptions, full_stack(policy.clone(), 1, service))
+            .await
+            .unwrap();
         assert_eq!((acks.len(), report.requeued(), world.resting_depth("q").await), (30, 0, 0));
         assert!(!broker.shutdown().is_triggered());
     }

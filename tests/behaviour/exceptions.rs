@@ -154,7 +154,7 @@ async fn load_shedding_keeps_a_shared_permit_that_is_inside_it() {
     let _consumer = consume(&broker, sheds);
     world.send_numbers("q", 1).await;
     world.wait_for_depth("q.dlq", 1).await;
-    running.ack().settled().await;
+    running.ack().settlement().await;
 
     world.send_numbers("other", 1).await;
     assert!(tokio::time::timeout(secs(600), calls.next()).await.is_err());

@@ -77,9 +77,10 @@ async fn queues_and_waiting_messages_of_earlier_releases_are_taken_over(world: &
     let earlier = as_printed(FIRST_TOPOLOGY.lines().chain(SECOND_TOPOLOGY.lines()));
     world.with(earlier.clone()).await;
     let mut not_due = stored("retried");
-    not_due
-        .headers
-        .insert("tower-rabbitmq-not-before", format::epoch_millis(format::now() + secs(2)));
+    not_due.headers.insert(
+        "tower-rabbitmq-not-before",
+        tower_rabbitmq_layers::format::epoch_millis(format::now() + secs(2)),
+    );
     not_due.headers.insert("tower-rabbitmq-due-on", "capped");
     let waiting = [
         "orders.retry.30s",

@@ -45,25 +45,6 @@ async fn an_extractor_can_be_optional_or_give_its_error() {
 }
 
 #[tokio::test]
-async fn a_router_gives_its_state_to_every_later_handler() {
-    let region = |State(region): State<&'static str>| async move { Outcome::reject(region) };
-    let router = Router::new()
-        .by_type("own", handler(region).with_state("south"))
-        .with_state("north")
-        .by_type("shared", handler(region))
-        .by_routing_key("audit.#", handler(|| async { Outcome::reject("stateless") }))
-        .fallback(handler(region));
-    for (message, expected) in [
-        (Message::builder().message_type("own"), "south"),
-        (Message::builder().message_type("shared"), "north"),
-        (Message::builder().route("", "audit.x"), "stateless"),
-        (Message::builder(), "north"),
-    ] {
-        assert_eq!(run(router.clone(), message).await.error_text(), expected);
-    }
-}
-
-#[tokio::test]
 async fn a_batch_can_take_its_state_once() {
     let insert = |table: State<&'static str>, rows: Vec<Json<u8>>| async move {
         Outcome::reject(format!("{} into {}", *rows[0], *table))

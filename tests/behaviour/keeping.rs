@@ -226,7 +226,7 @@ async fn what_fails_on_a_temporary_queue_is_kept_for_all_replicas(world: &World)
         world.send_numbers(&name, 1).await;
         let (service, mut calls) = scripted();
         let consumer = start(&broker, Consumer::new(&broker, name), service);
-        calls.next().await.answer(outcome).settled().await;
+        calls.next().await.answer(outcome).settlement().await;
         consumer.stop().await;
     }
     assert_eq!((world.depth("cache.dlq").await, world.depth("cache.parked").await), (2, 1));
@@ -260,9 +260,16 @@ async fn a_dead_letter_that_is_counted_by_a_copy_keeps_its_reason(world: &World)
     let broker = world.with_foreign(Queue::classic("q.dlq")).await;
     let mut properties = Properties::default();
     properties.headers.insert("x-acemq-error", "no stock");
-    properties
-        .headers
-        .insert("x-death", vec![HeaderValue::from(Headers::from_iter([("queue", "q")]))]);
+    // RabbitMQ 3.13 reads this header, and leaves out an entry that is not whole.
+    let death = Headers::from_iter([
+        ("count", HeaderValue::I64(1)),
+        ("exchange", "".into()),
+        ("queue", "q".into()),
+        ("reason", "rejected".into()),
+        ("routing-keys", vec![HeaderValue::from("q")].into()),
+        ("time", HeaderValue::Timestamp(1_700_000_000)),
+    ]);
+    properties.headers.insert("x-death", vec![HeaderValue::from(death)]);
     world.send([Outgoing::raw("", "q.dlq", properties.clone(), "body")]).await;
     world.crash_with("q.dlq", 1, 1).await;
 

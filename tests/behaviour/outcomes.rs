@@ -292,7 +292,7 @@ async fn work_before_an_ordered_ack_that_fails_is_retried_in_place(world: &World
 fn a_derived_id_does_not_depend_on_what_goes_elsewhere() {
     let message = Message::builder().id("cause").build();
     let id_of_the_last = |outcome| {
-        let plan = settle::Plan::of(outcome, &message);
+        let plan = tower_rabbitmq_layers::driver::Plan::of(outcome, &message);
         let (_, _, properties, _) = plan.publishes().last().unwrap().clone().into_parts().unwrap();
         properties.message_id.unwrap()
     };

@@ -147,7 +147,7 @@ async fn a_cut_loses_the_acks_on_their_way_and_a_clean_close_does_not() {
         memory.delay_acks(secs(60));
         let (service, mut calls) = scripted();
         let consumer = consume(&broker, service);
-        calls.next().await.ack().settled().await;
+        calls.next().await.ack().settlement().await;
         assert_eq!(memory.unacked("q"), 1);
 
         if is_cut {

@@ -28,7 +28,7 @@ async fn a_cut_connection_comes_back_with_its_prefetch_and_confirms(world: &Worl
 
     // Their tags are the same as those of the new channel's deliveries, and must settle nothing.
     for call in stale {
-        call.settled().await;
+        call.settlement().await;
         call.answer(Outcome::reject("stale"));
     }
     broker.publisher().send(Outgoing::to_queue("q", "after")).await.unwrap();

@@ -163,7 +163,7 @@ async fn a_copy_keeps_its_routing_key_for_an_operators_dead_letter_exchange(worl
         world.send([Outgoing::to_exchange("amq.topic", "order.placed", "body")]).await;
         let call = calls.next().await;
         handle.pause();
-        call.fail("no").settled().await;
+        call.fail("no").settlement().await;
         assert_eq!(world.take_one("expired").await.envelope().attempt(), 2);
         consumer.stop().await;
     }
@@ -256,7 +256,7 @@ async fn a_wait_that_the_handler_asked_for_outlasts_a_restart(world: &World) {
 
 async fn a_header_makes_the_consumer_declare_nothing(world: &World) {
     let broker = world.with_queue(&once()).await;
-    let due = format::epoch_millis(format::now() + secs(7200));
+    let due = tower_rabbitmq_layers::format::epoch_millis(format::now() + secs(7200));
     let early = |rung: Option<i32>| {
         let mut properties = Properties::default();
         properties.headers.insert("tower-rabbitmq-not-before", due);

@@ -161,7 +161,7 @@ async fn each_process_gets_a_broadcast_on_a_queue_that_goes_with_it(world: &Worl
     first_calls.next().await.ack();
     second_calls.next().await.fail("no");
     let dead = second_calls.next().await.fail("no");
-    dead.settled().await;
+    dead.settlement().await;
 
     assert_eq!(metric("acemq_messages_dead_lettered_total", &[dead.source().queue()]), 1.0);
     assert_eq!(Health::new(&broker).report().await.status(), HealthStatus::Up);
@@ -182,7 +182,7 @@ async fn a_temporary_queue_keeps_its_messages_through_a_reconnect(world: &World)
             tokio::time::sleep(secs(1)).await;
         }
     };
-    tokio::select! { biased; () = first.settled() => {}, () = cutting => {} }
+    tokio::select! { biased; _ = first.settlement() => {}, () = cutting => {} }
     first.ack();
     assert!(calls.next().await.ack().redelivered());
 

@@ -217,7 +217,7 @@ async fn connections_that_the_process_saw_fail_leave_its_batches_full(world: &Wo
             began.send(members.len()).unwrap();
             async move {
                 if hangs {
-                    members[0].settled().await;
+                    members[0].settlement().await;
                 }
             }
         }
@@ -268,7 +268,7 @@ async fn a_key_that_retries_in_place_through_restarts_holds_up_no_other(world: &
             "life {life}: {:?}",
             sent.elapsed()
         );
-        other.settled().await;
+        other.settlement().await;
         consumer.stop().await;
         world.wait_for_depth("q", 3).await;
     }

@@ -157,7 +157,7 @@ async fn a_routes_share_follows_the_whole_groups_prefetch(world: &World) {
     let (broker, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     world.send_numbers("q", 16).await;
     let group = Consumer::new(&broker, "q").prefetch(4);
-    let group = tokio::spawn(group.run_group(4, Router::new().fallback(service)));
+    let group = tokio::spawn(run_group(&broker, group, 4, Router::new().fallback(service)));
 
     let running = calls.take(8).await;
     broker.shutdown().trigger();

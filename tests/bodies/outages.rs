@@ -153,7 +153,7 @@ async fn a_publisher_sends_nothing_that_was_not_stored() {
     store.set(Mood::Failing);
     let error = (&mut publisher).oneshot(Outgoing::to_queue("q", "in")).await.unwrap_err();
     assert_eq!(error.downcast_ref::<BodyError>().unwrap().kind(), BodyErrorKind::StoreUnavailable);
-    assert_says(&format::describe(&*error), "503 from the store");
+    assert_says(&tower_rabbitmq_layers::format::describe(&*error), "503 from the store");
     assert_eq!(world.depth("q").await, 0);
 
     store.set(Mood::Working);

@@ -95,13 +95,13 @@ async fn a_requester_refuses_a_reply_that_is_not_encrypted(world: &World) {
 
 #[tokio::test]
 async fn a_notice_of_a_failure_is_encrypted() {
-    let tell = handler(|message: Message| async move {
-        let body = message.body().clone();
-        message.notify_if_set_aside(move |_| Outgoing::to_queue("out", body.clone()));
+    let tell = handler(|mut message: Message| async move {
+        hooks::on_set_aside(&mut message, |failure, seen| {
+            failure.and_publish(Outgoing::to_queue("out", seen.body().clone()))
+        });
         Outcome::reject("no")
     });
     let message = delivered(&encoded(&encrypting(), SECRET).await);
-    let outcome = encryption().layer(tell).oneshot(message.clone()).await.unwrap();
-    let plan = settle::Plan::of(outcome, &message);
+    let plan = plan_for(encryption().layer(tell), again(&message)).await;
     assert_eq!(read(&encrypting(), &plan.publishes()[0]).await.body(), SECRET);
 }

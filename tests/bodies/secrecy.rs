@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use tower::{Layer, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
-use tower_rabbitmq::{dedup::*, settle::Plan, *};
+use tower_rabbitmq::{dedup::*, *};
 
 use crate::{fixtures::*, support::*};
 
-on_both!(no_copy_or_reason_holds_plaintext, what_a_fallback_publishes_is_encrypted);
+on_both!(no_copy_or_reason_holds_plaintext, what_a_late_failure_publishes_is_encrypted);
 
 pub(crate) const FAILURES: [&str; 7] =
     ["error", "panic", "reject", "park", "late", "codec", "call"];
@@ -164,12 +164,13 @@ async fn a_reason_of_ones_own_outlasts_the_retries() {
 }
 
 /// Publishes the body with any failure that an ack turns into, as a user's layer might.
-async fn report_failures(message: Message, next: Next) -> Outcome {
+async fn report_failures(mut message: Message, next: Next) -> Outcome {
     let report = Outgoing::to_queue("out", message.body().clone());
-    next.run(message).await.on_fallback(move |failure| failure.and_publish(report.clone()))
+    hooks::on_failure(&mut message, move |failure, _| failure.and_publish(report.clone()));
+    next.run(message).await
 }
 
-async fn what_a_fallback_publishes_is_encrypted(world: &World) {
+async fn what_a_late_failure_publishes_is_encrypted(world: &World) {
     let broker = with_queue_and_out(world, &once()).await;
     let inner = from_fn(report_failures).layer(handler(indiscreet));
     let consumer = consume(&broker, stack_with(&encrypting(), once(), inner));
@@ -180,12 +181,14 @@ async fn what_a_fallback_publishes_is_encrypted(world: &World) {
 }
 
 #[tokio::test]
-async fn what_a_postponed_decision_publishes_is_encrypted() {
-    let late = handler(|body: String| async {
-        Outcome::retry("no").postpone(move |it| it.and_publish(Outgoing::to_queue("out", &*body)))
+async fn what_a_commit_publishes_is_encrypted() {
+    let late = handler(|message: Message| async move {
+        let event = Outgoing::to_queue("out", message.body().clone());
+        hooks::on_ack(Outcome::ack(), &message, |it| async { Ok(it.and_publish(event)) }).await
     });
-    let (outcome, _) = outcome_of(stack_with(&encrypting(), once(), late), SECRET).await;
-    assert_eq!(read(&encrypting(), &outcome.publishes()[0]).await.body(), SECRET);
+    let message = delivered(&encoded(&encrypting(), SECRET).await);
+    let plan = plan_for(encrypting().layer(late), again(&message)).await;
+    assert_eq!(read(&encrypting(), &plan.publishes()[0]).await.body(), SECRET);
 }
 
 /// Keeps what an ack owes, as the PostgreSQL store does, and answers duplicates with that.
@@ -231,13 +234,12 @@ async fn a_deduplication_store_keeps_publishes_encoded_on_either_side_of_the_lay
             false => boxed(dedup.layer(bodies.layer(echo))),
         };
         let message = delivered(&encoded(&bodies, long_secret()).await);
-        let first = stack.clone().oneshot(message.clone()).await.unwrap();
-        let duplicate = stack.oneshot(message.clone()).await.unwrap();
+        let first = plan_for(stack.clone(), again(&message)).await;
+        let duplicate = plan_for(stack, again(&message)).await;
         let kept = Outcome::from(keeping.0.lock().unwrap().clone().unwrap());
 
-        for outcome in [first, duplicate, kept] {
-            let plan = Plan::of(outcome, &message);
-            assert_eq!(read(&bodies, &plan.publishes()[0]).await.body(), &long_secret());
+        for publishes in [first.publishes(), duplicate.publishes(), kept.publishes()] {
+            assert_eq!(read(&bodies, &publishes[0]).await.body(), &long_secret());
         }
         assert_eq!(store.bodies().len(), 2, "the delivery's, and the one publish's");
     }

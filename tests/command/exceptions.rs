@@ -19,7 +19,7 @@ async fn dead_letter_three(world: &World) {
     broker.subscribed().await.unwrap();
     for _ in 0..3 {
         world.send_numbers("q", 1).await;
-        calls.next().await.answer(Outcome::reject("no")).settled().await;
+        calls.next().await.answer(Outcome::reject("no")).settlement().await;
     }
     consumer.stop().await;
 }

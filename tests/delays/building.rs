@@ -9,6 +9,7 @@ on_both!(
     a_message_arrives_as_it_would_have_without_the_delay,
     one_that_was_handed_back_on_its_way_keeps_its_route_and_type,
     missing_delay_queues_are_an_error_that_says_what_to_declare,
+    its_age_starts_when_it_is_due_behind_an_envelope_layer_too,
     a_follow_up_keeps_its_cause_and_is_not_delayed_again_by_a_retry_or_a_replay,
 );
 on_rabbitmq!(@logins a_user_id_is_checked_when_it_is_published_and_arrives_in_a_header);
@@ -49,7 +50,7 @@ async fn a_message_arrives_as_it_would_have_without_the_delay(world: &World) {
         let mut expected = at_once.properties().clone();
         expected
             .headers
-            .insert("x-acemq-first-seen", tower_rabbitmq::format::epoch_millis(first_seen));
+            .insert("x-acemq-first-seen", tower_rabbitmq_layers::format::epoch_millis(first_seen));
         assert_eq!((delayed.properties(), delayed.body()), (&expected, at_once.body()));
         let envelope = delayed.envelope();
         assert_eq!((envelope.exchange(), envelope.routing_key()), ("amq.direct", "q"));
@@ -205,4 +206,21 @@ async fn a_rerun_derives_the_same_id_for_each_target() {
     let id = |queue, place: usize| memory.messages(queue)[place].envelope().id().to_owned();
     assert_eq!(id("q", 0), id("q", 1));
     assert_ne!(id("q", 0), id("other", 0));
+}
+
+async fn its_age_starts_when_it_is_due_behind_an_envelope_layer_too(world: &World) {
+    let (broker, (service, mut calls)) = (world.with(topology()).await, scripted());
+    let _relay = start_relay(&broker);
+    let stack = tower::ServiceBuilder::new()
+        .layer(EnvelopeLayer::new())
+        .layer(RetryRungLayer::new(RetryPolicy::fixed(2, ms(1)).max_age(secs(5))));
+    let _consumer = consume(&broker, stack.service(service));
+    let mut stamped = Properties::default();
+    stamped.timestamp = Some(now().duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs());
+    world
+        .send([to_q("ours", secs(8)), Outgoing::raw("", "q", stamped, "raw").delay(secs(8))])
+        .await;
+
+    calls.take(2).await.into_iter().for_each(|call| drop(call.fail("no")));
+    assert_eq!(calls.take(2).await.iter().map(Call::attempt).collect::<Vec<_>>(), [2, 2]);
 }

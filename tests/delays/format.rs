@@ -1,6 +1,6 @@
 //! The headers and the queues, as `docs/delays.md` gives them to other clients and later releases.
 
-use tower_rabbitmq::format::epoch_millis;
+use tower_rabbitmq_layers::format::epoch_millis;
 
 use crate::{support::raw::*, *};
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::UNIX_EPOCH};
 
 use serde_json::json;
 use tokio::time::sleep;
-use tower_rabbitmq::format::epoch_millis;
+use tower_rabbitmq_layers::format::epoch_millis;
 
 use crate::*;
 

@@ -3,10 +3,8 @@
 use std::{future::pending, time::Duration};
 
 use tokio::time::Instant;
-use tower_rabbitmq::{
-    HealthReport, MemoryBroker, Settings, Shutdown,
-    driver::{CHANNEL_CLOSE, Stage, reached},
-};
+use tower_rabbitmq::{HealthReport, MemoryBroker, Settings, Shutdown};
+use tower_rabbitmq_layers::driver::{CHANNEL_CLOSE, Stage, reached};
 
 const MANIFEST: &str = include_str!("../../docs/kubernetes.yaml");
 

@@ -3,7 +3,8 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use tower::{Layer, ServiceBuilder, ServiceExt};
-use tower_rabbitmq::{format::epoch_millis, replay::Failures, *};
+use tower_rabbitmq::{replay::Failures, *};
+use tower_rabbitmq_layers::format::epoch_millis;
 
 use crate::support::*;
 
@@ -184,7 +185,7 @@ async fn places_are_tried_in_order_and_what_cannot_be_used_is_ignored() {
 async fn a_stand_in_decides_nothing_and_a_layer_further_in_can_still_change_the_envelope() {
     let by_body = layer().type_from(|message| Some(text(message).to_owned()));
     let message = Message::builder().properties(foreign()).body("placed").build();
-    read(by_body.clone(), message.stand_in()).await;
+    release_readiness(&mut tower::Layer::layer(&by_body, handler(|| async {})), &message);
     let mut inner = read(by_body, message.clone()).await;
 
     inner.properties_mut().headers.insert("x-acemq-type", "renamed");

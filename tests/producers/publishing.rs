@@ -1,6 +1,7 @@
 //! What a consumer that reads only the standard properties gets, and events that nobody takes.
 
-use tower_rabbitmq::{format::epoch_millis, *};
+use tower_rabbitmq::*;
+use tower_rabbitmq_layers::format::epoch_millis;
 
 use crate::support::*;
 

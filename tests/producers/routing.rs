@@ -13,11 +13,7 @@ async fn a_function_routes_in_its_place_among_the_routes_and_its_panic_loses_not
     let router = Router::new()
         .by_type("refund", typed)
         .by_fn(|message| text(message).parse::<u32>().unwrap() > 100, large)
-        .with_state("small")
-        .by_fn(
-            |_| true,
-            handler(|State(why): State<&'static str>| async move { Outcome::park(why) }),
-        );
+        .by_fn(|_| true, handler(|| async { Outcome::park("small") }));
     let consumer = consume(&broker, full_stack(RetryPolicy::fixed(2, ms(1)), 1, router));
 
     world.send([Outgoing::to_queue("q", "500").message_type("refund")]).await;

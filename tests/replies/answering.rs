@@ -2,7 +2,7 @@
 
 use futures_util::FutureExt;
 use tower::{ServiceBuilder, ServiceExt};
-use tower_rabbitmq::{dedup::MemoryStore, replay::Failures, settle::Plan};
+use tower_rabbitmq::{dedup::MemoryStore, replay::Failures};
 
 use crate::*;
 
@@ -305,15 +305,20 @@ async fn the_first_value_with_nowhere_to_go_is_warned_of() {
     assert_eq!(warnings.matches("has no reply address").count(), 1, "{warnings}");
 }
 
-#[test]
-fn a_notice_that_panics_does_not_keep_a_message_from_being_set_aside() {
-    let message = Message::builder().build();
-    message.notify_if_set_aside(|_| panic!("in a layer"));
-    message.notify_if_set_aside(|failure| Outgoing::to_queue("alerts", failure.reason()));
-
-    let plan = Plan::of(Outcome::reject("no"), &message);
+#[tokio::test]
+async fn a_hook_that_panics_does_not_keep_a_message_from_being_set_aside() {
+    let answering = |outcome: Outcome| {
+        handler(|mut message: Message| async move {
+            hooks::on_set_aside(&mut message, |_, _| panic!("in a layer"));
+            hooks::on_set_aside(&mut message, |failure, _| {
+                let alert = Outgoing::to_queue("alerts", failure.reason());
+                failure.and_publish(alert)
+            });
+            outcome
+        })
+    };
+    let plan = plan_for(answering(Outcome::reject("no")), Message::builder()).await;
     assert_eq!(plan.publishes().len(), 1);
     assert_eq!(plan.publishes()[0].body(), "the handler rejected it: no");
-    assert!(plan.into_outcome().publishes().is_empty());
-    assert!(Plan::of(Outcome::defer(), &message).publishes().is_empty());
+    assert!(plan_for(answering(Outcome::defer()), Message::builder()).await.publishes().is_empty());
 }

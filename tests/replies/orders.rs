@@ -3,10 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use tower::{ServiceBuilder, ServiceExt, timeout::TimeoutLayer, util::BoxCloneSyncService};
-use tower_rabbitmq::{
-    dedup::{Claim, DedupStore, MemoryStore, Unpublished},
-    settle::Plan,
-};
+use tower_rabbitmq::dedup::{Claim, DedupStore, MemoryStore, Unpublished};
 
 use crate::*;
 
@@ -176,9 +173,8 @@ async fn a_value_is_committed_before_it_is_told_and_is_told_after_a_crash() {
         .layer(DedupLayer::new(store))
         .service(handler(|| async { Json(uuid::Uuid::new_v4().to_string()) }));
     let run = async || {
-        let request = Message::builder().id("one").header("acemq-reply-to", "replies").build();
-        let outcome = stack.clone().oneshot(request.clone()).await.unwrap();
-        Plan::of(outcome, &request).publishes().to_vec().remove(0).into_parts().unwrap()
+        let request = Message::builder().id("one").header("acemq-reply-to", "replies");
+        plan_for(stack.clone(), request).await.publishes().to_vec().remove(0).into_parts().unwrap()
     };
 
     let never_sent = run().await;

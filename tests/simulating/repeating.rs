@@ -10,7 +10,7 @@ fn telling_ids_and_dates() -> Simulation<Log> {
         let made = Outgoing::to_queue(QUEUE, "");
         let properties = made.properties();
         let queue = Queue::temporary("t");
-        let date = format::epoch_millis(format::now());
+        let date = tower_rabbitmq_layers::format::epoch_millis(format::now());
         log.call(format!("{:?} {} {date}", properties.message_id, queue.name()), |_| ()).await;
         write(&log, number).await;
         Outcome::ack()
@@ -35,7 +35,7 @@ fn a_seed_gives_the_same_report_alone_and_on_threads_side_by_side() {
 fn ids_are_random_again_after_a_run() {
     let id_after_a_run = || {
         simulation::custom::Run::of(1, async |_| {});
-        format::new_id()
+        tower_rabbitmq_layers::format::new_id()
     };
     assert_ne!(id_after_a_run(), id_after_a_run());
 }

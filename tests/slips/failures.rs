@@ -17,6 +17,7 @@ on_both!(
     a_slip_that_cannot_be_followed_is_dead_lettered_unrun_with_the_cause,
     a_step_that_gives_no_output_does_not_end_the_run_silently,
     a_value_with_no_layer_to_address_it_says_so,
+    a_step_that_gave_no_output_runs_when_it_is_replayed_wherever_deduplication_stands,
 );
 
 async fn a_failed_step_follows_its_policy_and_a_replay_resumes_the_run(world: &World) {
@@ -205,4 +206,23 @@ async fn a_value_with_no_layer_to_address_it_says_so(world: &World) {
     let dead = world.take_one("q.dlq").await;
     assert!(dead.envelope().error().unwrap().contains("needs a ReplyLayer or a SlipLayer"));
     running.stop().await;
+}
+
+async fn a_step_that_gave_no_output_runs_when_it_is_replayed_wherever_deduplication_stands(
+    world: &World,
+) {
+    let broker = world.with(Topology::new().pipeline(&abc(), &once())).await;
+    let (service, mut calls) = scripted();
+    let stack = ServiceBuilder::new()
+        .layer(SlipLayer::for_pipeline(&abc()))
+        .layer(DedupLayer::new(MemoryStore::new()).defer_for(ms(50)));
+    let first = serve(&broker, "p.a", stack.service(service));
+    world.send([abc().start("0")]).await;
+    calls.next().await.ack();
+    world.wait_for_depth("p.a.dlq", 1).await;
+
+    Failures::of(&broker, "p.a").replay().await.unwrap();
+    calls.next().await.answer(output("1"));
+    assert_eq!(text(&world.take_one("p.b").await), "1");
+    first.stop().await;
 }

@@ -128,7 +128,7 @@ async fn an_outage_of_the_store_costs_no_attempt(world: &World) {
         database.remote.is_away.store(true, SeqCst);
         let message = call.answer(answer.clone());
         if answer.verdict() == Verdict::Ack {
-            message.settled().await;
+            message.settlement().await;
         }
         degraded_with(&Health::new(&broker), &["store is away"]).await;
         database.remote.is_away.store(false, SeqCst);

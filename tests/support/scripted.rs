@@ -8,6 +8,7 @@ use tokio::{
 };
 use tower::util::BoxCloneSyncService;
 use tower_rabbitmq::*;
+use tower_rabbitmq_layers::driver::{Driver, Plan};
 
 pub type Scripted = BoxCloneSyncService<Message, Outcome, BoxError>;
 
@@ -114,4 +115,32 @@ impl Running {
     pub async fn stop(self) -> Report {
         self.end().await.unwrap()
     }
+}
+
+/// What a consumer would do with `message`, with no broker.
+pub async fn plan_for(mut stack: impl Stack, message: MessageBuilder) -> Plan {
+    let driver = Driver::new("test", 1, 1, &Shutdown::new(), None);
+    let message = message.source(driver.source().clone()).build();
+    assert!(std::future::poll_fn(|cx| stack.poll_ready(cx)).await.is_ok());
+    let plan = Plan::of(driver.call(&mut stack, &message).await, &message);
+    Driver::settle(&message, settle::Settlement::Acked);
+    plan
+}
+
+pub fn again(message: &Message) -> MessageBuilder {
+    Message::builder().properties(message.properties().clone()).body(message.body().clone())
+}
+
+/// Runs a group under a supervisor that leaves the broker open until the shutdown.
+pub fn run_group<S: Stack + Clone>(
+    broker: &Broker,
+    consumer: Consumer,
+    subscriptions: usize,
+    stack: S,
+) -> impl Future<Output = Result<Report, Error>> + use<S> {
+    let handle = consumer.handle();
+    let supervisor = Supervisor::new(broker).group(consumer, subscriptions, stack);
+    let stays_open = supervisor.handle();
+    tokio::spawn(async move { (supervisor.run().await, stays_open) });
+    async move { handle.stopped().await }
 }

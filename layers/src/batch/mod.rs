@@ -4,7 +4,7 @@ mod outer_timeout;
 mod output;
 mod run;
 
-use std::{borrow::Borrow, marker::PhantomData, sync::Arc, time::Duration};
+use std::{marker::PhantomData, pin::pin, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -19,15 +19,14 @@ use self::{
 };
 use crate::{
     FromMessage, Message, Outcome, State, accessors::opaque_debug, dispatch::always_ready,
-    handler::ProvidesState,
 };
 
 /// Makes a service of an async function that takes a `Vec` of [extractors](crate::extract).
 ///
 /// A batch runs when it is full, when its first message has waited long enough, or when the drain
 /// begins. Its messages are settled only after the function returns: with one result for all, or a
-/// `Vec` of results in the same order. One outcome for all is each message's own, so what it
-/// [publishes](Outcome::and_publish) is published once for each.
+/// `Vec` of results in the same order. What one outcome for all [publishes](Outcome::and_publish) is
+/// published once, and none of the messages is acked before that is confirmed.
 ///
 /// One bad message fails alone. If it does not decode, it is left out. If the function fails or
 /// panics for the whole batch, each half is run again, down to single messages; so a call that fails
@@ -37,37 +36,25 @@ use crate::{
 /// ```
 /// # use std::time::Duration;
 /// # use tower_rabbitmq_layers::*;
-/// async fn insert(clicks: Vec<(State<&'static str>, Json<u64>)>) -> Result<(), BoxError> {
+/// async fn insert(clicks: Vec<Json<u64>>) -> Result<(), BoxError> {
 ///     Ok(())
 /// }
 ///
-/// let service = batch(insert).max_size(500).max_wait(Duration::from_millis(200)).with_state("clicks");
+/// let service = batch(insert).max_size(500).max_wait(Duration::from_millis(200));
 /// ```
 ///
 /// Batches fill from the prefetch window, so put no concurrency limit outside it, and make the
 /// prefetch a multiple of the size: that many batches run at once.
-pub fn batch<F, Fut, T, S>(function: F) -> Batch<F, T, S, ()>
+pub fn batch<F, Fut, T>(function: F) -> Batch<F, T, ()>
 where
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
-    T: FromMessage<S>,
+    T: FromMessage,
 {
-    Batch {
-        function: Arc::new(function),
-        state: Arc::new(()),
-        options: Options {
-            max_size: 100,
-            max_wait: Duration::from_millis(50),
-            timeout: None,
-            is_outage: None,
-        },
-        filling: Arc::default(),
-        outer_timeout: Arc::default(),
-        _types: PhantomData,
-    }
+    Batch::new(function, ())
 }
 
-/// As [`batch`](batch()), for a function that takes the state once, before its messages.
+/// As [`batch`](batch()), for a function that takes `state` before its messages.
 ///
 /// ```
 /// # use tower_rabbitmq_layers::{BoxError, Json, State, batch::batch_with_state};
@@ -80,7 +67,7 @@ where
 pub fn batch_with_state<F, Fut, T, S>(
     state: S,
     function: F,
-) -> Batch<impl Fn(Vec<T>) -> Fut + Send + Sync + 'static, T, S, S>
+) -> Batch<impl Fn(Vec<T>) -> Fut + Send + Sync + 'static, T, S>
 where
     F: Fn(State<S>, Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
@@ -88,18 +75,18 @@ where
     S: Clone + Send + Sync + 'static,
 {
     let given = state.clone();
-    batch(move |values| function(State(given.clone()), values)).with_state(state)
+    Batch::new(move |values| function(State(given.clone()), values), state)
 }
 
 /// The service of [`batch`](batch()). Clones fill the same batch.
 #[must_use]
-pub struct Batch<F, T, NeedsState, HasState> {
+pub struct Batch<F, T, S> {
     function: Arc<F>,
-    state: Arc<HasState>,
+    state: Arc<S>,
     options: Options,
     filling: Arc<Mutex<Filling>>,
     outer_timeout: Arc<OuterTimeout>,
-    _types: PhantomData<fn(T, NeedsState)>,
+    _types: PhantomData<fn(T)>,
 }
 
 type OutageTest = dyn Fn(&Outcome) -> bool + Send + Sync;
@@ -120,21 +107,23 @@ struct Filling {
     has_warned: bool,
 }
 
-impl<F, T, S> Batch<F, T, S, ()> {
-    /// Provides the value for the [`State`] extractor.
-    pub fn with_state(self, state: S) -> Batch<F, T, S, S> {
-        Batch {
-            function: self.function,
+impl<F, T, S> Batch<F, T, S> {
+    fn new(function: F, state: S) -> Self {
+        Self {
+            function: Arc::new(function),
             state: Arc::new(state),
-            options: self.options,
+            options: Options {
+                max_size: 100,
+                max_wait: Duration::from_millis(50),
+                timeout: None,
+                is_outage: None,
+            },
             filling: Arc::default(),
             outer_timeout: Arc::default(),
             _types: PhantomData,
         }
     }
-}
 
-impl<F, T, N, S> Batch<F, T, N, S> {
     /// The most messages in a batch; 100 by default. A size over the prefetch, or over a whole
     /// group's, could never be reached: that is logged once, and the prefetch is used.
     pub fn max_size(mut self, size: usize) -> Self {
@@ -172,29 +161,31 @@ impl<F, T, N, S> Batch<F, T, N, S> {
     }
 }
 
-impl<F, Fut, T, S, Given> Batch<F, T, S, Given>
+impl<F, Fut, T, S> Batch<F, T, S>
 where
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
     T: FromMessage<S> + Send + 'static,
-    S: 'static,
-    Given: ProvidesState<S> + Send + Sync + 'static,
+    S: Send + Sync + 'static,
 {
-    fn respond(
-        &self,
-        message: Message,
-    ) -> impl Future<Output = Outcome> + use<F, Fut, T, S, Given> {
+    fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<F, Fut, T, S> {
         let this = self.clone();
         async move {
-            if message.is_withdrawn() || message.source().is_paused() {
+            if !message.may_start() {
                 return Outcome::requeue();
             }
-            message.mark_waiting();
             let watch = this.outer_timeout.watch(message.clone());
-            let (reply, outcome) = oneshot::channel();
             let most = most_in_a_batch_with(&message).min(this.max_size_for(&message));
-            this.add(Member { message, reply, since: Instant::now(), most });
-            let outcome = outcome.await.unwrap_or_else(|_| Outcome::requeue());
+            let mut answer = pin!(async {
+                let (reply, outcome) = oneshot::channel();
+                this.add(Member { message: message.clone(), reply, since: Instant::now(), most });
+                outcome.await.unwrap_or_else(|_| Outcome::requeue())
+            });
+            let outcome = match message.wait(&mut answer).await {
+                Some(outcome) => outcome,
+                // The drain runs the batch that is being gathered.
+                None => answer.await,
+            };
             watch.answered();
             outcome
         }
@@ -239,9 +230,7 @@ where
         let state = self.state.clone();
         Run {
             function: self.function.clone(),
-            extract: Box::new(move |message| {
-                T::from_message(message, Borrow::<S>::borrow(&*state))
-            }),
+            extract: Box::new(move |message| T::from_message(message, &*state)),
             options: self.options.clone(),
             outer_timeout: self.outer_timeout.clone(),
         }
@@ -252,11 +241,10 @@ always_ready!([
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
     Fut: Future<Output: BatchOutput> + Send + 'static,
     T: FromMessage<S> + Send + 'static,
-    S: 'static,
-    Given: ProvidesState<S> + Send + Sync + 'static
-] Batch<F, T, S, Given>);
+    S: Send + Sync + 'static
+] Batch<F, T, S>);
 
-impl<F, T, N, S> Clone for Batch<F, T, N, S> {
+impl<F, T, S> Clone for Batch<F, T, S> {
     fn clone(&self) -> Self {
         Self {
             function: self.function.clone(),
@@ -269,4 +257,4 @@ impl<F, T, N, S> Clone for Batch<F, T, N, S> {
     }
 }
 
-opaque_debug!(Batch<F, T, N, S>);
+opaque_debug!(Batch<F, T, S>);

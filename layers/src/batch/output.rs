@@ -1,7 +1,7 @@
 use tower::BoxError;
 
 use crate::{
-    Outcome,
+    Outcome, Outgoing,
     handler::{HandlerOutput, box_error},
 };
 
@@ -27,7 +27,13 @@ impl BatchOutput for () {
 }
 
 impl BatchOutput for Outcome {
-    fn into_results(self, count: usize) -> Results {
+    fn into_results(mut self, count: usize) -> Results {
+        if count > 1 && !self.publishes().is_empty() {
+            // A value has no address yet, since it goes to each message's own caller or next step.
+            let once = |it: Outgoing| if it.is_addressed() { it.shared() } else { it };
+            let publishes = std::mem::take(self.publishes_mut());
+            *self.publishes_mut() = publishes.into_iter().map(once).collect();
+        }
         Ok(std::iter::repeat_n(self, count).map(Ok).collect())
     }
 }

@@ -42,12 +42,7 @@ use self::steps::{Step, Steps};
 pub use self::{
     claim::{ClaimCheckLayer, ClaimKey, ClaimStore, FileStore, Stored, Swept},
     error::{BodyError, BodyErrorKind},
-    publishes::encode_publishes,
     service::{Body, Response},
-};
-pub(crate) use self::{
-    form::{is_still_framed, missing_layer},
-    publishes::{is_decoded, notice_encoder},
 };
 use crate::{Message, Outgoing};
 

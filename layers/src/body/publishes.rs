@@ -4,16 +4,16 @@ use std::{sync::Once, time::Duration};
 
 use super::{BodyError, BodyErrorKind, BodyLayer, steps::Steps};
 use crate::{
-    Message, Outcome, Outgoing, Verdict,
+    Message, Observation, Outcome, Outgoing, Verdict,
     format::{describe, names},
-    settle::Plan,
+    hooks,
+    placement::{self, Kind},
+    quotes_no_body,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// As between the tries of a publish that the broker refuses.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// Longer than the usual time between two health probes.
-const TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(60);
 
 /// The body layers that a delivery has passed, as an extension of the message. The innermost encodes
 /// for all of them, so that the steps come in order however the layers are stacked.
@@ -25,19 +25,33 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub(super) fn enter(layer: BodyLayer, message: &mut Message) {
+    pub(super) fn enter(layer: BodyLayer, message: &mut Message) -> Result<Self, Outcome> {
+        placement::enter(message, Kind::Body)?;
         let outer = message.extension::<Self>().into_iter().flat_map(Self::layers);
         let others: Vec<_> = outer.cloned().collect();
         if others.iter().any(|outer| layer.steps.belong_outside(&outer.steps)) {
-            layer.order_warning.call_once(|| {
-                tracing::warn!(
-                    queue = message.source().queue(),
-                    "the body layers are in the wrong order: a delivery must pass the claim check, \
-                     then encryption, then compression; one BodyLayer does that by itself"
-                );
-            });
+            let why = "a delivery must pass the claim check, then encryption, then compression; put the \
+                       steps in one BodyLayer, which takes them in that order";
+            return Err(placement::refuse(message, why));
         }
-        message.insert_extension(Self { innermost: layer, others });
+        let scope = Self { innermost: layer, others };
+        message.insert_extension(scope.clone());
+        let sealing = scope.clone();
+        hooks::seal_publishes(message, move |outgoing| sealing.encrypt(outgoing));
+        Ok(scope)
+    }
+
+    /// For a publish that a hook adds. A hook cannot wait, so its publish is neither compressed nor stored.
+    fn encrypt(&self, mut outgoing: Outgoing) -> Option<Outgoing> {
+        // By its format, an error reply has no body.
+        let is_error_reply = outgoing.properties().headers.contains_key(names::REPLY_ERROR);
+        if !(is_error_reply && outgoing.body().is_empty())
+            && let Err(error) = self.steps_for(&outgoing).encode_at_once(&mut outgoing)
+        {
+            tracing::warn!(cause = describe(&error), "a publish of a hook was not sent");
+            return None;
+        }
+        Some(outgoing)
     }
 
     fn layers(&self) -> impl Iterator<Item = &BodyLayer> {
@@ -50,21 +64,13 @@ impl Scope {
     }
 }
 
-/// Whether a body layer further out has had the message, and so has applied its own limits.
-pub(crate) fn is_decoded(message: &Message) -> bool {
-    message.extension::<Scope>().is_some()
-}
-
-/// Encodes `outcome`'s publishes now, as the body layers outside `message`'s present layer would
-/// later. It is for a layer that stores them, as [`DedupLayer`](crate::DedupLayer) does. With no body
-/// layer further out it does nothing.
-///
 /// It waits for a store that is away, until the drain begins; the outcome is then a requeue. An ack
 /// whose publish can never be encoded turns into a dead letter.
-///
-/// If the future is dropped, the store may be left with a body that no message names.
-pub async fn encode_publishes(mut outcome: Outcome, message: &Message) -> Outcome {
-    let Some(scope) = message.extension::<Scope>() else { return outcome };
+pub(super) async fn encode_publishes(
+    mut outcome: Outcome,
+    scope: &Scope,
+    message: &Message,
+) -> Outcome {
     let mut done = 0;
     while done < outcome.publishes().len() {
         let outgoing = &mut outcome.publishes_mut()[done];
@@ -72,13 +78,10 @@ pub async fn encode_publishes(mut outcome: Outcome, message: &Message) -> Outcom
         match encode_patiently(outgoing, &steps, &scope.innermost.order_warning, message).await {
             Ok(()) => done += 1,
             Err(error) if error.kind() == BodyErrorKind::StoreUnavailable => {
-                return Outcome::requeue().with_error(error);
+                return Outcome::requeue().with_error(quotes_no_body(error));
             }
             Err(error) if outcome.verdict() == Verdict::Ack => {
-                // By way of the plan, so that the layers further in have their say on the failure.
-                let failure = Outcome::retry(error).into_fatal();
-                outcome = Plan::of(outcome, message).fall_back(failure, message).into_outcome();
-                done = 0;
+                return Outcome::retry(quotes_no_body(error)).into_fatal();
             }
             Err(error) => {
                 warn_of_dropped(&error, message);
@@ -96,60 +99,21 @@ async fn encode_patiently(
     order_warning: &Once,
     message: &Message,
 ) -> Result<(), BodyError> {
+    let is_outage = |error: &BodyError| error.kind() == BodyErrorKind::StoreUnavailable;
     let mut pause = FIRST_PAUSE;
-    loop {
-        let outage = match steps.encode(outgoing, order_warning).await {
-            Err(error) if error.kind() == BodyErrorKind::StoreUnavailable => error,
-            done => return done,
+    let mut encoded = steps.encode(outgoing, order_warning).await;
+    while let Some(outage) = encoded.as_ref().err().filter(|error| is_outage(error)) {
+        report_outage(outage, message);
+        let again = async {
+            tokio::time::sleep(pause).await;
+            steps.encode(outgoing, order_warning).await
         };
-        report_outage(&outage, message);
         // The handler is not to blame if a timeout further out ends this.
-        message.mark_waiting();
-        if tokio::time::timeout(pause, message.withdrawn()).await.is_ok() {
-            return Err(outage);
-        }
+        let Some(result) = message.wait(again).await else { break };
+        encoded = result;
         pause = LONGEST_PAUSE.min(pause * 2);
     }
-}
-
-/// A layer further in may add publishes after the stack has answered, which must not go out in the clear.
-pub(super) fn cover_late_publishes(outcome: Outcome, message: Message) -> Outcome {
-    if outcome.may_fall_back() {
-        outcome.on_fallback(move |failure| {
-            cover_late_publishes(encode_at_once(failure, &message), message.clone())
-        })
-    } else if outcome.verdict() != Verdict::Ack && message.is_provisional() {
-        outcome.postpone(move |decided| encode_at_once(decided, &message))
-    } else {
-        outcome
-    }
-}
-
-fn encode_at_once(mut outcome: Outcome, message: &Message) -> Outcome {
-    let Some(scope) = message.extension::<Scope>() else { return outcome };
-    outcome.publishes_mut().retain_mut(|outgoing| {
-        let encoded = scope.steps_for(outgoing).encode_at_once(outgoing);
-        encoded.inspect_err(|error| warn_of_dropped(error, message)).is_ok()
-    });
-    outcome
-}
-
-/// Encrypts a [notice](Message::notify_if_set_aside) as the body layers that `message` has passed
-/// would. A notice is made after the stack has answered, so they never see it.
-pub(crate) fn notice_encoder(message: &Message) -> impl Fn(Outgoing) -> Option<Outgoing> + use<> {
-    let scope = message.extension::<Scope>().cloned();
-    move |mut notice| {
-        // By its format, an error reply has no body.
-        let is_error_reply = notice.properties().headers.contains_key(names::REPLY_ERROR);
-        if let Some(scope) = &scope
-            && !(is_error_reply && notice.body().is_empty())
-            && let Err(error) = scope.steps_for(&notice).encode_at_once(&mut notice)
-        {
-            tracing::warn!(cause = describe(&error), "a notice of a failure was not sent");
-            return None;
-        }
-        Some(notice)
-    }
+    encoded
 }
 
 /// The delivery has failed already, and must still be set aside.
@@ -166,5 +130,5 @@ pub(super) fn report_outage(error: &BodyError, message: &Message) {
 pub(super) fn report(trouble: &str, cause: &str, message: &Message) {
     let source = message.source();
     tracing::warn!(queue = source.queue(), id = message.envelope().id(), cause, "{trouble}");
-    source.degrade_for(trouble, TROUBLE_SHOWS_FOR);
+    source.report(Observation::Trouble(trouble));
 }

@@ -9,12 +9,12 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
 
 use super::{
-    BodyError, BodyErrorKind, BodyLayer, encode_publishes,
-    publishes::{Scope, cover_late_publishes, report, report_outage},
+    BodyError, BodyErrorKind, BodyLayer,
+    publishes::{Scope, encode_publishes, report, report_outage},
 };
 use crate::{
     Message, Outcome, Outgoing, Stack, accessors::layer_and_accessors, handler::box_error,
-    unreadable,
+    quotes_no_body, unreadable,
 };
 
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -50,49 +50,30 @@ impl<S: Stack + Clone> Service<Message> for Body<S> {
 }
 
 async fn handle(layer: BodyLayer, mut ready: impl Stack, mut message: Message) -> Outcome {
-    Scope::enter(layer.clone(), &mut message);
-    message.mark_waiting();
-    let decoded = match decode_unless_withdrawn(&layer, &message).await {
-        Some(Ok(decoded)) => decoded,
+    let scope = match Scope::enter(layer.clone(), &mut message) {
+        Ok(scope) => scope,
+        Err(refusal) => return refusal,
+    };
+    let mut unfinished = Unfinished(Some(&message));
+    let decoded = message.wait(layer.decode(message.clone())).await;
+    unfinished.0.take();
+    let response = match decoded {
+        Some(Ok(decoded)) => ready.call(decoded),
         Some(Err(error)) => return undecoded(error, &message),
         None => return Outcome::requeue(),
     };
-    message.mark_unstarted();
-
-    let was_ordered = message.source().is_ordered();
-    let response = ready.call(decoded);
     drop(ready);
-    if !was_ordered && message.source().is_ordered() {
-        tracing::warn!(
-            queue = message.source().queue(),
-            "OrderByKeyLayer stands inside a body layer, where a small body overtakes a large \
-             one; put it outermost"
-        );
-    }
     let outcome = Outcome::from_result(response.await.map_err(box_error), &message);
-    cover_late_publishes(encode_publishes(outcome, &message).await, message)
+    encode_publishes(outcome, &scope, &message).await
 }
 
-async fn decode_unless_withdrawn(
-    layer: &BodyLayer,
-    message: &Message,
-) -> Option<Result<Message, BodyError>> {
-    let mut unfinished = Unfinished(Some(message));
-    let decoded = tokio::select! {
-        biased;
-        () = message.withdrawn() => None,
-        decoded = layer.decode(message.clone()) => Some(decoded),
-    };
-    unfinished.0.take();
-    decoded
-}
-
+/// Its sources are a decompressor's fixed words, or come from a store, which sees no plaintext.
 fn undecoded(error: BodyError, message: &Message) -> Outcome {
     if error.kind() != BodyErrorKind::StoreUnavailable {
-        return Outcome::from_result(Err::<(), _>(unreadable(error)), message);
+        return Outcome::from_result(Err::<(), _>(unreadable(quotes_no_body(error))), message);
     }
     report_outage(&error, message);
-    Outcome::defer().with_delay(message.backed_off(OUTAGE_PAUSE)).with_error(error)
+    Outcome::defer().with_delay(message.backed_off(OUTAGE_PAUSE)).with_error(quotes_no_body(error))
 }
 
 /// A timeout further out defers the message at no cost. If its body always takes too long, it

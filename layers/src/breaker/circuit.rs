@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{Degradation, Source, driver::Observation};
+use crate::{Degradation, Observation, Source};
 
 #[derive(Default)]
 pub(super) struct Circuit {
@@ -33,14 +33,14 @@ struct Shown {
 
 impl Shown {
     fn new(source: &Source, again: bool) -> Self {
-        source.observe(Observation::BreakerOpened { again });
+        source.report(Observation::BreakerOpened { again });
         Self { source: source.clone(), _in_health: source.degrade("the circuit breaker is open") }
     }
 }
 
 impl Drop for Shown {
     fn drop(&mut self) {
-        self.source.observe(Observation::BreakerClosed);
+        self.source.report(Observation::BreakerClosed);
     }
 }
 

@@ -23,6 +23,7 @@ use tower::{BoxError, Layer, Service};
 use self::circuit::{Circuit, Pass};
 use crate::{
     Message, Outcome, Stack, Verdict, accessors::opaque_debug, format::names, handler::box_error,
+    hooks,
 };
 
 /// Opens after some outage failures in a row, and then lets one message through now and again until
@@ -65,32 +66,16 @@ impl CircuitBreakerLayer {
     }
 
     fn judge(&self, pass: Pass, outcome: Outcome, message: &Message) -> Outcome {
-        let outcome = if self.shows_outage(&outcome) {
+        if self.shows_outage(&outcome) {
             let cause = || message.redacted(outcome.error_text());
             pass.failed(message.source(), self.threshold, cause);
-            deferred(outcome, message)
-        } else {
-            // Any other end may have come before the dependency was reached.
-            if outcome.verdict() == Verdict::Ack {
-                pass.succeeded(message.source());
-            }
-            self.guard_fallback(outcome, message)
-        };
-        outcome.apply_postponed(message)
-    }
-
-    /// The outage may show only in the work before the ack, when the stack has returned.
-    fn guard_fallback(&self, outcome: Outcome, message: &Message) -> Outcome {
-        if !outcome.may_fall_back() {
-            return outcome;
+            return deferred(outcome, message);
         }
-        let layer = self.clone();
-        let message = message.clone();
-        outcome.on_fallback(move |failure| {
-            let failure =
-                if layer.shows_outage(&failure) { deferred(failure, &message) } else { failure };
-            failure.apply_postponed(&message)
-        })
+        // Any other end may have come before the dependency was reached.
+        if outcome.verdict() == Verdict::Ack {
+            pass.succeeded(message.source());
+        }
+        outcome
     }
 
     fn shows_outage(&self, outcome: &Outcome) -> bool {
@@ -104,22 +89,12 @@ fn may_have_hung(outcome: &Outcome) -> bool {
         && outcome.header_edits().any(|(name, _)| name == names::TIMEOUTS)
 }
 
-/// A layer further in may have chosen where and when the failure goes, and that no longer holds.
-/// Only a wait that the handler itself asked for stays.
 fn deferred(mut failure: Outcome, message: &Message) -> Outcome {
     if may_have_hung(&failure) {
         // An outage must not use up the message's free timeouts.
         failure = failure.with_header(names::TIMEOUTS, message.deferred_timeouts());
     }
-    let asked_for = match failure.destination() {
-        Some(_) => failure.least_wait(),
-        None => failure.delay(),
-    };
-    let deferred = failure.with_verdict(Verdict::Defer).without_destination().without_delay();
-    match asked_for {
-        Some(wait) => deferred.with_delay(wait),
-        None => deferred,
-    }
+    failure.with_verdict(Verdict::Defer)
 }
 
 impl<S> Layer<S> for CircuitBreakerLayer {
@@ -159,12 +134,15 @@ impl<S: Stack> Service<Message> for CircuitBreaker<S> {
         self.inner.poll_ready(cx).map_err(Into::into)
     }
 
-    fn call(&mut self, message: Message) -> Self::Future {
+    fn call(&mut self, mut message: Message) -> Self::Future {
         let layer = self.layer.clone();
         let pass = self.pass.take().expect("`poll_ready` must be called first");
-        let mut inward = message.clone();
-        inward.mark_provisional();
-        let judged = self.inner.call(inward).map(move |result| {
+        // The outage may show only in a commit, when the stack has answered.
+        let late = layer.clone();
+        hooks::on_failure(&mut message, move |failure, message| {
+            if late.shows_outage(&failure) { deferred(failure, message) } else { failure }
+        });
+        let judged = self.inner.call(message.clone()).map(move |result| {
             let outcome = Outcome::from_result(result.map_err(box_error), &message);
             Ok(layer.judge(pass, outcome, &message))
         });

@@ -1,8 +1,6 @@
-use std::{error::Error, fmt};
-
 use tower::BoxError;
 
-use crate::{Message, body::missing_layer, unreadable};
+use crate::{Message, error::StillEncoded, format::frames::missing_layer, unreadable};
 
 /// Celery and Spring put a character set in `content_encoding`. These leave nothing to undo.
 const PLAIN: [&str; 7] = ["", "identity", "binary", "utf-8", "utf8", "ascii", "us-ascii"];
@@ -19,22 +17,4 @@ pub(crate) fn undecodable(message: &Message, cause: impl Into<BoxError>) -> BoxE
         None => format!("its content_encoding is {encoding:?}, and no layer has undone that"),
     };
     unreadable(StillEncoded { how, cause: cause.into() }).into()
-}
-
-#[derive(Debug)]
-pub(crate) struct StillEncoded {
-    how: String,
-    cause: BoxError,
-}
-
-impl fmt::Display for StillEncoded {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.how)
-    }
-}
-
-impl Error for StillEncoded {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&*self.cause)
-    }
 }

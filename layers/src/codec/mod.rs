@@ -2,17 +2,16 @@
 //! [`FromMessage`] for the way in.
 
 mod encoding;
-mod json_error;
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
-pub(crate) use self::{
-    encoding::{StillEncoded, undecodable},
-    json_error::JsonError,
+use self::encoding::undecodable;
+use crate::{
+    Message, accessors::deref_to_inner, error::JsonError, extract::FromMessage, format::frames,
+    unreadable,
 };
-use crate::{Message, accessors::deref_to_inner, extract::FromMessage, unreadable};
 
 /// A value that can be a message's body.
 #[diagnostic::on_unimplemented(
@@ -87,6 +86,24 @@ impl<T: prost::Message> Encode for Protobuf<T> {
 impl<S, T: prost::Message + Default> FromMessage<S> for Protobuf<T> {
     fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
         T::decode(message.body().clone()).map(Self).map_err(|error| undecodable(message, error))
+    }
+}
+
+impl<S> FromMessage<S> for Bytes {
+    fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
+        let is_unpacked = message.extension::<frames::Unpacked>().is_some();
+        if frames::is_still_framed(message.body(), message.properties(), is_unpacked) {
+            return Err(undecodable(message, "it is not the bytes that were published"));
+        }
+        Ok(message.body().clone())
+    }
+}
+
+impl<S> FromMessage<S> for String {
+    fn from_message(message: &Message, _: &S) -> Result<Self, BoxError> {
+        std::str::from_utf8(message.body())
+            .map(str::to_owned)
+            .map_err(|error| undecodable(message, error))
     }
 }
 

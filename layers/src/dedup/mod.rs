@@ -1,8 +1,7 @@
 //! Runs a message once, however often it is delivered.
 //!
-//! Put it inside the concurrency limit and outside the timeout, so that a claim is short and is
-//! released when the handler times out. The retry and dead-letter layers go outside it, where they
-//! also decide for a duplicate that only publishes what its first run still owed.
+//! Put it inside the concurrency limit, so that a claim is short, and inside the retry and dead-letter
+//! layers, where they also decide for a duplicate that only publishes what its first run still owed.
 //!
 //! ```
 //! # use tower_rabbitmq_layers::{dedup::MemoryStore, *};
@@ -10,6 +9,8 @@
 //! ```
 
 mod memory;
+mod open_claim;
+mod store;
 mod unpublished;
 
 use std::{
@@ -24,97 +25,22 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
 
+use self::open_claim::{OpenClaim, warn_of};
 pub use self::{
     memory::{MemoryClaim, MemoryStore},
+    store::{Claim, DedupStore},
     unpublished::Unpublished,
 };
+pub use crate::Duplicate;
 use crate::{
-    Message, Outcome, Outgoing, Stack, Verdict,
+    Message, Observation, Outcome, Outgoing, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
-    body::encode_publishes,
-    driver::Observation,
-    format::describe,
     handler::box_error,
-    settle::{Plan, Then},
+    hooks,
+    placement::{self, Kind},
 };
 
-/// An [extension](Outcome::extensions) of the ack for a message that was not run, since it had
-/// been handled already. An ack that brings back the first run's value does not have it, since that
-/// value has yet to be addressed and sent.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Duplicate;
-
-impl Duplicate {
-    fn mark(mut outcome: Outcome) -> Outcome {
-        if outcome.publishes().iter().all(Outgoing::is_addressed) {
-            outcome.extensions_mut().insert(Self);
-        }
-        outcome
-    }
-}
-
-/// What a [`DedupStore`] knows of a key.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Claim<T> {
-    /// It is ours, until the lease ends.
-    Granted(T),
-    /// Another has a lease on it.
-    Held,
-    /// It has been handled.
-    Done,
-    /// It has been handled, and what its outcome was to publish is [kept](DedupStore::keep).
-    Unpublished(Unpublished),
-}
-
-/// Where claims and handled keys are kept.
-pub trait DedupStore: Send + Sync + 'static {
-    /// Proof of a granted claim. If it is dropped unused, the claim must lapse with its lease.
-    type Token: Send;
-
-    /// Claims `key` in the message's [scope](crate::Source::scope), for `lease`. The store may attach an
-    /// extension to the message, such as a transaction for the handler.
-    fn claim(
-        &self,
-        key: &str,
-        lease: Duration,
-        message: &mut Message,
-    ) -> impl Future<Output = Result<Claim<Self::Token>, BoxError>> + Send;
-
-    /// Records the key as handled. A store that commits the handler's effects with the record must
-    /// fail, and commit nothing, if the claim has passed to another.
-    fn commit(&self, token: Self::Token) -> impl Future<Output = Result<(), BoxError>> + Send;
-
-    /// Gives the claim up, so that the next delivery can have it.
-    fn release(&self, token: Self::Token) -> impl Future<Output = Result<(), BoxError>> + Send;
-
-    /// Whether the store keeps `unpublished` with the record, which by default it does not.
-    ///
-    /// A message that is recorded is acked unrun, so its record must not be written while a copy or
-    /// a publish is still owed. By default the commit therefore comes after their confirms. A store
-    /// that commits the handler's effects has to commit first, or others could hear of effects that
-    /// are then rolled back. It writes `unpublished` in that commit, and answers
-    /// [`Claim::Unpublished`] until it is told to [`forget`](Self::forget) it.
-    ///
-    /// It is not asked about an ack with [work before it](Outcome::before_ack), which cannot be kept.
-    fn keep(&self, token: &mut Self::Token, unpublished: &Unpublished) -> bool {
-        let _ = (token, unpublished);
-        false
-    }
-
-    /// Drops what was [kept](Self::keep) for `key` in the message's scope, now that it is confirmed.
-    fn forget(
-        &self,
-        key: &str,
-        message: &Message,
-    ) -> impl Future<Output = Result<(), BoxError>> + Send {
-        let _ = (key, message);
-        std::future::ready(Ok(()))
-    }
-}
-
-/// Claims each message's id before the handler, and records it on an ack.
+/// Claims each message's id before the handler, and records it once the whole stack has answered with an ack.
 ///
 /// A recorded id is acked unrun. One claimed elsewhere is deferred, as is every message while the
 /// store is away. If the record cannot be written, the message is retried. An ack that has a
@@ -179,18 +105,22 @@ impl<D: DedupStore> DedupLayer<D> {
     }
 
     async fn run(self, mut ready: impl Stack, mut message: Message) -> Outcome {
+        if let Err(refusal) = placement::enter(&mut message, Kind::Dedup) {
+            return refusal;
+        }
         let key = self.key_for(&message);
         let deferred = || Outcome::defer().with_delay(self.pause);
-        message.mark_waiting();
-        let claim = self.store.claim(&key, self.lease, &mut message).await;
+        let claiming =
+            OpenClaim::take(self.store.clone(), key.clone(), self.lease, message.clone());
+        let Some(claim) = message.wait(claiming).await else { return Outcome::requeue() };
         if matches!(claim, Ok(Claim::Done | Claim::Unpublished(_))) {
-            message.source().observe(Observation::Duplicate);
+            message.source().report(Observation::Duplicate);
         }
-        let token = match claim {
-            Ok(Claim::Granted(token)) => token,
-            Ok(Claim::Done) => return Duplicate::mark(Outcome::ack()),
+        let claim = match claim {
+            Ok(Claim::Granted(claim)) => claim,
+            Ok(Claim::Done) => return as_duplicate(Outcome::ack()),
             Ok(Claim::Unpublished(kept)) => {
-                return self.then_forget(Duplicate::mark(kept.into()), key, message);
+                return self.then_forget(as_duplicate(kept.into()), key, message);
             }
             Ok(Claim::Held) => return deferred(),
             Err(error) => {
@@ -199,40 +129,33 @@ impl<D: DedupStore> DedupLayer<D> {
             }
         };
 
-        message.mark_unstarted();
-        let result = ready.call(message.clone()).await.map_err(box_error);
-        // Now, since the store may keep the publishes, and must not see what a body layer would hide.
-        let outcome = encode_publishes(Outcome::from_result(result, &message), &message).await;
+        let result = ready.call(claim.message().clone()).await.map_err(box_error);
+        let outcome = Outcome::from_result(result, &message);
         if outcome.verdict() != Verdict::Ack {
-            release(&*self.store, token, &message).await;
+            claim.release().await;
             return outcome;
         }
-        let recorded = self.record(token, outcome, key, &message).await;
-        Outcome::from_result(recorded, &message)
+        hooks::on_ack(outcome, &message, |last_word| self.record(claim, last_word, key)).await
     }
 
     async fn record(
-        &self,
-        mut token: D::Token,
+        self,
+        mut claim: OpenClaim<D>,
         outcome: Outcome,
         key: String,
-        message: &Message,
     ) -> Result<Outcome, BoxError> {
-        let plan = Plan::of(outcome, message);
         // A copy that comes straight back to this queue would only be acked as a duplicate.
-        let owes_a_copy = *plan.then() != Then::Ack && plan.wait_in_place().is_none();
-        let outcome = plan.into_outcome();
-        if !owes_a_copy && !outcome.may_fall_back() {
-            return self.store.commit(token).await.map(|()| outcome);
+        let owes_a_copy = outcome.destination().is_some_and(|to| !to.leads_back());
+        if !owes_a_copy && outcome.publishes().is_empty() && !outcome.has_work_before_ack() {
+            return claim.commit().await.map(|()| outcome);
         }
 
+        let message = claim.message().clone();
         let owed = Unpublished::of(&outcome, message.source().max_message_size());
-        if owed.is_some_and(|owed| self.store.keep(&mut token, &owed)) {
-            self.store.commit(token).await?;
-            return Ok(self.then_forget(outcome, key, message.clone()));
+        if owed.is_some_and(|owed| claim.keep(&owed)) {
+            claim.commit().await?;
+            return Ok(self.then_forget(outcome, key, message));
         }
-        let claim =
-            OpenClaim { store: self.store.clone(), token: Some(token), message: message.clone() };
         Ok(outcome.before_ack(claim.commit()))
     }
 
@@ -249,45 +172,11 @@ impl<D: DedupStore> DedupLayer<D> {
     }
 }
 
-/// A claim that waits for confirms. If they never come it is released, so that the next delivery
-/// need not wait for the lease.
-struct OpenClaim<D: DedupStore> {
-    store: Arc<D>,
-    token: Option<D::Token>,
-    message: Message,
-}
-
-impl<D: DedupStore> OpenClaim<D> {
-    async fn commit(mut self) -> Result<(), BoxError> {
-        match self.token.take() {
-            Some(token) => self.store.commit(token).await,
-            None => Ok(()),
-        }
+fn as_duplicate(mut outcome: Outcome) -> Outcome {
+    if outcome.publishes().iter().all(Outgoing::is_addressed) {
+        outcome.extensions_mut().insert(Duplicate);
     }
-}
-
-impl<D: DedupStore> Drop for OpenClaim<D> {
-    fn drop(&mut self) {
-        if let Some(token) = self.token.take()
-            && let Ok(runtime) = tokio::runtime::Handle::try_current()
-        {
-            let store = self.store.clone();
-            let message = self.message.clone();
-            runtime.spawn(async move { release(&*store, token, &message).await });
-        }
-    }
-}
-
-async fn release<D: DedupStore>(store: &D, token: D::Token, message: &Message) {
-    if let Err(error) = store.release(token).await {
-        warn_of(&error, message, "a claim was not released, and will lapse");
-    }
-}
-
-/// A store's error may quote the key, which may come from the body.
-fn warn_of(error: &BoxError, message: &Message, what: &str) {
-    let error = message.redacted(describe(&**error));
-    tracing::warn!(queue = message.source().queue(), error, "{what}");
+    outcome
 }
 
 impl<D> Clone for DedupLayer<D> {

@@ -9,6 +9,7 @@ static FIRST_READING: LazyLock<(Instant, SystemTime)> =
 /// The wall clock. Where a test has paused tokio's clock it follows that instead, to the
 /// nanosecond, so that ages and long waits work there and come out the same in every run.
 pub fn now() -> SystemTime {
+    #[cfg(feature = "simulation")]
     if let Some(date) = super::repeatable::date() {
         return date;
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::names::FIRST_SEEN;
-use crate::{HeaderValue, Outgoing, Properties};
+use crate::{HeaderValue, Properties};
 
 /// The queue that every delayed message is published to, and that relays consume.
 pub const QUEUE: &str = "tower-rabbitmq.delay";
@@ -25,11 +25,6 @@ pub const BCC: &str = "tower-rabbitmq-delay-bcc";
 pub const TRIES: &str = "tower-rabbitmq-delay-tries";
 pub const ERROR: &str = "tower-rabbitmq-delay-error";
 
-/// `outgoing` as it is sent. One with a delay goes to [`QUEUE`], and has its target in headers.
-pub fn as_sent(outgoing: Outgoing) -> Outgoing {
-    outgoing.addressed_to_the_relay()
-}
-
 /// Moves into headers what is meant for the target, and would act in the delay queues too.
 ///
 /// A priority is among that: a message expires only at the head of its queue, so one that went
@@ -46,9 +41,9 @@ pub fn hold_back(properties: &mut Properties) {
 
 /// Has the message's age count from `due`, or the wait would use up a retry policy's `max_age`.
 pub fn start_age_at(due: i64, properties: &mut Properties) {
-    if let Some(first_seen) = properties.headers.get_mut(FIRST_SEEN)
-        && first_seen.as_i64() < Some(due)
-    {
-        *first_seen = due.into();
+    match (properties.headers.get_mut(FIRST_SEEN), &mut properties.timestamp) {
+        (Some(first_seen), _) if first_seen.as_i64() < Some(due) => *first_seen = due.into(),
+        (None, Some(seconds)) => *seconds = (due.unsigned_abs() / 1000).max(*seconds),
+        _ => {}
     }
 }

@@ -21,7 +21,7 @@ thread_local! {
     static SEEDED: RefCell<Option<Seeded>> = const { RefCell::new(None) };
 }
 
-/// Until the guard is dropped, this thread's [ids](new_id) follow from `seed`, and its
+/// Until the guard is dropped, this thread's [ids](super::new_id) follow from `seed`, and its
 /// [clock](super::now) runs with tokio's from a fixed date. It is for tests alone, since the same
 /// seed gives the same ids.
 #[must_use]
@@ -39,12 +39,9 @@ pub fn make_repeatable(seed: u64) -> impl Drop {
     Guard(PhantomData)
 }
 
-/// A random id, for a message or a queue. Unlike `Uuid::new_v4`, it [can repeat](make_repeatable).
-pub fn new_id() -> Uuid {
-    match SEEDED.with_borrow_mut(|seeded| Some(seeded.as_mut()?.ids.u128(..))) {
-        Some(bits) => uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid(),
-        None => Uuid::new_v4(),
-    }
+pub(super) fn id() -> Option<Uuid> {
+    let bits = SEEDED.with_borrow_mut(|seeded| Some(seeded.as_mut()?.ids.u128(..)))?;
+    Some(uuid::Builder::from_random_bytes(bits.to_be_bytes()).into_uuid())
 }
 
 pub(super) fn date() -> Option<SystemTime> {

@@ -8,7 +8,7 @@ use pin_project::pin_project;
 use tower::BoxError;
 
 use super::{Handler, HandlerOutput};
-use crate::{Message, Outcome, extract::FromMessage, outcome::classify::catch_panic};
+use crate::{Message, Outcome, catch_panic, extract::FromMessage};
 
 /// The future of a [`HandlerService`](super::HandlerService).
 ///

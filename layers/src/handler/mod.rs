@@ -1,6 +1,5 @@
 //! Async functions as services.
 
-mod error;
 mod future;
 
 use std::{
@@ -12,10 +11,8 @@ use std::{
 use serde::Serialize;
 use tower::{BoxError, Service};
 
-pub use self::{
-    error::{Panicked, box_error},
-    future::ResponseFuture,
-};
+pub use self::future::ResponseFuture;
+pub use crate::error::{Panicked, box_error};
 use crate::{Json, Message, Outcome, Outgoing, accessors::opaque_debug, extract::FromMessage};
 
 /// Makes a service of an async function whose arguments are [extractors](crate::extract).
@@ -172,11 +169,11 @@ impl<F: Clone, Args, N, S: Clone> Clone for HandlerService<F, Args, N, S> {
 
 opaque_debug!(HandlerService<F, Args, N, S>);
 
-/// Holds for the state that a handler or a batch has been given, if it is the `S` that it needs.
+/// Holds for the state that a handler has been given, if it is the `S` that it needs.
 #[diagnostic::on_unimplemented(
     message = "this handler takes `State<{S}>`, and has been given `{Self}`",
     label = "the handler in this stack lacks its state",
-    note = "call `.with_state(..)` on what `handler(..)` or `batch(..)` returns, before any layer wraps it"
+    note = "call `.with_state(..)` on what `handler(..)` returns, before any layer wraps it"
 )]
 pub trait ProvidesState<S>: Borrow<S> + sealed::Same<S> {}
 

@@ -5,6 +5,7 @@ use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::always_ready,
+    placement::Kind,
     turns::{DEFAULT_PATIENCE, Queues, run_in_turn},
 };
 
@@ -53,7 +54,7 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> ConcurrencyLimitBy
         let turn = self.layer.queues.join((self.layer.key_of)(&message), self.layer.max);
         let patience = self.layer.patience;
         let inner = self.inner.clone();
-        async move { run_in_turn(turn, patience, inner, &message).await }
+        run_in_turn(Kind::LimitByKey, turn, patience, inner, message)
     }
 }
 

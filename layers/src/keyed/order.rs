@@ -1,15 +1,22 @@
-use std::{hash::Hash, pin::pin, sync::Arc, time::Duration};
+use std::{
+    hash::Hash,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
-use futures_util::FutureExt;
-use tokio::{sync::oneshot, time::Instant};
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tower::{BoxError, Service};
 
 use super::KeyOf;
 use crate::{
-    Message, Outcome, Stack, Verdict,
+    Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
-    dispatch::{always_ready, dispatch},
-    driver::{LastRunTook, Observation},
-    settle::{Plan, Then},
+    dispatch::dispatch,
+    hooks,
+    placement::{self, Kind},
+    settle::run_in_place,
     turns::Queues,
 };
 
@@ -21,8 +28,8 @@ use crate::{
 /// than the broker's consumer timeout (30 minutes). Only a dead-lettered or parked message is
 /// passed. Attempts made in place are not stored, so a restart begins them again.
 ///
-/// A message that is acked and [publishes](Outcome::and_publish) keeps its key's turn until that is
-/// confirmed. One whose publish is unroutable is held until it can be routed.
+/// A message keeps its key's turn until it is settled, and so until what it
+/// [publishes](Outcome::and_publish) is confirmed.
 ///
 /// Across replicas, declare the queue with a single active consumer. On a quorum queue two things
 /// still reorder: lowering the prefetch while messages that were handed back are waiting, and a
@@ -52,115 +59,62 @@ pub struct OrderByKey<S, K> {
     layer: OrderByKeyLayer<K>,
 }
 
-impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> OrderByKey<S, K> {
-    fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<S, K> {
-        message.source().keep_order();
-        let turn = self.layer.queues.join((self.layer.key_of)(&message), 1);
-        let inner = self.inner.clone();
-        async move {
-            message.mark_waiting();
-            // A message gives up its turn unfinished only when it is withdrawn, and then so are its successors.
-            let turn = tokio::select! {
-                biased;
-                () = message.withdrawn() => return Outcome::requeue(),
-                turn = wait_at_rest(turn, &message) => turn,
-            };
-            let outcome = run_in_place(inner, message.clone()).await;
-            let stops = outcome.verdict() != Verdict::Ack && message.source().stops_on_failure();
-            if stops || outcome.may_fall_back() {
-                keep_turn(outcome, turn, message)
-            } else {
-                outcome
-            }
+impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> Service<Message>
+    for OrderByKey<S, K>
+{
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Outcome, BoxError>>;
+
+    /// It is always ready, since the next message may have another key.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        // The consumer may have to hand deliveries back before it has made its first call.
+        if let Some(message) = Message::current() {
+            message.source().keep_order();
         }
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, message: Message) -> Self::Future {
+        message.source().keep_order();
+        let place_in_line = self.layer.queues.join((self.layer.key_of)(&message), 1);
+        run_in_order(place_in_line, self.inner.clone(), message).map(Ok).boxed()
     }
 }
 
-async fn wait_at_rest<T>(wait: impl Future<Output = T>, message: &Message) -> T {
+async fn run_in_order(
+    place_in_line: impl Future<Output: Send + 'static>,
+    inner: impl Stack + Clone,
+    mut message: Message,
+) -> Outcome {
+    if let Err(refusal) = placement::enter(&mut message, Kind::OrderByKey) {
+        return refusal;
+    }
+    // This comes before the wait, to free the turn that an earlier run of this delivery had.
+    let turn = Arc::new(Mutex::new(None));
+    hooks::hold(&mut message, turn.clone());
+    // A message leaves its line early only when it is withdrawn, and then so are those behind it.
+    let Some(granted) = message.wait(at_rest(place_in_line, &message)).await else {
+        return Outcome::requeue();
+    };
+    *turn.lock() = Some(granted);
+
+    let run = move |message| {
+        let inner = inner.clone();
+        async move { dispatch(inner, &message).await }
+    };
+    run_in_place(message, run).await
+}
+
+async fn at_rest<T>(wait: impl Future<Output = T>, message: &Message) -> T {
     let mut wait = pin!(wait);
     if let Some(done) = wait.as_mut().now_or_never() {
         return done;
     }
-    let _rest = message.source().rest();
+    let _resting = message.rest();
     wait.await
 }
 
-async fn run_in_place(inner: impl Stack + Clone, mut message: Message) -> Outcome {
-    let first_attempt = message.envelope().attempt();
-    let mut is_rerun = false;
-    loop {
-        tokio::select! {
-            biased;
-            () = wait_at_rest(message.source().resumed(), &message) => {}
-            () = message.withdrawn() => return Outcome::requeue(),
-        }
-        let attempt = message.envelope().attempt();
-        let start = Instant::now();
-        let plan = run_once(inner.clone(), &message).await;
-        let Some(wait) = plan.wait_in_place() else {
-            let mut outcome = plan.into_outcome();
-            if is_rerun {
-                outcome.extensions_mut().insert(LastRunTook(start.elapsed()));
-            }
-            return if attempt == first_attempt { outcome } else { outcome.with_attempt(attempt) };
-        };
-        let run_took = start.elapsed();
-        if message.is_withdrawn() {
-            return handed_back(run_took);
-        }
-        let source = message.source();
-        source.observe(Observation::WaitsInPlace { message: &message, plan: &plan, run_took });
-        plan.prepare_rerun(&mut message);
-        drop(plan);
-        message.mark_waiting();
-        if wait_at_rest(tokio::time::timeout(wait, message.withdrawn()), &message).await.is_ok() {
-            // Every run has been counted with its time.
-            return handed_back(Duration::ZERO);
-        }
-        is_rerun = true;
-        message.source().observe(Observation::RunsAgain { message: &message });
-    }
-}
-
-fn handed_back(run_took: Duration) -> Outcome {
-    let mut outcome = Outcome::requeue();
-    outcome.extensions_mut().insert(LastRunTook(run_took));
-    outcome
-}
-
-/// Work before the ack that waits for no confirm is done here, where its failure can still be
-/// retried in place.
-async fn run_once(inner: impl Stack, message: &Message) -> Plan {
-    let plan = Plan::of(dispatch(inner, message).await, message);
-    if *plan.then() != Then::Ack || !plan.publishes().is_empty() {
-        return plan;
-    }
-    match plan.before_ack().await {
-        Ok(()) => plan,
-        Err(error) => plan.fall_back(Outcome::retry(error), message),
-    }
-}
-
-/// Keeps the turn until the delivery is settled. With no consumer, as in a test of the stack alone,
-/// that never happens, so it also ends when the outcome is dropped.
-fn keep_turn(outcome: Outcome, turn: impl Send + 'static, message: Message) -> Outcome {
-    let (lives_with_outcome, outcome_dropped) = oneshot::channel::<()>();
-    tokio::spawn(async move {
-        tokio::select! {
-            biased;
-            () = message.settled() => {}
-            _ = outcome_dropped => {}
-        }
-        drop(turn);
-    });
-    outcome.on_fallback(move |failure| {
-        let _kept = &lives_with_outcome;
-        // The stack has returned, so it cannot run in place, and a retry would lose its place.
-        if failure.is_dead_letter() || failure.is_final() { failure } else { Outcome::requeue() }
-    })
-}
-
-always_ready!([S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static] OrderByKey<S, K>);
 layer_and_accessors!(OrderByKeyLayer<K>, OrderByKey);
 opaque_debug!(OrderByKeyLayer<K>);
 opaque_debug!(OrderByKey<S, K>);

@@ -17,6 +17,7 @@ use crate::{
     Message, Outcome, Stack,
     accessors::{layer_and_accessors, opaque_debug},
     dispatch::always_ready,
+    placement::Kind,
     turns::{DEFAULT_PATIENCE, run_in_turn},
 };
 
@@ -106,7 +107,7 @@ impl<S: Stack + Clone, K: Clone + Send + 'static> RateLimitByKey<S, K> {
                     tokio::time::sleep(wait.max(Duration::from_millis(1))).await;
                 }
             };
-            run_in_turn(turn, patience, inner, &message).await
+            run_in_turn(Kind::LimitByKey, turn, patience, inner, message).await
         }
     }
 }

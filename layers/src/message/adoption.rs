@@ -2,8 +2,11 @@
 
 use std::{sync::OnceLock, time::SystemTime};
 
-use super::{HeaderValue, Message};
-use crate::format::{epoch_millis, names};
+use super::Message;
+use crate::{
+    HeaderValue,
+    format::{epoch_millis, names},
+};
 
 /// A value may come from the body, and every copy must have room for it among its headers.
 const LONGEST_TEXT: usize = 4096;

@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Delivery, Envelope, HeaderValue, Message, Properties, Source};
-use crate::{Shutdown, format::names};
+use super::{Delivery, Envelope, Message, Source, Trail};
+use crate::{HeaderValue, Properties, Shutdown, format::names};
 
 /// Builds a [`Message`] without a broker. See [`Message::builder`].
 #[derive(Debug, Default)]
@@ -83,10 +83,9 @@ impl MessageBuilder {
             adopted: Default::default(),
             fallback_id: Default::default(),
             fallback_first_seen: Default::default(),
-            progress: Default::default(),
-            expects_retries: Default::default(),
-            redactions: Default::default(),
-            notices: Default::default(),
+            attempt: Default::default(),
+            secrecy: Default::default(),
+            hooks: Default::default(),
             settlement: Default::default(),
         };
         Message {
@@ -95,7 +94,8 @@ impl MessageBuilder {
             extensions: None,
             delivery_count: None,
             is_stand_in: false,
-            is_provisional: false,
+            expires_at: None,
+            trail: Trail::default(),
         }
     }
 }

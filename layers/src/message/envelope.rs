@@ -4,8 +4,11 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use super::{Delivery, HeaderValue, Properties};
-use crate::format::{self, names};
+use super::Delivery;
+use crate::{
+    HeaderValue, Properties,
+    format::{self, names},
+};
 
 /// What a message says about itself: its id, type, attempt and first route.
 ///

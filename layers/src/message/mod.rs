@@ -1,41 +1,37 @@
 //! The request: a delivery, as layers and handlers see it.
 
 mod adoption;
+mod attempt;
 mod builder;
 mod envelope;
-mod header_value;
-mod headers;
-mod notices;
-mod progress;
-mod properties;
 mod redaction;
 mod source;
 
 use std::{
+    any::Any,
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU8},
-    },
+    sync::{Arc, OnceLock},
     time::SystemTime,
 };
 
 use bytes::Bytes;
 use http::Extensions;
 use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use tokio::{sync::SetOnce, time::Instant};
 
-pub(crate) use self::progress::Progress;
-use self::{adoption::Adopted, notices::Notices, redaction::Redactions};
+use self::{adoption::Adopted, attempt::Attempt, redaction::Secrecy};
+pub(crate) use self::{attempt::Progress, redaction::Redactions};
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,
-    header_value::HeaderValue,
-    headers::Headers,
-    properties::Properties,
-    source::{Degradation, Source},
+    source::{Degradation, Observation, Observer, Source},
 };
-use crate::{format::names, settle::Settlement};
+use crate::{HeaderValue, Properties, format::names, verdict::Settlement};
+
+tokio::task_local! {
+    /// The message whose stack this task runs.
+    pub(crate) static CURRENT: Message;
+}
 
 /// One delivery: the request of a stack. A clone shares the body and the properties.
 ///
@@ -51,11 +47,22 @@ pub struct Message {
     extensions: Option<Arc<Extensions>>,
     /// Set where the header does not tell the truth.
     pub(crate) delivery_count: Option<u32>,
+    /// When its time to live ends, if it has one and has not run yet.
+    pub(crate) expires_at: Option<Instant>,
+    pub(crate) trail: Trail,
     is_stand_in: bool,
-    is_provisional: bool,
 }
 
-/// The delivery as it arrived, which is what the consumer forwards.
+/// What this clone of a message has passed on its way in.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Trail {
+    /// A bit for each [kind](crate::placement::Kind) of layer.
+    pub(crate) layers: u8,
+    /// How many of the delivery's [hooks](crate::hooks) were added further out.
+    pub(crate) hooks: usize,
+}
+
+/// What all clones of a message share: the delivery as it arrived, and what layers have recorded of it.
 struct Delivery {
     exchange: String,
     routing_key: String,
@@ -63,15 +70,14 @@ struct Delivery {
     properties: Properties,
     body: Bytes,
     source: Source,
-    /// Boxed, since most deliveries have none.
-    adopted: OnceLock<Box<Adopted>>,
     fallback_id: OnceLock<String>,
     fallback_first_seen: OnceLock<SystemTime>,
-    /// A [`Progress`].
-    progress: AtomicU8,
-    expects_retries: AtomicBool,
-    redactions: Mutex<Redactions>,
-    notices: Mutex<Notices>,
+    attempt: Attempt,
+    /// Boxed, since most deliveries have none.
+    adopted: OnceLock<Box<Adopted>>,
+    secrecy: Mutex<Secrecy>,
+    /// Of a type that is not named here, since hooks take outcomes, which are made from messages.
+    hooks: OnceLock<Box<dyn Any + Send + Sync>>,
     settlement: SetOnce<Settlement>,
 }
 
@@ -79,6 +85,12 @@ impl Message {
     /// Starts a message for a test.
     pub fn builder() -> MessageBuilder {
         MessageBuilder::default()
+    }
+
+    /// The message that this task handles, as the consumer passed it in. It is also set while the
+    /// consumer asks for readiness on behalf of a delivery that has had to wait.
+    pub fn current() -> Option<Self> {
+        CURRENT.try_with(Self::clone).ok()
     }
 
     /// The body.
@@ -95,13 +107,6 @@ impl Message {
     /// The id, type, attempt and first route.
     pub fn envelope(&self) -> &Envelope {
         &self.envelope
-    }
-
-    /// Readies the message for another run in place: the services further in see this attempt, and
-    /// it counts as not yet [started](Self::try_start).
-    pub fn rerun_as(&mut self, attempt: u32) {
-        self.mark_unstarted();
-        self.envelope.attempt = attempt.max(1);
     }
 
     /// The application's header under `name`. Reserved ones are in the [`envelope`](Self::envelope).
@@ -155,6 +160,27 @@ impl Message {
     /// The consumer: its queue, prefetch and shutdown.
     pub fn source(&self) -> &Source {
         &self.delivery().source
+    }
+
+    /// Resolves when the consumer is done with this delivery, and says how it ended. Dropping it has
+    /// no effect.
+    ///
+    /// That is only after the stack has answered, so await it in a task of its own.
+    pub async fn settlement(&self) -> Settlement {
+        *self.delivery().settlement.wait().await
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn set_settlement(&self, settlement: Settlement) {
+        let _ = self.delivery().settlement.set(settlement);
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.delivery().settlement.initialized()
+    }
+
+    pub(crate) fn hooks(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.delivery().hooks
     }
 
     pub(crate) fn as_arrived(&self) -> Self {

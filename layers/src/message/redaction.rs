@@ -3,39 +3,41 @@
 use std::{error::Error, sync::Arc};
 
 use super::Message;
-use crate::{
-    catch_panic,
-    outcome::withheld::{WITHHELD, without_secrets},
-};
+use crate::error::{WITHHELD, catch_panic, without_secrets};
 
 type Redaction = Arc<dyn Fn(&str) -> String + Send + Sync>;
 
-/// Outermost first. Most stacks have one at most, and that takes no allocation.
 #[derive(Default)]
-pub(super) struct Redactions {
-    first: Option<Redaction>,
-    others: Vec<Redaction>,
+pub(super) struct Secrecy {
+    redactions: Redactions,
     /// Set while errors' text is withheld: the latest that was found harmless, which may be logged.
     harmless: Option<Arc<str>>,
 }
 
+/// Outermost first.
+#[derive(Clone, Default)]
+pub(crate) struct Redactions(Vec<Redaction>);
+
 impl Redactions {
-    fn iter(&self) -> impl DoubleEndedIterator<Item = &Redaction> {
-        self.first.iter().chain(&self.others)
+    pub(crate) fn apply(&self, text: String) -> String {
+        catch_panic(|| self.0.iter().rev().fold(text, |text, redact| redact(&text)))
+            .unwrap_or_else(|_| "left out, because the redaction panicked".to_owned())
     }
 }
 
 /// For layers that redact, and those that log an error.
 impl Message {
-    /// Adds a step to [`redacted`](Self::redacted), for every clone of this delivery, so the layers
-    /// further out use it too. To add the same one again changes nothing.
+    /// Adds a step to [`redacted`](Self::redacted) and to the [reason](crate::Outcome::reason) of a dead
+    /// letter. It holds for every clone of this delivery. To add the same one again changes nothing.
     pub fn add_redaction(&self, redact: Arc<dyn Fn(&str) -> String + Send + Sync>) {
-        let mut redactions = self.delivery().redactions.lock();
-        if redactions.first.is_none() {
-            redactions.first = Some(redact);
-        } else if !redactions.iter().any(|known| Arc::ptr_eq(known, &redact)) {
-            redactions.others.push(redact);
+        let Redactions(known) = &mut self.delivery().secrecy.lock().redactions;
+        if !known.iter().any(|known| Arc::ptr_eq(known, &redact)) {
+            known.push(redact);
         }
+    }
+
+    pub(crate) fn redactions(&self) -> Redactions {
+        self.delivery().secrecy.lock().redactions.clone()
     }
 
     /// Says that the body is secret, so that an error, which may quote it, must not be put into words.
@@ -47,7 +49,7 @@ impl Message {
     /// errors that quote no body keep their words, as does a reason that was
     /// [set](crate::Outcome::with_reason). The [error](crate::Outcome::error) itself stays whole.
     pub fn withhold_error_text(&self) {
-        self.delivery().redactions.lock().harmless.get_or_insert_with(Arc::default);
+        self.delivery().secrecy.lock().harmless.get_or_insert_with(Arc::default);
     }
 
     /// What may be said of `error`, or `None` if all of it may. If nothing may, its outcome's `reason`
@@ -57,22 +59,19 @@ impl Message {
         error: &(dyn Error + 'static),
         reason: Option<&str>,
     ) -> Option<String> {
-        self.delivery().redactions.lock().harmless.as_ref()?;
+        self.delivery().secrecy.lock().harmless.as_ref()?;
         let text = without_secrets(error).unwrap_or_else(|| reason.unwrap_or(WITHHELD).to_owned());
-        self.delivery().redactions.lock().harmless = Some(text.as_str().into());
+        self.delivery().secrecy.lock().harmless = Some(text.as_str().into());
         Some(text)
     }
 
     /// `text` after each [redaction](crate::DeadLetterLayer::redact) that this delivery has passed,
     /// innermost first. If one of them panics, none of the text is kept.
     pub fn redacted(&self, mut text: String) -> String {
-        let harmless = self.delivery().redactions.lock().harmless.clone();
+        let harmless = self.delivery().secrecy.lock().harmless.clone();
         if harmless.is_some_and(|harmless| *harmless != text) {
             WITHHELD.clone_into(&mut text);
         }
-        // The user's code must not run under the lock.
-        let steps: Vec<_> = self.delivery().redactions.lock().iter().rev().cloned().collect();
-        catch_panic(|| steps.iter().fold(text, |text, redact| redact(&text)))
-            .unwrap_or_else(|_| "left out, because the redaction panicked".to_owned())
+        self.redactions().apply(text)
     }
 }

@@ -15,13 +15,50 @@ use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{
-    Shutdown,
-    driver::{Observation, Observer},
-};
+use super::Message;
+use crate::{Shutdown, Verdict};
 
 /// A reason may quote an error, so there is no end to the different ones.
 const MOST_INCIDENTS: usize = 8;
+/// Longer than the usual time between two health probes.
+const TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(60);
+const DAMAGE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
+
+/// Something that a layer [reports](Source::report) for health, the metrics or the log. It decides nothing.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are what their names say")]
+pub enum Observation<'a> {
+    /// Something is wrong for now. Health is degraded for a minute, with these words.
+    Trouble(&'a str),
+    /// Something went wrong once, and needs a person. Health is degraded for five minutes.
+    Damage(&'a str),
+    /// A run has ended, and the message waits to [run again in place](crate::settle::run_in_place).
+    WaitsInPlace {
+        message: &'a Message,
+        verdict: Verdict,
+        error_text: &'a str,
+        wait: Duration,
+        run_took: Duration,
+    },
+    /// The next run in place begins.
+    RunsAgain { message: &'a Message },
+    /// A message had been handled already, and is not run.
+    Duplicate,
+    /// A breaker is open, until a [`BreakerClosed`](Self::BreakerClosed). After a failed probe it
+    /// is open `again`.
+    BreakerOpened { again: bool },
+    /// A breaker that this consumer saw open no longer is.
+    BreakerClosed,
+    /// The run of a [routing slip](crate::slip) has ended, at its last step or before.
+    RunEnded { message: &'a Message, pipeline: Option<&'a str>, step: &'a str, is_early: bool },
+}
+
+/// Hears the [`Observation`]s of one [driver's](crate::driver::Driver::set_observer) stack.
+pub trait Observer: Send + Sync {
+    /// It is called in the layer's own task, and must not block.
+    fn observe(&self, observation: Observation<'_>);
+}
 
 /// The consumer that a message came from, as layers see it. It owns no channel.
 #[derive(Clone, Debug)]
@@ -37,7 +74,9 @@ struct Inner {
     is_paused: AtomicBool,
     on_resume: Notify,
     is_ordered: AtomicBool,
-    stops_on_failure: AtomicBool,
+    /// False for the messages of a test, which nothing will settle.
+    has_driver: bool,
+    refusal: OnceLock<String>,
     degradations: Mutex<Vec<Weak<str>>>,
     max_message_size: AtomicUsize,
     incidents: Mutex<VecDeque<Incident>>,
@@ -57,7 +96,7 @@ struct Incident {
 impl Source {
     /// A source for messages that a test builds.
     pub fn new(queue: impl Into<String>, prefetch: u16, shutdown: &Shutdown) -> Self {
-        Self::in_group(queue.into(), prefetch, 1, shutdown.clone())
+        Self::in_group(queue.into(), prefetch, 1, shutdown.clone(), false)
     }
 
     pub(crate) fn in_group(
@@ -65,6 +104,7 @@ impl Source {
         prefetch: u16,
         subscriptions: usize,
         shutdown: Shutdown,
+        has_driver: bool,
     ) -> Self {
         Self(Arc::new(Inner {
             queue,
@@ -75,7 +115,8 @@ impl Source {
             is_paused: AtomicBool::new(false),
             on_resume: Notify::new(),
             is_ordered: AtomicBool::new(false),
-            stops_on_failure: AtomicBool::new(false),
+            has_driver,
+            refusal: OnceLock::new(),
             degradations: Mutex::default(),
             max_message_size: AtomicUsize::new(crate::format::limits::DEFAULT_MAX_BODY_SIZE),
             incidents: Mutex::default(),
@@ -100,14 +141,18 @@ impl Source {
         let _ = self.0.scope.set(scope);
     }
 
-    /// Whether a message that fails for good stays unfinished and stops its reader, instead of being
-    /// set aside. What had to wait for that message must then not run.
-    pub fn stops_on_failure(&self) -> bool {
-        self.0.stops_on_failure.load(Relaxed)
+    pub(crate) fn has_driver(&self) -> bool {
+        self.0.has_driver
     }
 
-    pub(crate) fn set_stops_on_failure(&self, stops: bool) {
-        self.0.stops_on_failure.store(stops, Relaxed);
+    pub(crate) fn refusal(&self) -> Option<&str> {
+        self.0.refusal.get().map(String::as_str)
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn refuse(&self, why: &str) {
+        self.0.refusal.get_or_init(|| why.to_owned());
+        self.0.driver_waker.wake();
     }
 
     /// How many deliveries the consumer may hold at once. For the reader of a stream, its window.
@@ -132,8 +177,7 @@ impl Source {
         self.0.is_paused.load(SeqCst)
     }
 
-    /// Resolves when the consumer is not [paused](Self::is_paused). Dropping it has no effect.
-    pub async fn resumed(&self) {
+    pub(crate) async fn resumed(&self) {
         while self.is_paused() {
             let resumed = self.0.on_resume.notified();
             if self.is_paused() {
@@ -169,12 +213,7 @@ impl Source {
         self.0.is_ordered.load(Relaxed)
     }
 
-    /// Says that one message's future does no work until the guard is dropped.
-    ///
-    /// A message that may be crashing the process runs with no other. A layer that can keep a
-    /// message waiting for long rests meanwhile, so that it holds up no such message, and no others
-    /// if it is one.
-    pub fn rest(&self) -> impl Drop + Send + use<> {
+    pub(super) fn rest(&self) -> impl Drop + Send + use<> {
         self.0.resting.fetch_add(1, Relaxed);
         self.0.driver_waker.wake();
         Rest(self.clone())
@@ -185,10 +224,16 @@ impl Source {
         self.0.resting.load(Relaxed)
     }
 
-    /// Tells the consumer of something for its metrics and its log. With no consumer it does nothing.
-    pub fn observe(&self, observation: Observation<'_>) {
-        if let Some(observer) = self.0.observer.get().and_then(Weak::upgrade) {
-            observer.observe(observation);
+    /// Tells the operator of something, through the consumer's health, metrics or log.
+    pub fn report(&self, observation: Observation<'_>) {
+        match observation {
+            Observation::Trouble(reason) => self.note_incident(reason, TROUBLE_SHOWS_FOR),
+            Observation::Damage(reason) => self.note_incident(reason, DAMAGE_SHOWS_FOR),
+            _ => {
+                if let Some(observer) = self.0.observer.get().and_then(Weak::upgrade) {
+                    observer.observe(observation);
+                }
+            }
         }
     }
 
@@ -214,16 +259,13 @@ impl Source {
         Degradation { _reason: reason }
     }
 
-    /// Makes health report this consumer as degraded, with `reason`, for `duration` from now. It is
-    /// for trouble that has no end to tell of. The latest eight reasons are kept.
-    pub fn degrade_for(&self, reason: impl Into<String>, duration: Duration) {
-        let reason = reason.into();
+    fn note_incident(&self, reason: &str, shows_for: Duration) {
         let mut incidents = self.0.incidents.lock();
         incidents.retain(|incident| incident.reason != reason);
         if incidents.len() == MOST_INCIDENTS {
             incidents.pop_front();
         }
-        incidents.push_back(Incident { reason, since: Instant::now(), shows_for: duration });
+        incidents.push_back(Incident { reason: reason.into(), since: Instant::now(), shows_for });
     }
 
     /// The reasons for which the consumer is [degraded](Self::degrade) now.

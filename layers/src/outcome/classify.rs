@@ -1,9 +1,4 @@
-//! From errors and panics to verdicts, and to the words of a reason.
-
-use std::{
-    error::Error,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+//! From an error to its verdict.
 
 use tower::{
     BoxError,
@@ -12,22 +7,16 @@ use tower::{
     timeout::error::Elapsed,
 };
 
-use super::{
-    Outcome, Verdict,
-    mark::{Mark, Marker},
-};
+use super::Outcome;
 use crate::{
-    Message,
-    codec::JsonError,
-    format::{NO_REASON, names},
-    handler::Panicked,
+    Message, Verdict,
+    error::{DynError, Mark, Marker, chain},
+    format::names,
     message::Progress,
 };
 
 /// A service that marks no start looks like a queue, so a hang in one must not be deferred for ever.
 const MOST_DEFERRED_TIMEOUTS: u32 = 10;
-
-type DynError = dyn Error + 'static;
 
 pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
     let mark =
@@ -58,33 +47,4 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
             .with_header(names::TIMEOUTS, i64::from(message.deferred_timeouts()) + 1),
         None => failure,
     }
-}
-
-/// An error and its sources. Bounded, since nothing stops a chain from being a loop.
-pub(crate) fn chain(error: &DynError) -> impl Iterator<Item = &DynError> {
-    std::iter::successors(Some(error), |&link| link.source()).take(64)
-}
-
-/// An error's text, followed by that of each source that adds something.
-pub fn describe(error: &DynError) -> String {
-    // serde's own text quotes the body, and the `JsonError` above it has said the rest.
-    let shown = chain(error).scan(false, |is_hidden, link| {
-        (!std::mem::replace(is_hidden, link.is::<JsonError>())).then_some(link)
-    });
-    let joined = || {
-        shown.map(ToString::to_string).reduce(|text, link| {
-            if text.contains(&link) { text } else { format!("{text}: {link}") }
-        })
-    };
-    let text = catch_unwind(AssertUnwindSafe(joined)).ok().flatten();
-    text.filter(|text| !text.is_empty()).unwrap_or_else(|| NO_REASON.to_owned())
-}
-
-/// Runs `f`, and turns a panic into a [`Panicked`] error, as the library does around
-/// handlers. For a service that runs its user's code outside the message's own future.
-///
-/// # Errors
-/// If `f` panics.
-pub fn catch_panic<T>(f: impl FnOnce() -> T) -> Result<T, BoxError> {
-    catch_unwind(AssertUnwindSafe(f)).map_err(|payload| Panicked::new(payload).into())
 }

@@ -1,80 +1,35 @@
 //! The response: what should become of a delivery.
 
-pub(crate) mod classify;
-mod follow_up;
-mod mark;
-pub(crate) mod withheld;
+mod classify;
+mod effects;
+mod fate;
 
 use std::{
     error::Error,
+    fmt,
     sync::{Arc, LazyLock},
     time::Duration,
 };
 
 use http::Extensions;
-use serde::{Deserialize, Serialize};
 use tower::BoxError;
 
-use self::follow_up::FollowUps;
-pub use self::mark::{MarkedError, fatal, retry_after, unreadable};
-use crate::{
-    HeaderValue, Message,
-    format::{NO_REASON, names},
+pub(crate) use self::effects::bounded;
+pub use self::fate::Destination;
+use self::{
+    effects::Effects,
+    fate::{Cause, Fate, Wait},
 };
-
-/// What happened to a message, in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Verdict {
-    /// Done, or dropped on purpose. It is acked.
-    Ack,
-    /// It ran and failed. Sent to the source or a rung it comes back at the next attempt; with no
-    /// destination it goes to the dead-letter queue.
-    Retry,
-    /// Not now. After a pause it goes to the back of its queue, at the same attempt.
-    Defer,
-    /// It is handed back untouched.
-    Requeue,
-    /// It will never succeed, and goes to the dead-letter queue.
-    Reject,
-    /// It cannot be read, and goes to the parked queue.
-    Park,
-}
-
-/// Where a message is forwarded. The consumer resolves it, so one stack can serve several queues.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Destination {
-    /// The back of the queue that it came from.
-    Source,
-    /// `{queue}.retry.{delay}`, which sends it back after the delay.
-    Rung(Duration),
-    /// `{queue}.dlq`.
-    DeadLetter,
-    /// `{queue}.parked`.
-    Parked,
-    /// A queue that you declare.
-    Queue(String),
-    /// An exchange that you declare.
-    Exchange {
-        /// The exchange's name.
-        name: String,
-        /// The routing key; with `None`, the one that the message was first published with.
-        routing_key: Option<String>,
-    },
-}
-
-impl Destination {
-    /// Whether a message that is sent there returns to the queue that it came from.
-    pub fn leads_back(&self) -> bool {
-        matches!(self, Self::Source | Self::Rung(_))
-    }
-}
+use crate::{
+    HeaderValue, Message, Outgoing, Verdict,
+    error::{NO_REASON, WITHHELD, chain, describe},
+    message::Redactions,
+};
 
 /// A verdict, with its error and what the layers decided to do about it.
 ///
-/// Layers only build outcomes. The consumer carries them out.
+/// Layers only build outcomes. The consumer carries them out. An outcome keeps nothing that contradicts
+/// its verdict: a dead letter has no delay, and no destination that leads back.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -82,34 +37,37 @@ impl Destination {
 /// let outcome = Outcome::defer().with_delay(Duration::from_secs(2)).with_header("throttled", true);
 /// assert_eq!(outcome.verdict(), Verdict::Defer);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Outcome {
-    verdict: Verdict,
-    /// Boxed, so that an ack is two words and allocates nothing.
+    /// `None` is a plain ack, which so allocates nothing.
     detail: Option<Box<Detail>>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone)]
 struct Detail {
+    fate: Fate,
+    effects: Effects,
+    header_edits: Vec<(String, Option<HeaderValue>)>,
+    extensions: Extensions,
     error: Option<Arc<dyn Error + Send + Sync>>,
     /// Stands in for the error's own text, where that is [withheld](Message::withhold_error_text).
     harmless_text: Option<String>,
     reason: Option<String>,
-    delay: Option<Duration>,
-    destination: Option<Destination>,
-    header_edits: Vec<(String, Option<HeaderValue>)>,
-    least_wait: Option<Duration>,
-    is_fatal: bool,
-    is_final: bool,
-    extensions: Extensions,
-    follow_ups: FollowUps,
+    redactions: Redactions,
 }
 
+/// An [extension](Outcome::extensions) of the ack for a message that was not run, since it had
+/// been handled already. An ack that brings back the first run's value does not have it, since that
+/// value has yet to be addressed and sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Duplicate;
+
+/// Making one.
 impl Outcome {
     /// The message is done.
     pub fn ack() -> Self {
-        Self { verdict: Verdict::Ack, detail: None }
+        Self { detail: None }
     }
 
     /// The handler ran and failed; the same as returning `error`.
@@ -142,8 +100,8 @@ impl Outcome {
     ///
     /// | Error | Verdict |
     /// |---|---|
-    /// | marked [`fatal`] | `Reject` |
-    /// | marked [`unreadable`] | `Park` |
+    /// | marked [`fatal`](crate::fatal) | `Reject` |
+    /// | marked [`unreadable`](crate::unreadable) | `Park` |
     /// | tower's `Overloaded` or `Elapsed`, before the work [started](Message::try_start) | `Defer` |
     /// | a failed or closed `Buffer`; any other once shutdown has cancelled the handler | `Requeue` |
     /// | any other | `Retry` |
@@ -158,21 +116,152 @@ impl Outcome {
         }
     }
 
-    /// Withholds the error's text, if `message` [asks for that](Message::withhold_error_text).
+    /// Has its words follow what `message` says is secret.
     pub(crate) fn screened(mut self, message: &Message) -> Self {
-        if let Some(detail) = &mut self.detail
-            && let (Some(error), None) = (&detail.error, &detail.harmless_text)
-        {
-            detail.harmless_text = message.harmless_text(&**error, detail.reason.as_deref());
+        let is_ack = self.verdict() == Verdict::Ack;
+        if let Some(detail) = &mut self.detail {
+            if let (Some(error), None) = (&detail.error, &detail.harmless_text) {
+                detail.harmless_text = message.harmless_text(&**error, detail.reason.as_deref());
+            }
+            if !is_ack {
+                detail.redactions = message.redactions();
+            }
         }
         self
     }
 
+    fn detail_mut(&mut self) -> &mut Detail {
+        self.detail.get_or_insert_with(|| {
+            Box::new(Detail {
+                fate: Fate::DONE,
+                effects: Effects::default(),
+                header_edits: Vec::new(),
+                extensions: Extensions::new(),
+                error: None,
+                harmless_text: None,
+                reason: None,
+                redactions: Redactions::default(),
+            })
+        })
+    }
+}
+
+/// What becomes of the message.
+impl Outcome {
     /// The verdict.
     pub fn verdict(&self) -> Verdict {
-        self.verdict
+        self.fate().verdict()
     }
 
+    /// Where the message goes, if not where the verdict sends it.
+    pub fn destination(&self) -> Option<&Destination> {
+        self.fate().destination()
+    }
+
+    /// How long the consumer holds the delivery before it forwards it.
+    pub fn delay(&self) -> Option<Duration> {
+        self.fate().wait().delay
+    }
+
+    /// Whether the message failed and will not come back: rejected, or retried with no way back.
+    pub fn is_dead_letter(&self) -> bool {
+        self.is_undecided() || (self.is_final() && self.verdict() != Verdict::Park)
+    }
+
+    /// Whether the message failed, and no layer has yet given it another attempt or given up on it.
+    pub fn is_undecided(&self) -> bool {
+        matches!(self.fate(), Fate::Failed { .. })
+    }
+
+    /// Whether the message failed, and no retry layer further out should give it another attempt:
+    /// it was rejected or parked, or a layer has [given up](Self::into_final) on it.
+    pub fn is_final(&self) -> bool {
+        matches!(self.fate(), Fate::SetAside { .. })
+    }
+
+    /// Changes the verdict. What was decided for the old one goes: its destination, and any wait but one
+    /// that the handler asked for. To or from an ack, its [publishes](Self::and_publish) and its
+    /// [work](Self::before_ack) go too.
+    pub fn with_verdict(self, verdict: Verdict) -> Self {
+        self.change_fate(|fate| fate.with_verdict(verdict))
+    }
+
+    /// Rejects the message as if its error were marked [`fatal`](crate::fatal).
+    pub fn into_fatal(self) -> Self {
+        self.change_fate(|fate| fate.set_aside(Cause::Fatal))
+    }
+
+    /// Gives up on a message whose verdict is `Retry`, so that it is dead-lettered.
+    pub fn into_final(self) -> Self {
+        match self.verdict() {
+            Verdict::Retry => self.change_fate(|fate| fate.set_aside(Cause::GivenUp)),
+            _ => self,
+        }
+    }
+
+    /// Sets where the message is forwarded. It is acked once the broker has confirmed the copy. A
+    /// [final](Self::is_final) failure takes no destination that [leads back](Destination::leads_back).
+    pub fn with_destination(self, destination: Destination) -> Self {
+        self.change_fate(|fate| fate.with_destination(Some(destination)))
+    }
+
+    /// Clears the [destination](Self::destination), so that the verdict decides again.
+    pub fn without_destination(self) -> Self {
+        self.change_fate(|fate| fate.with_destination(None))
+    }
+
+    /// Sets the wait before the forward. On a retry it replaces the policy's wait.
+    pub fn with_delay(self, delay: Duration) -> Self {
+        self.with_wait(Wait { delay: Some(delay), least: None })
+    }
+
+    /// Clears the [delay](Self::delay), and with it any [least wait](Self::with_least_wait).
+    pub fn without_delay(self) -> Self {
+        self.with_wait(Wait::NONE)
+    }
+
+    /// Keeps a message that goes to a rung, or back to its queue, from running again before `wait`
+    /// has passed. If it arrives early, the consumer sends it round again at no cost in attempts.
+    pub fn with_least_wait(self, wait: Duration) -> Self {
+        let delay = self.delay();
+        self.with_wait(Wait { delay, least: Some(wait) })
+    }
+
+    pub(crate) fn least_wait(&self) -> Option<Duration> {
+        self.fate().wait().least
+    }
+
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self.fate(), Fate::SetAside { cause: Cause::Fatal, .. })
+    }
+
+    fn fate(&self) -> &Fate {
+        self.detail.as_ref().map_or(const { &Fate::DONE }, |detail| &detail.fate)
+    }
+
+    fn with_wait(mut self, wait: Wait) -> Self {
+        self.detail_mut().fate.set_wait(wait);
+        self
+    }
+
+    fn change_fate(mut self, change: impl FnOnce(Fate) -> Fate) -> Self {
+        let (was, was_final) = (self.verdict(), self.is_final());
+        let fate = change(self.fate().clone());
+        // A parked message's reason is not redacted again, so a dead letter takes its own along.
+        if was_final && was != Verdict::Park && fate.verdict() == Verdict::Park {
+            self.detail_mut().reason = Some(self.reason());
+        }
+        let detail = self.detail_mut();
+        if (was == Verdict::Ack) != (fate.verdict() == Verdict::Ack) {
+            detail.effects = Effects::default();
+        }
+        detail.fate = fate;
+        self
+    }
+}
+
+/// Why.
+impl Outcome {
     /// The error behind the verdict.
     pub fn error(&self) -> Option<&(dyn Error + Send + Sync + 'static)> {
         self.detail.as_ref()?.error.as_deref()
@@ -183,52 +272,10 @@ impl Outcome {
     /// A wrapper hides the type of the error inside it, unless its `source()` gives that error. An
     /// `anyhow::Error` that a handler, a batch or a `from_fn` returns is unwrapped for you. These still
     /// hide one: `eyre`, thiserror's `#[error(transparent)]`, and an `anyhow::Error` that your code
-    /// has boxed, with `?` or by passing it to [`fatal`] or [`Outcome::retry`]. Pass that through
+    /// has boxed, with `?` or by passing it to [`fatal`](crate::fatal) or [`Outcome::retry`]. Pass that through
     /// [`box_error`](crate::handler::box_error) first.
     pub fn find_error<E: Error + 'static>(&self) -> Option<&E> {
-        classify::chain(self.error()?).find_map(|link| link.downcast_ref())
-    }
-
-    /// How long the consumer holds the delivery before it forwards it.
-    pub fn delay(&self) -> Option<Duration> {
-        self.detail.as_ref()?.delay
-    }
-
-    /// Where the message goes, if not where the verdict sends it.
-    pub fn destination(&self) -> Option<&Destination> {
-        self.detail.as_ref()?.destination.as_ref()
-    }
-
-    /// The headers to set (`Some`) or remove (`None`) on a forwarded copy, in order.
-    pub fn header_edits(&self) -> impl Iterator<Item = (&str, Option<&HeaderValue>)> {
-        let edits = self.detail.iter().flat_map(|detail| &detail.header_edits);
-        edits.map(|(name, value)| (name.as_str(), value.as_ref()))
-    }
-
-    /// Whether the message failed and will not come back: rejected, or retried with no way back.
-    pub fn is_dead_letter(&self) -> bool {
-        match self.verdict {
-            Verdict::Reject => true,
-            Verdict::Retry => !self.destination().is_some_and(Destination::leads_back),
-            _ => false,
-        }
-    }
-
-    /// The text that a dead-lettered or parked copy carries in `x-acemq-error`.
-    pub fn reason(&self) -> String {
-        if let Some(reason) = self.detail.as_ref().and_then(|detail| detail.reason.clone()) {
-            return reason;
-        }
-        let error = self.error_text();
-        match self.verdict {
-            Verdict::Retry => format!("exhausted 1 attempt: {error}"),
-            Verdict::Reject if self.is_fatal() => {
-                format!("the handler reported an unprocessable message: {error}")
-            }
-            Verdict::Reject => format!("the handler rejected it: {error}"),
-            Verdict::Park => format!("the handler parked it: {error}"),
-            _ => error,
-        }
+        chain(self.error()?).find_map(|link| link.downcast_ref())
     }
 
     /// The error's text, followed by that of each source that adds something, unless it is
@@ -237,53 +284,26 @@ impl Outcome {
         if let Some(text) = self.detail.as_ref().and_then(|detail| detail.harmless_text.clone()) {
             return text;
         }
-        self.error().map_or_else(|| NO_REASON.to_owned(), |error| classify::describe(error))
+        self.error().map_or_else(|| NO_REASON.to_owned(), |error| describe(error))
     }
 
-    /// Whether it was rejected for an error that no retry will cure, as one marked [`fatal`] is.
-    pub fn is_fatal(&self) -> bool {
-        self.verdict == Verdict::Reject && self.detail.as_ref().is_some_and(|it| it.is_fatal)
-    }
-
-    /// Whether the message failed, and no retry layer further out should give it another attempt:
-    /// it was rejected or parked, or a retry layer has [given up](Self::into_final) on it.
-    pub fn is_final(&self) -> bool {
-        match self.verdict {
-            Verdict::Reject | Verdict::Park => true,
-            Verdict::Retry => {
-                self.is_dead_letter() && self.detail.as_ref().is_some_and(|it| it.is_final)
-            }
-            _ => false,
-        }
-    }
-
-    /// The time before which the message must not run again, counted from now.
-    pub fn least_wait(&self) -> Option<Duration> {
-        self.detail.as_ref()?.least_wait
-    }
-
-    /// The notes, one of each type, that layers further in have left for those further out.
-    pub fn extensions(&self) -> &Extensions {
-        static NONE: LazyLock<Extensions> = LazyLock::new(Extensions::new);
-        self.detail.as_ref().map_or_else(|| &*NONE, |detail| &detail.extensions)
-    }
-
-    /// The [notes](Self::extensions), to change. They have no bearing on what the consumer does.
-    pub fn extensions_mut(&mut self) -> &mut Extensions {
-        &mut self.detail_mut().extensions
-    }
-
-    /// Changes the verdict, and keeps the rest. Only what depended on a success is dropped when an
-    /// ack becomes anything else: its [publishes](Self::and_publish) and its [work before the ack](Self::before_ack).
-    pub fn with_verdict(mut self, verdict: Verdict) -> Self {
-        if self.verdict == Verdict::Ack
-            && verdict != Verdict::Ack
-            && let Some(detail) = &mut self.detail
-        {
-            detail.follow_ups = FollowUps::default();
-        }
-        self.verdict = verdict;
-        self
+    /// The text that a dead-lettered or parked copy carries in `x-acemq-error`. That of a dead letter is
+    /// [redacted](Message::add_redaction).
+    pub fn reason(&self) -> String {
+        let Some(detail) = &self.detail else { return self.error_text() };
+        let reason = detail.reason.clone().unwrap_or_else(|| {
+            let opening = match self.verdict() {
+                Verdict::Retry => "exhausted 1 attempt: ",
+                Verdict::Reject if self.is_fatal() => {
+                    "the handler reported an unprocessable message: "
+                }
+                Verdict::Reject => "the handler rejected it: ",
+                Verdict::Park => "the handler parked it: ",
+                _ => "",
+            };
+            format!("{opening}{}", self.error_text())
+        });
+        if self.verdict() == Verdict::Park { reason } else { detail.redactions.apply(reason) }
     }
 
     /// Sets the error.
@@ -292,7 +312,7 @@ impl Outcome {
         detail.error = Some(error.into().into());
         // The message is still the same, so this error may quote its body too.
         if let Some(text) = &mut detail.harmless_text {
-            withheld::WITHHELD.clone_into(text);
+            WITHHELD.clone_into(text);
         }
         self
     }
@@ -302,45 +322,79 @@ impl Outcome {
         self.detail_mut().reason = Some(reason.into());
         self
     }
+}
 
-    /// Sets the wait before the forward. On a retry it replaces the policy's wait.
-    pub fn with_delay(mut self, delay: Duration) -> Self {
-        let detail = self.detail_mut();
-        detail.delay = Some(delay);
-        detail.least_wait = None;
+/// What is done before the ack.
+impl Outcome {
+    /// Publishes `message` before the delivery is acked, which happens only once the broker has
+    /// confirmed it. Several go in order, and before any dead-lettered or parked copy.
+    ///
+    /// ```
+    /// # use tower_rabbitmq_layers::{Json, Outcome, Outgoing};
+    /// async fn place_order(Json(id): Json<u64>) -> Outcome {
+    ///     Outcome::ack().and_publish(Outgoing::to_exchange("shop", "order.placed", Json(id)))
+    /// }
+    /// ```
+    ///
+    /// - Unless you set its [id](Outgoing::id), that is derived from the delivery's. If the delivery
+    ///   came with an id, a second run after a crash makes a duplicate that deduplication recognises.
+    /// - If it fails, it is sent again, and the handler is not run again. If it is still unroutable
+    ///   after a minute, or is invalid or too large, an ack turns into a dead letter.
+    /// - An outcome that retries, defers or requeues the message publishes nothing, since the
+    ///   message will run again.
+    pub fn and_publish(mut self, message: Outgoing) -> Self {
+        self.publishes_mut().push(message);
         self
     }
 
-    /// Clears the [delay](Self::delay), and with it any [least wait](Self::least_wait).
-    pub fn without_delay(mut self) -> Self {
-        if let Some(detail) = &mut self.detail {
-            detail.delay = None;
-            detail.least_wait = None;
+    /// What [`and_publish`](Self::and_publish) has added.
+    pub fn publishes(&self) -> &[Outgoing] {
+        self.detail.as_ref().map_or(&[], |detail| &detail.effects.publishes)
+    }
+
+    /// The [publishes](Self::publishes), for a layer that changes or drops them.
+    pub fn publishes_mut(&mut self) -> &mut Vec<Outgoing> {
+        &mut self.detail_mut().effects.publishes
+    }
+
+    /// Has the consumer await `work` after an ack's publishes and copy are confirmed, and before it
+    /// acks. If that fails or takes over a minute, the message is retried. If it never comes to that,
+    /// `work` is dropped.
+    pub fn before_ack(
+        mut self,
+        work: impl Future<Output = Result<(), BoxError>> + Send + 'static,
+    ) -> Self {
+        self.detail_mut().effects.add_work(work);
+        self
+    }
+
+    /// Whether a layer further in, or the handler, has added [work before the ack](Self::before_ack).
+    pub fn has_work_before_ack(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| detail.effects.has_work())
+    }
+
+    pub(crate) async fn work_before_ack(&self) -> Result<(), BoxError> {
+        match &self.detail {
+            Some(detail) if self.verdict() == Verdict::Ack => detail.effects.do_work().await,
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn with_derived_ids(mut self, message: &Message) -> Self {
+        if !self.publishes().is_empty() {
+            // A dead letter may be replayed and succeed, and what it publishes then is another message.
+            let end = match self.verdict() {
+                Verdict::Ack => "done".to_owned(),
+                _ => format!("failed after {} replays", message.envelope().replay_count()),
+            };
+            self.detail_mut().effects.derive_ids(&end, message);
         }
         self
     }
+}
 
-    /// Keeps a message that goes to a rung, or back to its queue, from running again before `wait`
-    /// has passed. If it arrives early, the consumer sends it round again at no cost in attempts.
-    pub fn with_least_wait(mut self, wait: Duration) -> Self {
-        self.detail_mut().least_wait = Some(wait);
-        self
-    }
-
-    /// Sets where the message is forwarded. It is acked once the broker has confirmed the copy.
-    pub fn with_destination(mut self, destination: Destination) -> Self {
-        self.detail_mut().destination = Some(destination);
-        self
-    }
-
-    /// Clears the [destination](Self::destination), so that the verdict decides again.
-    pub fn without_destination(mut self) -> Self {
-        if let Some(detail) = &mut self.detail {
-            detail.destination = None;
-        }
-        self
-    }
-
+/// Headers of the copy, and notes for other layers.
+impl Outcome {
     /// Sets a header on the forwarded copy.
     pub fn with_header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
         self.detail_mut().header_edits.push((name.into(), Some(value.into())));
@@ -353,30 +407,36 @@ impl Outcome {
         self
     }
 
-    /// Sets the attempt that the forwarded copy records, for a layer that retries in place.
-    pub fn with_attempt(self, attempt: u32) -> Self {
-        self.with_header(names::ATTEMPT, i32::try_from(attempt).unwrap_or(i32::MAX))
+    /// The headers to set (`Some`) or remove (`None`) on a forwarded copy, in order.
+    pub fn header_edits(&self) -> impl Iterator<Item = (&str, Option<&HeaderValue>)> {
+        let edits = self.detail.iter().flat_map(|detail| &detail.header_edits);
+        edits.map(|(name, value)| (name.as_str(), value.as_ref()))
     }
 
-    /// Rejects the message as if its error were marked [`fatal`].
-    pub fn into_fatal(mut self) -> Self {
-        self.detail_mut().is_fatal = true;
-        self.with_verdict(Verdict::Reject)
+    /// The notes, one of each type, that layers further in have left for those further out.
+    pub fn extensions(&self) -> &Extensions {
+        static NONE: LazyLock<Extensions> = LazyLock::new(Extensions::new);
+        self.detail.as_ref().map_or_else(|| &*NONE, |detail| &detail.extensions)
     }
 
-    /// Gives up on a failed message, so that no retry layer further out tries it again.
-    pub fn into_final(mut self) -> Self {
-        self.detail_mut().is_final = true;
-        self
-    }
-
-    fn detail_mut(&mut self) -> &mut Detail {
-        self.detail.get_or_insert_default()
+    /// The [notes](Self::extensions), to change. They have no bearing on what the consumer does.
+    pub fn extensions_mut(&mut self) -> &mut Extensions {
+        &mut self.detail_mut().extensions
     }
 }
 
 impl From<()> for Outcome {
     fn from((): ()) -> Self {
         Self::ack()
+    }
+}
+
+impl fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outcome")
+            .field("fate", self.fate())
+            .field("error", &self.error().map(|_| self.error_text()))
+            .field("publishes", &self.publishes().len())
+            .finish_non_exhaustive()
     }
 }

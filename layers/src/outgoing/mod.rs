@@ -1,20 +1,18 @@
 //! A message to publish, through a publisher or as part of an outcome.
 
 mod delay;
-mod error;
 
 use std::{
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
+use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-pub use self::error::{PublishError, PublishErrorKind};
 use crate::{
-    Encode, HeaderValue, Message, Properties,
-    driver::CURRENT,
+    Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
     format::{PERSISTENT, epoch_millis, limits, names, new_id, now, trace},
 };
 
@@ -45,6 +43,8 @@ pub struct Outgoing {
     due: Option<SystemTime>,
     /// The random id that it was made with. `None` for a raw message.
     default_id: Option<Uuid>,
+    /// For one that is [shared](Self::shared): set once a clone has been confirmed.
+    confirmed: Option<Arc<OnceCell<()>>>,
     mistake: Option<PublishError>,
 }
 
@@ -73,7 +73,7 @@ impl Outgoing {
         this.default_id = Some(default_id);
         this.is_raw = false;
         add_envelope(&mut this.properties, default_id, default_type, first_seen);
-        if let Ok(cause) = CURRENT.try_with(Message::clone) {
+        if let Some(cause) = Message::current() {
             this = this.caused_by(&cause);
         }
         trace::inject_current(&mut this.properties.headers);
@@ -108,6 +108,7 @@ impl Outgoing {
             is_addressed: true,
             due: None,
             default_id: None,
+            confirmed: None,
             mistake: None,
         }
     }
@@ -179,6 +180,21 @@ impl Outgoing {
     pub fn mandatory(mut self, is_mandatory: bool) -> Self {
         self.is_mandatory = is_mandatory;
         self
+    }
+
+    /// Makes it one publish, however many outcomes [carry](crate::Outcome::and_publish) a clone of it.
+    /// Each of their deliveries is acked only once it is confirmed. It keeps the id that it has.
+    pub fn shared(mut self) -> Self {
+        self.confirmed.get_or_insert_default();
+        self
+    }
+
+    pub(crate) fn confirmed(&self) -> Option<&OnceCell<()>> {
+        self.confirmed.as_deref()
+    }
+
+    pub(crate) fn is_raw(&self) -> bool {
+        self.is_raw
     }
 
     /// Whether it is sent as [mandatory](Self::mandatory). A [delayed](Self::delay) one always is,
@@ -270,7 +286,8 @@ impl Outgoing {
                 self = self.set(names::CORRELATION, correlation);
             }
         }
-        if !has_default_id {
+        // An id from one of its causes would be the same for another set of them.
+        if !has_default_id || self.confirmed.is_some() {
             return self;
         }
         // Two queues may each get the same message, and what they publish must not look alike.

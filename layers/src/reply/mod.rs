@@ -34,6 +34,8 @@ use crate::{
     accessors::{layer_and_accessors, opaque_debug},
     decide::{Decide, Deciding},
     format::names,
+    hooks,
+    placement::{self, Kind},
 };
 
 /// Sends a handler's value to the request's [reply address](address_of). The request is acked once
@@ -66,21 +68,19 @@ impl ReplyLayer {
     }
 }
 
-/// An [extension](Message::extension) of a request whose caller a [`ReplyLayer`] further out will
-/// answer. A layer that would drop the handler's value should pass it outward instead.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Awaited;
-
 impl Decide for ReplyLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
+        if let Err(refusal) = placement::enter(message, Kind::Reply) {
+            return Some(refusal);
+        }
         match Caller::of(message) {
             Ok(caller) => {
                 // Only the consumer knows whether a failure is final, and what its reason comes to.
                 let caller = caller?;
-                let id = message.envelope().id().to_owned();
-                message.notify_if_set_aside(move |failure| caller.reply_to_failure(failure, &id));
-                message.insert_extension(Awaited);
+                hooks::on_set_aside(message, move |failure, request| {
+                    let reply = caller.reply_to_failure(&failure, request.envelope().id());
+                    failure.and_publish(reply)
+                });
                 None
             }
             Err(bad_address) => {

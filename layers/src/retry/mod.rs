@@ -1,6 +1,7 @@
 //! Retries, with short waits in the consumer and long ones on rung queues.
 //!
-//! Put it outside concurrency limits and timeouts, so that it sees their errors.
+//! It only chooses the wait and the destination of a failed message. The consumer then makes the copy,
+//! which carries the next attempt. Put it outside concurrency limits and timeouts.
 //!
 //! ```
 //! # use std::time::Duration;
@@ -27,6 +28,7 @@ use crate::{
     Destination, Message, Outcome, Verdict,
     accessors::{accessors, opaque_debug},
     decide::{Decide, Deciding},
+    hooks,
 };
 
 /// Gives a failed message its next attempt, or lets it fall to the dead-letter queue with the reason.
@@ -62,6 +64,15 @@ impl RetryRungLayer {
         self
     }
 
+    /// Any other outcome passes unchanged, and so does one that a retry layer further in has decided on.
+    fn decide(&self, outcome: Outcome, message: &Message) -> Outcome {
+        match (outcome.verdict(), outcome.destination(), outcome.delay()) {
+            _ if outcome.is_undecided() => self.retry(outcome, message),
+            (Verdict::Defer, None, Some(asked)) => self.wait_as_asked(outcome, asked),
+            _ => outcome,
+        }
+    }
+
     fn retry(&self, outcome: Outcome, message: &Message) -> Outcome {
         let Config { policy, is_fatal } = &*self.0;
         let envelope = message.envelope();
@@ -79,7 +90,7 @@ impl RetryRungLayer {
             return give_up(outcome, format_args!("exceeded the maximum message age of {limit:?}"));
         }
         match (outcome.delay(), policy.rung_for(delay)) {
-            (Some(own), _) => self.own_wait(outcome, own),
+            (Some(asked), _) => self.wait_as_asked(outcome, asked),
             (None, Some(rung)) => outcome.with_destination(Destination::Rung(rung)),
             (None, None) => outcome
                 .with_delay(policy.jittered(delay, fastrand::f64()))
@@ -87,7 +98,8 @@ impl RetryRungLayer {
         }
     }
 
-    fn own_wait(&self, outcome: Outcome, delay: Duration) -> Outcome {
+    /// A rung may be shorter than the wait, so the wait is also set as the least before the next run.
+    fn wait_as_asked(&self, outcome: Outcome, delay: Duration) -> Outcome {
         let outcome = match self.0.policy.rung_for(delay) {
             // The rung does the waiting, so the consumer does none.
             Some(rung) => outcome.without_delay().with_destination(Destination::Rung(rung)),
@@ -104,18 +116,14 @@ fn give_up(outcome: Outcome, why: fmt::Arguments<'_>) -> Outcome {
 
 impl Decide for RetryRungLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        message.expect_retries();
-        message.mark_provisional();
+        // A failure can also arise where this layer does not see it: in a timeout further out, or in a commit.
+        let layer = self.clone();
+        hooks::on_failure(message, move |failure, message| layer.decide(failure, message));
         None
     }
 
     fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
-        let outcome = match (outcome.verdict(), outcome.destination(), outcome.delay()) {
-            (Verdict::Retry, None, _) if !outcome.is_final() => self.retry(outcome, message),
-            (Verdict::Defer, None, Some(delay)) => self.own_wait(outcome, delay),
-            _ => outcome,
-        };
-        outcome.apply_postponed(message)
+        self.decide(outcome, message)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::Plan;
 use crate::{
     Destination, HeaderValue, Message,
     format::{
@@ -50,32 +49,26 @@ pub(super) fn not_before(
     ]
 }
 
-impl Plan {
-    /// The plan for a message that has arrived before its [least wait](crate::Outcome::with_least_wait)
-    /// is over, and so must not go to the stack. `None` for any other message.
-    ///
-    /// Where too little of the wait is left for a rung, the plan holds the delivery, for
-    /// `longest_hold` at most.
-    pub fn if_early(message: &Message, longest_hold: Duration) -> Option<Self> {
-        let headers = &message.properties().headers;
-        // Whoever reads it from a rung, or from a queue that it was moved to, has no reason to wait.
-        if headers.get(names::DUE_ON)?.as_str()? != message.source().queue() {
-            return None;
-        }
-        let millis = |name| {
-            let number = headers.get(name)?.as_i64()?;
-            u64::try_from(number).ok().map(Duration::from_millis)
-        };
-        let due = UNIX_EPOCH.checked_add(millis(names::NOT_BEFORE)?)?;
-        // No wait of ours is longer, so such a header is garbled, and must not stop the message.
-        let is_plausible = |wait: &Duration| !wait.is_zero() && *wait <= LONGEST_WAIT;
-        let left = due.duration_since(now()).ok().filter(is_plausible)?;
-
-        let rung = millis(names::RUNG).filter(is_plausible).unwrap_or_else(|| standard_rung(left));
-        Some(if left >= rung.min(LONG_WAIT) {
-            Self::unchanged(Destination::Rung(rung), Duration::ZERO)
-        } else {
-            Self::unchanged(Destination::Source, left.min(longest_hold))
-        })
+/// Where a message that has come early goes, and how long it is held first. `None` if it is not early.
+pub(super) fn detour(message: &Message, longest_hold: Duration) -> Option<(Destination, Duration)> {
+    let headers = &message.properties().headers;
+    // Whoever reads it from a rung, or from a queue that it was moved to, has no reason to wait.
+    if headers.get(names::DUE_ON)?.as_str()? != message.source().queue() {
+        return None;
     }
+    let millis = |name| {
+        let number = headers.get(name)?.as_i64()?;
+        u64::try_from(number).ok().map(Duration::from_millis)
+    };
+    let due = UNIX_EPOCH.checked_add(millis(names::NOT_BEFORE)?)?;
+    // No wait of ours is longer, so such a header is garbled, and must not stop the message.
+    let is_plausible = |wait: &Duration| !wait.is_zero() && *wait <= LONGEST_WAIT;
+    let left = due.duration_since(now()).ok().filter(is_plausible)?;
+
+    let rung = millis(names::RUNG).filter(is_plausible).unwrap_or_else(|| standard_rung(left));
+    Some(if left >= rung.min(LONG_WAIT) {
+        (Destination::Rung(rung), Duration::ZERO)
+    } else {
+        (Destination::Source, left.min(longest_hold))
+    })
 }

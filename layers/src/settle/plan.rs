@@ -1,11 +1,15 @@
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use tower::BoxError;
 
-use super::early::{not_before, standard_rung};
+use super::{
+    conclusion::after_failed_commit,
+    early::{detour, not_before, standard_rung},
+};
 use crate::{
     Destination, HeaderValue, Message, Outcome, Outgoing, Verdict,
     format::{limits::LONG_WAIT, names},
+    hooks,
 };
 
 const DEFER_PAUSE: Duration = Duration::from_millis(100);
@@ -14,7 +18,7 @@ const DEFER_PAUSE: Duration = Duration::from_millis(100);
 /// [then](Self::then) settle. Every outcome has a plan, so a bare handler is safe.
 ///
 /// ```
-/// # use tower_rabbitmq_layers::{Destination, Message, Outcome, settle::{Plan, Then}};
+/// # use tower_rabbitmq_layers::{Destination, Message, Outcome, driver::{Plan, Then}};
 /// let plan = Plan::of(Outcome::reject("no stock"), &Message::builder().build());
 /// assert!(matches!(plan.then(), Then::Republish(copy) if copy.destination == Destination::DeadLetter));
 /// ```
@@ -27,9 +31,6 @@ pub struct Plan {
     long_wait: Option<Duration>,
     then: Then,
     is_early: bool,
-    /// The outcome's publishes and then the [notices](Message::notify_if_set_aside), if there are
-    /// any. They stay out of the outcome, which a layer may take back and change.
-    with_notices: Option<Vec<Outgoing>>,
 }
 
 /// The last step of a [`Plan`]. There is no way to drop a message but to ack it.
@@ -107,28 +108,24 @@ impl Plan {
     /// The pause before a requeue that may well be followed by another, which keeps it from spinning.
     pub const REQUEUE_PAUSE: Duration = Duration::from_secs(1);
 
-    /// The plan for `outcome`, which is the stack's answer to `message`. It does no I/O.
+    /// The plan for `outcome`, which is the last word on `message`. It does no I/O, but it runs the
+    /// [hooks](hooks::on_set_aside) of a message that is set aside, so make it once.
     pub fn of(outcome: Outcome, message: &Message) -> Self {
-        let mut outcome = outcome.screened(message);
-        if !publishes_of(&outcome).is_empty() {
-            let publishes = std::mem::take(outcome.publishes_mut());
-            *outcome.publishes_mut() = with_derived_ids(publishes, outcome.verdict(), message);
-        }
+        let outcome =
+            hooks::set_aside(outcome.screened(message), message).with_derived_ids(message);
         let (then, wait) = match (Purpose::of(&outcome), outcome.verdict()) {
             (Some(purpose), _) => return Self::republishing(outcome, purpose, message),
             (None, Verdict::Ack) => (Then::Ack, Duration::ZERO),
             (None, _) if message.redelivered() => (Then::HandBack, Self::REQUEUE_PAUSE),
             (None, _) => (Then::HandBack, Duration::ZERO),
         };
-        Self { outcome, wait, long_wait: None, then, is_early: false, with_notices: None }
+        Self { outcome, wait, long_wait: None, then, is_early: false }
     }
 
     fn republishing(outcome: Outcome, purpose: Purpose, message: &Message) -> Self {
         let destination = outcome.destination().cloned().unwrap_or(purpose.default_destination());
         let is_deferred_here = purpose == Purpose::Defer && destination == Destination::Source;
         let delay = match outcome.delay() {
-            // The delay was for a retry that will not happen.
-            _ if matches!(purpose, Purpose::DeadLetter | Purpose::Reject) => Duration::ZERO,
             None if is_deferred_here => message.backed_off(DEFER_PAUSE),
             delay => delay.unwrap_or_default(),
         };
@@ -148,21 +145,37 @@ impl Plan {
         header_edits
             .extend(outcome.header_edits().map(|(name, value)| (name.to_owned(), value.cloned())));
         let then = Then::Republish(Republish { destination, purpose, header_edits });
-        let with_notices = purpose.sets_aside().then(|| with_notices(&outcome, message)).flatten();
-        Self { outcome, wait, long_wait, then, is_early: false, with_notices }
+        Self { outcome, wait, long_wait, then, is_early: false }
     }
 
-    /// Sends a message on unchanged, after `wait`.
-    pub(super) fn unchanged(destination: Destination, wait: Duration) -> Self {
+    /// The plan for a message that has arrived before its [least wait](crate::Outcome::with_least_wait)
+    /// is over, and so must not go to the stack. `None` for any other message.
+    ///
+    /// Where too little of the wait is left for a rung, the plan holds the delivery, for
+    /// `longest_hold` at most.
+    pub fn if_early(message: &Message, longest_hold: Duration) -> Option<Self> {
+        let (destination, wait) = detour(message, longest_hold)?;
         let copy = Republish { destination, purpose: Purpose::Defer, header_edits: Vec::new() };
         let then = Then::Republish(copy);
-        Self {
-            outcome: Outcome::defer(),
-            wait,
-            long_wait: None,
-            then,
-            is_early: true,
-            with_notices: None,
+        Some(Self { outcome: Outcome::defer(), wait, long_wait: None, then, is_early: true })
+    }
+
+    /// The plan for an ack whose [work](Self::before_ack) has failed.
+    pub fn after_failed_work(error: BoxError, message: &Message) -> Self {
+        Self::of(after_failed_commit(error, message), message)
+    }
+
+    /// Whether there is nothing to do but the ack.
+    pub fn is_plain_ack(&self) -> bool {
+        self.then == Then::Ack && self.publishes().is_empty() && !self.outcome.has_work_before_ack()
+    }
+
+    /// Sends a failure to its usual place, and makes no copy of a success.
+    pub fn forget_destination(&mut self) {
+        match &mut self.then {
+            Then::Republish(copy) if copy.purpose == Purpose::PassOn => self.then = Then::Ack,
+            Then::Republish(copy) => copy.destination = copy.purpose.default_destination(),
+            Then::Ack | Then::HandBack => {}
         }
     }
 
@@ -199,7 +212,8 @@ impl Plan {
 
     /// The new messages to publish, in order, each once the one before is confirmed.
     pub fn publishes(&self) -> &[Outgoing] {
-        self.with_notices.as_deref().unwrap_or_else(|| publishes_of(&self.outcome))
+        let is_last_run = self.outcome.verdict() == Verdict::Ack || self.outcome.is_final();
+        if is_last_run { self.outcome.publishes() } else { &[] }
     }
 
     /// The last step.
@@ -212,13 +226,17 @@ impl Plan {
         &self.outcome
     }
 
-    /// Gives the outcome back, for a layer that only wanted to look.
-    pub fn into_outcome(self) -> Outcome {
-        self.outcome
+    /// How long the message waits before its next run, wherever that is.
+    pub fn total_wait(&self) -> Duration {
+        let on_a_rung = match self.then {
+            Then::Republish(Republish { destination: Destination::Rung(delay), .. }) => Some(delay),
+            _ => None,
+        };
+        on_a_rung.or(self.outcome.delay()).max(self.outcome.least_wait()).unwrap_or_default()
     }
 
     /// If all that the plan does is to bring the message back to its queue, how long that takes. A
-    /// layer can wait so long and run the message again itself.
+    /// run in place waits so long instead.
     pub fn wait_in_place(&self) -> Option<Duration> {
         let on_the_way = match &self.then {
             _ if !self.publishes().is_empty() => return None,
@@ -271,53 +289,10 @@ impl Plan {
     /// Does the outcome's [work before the ack](Outcome::before_ack). Dropping the future drops that.
     ///
     /// # Errors
-    /// The work's own, or its panic. The delivery must not be acked then: [fall back](Self::fall_back).
+    /// The work's own, or its panic. The delivery must not be acked then, and needs [another plan](Self::after_failed_work).
     pub async fn before_ack(&self) -> Result<(), BoxError> {
-        match self.outcome.verdict() {
-            Verdict::Ack => self.outcome.work_before_ack().await,
-            _ => Ok(()),
-        }
+        self.outcome.work_before_ack().await
     }
-
-    /// The plan for when an ack has turned into `failure`, after the layers have
-    /// [had their say](Outcome::on_fallback).
-    pub fn fall_back(&self, failure: Outcome, message: &Message) -> Self {
-        Self::of(self.outcome.fall_back(failure, message), message)
-    }
-}
-
-fn publishes_of(outcome: &Outcome) -> &[Outgoing] {
-    let is_last_run =
-        matches!(outcome.verdict(), Verdict::Ack | Verdict::Park) || outcome.is_dead_letter();
-    if is_last_run { outcome.publishes() } else { &[] }
-}
-
-fn with_notices(failure: &Outcome, message: &Message) -> Option<Vec<Outgoing>> {
-    let notices = Some(message.notices_of(failure)).filter(|notices| !notices.is_empty())?;
-    let publishes = [failure.publishes(), &notices].concat();
-    Some(with_derived_ids(publishes, failure.verdict(), message))
-}
-
-fn with_derived_ids(
-    publishes: Vec<Outgoing>,
-    verdict: Verdict,
-    message: &Message,
-) -> Vec<Outgoing> {
-    // A dead letter may be replayed and succeed, and what it publishes then is another message.
-    let end = match verdict {
-        Verdict::Ack => "done".to_owned(),
-        _ => format!("failed after {} replays", message.envelope().replay_count()),
-    };
-    // Counted by route, so that a run which also publishes elsewhere gives the same ids.
-    let mut counts: HashMap<(String, String), usize> = HashMap::new();
-    let derive = |outgoing: Outgoing| {
-        let route = (outgoing.exchange().to_owned(), outgoing.routing_key().to_owned());
-        let count = counts.entry(route).or_default();
-        let place = format!("{count} {end}");
-        *count += 1;
-        outgoing.derived_from(message, &place)
-    };
-    publishes.into_iter().map(derive).collect()
 }
 
 /// The edits that keep the copy's attempt and its record of waiting true.

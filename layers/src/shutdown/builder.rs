@@ -2,8 +2,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use tokio::runtime::Handle;
 
-use super::{Family, Inner, Shutdown, signal::Signals};
-use crate::driver::background;
+use super::{Family, Inner, Shutdown, background, signal::Signals};
 
 /// Sets a [`Shutdown`]'s timing. See [`Shutdown::builder`].
 #[derive(Clone, Debug)]

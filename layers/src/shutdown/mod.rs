@@ -1,5 +1,6 @@
 //! The token that every consumer, publisher and probe shares.
 
+mod background;
 mod builder;
 mod family;
 mod signal;
@@ -20,8 +21,7 @@ use tokio_util::{
 };
 
 use self::family::Family;
-pub use self::{builder::ShutdownBuilder, family::ShutdownGuard};
-use crate::driver::background;
+pub use self::{background::background, builder::ShutdownBuilder, family::ShutdownGuard};
 
 /// After the bound, how long a cancelled handler has to give its verdict.
 const GRACE: Duration = Duration::from_millis(500);

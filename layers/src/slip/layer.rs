@@ -10,19 +10,17 @@ use super::{
     EndsEarly, NoOutput, Pipeline, UnreadableSlip, hop::Hop, itinerary::Travels, route::Route,
 };
 use crate::{
-    HeaderValue, Message, Outcome, Outgoing, Verdict,
+    Duplicate, HeaderValue, Message, Observation, Outcome, Outgoing, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
     decide::{Decide, Deciding},
-    dedup::Duplicate,
-    driver::Observation,
     format::names,
-    reply::Awaited,
+    placement::{self, Kind},
 };
 
 /// Sends a handler's value to the next step of the message's routing slip.
 ///
 /// The message is acked once the broker has confirmed that hop. Put the layer inside the
-/// dead-letter and retry layers, and inside any deduplication. The value that ends a run is dropped,
+/// dead-letter and retry layers. The value that ends a run is dropped,
 /// unless a [`ReplyLayer`](crate::reply::ReplyLayer) has a caller for it.
 ///
 /// A message whose slip cannot be followed is dead-lettered unrun, with an [`UnreadableSlip`]. So,
@@ -69,7 +67,7 @@ impl SlipLayer {
         let pipeline = self.pipeline.as_ref();
         let step = pipeline.and_then(|it| it.step_of(queue)).map_or(queue, |(_, step)| step);
         let pipeline = pipeline.map(Pipeline::name);
-        message.source().observe(Observation::RunEnded { message, pipeline, step, is_early });
+        message.source().report(Observation::RunEnded { message, pipeline, step, is_early });
     }
 }
 
@@ -82,6 +80,13 @@ fn text_header<'a>(message: &'a Message, name: &str) -> Result<Option<&'a str>, 
     Ok(Some(text).filter(|text| !text.is_empty()))
 }
 
+/// Whether a reply layer further out has a caller for the value that ends the run.
+fn is_awaited(message: &Message) -> bool {
+    let properties = message.properties();
+    placement::has_passed(message, Kind::Reply)
+        && (properties.reply_to.is_some() || properties.headers.contains_key(names::REPLY_TO))
+}
+
 fn dead_letter(error: impl Into<BoxError>) -> Outcome {
     let outcome = Outcome::reject(error).into_fatal();
     let reason = outcome.error_text();
@@ -90,7 +95,8 @@ fn dead_letter(error: impl Into<BoxError>) -> Outcome {
 
 impl Decide for SlipLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        self.next_hop(message).err().map(|why| dead_letter(UnreadableSlip(why)))
+        let refusal = placement::enter(message, Kind::Slip).err();
+        refusal.or_else(|| self.next_hop(message).err().map(|why| dead_letter(UnreadableSlip(why))))
     }
 
     fn after(&self, mut outcome: Outcome, message: &Message) -> Outcome {
@@ -104,7 +110,7 @@ impl Decide for SlipLayer {
         };
         let ends_early = hop.is_some() && outcome.extensions().get::<EndsEarly>().is_some();
         let Some(hop) = hop.filter(|_| !ends_early) else {
-            if message.extension::<Awaited>().is_none() {
+            if !is_awaited(message) {
                 outcome.publishes_mut().retain(Outgoing::is_addressed);
             }
             self.note_end(message, ends_early);

@@ -1,5 +1,5 @@
 use metrics::{counter, describe_counter, describe_gauge, gauge};
-use tower_rabbitmq::format::ByRoute;
+use tower_rabbitmq_layers::format::ByRoute;
 
 const TOTAL: &str = "acemq.outbox.total";
 const LAG: &str = "acemq.outbox.lag";

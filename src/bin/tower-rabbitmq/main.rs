@@ -3,6 +3,9 @@
 mod args;
 mod commands;
 mod diagnosis;
+// The command reads durations as the settings do.
+#[path = "../../duration.rs"]
+mod duration;
 mod groups;
 mod peek;
 mod search;

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use clap::{Args, builder::NonEmptyStringValueParser};
-use tower_rabbitmq::{
-    __parse_duration as parse_duration,
-    replay::{Failure, Filter, State},
-};
+use tower_rabbitmq::replay::{Failure, Filter, State};
 
 use crate::{
     args::Holders,
+    duration::parse_duration,
     groups::shape,
     terminal::{header_text, printable},
 };

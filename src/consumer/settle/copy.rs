@@ -2,12 +2,12 @@
 
 use tower_rabbitmq_layers::{
     Destination, HeaderValue, Headers, Message, Outcome, Properties,
+    driver::{Purpose, Republish},
     format::{
         epoch_millis,
         limits::{check_name, entry_size, properties_size},
         names, now,
     },
-    settle::{Purpose, Republish},
 };
 
 use crate::wire::{BrokerVersion, republishable};

@@ -41,10 +41,13 @@ impl Hold {
         wait: Duration,
     ) {
         let cannot_succeed = cause.failure() == CopyFailure::Publish(PublishErrorKind::TooLarge);
-        let held_for = self.first_try.map(|since| since.elapsed()).unwrap_or_default();
-        if cannot_succeed || held_for.saturating_add(wait) >= STUCK_AFTER {
+        if cannot_succeed || self.tried_for().saturating_add(wait) >= STUCK_AFTER {
             self.note_stuck(message, target, cause);
         }
+    }
+
+    pub(super) fn tried_for(&self) -> Duration {
+        self.first_try.map(|since| since.elapsed()).unwrap_or_default()
     }
 
     pub(super) fn succeeded(&mut self) {

@@ -7,18 +7,24 @@ mod on_stream;
 mod rungs;
 mod send;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome, Outgoing, PublishErrorKind, Verdict,
-    driver::{Stage, reached},
+    Destination, Message, Outcome, Outgoing, PublishError, PublishErrorKind, Verdict,
+    driver::{Plan, Purpose, Republish, Stage, Then, reached, send_once},
     format::{delay, limits::LONG_WAIT, names},
-    settle::{Plan, Purpose, Republish, Settlement, Then},
+    settle::Settlement,
 };
 
-use self::send::SendError;
-pub(super) use self::{hold::Hold, on_stream::offset_of, rungs::Rungs};
+pub use self::on_stream::{OnFailure, Stopped};
+use self::send::{SendError, leads_back, note_failed_publish, note_unsent, send};
+pub(super) use self::{
+    hold::Hold,
+    on_stream::{is_on_a_stream, offset_of},
+    rungs::{Rungs, make_rung},
+    send::{Copying, zero_failure_counters},
+};
 use super::{
     Context,
     state::{
@@ -30,7 +36,7 @@ use super::{
 use crate::{
     backoff::Backoff,
     telemetry::{Disposition, log_copy, log_copy_in_place},
-    transport::Acknowledgement,
+    transport::{Acknowledgement, overdue},
     wire::Error,
 };
 
@@ -70,10 +76,7 @@ impl Ending {
 
 /// How a [`Forward`] came out.
 pub(super) enum Forwarded {
-    Ended {
-        ending: Ending,
-        plan: Option<Plan>,
-    },
+    Ended(Ending),
     /// Its own queue refused the copy, or is a stream, so the delivery stays open, to run as `rerun`.
     Kept {
         rerun: Message,
@@ -82,21 +85,18 @@ pub(super) enum Forwarded {
         hold: Hold,
     },
     /// It has failed for good, and that stops the reader of its stream.
-    Stopped {
-        reason: String,
-        plan: Plan,
-    },
+    Stopped(Error),
 }
 
 /// Why a plan did not reach its ack.
 enum Halt {
     HandBack,
     RunInPlace,
-    Stop,
+    Stop(Error),
     /// A copy at the back of its queue has taken its place.
     Replaced(Ending),
-    /// The ack has turned into this failure.
-    FallBack(Outcome),
+    /// It has failed after all, and this is the plan for that.
+    Replan(Box<Plan>),
 }
 
 /// What decides how a delivery from a queue may go back to it.
@@ -112,8 +112,7 @@ pub(super) struct Forward {
     context: Arc<Context>,
     message: Message,
     hold: Hold,
-    /// A stream's reader has none.
-    standing: Option<Standing>,
+    standing: Standing,
     /// When to stop holding it for a queue that takes no copy.
     give_way_at: Option<Instant>,
 }
@@ -123,47 +122,40 @@ impl Forward {
         context: Arc<Context>,
         message: Message,
         hold: Hold,
-        standing: Option<Standing>,
+        standing: Standing,
     ) -> Self {
         // At the consumer timeout the broker would take back all that the channel holds, and count a return.
         let longest_hold = context.options.longest_wait.saturating_mul(3) / 2;
-        let may_give_way = |it: &Standing| !it.keeps_order && it.returns != Returns::Harmless;
-        let give_way_at =
-            standing.filter(may_give_way).and_then(|it| it.arrived.checked_add(longest_hold));
+        let may_give_way = !standing.keeps_order && standing.returns != Returns::Harmless;
+        let give_way_at = standing.arrived.checked_add(longest_hold).filter(|_| may_give_way);
         Self { context, message, hold, standing, give_way_at }
     }
 
-    pub(super) async fn carry_out(mut self, mut first: Plan) -> Forwarded {
-        let mut fallback = None;
-        let ending = loop {
-            let plan = fallback.as_mut().unwrap_or(&mut first);
-            match self.try_plan(plan).await {
-                Ok(ending) | Err(Halt::Replaced(ending)) => break Some(ending),
-                Err(Halt::FallBack(failure)) => {
-                    fallback = Some(plan.fall_back(failure, &self.message));
-                }
-                Err(Halt::RunInPlace) => return self.run_in_place(plan),
-                Err(Halt::Stop) => {
-                    let reason = plan.outcome().reason();
-                    return Forwarded::Stopped { reason, plan: first };
-                }
-                Err(Halt::HandBack) if self.goes_to_the_back() => {
-                    break self.hand_back_by_copy(fresh_copy()).await.ok();
-                }
-                Err(Halt::HandBack) => break Some(Ending::REQUEUED),
+    pub(super) async fn carry_out(mut self, mut plan: Plan) -> Forwarded {
+        loop {
+            match self.try_plan(&mut plan).await {
+                Ok(ending) | Err(Halt::Replaced(ending)) => return Forwarded::Ended(ending),
+                Err(Halt::Replan(next)) => plan = *next,
+                Err(Halt::RunInPlace) => return self.run_in_place(&plan),
+                Err(Halt::Stop(failure)) => return Forwarded::Stopped(failure),
+                Err(Halt::HandBack) if self.goes_to_the_back() => break,
+                Err(Halt::HandBack) => return Forwarded::Ended(Ending::REQUEUED),
             }
-        };
-        let Some(ending) = ending else {
-            let requeue = Plan::of(Outcome::requeue(), &self.message);
-            return self.run_in_place(&requeue);
-        };
-        Forwarded::Ended { ending, plan: Some(first) }
+        }
+        // Its work before the ack may hold a claim, which the copy is about to need.
+        drop(plan);
+        match self.hand_back_by_copy(fresh_copy()).await {
+            Ok(ending) => Forwarded::Ended(ending),
+            Err(_) => {
+                let requeue = Plan::of(Outcome::requeue(), &self.message);
+                self.run_in_place(&requeue)
+            }
+        }
     }
 
     pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
         // Only a run clears a suspect. In order, the count may be made of our own requeues.
-        let is_unordered = self.standing.is_some_and(|it| !it.keeps_order);
-        let is_suspect = is_unordered && is_suspect(self.message.delivery_count(), 0);
+        let is_suspect = !self.standing.keeps_order && is_suspect(self.message.delivery_count(), 0);
         let copy = if is_suspect { self.counted_copy() } else { fresh_copy() };
         let copied = self.hand_back_by_copy(copy).await;
         self.end_unrun(copied)
@@ -192,17 +184,23 @@ impl Forward {
 
     fn end_unrun(self, copied: Result<Ending, CopyFailure>) -> Forwarded {
         match copied {
-            Ok(ending) => Forwarded::Ended { ending, plan: None },
+            Ok(ending) => Forwarded::Ended(ending),
             Err(_) => Forwarded::Kept { rerun: self.message, counts_as: None, hold: self.hold },
         }
     }
 
     async fn try_plan(&mut self, plan: &mut Plan) -> Result<Ending, Halt> {
-        if self.context.is_on_a_stream(&self.message) {
-            self.keep_out_of_the_stream(plan).await?;
+        if let Then::Republish(copy) = plan.then()
+            && copy.purpose.sets_aside()
+            && leads_back(&self.context, &self.message, &copy.destination)
+        {
+            forget_destination(plan, &self.message);
+        }
+        if is_on_a_stream(&self.context, &self.message) {
+            on_stream::keep_out_of_the_stream(&self.context, &self.message, plan).await?;
         }
         if *plan.then() == Then::HandBack {
-            self.pause(plan.wait(), Stage::Draining).await?;
+            pause(&self.message, plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
         if self.context.side.is_temporary
@@ -221,7 +219,9 @@ impl Forward {
         self.wait(plan).await?;
         self.publish_all(plan).await?;
         let ending = self.republish(plan).await?;
-        plan.before_ack().await.map_err(|error| Halt::FallBack(Outcome::retry(error)))?;
+        plan.before_ack().await.map_err(|error| {
+            Halt::Replan(Box::new(Plan::after_failed_work(error, &self.message)))
+        })?;
         Ok(ending)
     }
 
@@ -235,16 +235,21 @@ impl Forward {
     async fn publish(&mut self, outgoing: &Outgoing, verdict: Verdict) -> Result<(), Halt> {
         let mut backoff = Backoff::new();
         self.hold.trying();
-        while let Err(cause) = self.context.broker.publisher().send(outgoing.clone()).await {
-            self.context.note_failed_publish(&self.message, &cause);
-            match remedy::for_publish(outgoing, cause.kind(), verdict, self.history()) {
+        let (publisher, destination) = (self.context.broker.publisher(), destination_of(outgoing));
+        loop {
+            let sending = send_once(outgoing, publisher.send_patiently(outgoing.clone()));
+            let note =
+                |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
+            let Err(cause) = self.however_late(sending, &destination, note).await? else { break };
+            note_failed_publish(&self.context, &self.message, &cause);
+            match remedy::for_publish(outgoing, cause.kind(), verdict, self.hold.tried_for()) {
                 PublishRemedy::Hold => {
-                    self.note_held(&destination_of(outgoing), &cause.into(), Duration::ZERO);
+                    self.note_held(&destination, &cause.into(), Duration::ZERO);
                     self.hold_on(backoff.next()).await?;
                 }
-                PublishRemedy::Retry => return Err(Halt::FallBack(Outcome::retry(cause))),
-                PublishRemedy::Reject => {
-                    return Err(Halt::FallBack(Outcome::retry(cause).into_fatal()));
+                PublishRemedy::DeadLetter => {
+                    self.hold.succeeded();
+                    return Err(Halt::Replan(Box::new(unpublished(cause, &self.message))));
                 }
                 PublishRemedy::Skip => break,
             }
@@ -259,16 +264,16 @@ impl Forward {
         self.hold.trying();
         while let Then::Republish(copy) = plan.then() {
             if self.context.side.is_rejected(&copy.destination) {
-                self.context.note_rejected(&self.message);
-                log_copy(&self.message, copy, plan.outcome());
+                send::note_rejected(&self.context, &self.message);
+                log_copy(&self.message, plan);
                 return Ok(Ending { disposition: Disposition::of(copy), ..Ending::REJECTED });
             }
-            let Err(error) = self.context.send(&self.message, plan, copy).await else {
+            let Err(error) = self.send_copy(plan, copy).await? else {
                 self.hold.succeeded();
-                log_copy(&self.message, copy, plan.outcome());
+                log_copy(&self.message, plan);
                 return Ok(Ending::after(copy));
             };
-            self.context.note_unsent(&self.message, plan, copy, &error);
+            note_unsent(&self.context, &self.message, plan, copy, &error);
             let destination = copy.destination.clone();
             match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
@@ -278,15 +283,15 @@ impl Forward {
                 }
                 CopyRemedy::Requeue => {
                     self.note_held(&destination, &error, Duration::ZERO);
-                    self.pause(Plan::REQUEUE_PAUSE, Stage::Draining).await?;
+                    pause(&self.message, Plan::REQUEUE_PAUSE, Stage::Draining).await?;
                     return Err(Halt::HandBack);
                 }
                 CopyRemedy::RunInPlace => {
-                    self.context.note_run_in_place(&error);
+                    send::note_run_in_place(&self.context, &error);
                     self.note_held(&destination, &error, Duration::ZERO);
                     // With no trip through the queue, nothing else keeps it from spinning.
-                    let pause = if plan.wait().is_zero() { plan.wait_in_place() } else { None };
-                    self.pause(pause.unwrap_or_default(), Stage::Draining).await?;
+                    let wait = if plan.wait().is_zero() { plan.wait_in_place() } else { None };
+                    pause(&self.message, wait.unwrap_or_default(), Stage::Draining).await?;
                     return Err(Halt::RunInPlace);
                 }
                 CopyRemedy::Reject => {
@@ -299,23 +304,63 @@ impl Forward {
                     self.hold_on(backoff.next()).await?;
                 }
                 CopyRemedy::DeadLetter => {
-                    *plan = Plan::of(no_room_to_count(), &self.message);
-                    self.publish_all(plan).await?;
+                    return Err(Halt::Replan(Box::new(Plan::of(
+                        no_room_to_count(),
+                        &self.message,
+                    ))));
                 }
             }
         }
         Ok(Ending::ACKED)
     }
 
+    async fn send_copy(
+        &mut self,
+        plan: &Plan,
+        copy: &Republish,
+    ) -> Result<Result<(), SendError>, Halt> {
+        let (context, message) = (self.context.clone(), self.message.clone());
+        let note = |context: &_, message: &_, cause| {
+            note_unsent(context, message, plan, copy, &SendError::Publish(cause));
+        };
+        self.however_late(send(&context, &message, plan, copy), &copy.destination, note).await
+    }
+
+    /// Awaits a publish past its confirm timeout, while the delivery shows as stuck. On a link that is
+    /// only slow, a second copy would come later still, and both would arrive.
+    async fn however_late<T>(
+        &mut self,
+        sending: impl Future<Output = T>,
+        destination: &Destination,
+        note_overdue: impl Fn(&Context, &Message, PublishError),
+    ) -> Result<T, Halt> {
+        let mut sending = pin!(sending);
+        let patience = self.context.broker.outbound().confirm_timeout();
+        if let Ok(answer) = timeout(patience, &mut sending).await {
+            return Ok(answer);
+        }
+        loop {
+            note_overdue(&self.context, &self.message, overdue());
+            self.note_held(destination, &overdue().into(), Duration::ZERO);
+            tokio::select! {
+                biased;
+                answer = &mut sending => return Ok(answer),
+                held = Box::pin(self.hold_on(patience)) => held?,
+            }
+        }
+    }
+
     /// Pauses before the next try. Before the consumer timeout it tries once to go back as a fresh copy.
-    async fn hold_on(&mut self, pause: Duration) -> Result<(), Halt> {
+    async fn hold_on(&mut self, wait: Duration) -> Result<(), Halt> {
         let until_giving_way =
             self.give_way_at.map(|at| at.saturating_duration_since(Instant::now()));
-        self.pause(until_giving_way.map_or(pause, |left| left.min(pause)), Stage::Draining).await?;
+        pause(&self.message, until_giving_way.map_or(wait, |left| left.min(wait)), Stage::Draining)
+            .await?;
         let plan = Plan::of(fresh_copy(), &self.message);
         if self.give_way_at.take_if(|at| *at <= Instant::now()).is_some()
             && let Then::Republish(copy) = plan.then()
-            && self.context.send(&self.message, &plan, copy).await.is_ok()
+            && let sending = send(&self.context, &self.message, &plan, copy)
+            && let Ok(Ok(())) = timeout_at(self.context.broker.outbound().deadline(), sending).await
         {
             return Err(Halt::Replaced(Ending::after(copy)));
         }
@@ -326,7 +371,11 @@ impl Forward {
         log_copy_in_place(&self.message, plan);
         let mut rerun = self.message;
         plan.prepare_rerun(&mut rerun);
-        Forwarded::Kept { rerun, counts_as: Some(Disposition::in_place_of(plan)), hold: self.hold }
+        Forwarded::Kept {
+            rerun,
+            counts_as: Some(Disposition::in_place(plan.outcome().verdict())),
+            hold: self.hold,
+        }
     }
 
     /// A requeued message stays at the head of its queue. One that is requeued again and again would
@@ -336,8 +385,7 @@ impl Forward {
         let may_loop =
             self.message.redelivered() && !source.is_ordered() && !source.shutdown().is_draining();
         let count = self.message.delivery_count();
-        may_loop
-            || self.standing.is_some_and(|it| it.returns.hands_back_by_copy(count, it.keeps_order))
+        may_loop || self.standing.returns.hands_back_by_copy(count, self.standing.keeps_order)
     }
 
     /// A hand-back that starts the broker's delivery count over. An error if the copy certainly did not
@@ -346,11 +394,15 @@ impl Forward {
         let plan = Plan::of(copy, &self.message);
         let mut backoff = Backoff::new();
         self.hold.trying();
+        // This is the copy that it would give way to.
+        self.give_way_at = None;
         while let Then::Republish(copy) = plan.then() {
-            let Err(error) = self.context.send(&self.message, &plan, copy).await else {
-                return Ok(Ending::after(copy));
+            let error = match self.send_copy(&plan, copy).await {
+                Ok(Ok(())) => return Ok(Ending::after(copy)),
+                Ok(Err(error)) => error,
+                Err(_draining) => break,
             };
-            self.context.note_unsent(&self.message, &plan, copy, &error);
+            note_unsent(&self.context, &self.message, &plan, copy, &error);
             self.note_held(&copy.destination, &error, Duration::ZERO);
             if self.message.source().shutdown().is_draining() {
                 break;
@@ -358,7 +410,7 @@ impl Forward {
             if error.failure() != CopyFailure::Publish(PublishErrorKind::Unknown) {
                 return Err(error.failure());
             }
-            if self.pause(backoff.next(), Stage::Draining).await.is_err() {
+            if pause(&self.message, backoff.next(), Stage::Draining).await.is_err() {
                 break;
             }
         }
@@ -366,7 +418,7 @@ impl Forward {
     }
 
     fn note_held(&mut self, destination: &Destination, cause: &SendError, wait: Duration) {
-        self.hold.failed(&self.message, self.context.describe(destination), cause, wait);
+        self.hold.failed(&self.message, send::describe(&self.context, destination), cause, wait);
     }
 
     async fn wait(&self, plan: &mut Plan) -> Result<(), Halt> {
@@ -376,28 +428,41 @@ impl Forward {
         let began = Instant::now();
         let ends_at =
             if self.context.options.wait_out_backoff { Stage::Cancelled } else { Stage::Draining };
-        match self.pause(plan.wait(), ends_at).await {
+        match pause(&self.message, plan.wait(), ends_at).await {
             Err(_) if plan.pass_wait_on(began.elapsed(), &self.message) => Ok(()),
             waited => waited,
-        }
-    }
-
-    async fn pause(&self, duration: Duration, unless: Stage) -> Result<(), Halt> {
-        tokio::select! {
-            biased;
-            () = reached(self.context.source().shutdown(), unless) => Err(Halt::HandBack),
-            () = sleep(duration) => Ok(()),
         }
     }
 
     fn history(&self) -> History {
         History {
             has_a_return_to_spare: !self.message.redelivered() && !self.goes_to_the_back(),
-            is_on_a_stream: self.context.is_on_a_stream(&self.message),
+            is_on_a_stream: is_on_a_stream(&self.context, &self.message),
             is_ordered: self.message.source().is_ordered(),
             may_reject: self.context.options.reject_uncopyable,
         }
     }
+}
+
+async fn pause(message: &Message, duration: Duration, unless: Stage) -> Result<(), Halt> {
+    tokio::select! {
+        biased;
+        () = reached(message.source().shutdown(), unless) => Err(Halt::HandBack),
+        () = sleep(duration) => Ok(()),
+    }
+}
+
+fn forget_destination(plan: &mut Plan, message: &Message) {
+    let (queue, destination) = (message.source().queue(), plan.outcome().destination());
+    tracing::warn!(queue, ?destination, "left out a destination that leads back to its own queue");
+    plan.forget_destination();
+}
+
+/// The handler has done its work, so running it again would cure nothing.
+fn unpublished(cause: PublishError, message: &Message) -> Plan {
+    let failure = Outcome::from_result(Err::<(), _>(cause), message).into_fatal();
+    let reason = format!("it was handled, but its publish failed: {}", failure.error_text());
+    Plan::of(failure.with_reason(reason), message)
 }
 
 fn fresh_copy() -> Outcome {
@@ -412,7 +477,6 @@ fn destination_of(outgoing: &Outgoing) -> Destination {
     }
 }
 
-/// The error's own text is left out, as no layer has redacted it.
 fn no_room_to_count() -> Outcome {
     Outcome::reject("").into_fatal().with_reason("its headers leave no room to count attempts")
 }

@@ -1,112 +1,124 @@
 //! What becomes of a plan on a stream. A copy that went back there would reach every reader, and a
 //! requeue would reach none. So what would come back runs again in place.
 
-use std::time::Duration;
+use std::{error::Error as StdError, fmt, time::Duration};
 
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome, Verdict,
-    driver::{Driver, Stage},
+    Message, Outcome, Verdict,
+    driver::{Plan, Stage, Then},
     format::names,
-    settle::{Plan, Then},
 };
 
-use super::{Forward, Halt};
+use super::{Halt, pause, send::leads_back};
 use crate::{
-    consumer::{Context, facts::Kind, stream::OnFailure},
+    consumer::{Context, facts::Kind},
     topology::SideQueues,
+    wire::{Error, ErrorKind},
 };
 
 /// A wait in place holds up the stream, so health tells of one that is this long.
 const NOTABLE_WAIT: Duration = Duration::from_secs(5);
+
+/// What a reader does with a message that its stack would dead-letter or park.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// It stops, with its checkpoint before that message, and makes no copy.
+    #[default]
+    Stop,
+    /// It copies the message to `{stream}.dlq`, `{stream}.parked` or where the stack says, and reads
+    /// on once the copy is confirmed.
+    SetAside,
+}
+
+/// The message that [stopped](OnFailure::Stop) a reader. It is the `source()` of the reader's error.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stopped {
+    /// Its offset.
+    pub offset: u64,
+    /// The reason that its dead letter would have had.
+    pub reason: String,
+}
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Health and the log show this, and a reason may quote a body.
+        let reason = format!("{:.500}", self.reason).replace(char::is_control, " ");
+        write!(f, "the message at offset {} failed: {reason}", self.offset)
+    }
+}
+
+impl StdError for Stopped {}
 
 /// The offset that a stream gave the message. A copy keeps it, so its queue may be no stream.
 pub(in crate::consumer) fn offset_of(message: &Message) -> Option<u64> {
     message.properties().headers.get(names::STREAM_OFFSET)?.as_i64()?.try_into().ok()
 }
 
-impl Forward {
-    /// Leaves a plan that does not lead back to the stream, or halts.
-    pub(super) async fn keep_out_of_the_stream(&self, plan: &mut Plan) -> Result<(), Halt> {
-        let on_failure = self.context.options.on_stream_failure;
-        let copy = match plan.then() {
-            Then::Ack => return Ok(()),
-            // It has given up its key's turn, so the reader must start over from it.
-            Then::HandBack if on_failure.is_some() && self.message.source().is_ordered() => {
-                return Ok(());
-            }
-            Then::HandBack => return Err(self.wait_to_run_again(Plan::REQUEUE_PAUSE).await),
-            Then::Republish(copy) => copy,
-        };
-        if copy.purpose.sets_aside() && on_failure == Some(OnFailure::Stop) {
-            return Err(Halt::Stop);
+pub(in crate::consumer) fn is_on_a_stream(context: &Context, message: &Message) -> bool {
+    match context.control.facts().kind {
+        _ if context.options.on_stream_failure.is_some() => true,
+        Kind::Unknown => {
+            offset_of(message).is_some() && !SideQueues::is_for_set_aside(context.source().queue())
         }
-        if !self.leads_back(&copy.destination) {
-            return Ok(());
-        }
-        if copy.purpose.sets_aside() || plan.outcome().verdict() == Verdict::Ack {
-            let queue = self.message.source().queue();
-            let destination = &copy.destination;
-            tracing::warn!(
-                queue,
-                ?destination,
-                "left out a destination that leads back to the stream"
-            );
-            *plan = Plan::of(plan.outcome().clone().without_destination(), &self.message);
-            return Ok(());
-        }
-
-        let wait = plan.wait_in_place().unwrap_or(plan.wait().max(Plan::REQUEUE_PAUSE));
-        if on_failure.is_some() {
-            return Err(self.wait_to_run_again(wait).await);
-        }
-        // A plain consumer keeps no place, so it would never see the message again after its drain or
-        // the consumer timeout.
-        if wait <= self.context.options.longest_wait
-            && matches!(self.wait_to_run_again(wait).await, Halt::RunInPlace)
-        {
-            return Err(Halt::RunInPlace);
-        }
-        let error = self.message.redacted(plan.outcome().error_text());
-        let reason = format!("its stream's consumer could not wait to run it again: {error}");
-        *plan = Plan::of(Outcome::reject("").into_fatal().with_reason(reason), &self.message);
-        Ok(())
-    }
-
-    async fn wait_to_run_again(&self, wait: Duration) -> Halt {
-        let _notice = (wait >= NOTABLE_WAIT).then(|| {
-            let offset = offset_of(&self.message).unwrap_or_default();
-            let attempt = self.message.envelope().attempt();
-            let reason = format!("offset {offset} waits {wait:.0?} after attempt {attempt}");
-            self.message.source().degrade(reason)
-        });
-        self.pause(wait, Stage::Draining).await.err().unwrap_or(Halt::RunInPlace)
-    }
-
-    /// AMQP cannot list bindings. A copy that comes back by one that this process did not declare
-    /// arrives by that very route, and so is not copied there a second time.
-    fn leads_back(&self, destination: &Destination) -> bool {
-        let stream = self.message.source().queue();
-        match destination {
-            Destination::Queue(queue) => queue == stream,
-            Destination::Exchange { name, routing_key } => {
-                let key = routing_key.as_deref().unwrap_or(self.message.envelope().routing_key());
-                (name.is_empty() && key == stream)
-                    || Driver::route_of(&self.message) == (name, key)
-                    || self.context.broker.declared().may_route(name, key, stream)
-            }
-            own => own.leads_back(),
-        }
+        kind => kind == Kind::Stream,
     }
 }
 
-impl Context {
-    pub(in crate::consumer) fn is_on_a_stream(&self, message: &Message) -> bool {
-        match self.control.facts().kind {
-            _ if self.options.on_stream_failure.is_some() => true,
-            Kind::Unknown => {
-                offset_of(message).is_some() && !SideQueues::is_for_set_aside(self.source().queue())
-            }
-            kind => kind == Kind::Stream,
-        }
+/// Leaves a plan that does not lead back to the stream, or halts.
+pub(super) async fn keep_out_of_the_stream(
+    context: &Context,
+    message: &Message,
+    plan: &mut Plan,
+) -> Result<(), Halt> {
+    let on_failure = context.options.on_stream_failure;
+    let copy = match plan.then() {
+        Then::Ack => return Ok(()),
+        // An order layer hands back only what it cannot run in place, so the reader must start over from it.
+        Then::HandBack if on_failure.is_some() && message.source().is_ordered() => return Ok(()),
+        Then::HandBack => return Err(wait_to_run_again(message, Plan::REQUEUE_PAUSE).await),
+        Then::Republish(copy) => copy,
+    };
+    if copy.purpose.sets_aside() && on_failure == Some(OnFailure::Stop) {
+        let offset = offset_of(message).unwrap_or_default();
+        let stopped = Stopped { offset, reason: plan.outcome().reason() };
+        let what = format_args!("cannot read on in {:?}", message.source().queue());
+        return Err(Halt::Stop(Error::caused_by(ErrorKind::Service, what, stopped)));
     }
+    if !leads_back(context, message, &copy.destination) {
+        return Ok(());
+    }
+    if plan.outcome().verdict() == Verdict::Ack {
+        super::forget_destination(plan, message);
+        return Ok(());
+    }
+
+    let wait = plan.wait_in_place().unwrap_or(plan.wait().max(Plan::REQUEUE_PAUSE));
+    if on_failure.is_some() {
+        return Err(wait_to_run_again(message, wait).await);
+    }
+    // A plain consumer keeps no place, so it would never see the message again after its drain or
+    // the consumer timeout.
+    if wait <= context.options.longest_wait
+        && matches!(wait_to_run_again(message, wait).await, Halt::RunInPlace)
+    {
+        return Err(Halt::RunInPlace);
+    }
+    let error = plan.outcome().error_text();
+    let reason = format!("its stream's consumer could not wait to run it again: {error}");
+    Err(Halt::Replan(Box::new(Plan::of(
+        Outcome::reject("").into_fatal().with_reason(reason),
+        message,
+    ))))
+}
+
+async fn wait_to_run_again(message: &Message, wait: Duration) -> Halt {
+    let _notice = (wait >= NOTABLE_WAIT).then(|| {
+        let offset = offset_of(message).unwrap_or_default();
+        let attempt = message.envelope().attempt();
+        let reason = format!("offset {offset} waits {wait:.0?} after attempt {attempt}");
+        message.source().degrade(reason)
+    });
+    pause(message, wait, Stage::Draining).await.err().unwrap_or(Halt::RunInPlace)
 }

@@ -65,121 +65,119 @@ impl Rungs {
     }
 }
 
-impl Context {
-    /// The rung for `delay`, once its way back has been seen to. `is_missing` if a copy has just
-    /// come back from the one that this gave before.
-    pub(super) async fn rung(
-        &self,
-        delay: Duration,
-        may_declare: bool,
-        is_missing: bool,
-    ) -> Result<Rung> {
-        let asked = Instant::now();
-        let mut last = self.rungs.last_search.lock().await;
-        let is_alike = |it: &&Search| (it.delay, it.may_declare) == (delay, may_declare);
-        match last.as_ref().filter(is_alike) {
-            Some(Search { began, result: Err(error), .. })
-                if asked < *began + SEARCH_AGAIN_AFTER && error.kind() != ErrorKind::Connection =>
-            {
-                return Err(error.clone());
-            }
-            // No copy relies on a search that began before it came.
-            Some(Search { began, result, .. }) if asked < *began => return result.clone(),
-            _ => {}
+/// The rung for `delay`, once its way back has been seen to. `is_missing` if a copy has just
+/// come back from the one that this gave before.
+pub(super) async fn rung(
+    context: &Context,
+    delay: Duration,
+    may_declare: bool,
+    is_missing: bool,
+) -> Result<Rung> {
+    let asked = Instant::now();
+    let mut last = context.rungs.last_search.lock().await;
+    let is_alike = |it: &&Search| (it.delay, it.may_declare) == (delay, may_declare);
+    match last.as_ref().filter(is_alike) {
+        Some(Search { began, result: Err(error), .. })
+            if asked < *began + SEARCH_AGAIN_AFTER && error.kind() != ErrorKind::Connection =>
+        {
+            return Err(error.clone());
         }
-        let began = Instant::now();
-        if is_missing {
-            self.rungs.found.lock().remove(&delay);
-        }
-        let result = self.search(delay, may_declare).await;
-        last.insert(Search { delay, may_declare, began, result }).result.clone()
+        // No copy relies on a search that began before it came.
+        Some(Search { began, result, .. }) if asked < *began => return result.clone(),
+        _ => {}
     }
+    let began = Instant::now();
+    if is_missing {
+        context.rungs.found.lock().remove(&delay);
+    }
+    let result = search(context, delay, may_declare).await;
+    last.insert(Search { delay, may_declare, began, result }).result.clone()
+}
 
-    async fn search(&self, delay: Duration, may_declare: bool) -> Result<Rung> {
-        let connection = &*self.broker.consuming().current()?;
-        let rung = match self.rungs.found(delay) {
-            Some(rung) => rung,
-            None if may_declare => {
-                self.make_rung(&*self.declaring_connection().await?, delay).await?
-            }
-            None => {
-                let wanted = self.side_queues().safe_rung(delay);
-                let queue =
-                    find_rung(connection, &wanted, self.options.accepts_lossy_rungs).await?;
-                let has_inlet = self.may_use_inlet_of(&queue)
-                    && may_have_exchange(connection, &queue.name).await?;
-                self.note_rung(delay, queue, has_inlet)
-            }
+async fn search(context: &Context, delay: Duration, may_declare: bool) -> Result<Rung> {
+    let connection = &*context.broker.consuming().current()?;
+    let rung = match context.rungs.found(delay) {
+        Some(rung) => rung,
+        None if may_declare => {
+            make_rung(context, &*declaring_connection(context).await?, delay).await?
+        }
+        None => {
+            let wanted = context.side_queues().safe_rung(delay);
+            let queue = find_rung(connection, &wanted, context.options.accepts_lossy_rungs).await?;
+            let has_inlet = may_use_inlet_of(context, &queue)
+                && may_have_exchange(connection, &queue.name).await?;
+            note_rung(context, delay, queue, has_inlet)
+        }
+    };
+    ensure_way_back(context, connection, &rung).await?;
+    Ok(rung)
+}
+
+pub(in crate::consumer) async fn make_rung(
+    context: &Context,
+    connection: &dyn Connection,
+    delay: Duration,
+) -> Result<Rung> {
+    let wanted = context.side_queues().safe_rung(delay);
+    let accepted = match context.options.accepts_lossy_rungs {
+        true => find_rung(connection, &wanted, true).await.ok(),
+        false => None,
+    };
+    let queue = match accepted {
+        Some(queue) => queue,
+        None => declare_rung(connection, &wanted).await?,
+    };
+    let has_inlet = may_use_inlet_of(context, &queue);
+    if has_inlet {
+        declare_available(connection, &declare_inlet(&queue.name, &queue.name)).await?;
+    }
+    Ok(note_rung(context, delay, queue, has_inlet))
+}
+
+fn may_use_inlet_of(context: &Context, rung: &Queue) -> bool {
+    context.side_queues().keeps_keys && keeps_keys(rung)
+}
+
+fn note_rung(context: &Context, delay: Duration, queue: Queue, has_inlet: bool) -> Rung {
+    let rung = Rung { keeps_keys: keeps_keys(&queue), name: queue.name, has_inlet };
+    context.rungs.found.lock().insert(delay, rung.clone());
+    rung
+}
+
+async fn ensure_way_back(
+    context: &Context,
+    connection: &dyn Connection,
+    rung: &Rung,
+) -> Result<()> {
+    let (exchange, steps) = if rung.keeps_keys {
+        (inlet_of(&context.side.source), context.side.declare_inlet().into())
+    } else {
+        (context.side.retry_exchange().to_owned(), context.side.declare_return_binding())
+    };
+    let exists = may_have_exchange(connection, &exchange).await?;
+    let is_recent =
+        context.rungs.last_bound.lock().is_some_and(|at| at.elapsed() < BIND_AGAIN_AFTER);
+    if !context.options.declare || (exists && is_recent) {
+        let missing = || {
+            Error::new(ErrorKind::NotFound, format_args!("the exchange {exchange:?} is missing"))
         };
-        self.ensure_way_back(connection, &rung).await?;
-        Ok(rung)
+        return if exists { Ok(()) } else { Err(missing()) };
     }
+    context.rungs.note_bound();
+    // Only its own connection may bind an exclusive queue.
+    if context.control.facts().is_exclusive() {
+        return declare_available(connection, &steps).await;
+    }
+    declare_available(&*declaring_connection(context).await?, &steps).await
+}
 
-    pub(in crate::consumer) async fn make_rung(
-        &self,
-        connection: &dyn Connection,
-        delay: Duration,
-    ) -> Result<Rung> {
-        let wanted = self.side_queues().safe_rung(delay);
-        let accepted = match self.options.accepts_lossy_rungs {
-            true => find_rung(connection, &wanted, true).await.ok(),
-            false => None,
-        };
-        let queue = match accepted {
-            Some(queue) => queue,
-            None => declare_rung(connection, &wanted).await?,
-        };
-        let has_inlet = self.may_use_inlet_of(&queue);
-        if has_inlet {
-            declare_available(connection, &declare_inlet(&queue.name, &queue.name)).await?;
+/// A blocked connection would not answer, and the copy could not be sent on it either.
+pub(super) async fn declaring_connection(context: &Context) -> Result<Arc<dyn Connection>> {
+    let connection = context.broker.outbound().link.connected().await?;
+    match connection.status().read(|status| status.blocked.clone()) {
+        Some(reason) => {
+            Err(Error::connection(format_args!("the broker is blocking publishers: {reason}")))
         }
-        Ok(self.note_rung(delay, queue, has_inlet))
-    }
-
-    fn may_use_inlet_of(&self, rung: &Queue) -> bool {
-        self.side_queues().keeps_keys && keeps_keys(rung)
-    }
-
-    fn note_rung(&self, delay: Duration, queue: Queue, has_inlet: bool) -> Rung {
-        let rung = Rung { keeps_keys: keeps_keys(&queue), name: queue.name, has_inlet };
-        self.rungs.found.lock().insert(delay, rung.clone());
-        rung
-    }
-
-    async fn ensure_way_back(&self, connection: &dyn Connection, rung: &Rung) -> Result<()> {
-        let (exchange, steps) = if rung.keeps_keys {
-            (inlet_of(&self.side.source), self.side.declare_inlet().into())
-        } else {
-            (self.side.retry_exchange().to_owned(), self.side.declare_return_binding())
-        };
-        let exists = may_have_exchange(connection, &exchange).await?;
-        let is_recent =
-            self.rungs.last_bound.lock().is_some_and(|at| at.elapsed() < BIND_AGAIN_AFTER);
-        if !self.options.declare || (exists && is_recent) {
-            let missing = || {
-                Error::new(
-                    ErrorKind::NotFound,
-                    format_args!("the exchange {exchange:?} is missing"),
-                )
-            };
-            return if exists { Ok(()) } else { Err(missing()) };
-        }
-        self.rungs.note_bound();
-        // Only its own connection may bind an exclusive queue.
-        if self.control.facts().is_exclusive() {
-            return declare_available(connection, &steps).await;
-        }
-        declare_available(&*self.declaring_connection().await?, &steps).await
-    }
-
-    /// A blocked connection would not answer, and the copy could not be sent on it either.
-    pub(super) async fn declaring_connection(&self) -> Result<Arc<dyn Connection>> {
-        let connection = self.broker.outbound().link.connected().await?;
-        match connection.status().read(|status| status.blocked.clone()) {
-            Some(reason) => {
-                Err(Error::connection(format_args!("the broker is blocking publishers: {reason}")))
-            }
-            None => Ok(connection),
-        }
+        None => Ok(connection),
     }
 }

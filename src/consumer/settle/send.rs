@@ -1,16 +1,21 @@
 //! Gets one copy to its destination, and says so when that fails.
 
-use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    fmt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tokio::time::timeout_at;
 use tower_rabbitmq_layers::{
-    Destination, Message, Outcome, PublishError,
-    driver::Driver,
+    Destination, Message, Observation, Outcome, PublishError,
+    driver::{Driver, Plan, Purpose, Republish},
     format::{limits::check_name, names},
-    settle::{Plan, Purpose, Republish},
 };
 
-use super::copy;
+use super::{
+    copy,
+    rungs::{declaring_connection, rung},
+};
 use crate::{
     consumer::{
         Context,
@@ -23,8 +28,14 @@ use crate::{
 
 /// A layer can compute destinations without limit, and labels must not.
 const OTHER_TARGET: &str = "other";
-/// How long health tells of a copy that could not take its usual way.
-const DETOUR_SHOWS_FOR: Duration = Duration::from_secs(60);
+
+/// What the copies of one consumer share.
+#[derive(Default)]
+pub(in crate::consumer) struct Copying {
+    /// Many copies find a queue missing at once, and one at a time declares it.
+    declaring: tokio::sync::Mutex<()>,
+    has_warned_of_key: AtomicBool,
+}
 
 pub(super) enum SendError {
     Publish(PublishError),
@@ -68,200 +79,221 @@ impl From<Error> for SendError {
     }
 }
 
-impl Context {
-    /// What a copy finds missing is declared then, which covers first use and deletion alike.
-    pub(super) async fn send(
-        &self,
-        message: &Message,
-        plan: &Plan,
-        republish: &Republish,
-    ) -> Result<(), SendError> {
-        let destination = &republish.destination;
-        // The rung of an early message is named by its headers, which any publisher can set.
-        let may_declare = self.options.declare && !plan.is_early();
-        let address = self.address(message, destination, may_declare, false).await?;
-        let sent = self.send_to(address, message, plan, republish).await;
-        if !matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind())) {
-            return sent;
+/// What a copy finds missing is declared then, which covers first use and deletion alike. Once the copy
+/// has been written, this waits for its confirm however late that is.
+pub(super) async fn send(
+    context: &Context,
+    message: &Message,
+    plan: &Plan,
+    republish: &Republish,
+) -> Result<(), SendError> {
+    let destination = &republish.destination;
+    // The rung of an early message is named by its headers, which any publisher can set.
+    let may_declare = context.options.declare && !plan.is_early();
+    let first = address(context, message, destination, may_declare, false).await?;
+    let sent = send_to(context, first, message, plan, republish).await;
+    if !matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind())) {
+        return sent;
+    }
+    let steps = match destination {
+        Destination::Rung(_) => Vec::new(),
+        _ if !context.options.declare => return sent,
+        Destination::DeadLetter | Destination::Parked => context.side_queues().declare_set_aside(),
+        Destination::Source if context.has_inlet() => context.side.declare_inlet().into(),
+        _ => return sent,
+    };
+    let declaring = async {
+        let _one_at_a_time = context.copying.declaring.lock().await;
+        declare_available(&*declaring_connection(context).await?, &steps).await
+    };
+    if let Err(cause) = in_time(context, declaring).await {
+        tracing::warn!(%cause, "cannot make a missing queue");
+        return sent;
+    }
+    let address = address(context, message, destination, may_declare, true).await?;
+    send_to(context, address, message, plan, republish).await
+}
+
+/// It is boxed, like the other rare steps, so that the future of every forward need not be as large.
+async fn in_time<T>(
+    context: &Context,
+    asking: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let answer = Box::pin(timeout_at(context.broker.outbound().deadline(), asking)).await;
+    answer.unwrap_or_else(|_| Err(Error::connection("the broker did not answer")))
+}
+
+async fn send_to(
+    context: &Context,
+    (exchange, routing_key): (String, String),
+    message: &Message,
+    plan: &Plan,
+    republish: &Republish,
+) -> Result<(), SendError> {
+    let make = |frame_size| {
+        let version = || context.control.facts().version;
+        let properties =
+            match copy::annotated(message, republish, plan.outcome(), frame_size, version) {
+                Some(properties) => properties,
+                None if plan.waits_elsewhere() || counts_a_failure(republish) => {
+                    return Err(SendError::NoRoom);
+                }
+                None => bare(message, frame_size),
+            };
+        Ok(Content { exchange, routing_key, properties, body: message.body().clone() })
+    };
+    context.broker.outbound().send_patiently(make).await
+}
+
+/// The exchange and the routing key.
+async fn address(
+    context: &Context,
+    message: &Message,
+    destination: &Destination,
+    may_declare: bool,
+    was_missing: bool,
+) -> Result<(String, String), SendError> {
+    let key = message.envelope().routing_key();
+    let (inlet, queue) = match destination {
+        Destination::Exchange { name, routing_key } => {
+            return Ok((name.clone(), routing_key.as_deref().unwrap_or(key).to_owned()));
         }
-        let steps = match destination {
-            Destination::Rung(_) => Vec::new(),
-            _ if !self.options.declare => return sent,
-            Destination::DeadLetter | Destination::Parked => self.side_queues().declare_set_aside(),
-            Destination::Source if self.has_inlet.load(Relaxed) => self.side.declare_inlet().into(),
-            _ => return sent,
-        };
-        let declaring = async {
-            let _one_at_a_time = self.declaring.lock().await;
-            declare_available(&*self.declaring_connection().await?, &steps).await
-        };
-        if let Err(cause) = self.in_time(declaring).await {
-            tracing::warn!(%cause, "cannot make a missing queue");
-            return sent;
+        Destination::Queue(queue) => (None, queue.clone()),
+        Destination::Source => {
+            let source = &context.side.source;
+            (context.has_inlet().then(|| inlet_of(source)), source.clone())
         }
-        let address = self.address(message, destination, may_declare, true).await?;
-        self.send_to(address, message, plan, republish).await
-    }
-
-    /// It is boxed, like the other rare steps, so that the future of every forward need not be as large.
-    async fn in_time<T>(&self, asking: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let answer = Box::pin(timeout_at(self.broker.outbound().deadline(), asking)).await;
-        answer.unwrap_or_else(|_| Err(Error::connection("the broker did not answer")))
-    }
-
-    async fn send_to(
-        &self,
-        (exchange, routing_key): (String, String),
-        message: &Message,
-        plan: &Plan,
-        republish: &Republish,
-    ) -> Result<(), SendError> {
-        let make = |frame_size| {
-            let version = || self.control.facts().version;
-            let properties =
-                match copy::annotated(message, republish, plan.outcome(), frame_size, version) {
-                    Some(properties) => properties,
-                    None if plan.waits_elsewhere() || counts_a_failure(republish) => {
-                        return Err(SendError::NoRoom);
-                    }
-                    None => bare(message, frame_size),
-                };
-            Ok(Content { exchange, routing_key, properties, body: message.body().clone() })
-        };
-        self.broker.outbound().send(true, make).await
-    }
-
-    /// The exchange and the routing key.
-    async fn address(
-        &self,
-        message: &Message,
-        destination: &Destination,
-        may_declare: bool,
-        was_missing: bool,
-    ) -> Result<(String, String), SendError> {
-        let key = message.envelope().routing_key();
-        let (inlet, queue) = match destination {
-            Destination::Exchange { name, routing_key } => {
-                return Ok((name.clone(), routing_key.as_deref().unwrap_or(key).to_owned()));
-            }
-            Destination::Queue(queue) => (None, queue.clone()),
-            Destination::Source => {
-                let source = &self.side.source;
-                (self.has_inlet.load(Relaxed).then(|| inlet_of(source)), source.clone())
-            }
-            &Destination::Rung(delay) => {
-                let rung = self.in_time(self.rung(delay, may_declare, was_missing)).await?;
-                (rung.has_inlet.then(|| rung.name.clone()), rung.name)
-            }
-            own => (None, self.own_queue(own).unwrap_or_else(|| self.side.dead_letter())),
-        };
-        Ok(match inlet.filter(|_| check_name(key).is_ok()) {
-            Some(inlet) => (inlet, key.to_owned()),
-            None => (String::new(), queue),
-        })
-    }
-
-    fn own_queue(&self, destination: &Destination) -> Option<String> {
-        match destination {
-            Destination::Source => Some(self.side.source.clone()),
-            &Destination::Rung(delay) => Some(
-                self.rungs.found(delay).map_or_else(|| self.side.rung(delay), |rung| rung.name),
-            ),
-            Destination::DeadLetter => Some(self.side.dead_letter()),
-            Destination::Parked => Some(self.side.parked()),
-            _ => None,
+        &Destination::Rung(delay) => {
+            let rung = in_time(context, rung(context, delay, may_declare, was_missing)).await?;
+            (rung.has_inlet.then(|| rung.name.clone()), rung.name)
         }
-    }
+        own => (None, own_queue(context, own).unwrap_or_else(|| context.side.dead_letter())),
+    };
+    Ok(match inlet.filter(|_| check_name(key).is_ok()) {
+        Some(inlet) => (inlet, key.to_owned()),
+        None => (String::new(), queue),
+    })
+}
 
-    /// Where a copy goes, as words for a sentence.
-    pub(super) fn describe(&self, destination: &Destination) -> String {
-        match destination {
-            Destination::Exchange { name, .. } => format!("the exchange {name:?}"),
-            Destination::Queue(queue) => format!("the queue {queue:?}"),
-            own => format!("the queue {:?}", self.own_queue(own).unwrap_or_default()),
-        }
+fn own_queue(context: &Context, destination: &Destination) -> Option<String> {
+    match destination {
+        Destination::Source => Some(context.side.source.clone()),
+        &Destination::Rung(delay) => Some(
+            context.rungs.found(delay).map_or_else(|| context.side.rung(delay), |rung| rung.name),
+        ),
+        Destination::DeadLetter => Some(context.side.dead_letter()),
+        Destination::Parked => Some(context.side.parked()),
+        _ => None,
     }
+}
 
-    /// Makes the series that failed copies count in, for the targets that are known by now.
-    pub(in crate::consumer) fn zero_failure_counters(&self) {
-        let side = &self.side;
-        let of_policy = self.options.rungs.iter().flat_map(|it| side.rungs_of(it)).flatten();
-        let mut rungs = self.broker.declared().rungs(side);
-        rungs.extend(of_policy.map(|delay| side.rung(delay)));
-        for rung in &rungs {
-            self.metrics.missed_rungs(rung.clone()).increment(0);
+/// Whether a copy that is sent to `destination` would come back to the message's own queue.
+///
+/// AMQP cannot list bindings. A copy that comes back by one that this process did not declare
+/// arrives by that very route, and so is not copied there a second time.
+pub(super) fn leads_back(context: &Context, message: &Message, destination: &Destination) -> bool {
+    let own = message.source().queue();
+    match destination {
+        Destination::Queue(queue) => queue == own,
+        Destination::Exchange { name, routing_key } => {
+            let key = routing_key.as_deref().unwrap_or(message.envelope().routing_key());
+            (name.is_empty() && key == own)
+                || Driver::route_of(message) == (name, key)
+                || context.broker.declared().may_route(name, key, own)
         }
-        let always = [side.source.clone(), side.dead_letter(), side.parked(), OTHER_TARGET.into()];
-        for target in always.into_iter().chain(rungs) {
-            self.metrics.failed_forwards(target).increment(0);
-        }
+        side => side.leads_back(),
     }
+}
 
-    pub(super) fn note_unsent(
-        &self,
-        message: &Message,
-        plan: &Plan,
-        copy: &Republish,
-        cause: &SendError,
-    ) {
-        let queue = self.source().queue();
-        let destination = &copy.destination;
-        let target = self.own_queue(destination).filter(|_| !plan.is_early());
-        let target = target.unwrap_or_else(|| OTHER_TARGET.to_owned());
-        match (cause, destination) {
-            (SendError::NoRoom, _) => {}
-            (SendError::NoSafeRung(_), _) => {
-                tracing::warn!(rung = target, %cause, "the message waits in the consumer");
-                let reason = format!("a retry waits in the consumer: {cause}");
-                self.source().degrade_for(reason, DETOUR_SHOWS_FOR);
-                self.metrics.missed_rungs(target).increment(1);
-            }
-            (SendError::Publish(cause), Destination::Rung(_)) if is_missing(cause.kind()) => {
-                tracing::warn!(
-                    rung = target,
-                    "the rung is missing, so the message waits in the consumer"
-                );
-                self.metrics.missed_rungs(target).increment(1);
-            }
-            (SendError::Publish(_), _) => {
-                let id = message.envelope().id();
-                tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
-                self.metrics.failed_forwards(target).increment(1);
-            }
-        }
+/// Where a copy goes, as words for a sentence.
+pub(super) fn describe(context: &Context, destination: &Destination) -> String {
+    match destination {
+        Destination::Exchange { name, .. } => format!("the exchange {name:?}"),
+        Destination::Queue(queue) => format!("the queue {queue:?}"),
+        own => format!("the queue {:?}", own_queue(context, own).unwrap_or_default()),
     }
+}
 
-    pub(super) fn note_rejected(&self, message: &Message) {
-        let queue = self.source().queue();
-        let is_a_copy = message.properties().headers.contains_key(names::FIRST_ROUTING_KEY);
-        let has_lost_its_key =
-            is_a_copy && message.envelope().routing_key() != Driver::route_of(message).1;
-        if has_lost_its_key
-            && !self.side.is_temporary
-            && !self.has_warned_of_key.swap(true, Relaxed)
-        {
+/// Makes the series that failed copies count in, for the targets that are known by now.
+pub(in crate::consumer) fn zero_failure_counters(context: &Context) {
+    let side = &context.side;
+    let of_policy = context.options.rungs.iter().flat_map(|it| side.rungs_of(it)).flatten();
+    let mut rungs = context.broker.declared().rungs(side);
+    rungs.extend(of_policy.map(|delay| side.rung(delay)));
+    for rung in &rungs {
+        context.metrics.missed_rungs(rung.clone()).increment(0);
+    }
+    let always = [side.source.clone(), side.dead_letter(), side.parked(), OTHER_TARGET.into()];
+    for target in always.into_iter().chain(rungs) {
+        context.metrics.failed_forwards(target).increment(0);
+    }
+}
+
+pub(super) fn note_unsent(
+    context: &Context,
+    message: &Message,
+    plan: &Plan,
+    copy: &Republish,
+    cause: &SendError,
+) {
+    let queue = context.source().queue();
+    let destination = &copy.destination;
+    let target = own_queue(context, destination).filter(|_| !plan.is_early());
+    let target = target.unwrap_or_else(|| OTHER_TARGET.to_owned());
+    match (cause, destination) {
+        (SendError::NoRoom, _) => {}
+        (SendError::NoSafeRung(_), _) => {
+            tracing::warn!(rung = target, %cause, "the message waits in the consumer");
+            let reason = format!("a retry waits in the consumer: {cause}");
+            context.source().report(Observation::Trouble(&reason));
+            context.metrics.missed_rungs(target).increment(1);
+        }
+        (SendError::Publish(cause), Destination::Rung(_)) if is_missing(cause.kind()) => {
             tracing::warn!(
-                queue,
-                "a retried message is rejected under the queue's name as its routing key, and is \
-                 dropped unless the dead-letter exchange routes that; `tower-rabbitmq doctor \
-                 --reject-failures` checks it"
+                rung = target,
+                "the rung is missing, so the message waits in the consumer"
             );
+            context.metrics.missed_rungs(target).increment(1);
+        }
+        (SendError::Publish(_), _) => {
+            let id = message.envelope().id();
+            tracing::warn!(queue, id, ?destination, %cause, "a forward failed; the message is kept");
+            context.metrics.failed_forwards(target).increment(1);
         }
     }
+}
 
-    pub(super) fn note_run_in_place(&self, cause: &SendError) {
-        self.source()
-            .degrade_for(format!("a message runs again in place: {cause}"), DETOUR_SHOWS_FOR);
+pub(super) fn note_rejected(context: &Context, message: &Message) {
+    let queue = context.source().queue();
+    let is_a_copy = message.properties().headers.contains_key(names::FIRST_ROUTING_KEY);
+    let has_lost_its_key =
+        is_a_copy && message.envelope().routing_key() != Driver::route_of(message).1;
+    if has_lost_its_key
+        && !context.side.is_temporary
+        && !context.copying.has_warned_of_key.swap(true, Relaxed)
+    {
+        tracing::warn!(
+            queue,
+            "a retried message is rejected under the queue's name as its routing key, and is \
+             dropped unless the dead-letter exchange routes that; `tower-rabbitmq doctor \
+             --reject-failures` checks it"
+        );
     }
+}
 
-    pub(super) fn note_failed_publish(&self, message: &Message, cause: &PublishError) {
-        let queue = self.source().queue();
-        let id = message.envelope().id();
-        // A codec's error may quote a secret body, and an outcome knows what to withhold.
-        let cause = Outcome::from_result(Err::<(), _>(cause.clone()), message).error_text();
-        tracing::warn!(queue, id, %cause, "a publish of an outcome failed");
-        self.metrics.failed_forwards(OTHER_TARGET.to_owned()).increment(1);
-    }
+pub(super) fn note_run_in_place(context: &Context, cause: &SendError) {
+    context
+        .source()
+        .report(Observation::Trouble(&format!("a message runs again in place: {cause}")));
+}
+
+pub(super) fn note_failed_publish(context: &Context, message: &Message, cause: &PublishError) {
+    let queue = context.source().queue();
+    let id = message.envelope().id();
+    // A codec's error may quote a secret body, and an outcome knows what to withhold.
+    let cause = Outcome::from_result(Err::<(), _>(cause.clone()), message).error_text();
+    tracing::warn!(queue, id, %cause, "a publish of an outcome failed");
+    context.metrics.failed_forwards(OTHER_TARGET.to_owned()).increment(1);
 }
 
 /// Without its count, such a copy could go round for ever.

@@ -17,7 +17,7 @@ pub(crate) struct Holdings<'a> {
     pub(crate) line: &'a Line,
     pub(crate) replacements: &'a Replacements,
     pub(crate) returns: Returns,
-    /// The first in line, if nothing about its channel keeps it from starting.
+    /// The first in line that neither its subscription nor an orphan keeps from starting.
     pub(crate) first: Option<Waiter>,
     /// Whether the acks before a suspect may still be unwritten, so that a crash would undo them.
     pub(crate) has_unwritten_acks: bool,
@@ -25,6 +25,8 @@ pub(crate) struct Holdings<'a> {
     pub(crate) last_return_settled: Option<Instant>,
     /// The handlers that are not at rest.
     pub(crate) running: usize,
+    /// The handlers whose deliveries came on an earlier channel.
+    pub(crate) orphans: usize,
     /// The deliveries whose copies keep failing. They may be waiting or running, to run in place.
     pub(crate) stuck: usize,
     /// Those of them that came with the latest subscription, and so take up its prefetch.

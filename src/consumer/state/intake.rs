@@ -4,6 +4,7 @@
 //! - It cancels only to pause or to drain, and subscribes only with no cancel or subscribe unanswered.
 //! - A paused consumer keeps one delivery waiting, beside those that may not go back. Its service may
 //!   be in line for a permit of a shared limit, and that delivery is what will use the permit.
+//! - No more handlers run than the prefetch, those of lost channels included.
 //! - A suspect starts only when no other handler runs, and nothing starts beside it, unless one of
 //!   the two has outlasted [`PATIENCE`].
 //! - It never waits without a deadline, unless an event that it is told of will end the wait.
@@ -267,7 +268,8 @@ impl Intake {
             return Step::Wait(Some(until));
         }
         // Two subscriptions' deliveries can be here at once, and the prefetch also limits the work.
-        let at_work = (holdings.unsettled - holdings.line.len()).saturating_sub(holdings.stuck);
+        let at_work = (holdings.unsettled - holdings.line.len()).saturating_sub(holdings.stuck)
+            + holdings.orphans;
         match holdings.first.filter(|_| at_work < self.window.full().into()) {
             Some(first) if first.has_returned && now < first.arrived + BREATHING_TIME => {
                 Step::Wait(Some(first.arrived + BREATHING_TIME))

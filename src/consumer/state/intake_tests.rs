@@ -87,6 +87,7 @@ impl Model {
             has_unwritten_acks: false,
             last_return_settled: None,
             running: self.running.len(),
+            orphans: self.running.len() - self.running.iter().filter(on_channel).count(),
             stuck: self.stuck.len(),
             stuck_in_window: self.stuck.iter().filter(|&&tag| tag >= self.window_start).count(),
             unsettled: self.line.len()
@@ -196,7 +197,9 @@ impl Model {
 
     fn start_first(&mut self) {
         assert_ne!(self.intake.pause(), Some(Pause::ByUser));
-        let waiter @ Waiter { tag, is_suspect, arrived, .. } = self.line.take_first().unwrap();
+        assert!(self.running.len() < self.intake.window.full().into(), "too many run");
+        let waiter @ Waiter { tag, is_suspect, arrived, .. } = *self.line.first().unwrap();
+        self.line.take_one(tag);
         let ticket = Ticket { tag, ..self.last_ticket };
         let lost_patience = |since: Instant| self.now >= since + PATIENCE;
         for other in &self.running {

@@ -40,8 +40,8 @@ impl<T> Ledger<T> {
     }
 
     /// The open deliveries, oldest first.
-    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
-        self.open.values()
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = (u64, &T)> {
+        self.open.iter().map(|(&tag, entry)| (tag, entry))
     }
 
     pub(crate) fn open_count(&self) -> usize {

@@ -103,13 +103,14 @@ impl Line {
         self.waiters.front()
     }
 
-    pub(crate) fn take_first(&mut self) -> Option<Waiter> {
-        let first = self.waiters.pop_front()?;
-        self.suspects = self.suspects.without(&first);
+    /// It is usually the first.
+    pub(crate) fn take_one(&mut self, tag: u64) -> Option<Waiter> {
+        let waiter = self.waiters.remove(self.waiters.iter().position(|it| it.tag == tag)?)?;
+        self.suspects = self.suspects.without(&waiter);
         if self.waiters.is_empty() {
             self.most_returns = 0;
         }
-        Some(first)
+        Some(waiter)
     }
 
     pub(crate) fn has(&self, selection: Selection) -> bool {

@@ -1,10 +1,17 @@
 //! What to do when a step of a plan fails.
 
+use std::time::Duration;
+
 use tower_rabbitmq_layers::{
     Destination, Outgoing, PublishErrorKind, Verdict,
+    driver::{Plan, Then},
     format::names,
-    settle::{Plan, Then},
 };
+
+/// How long an unroutable publish is sent again. A deploy may be about to make its binding.
+const UNROUTABLE_FOR: Duration = Duration::from_secs(60);
+/// The caller chose the reply queue. If it lets that fill up, its requests must not take every slot.
+const REPLY_REFUSED_FOR: Duration = Duration::from_millis(500);
 
 /// What is known of the delivery, beyond its plan.
 #[derive(Clone, Copy, Debug)]
@@ -62,10 +69,11 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
     // An ack that is sent back has nothing left to run.
     let comes_back = destination.is_some_and(Destination::leads_back)
         && plan.outcome().verdict() != Verdict::Ack;
-    // Requeues use up a quorum queue's delivery limit, break order, and repeat what was published.
+    // Requeues use up a quorum queue's delivery limit, break order, and repeat work that succeeded.
     let may_requeue = history.has_a_return_to_spare
         && !history.is_on_a_stream
         && !history.is_ordered
+        && plan.outcome().verdict() != Verdict::Ack
         && plan.publishes().is_empty();
     match failure {
         CopyFailure::NoRoom if plan.waits_elsewhere() => CopyRemedy::WaitHere,
@@ -90,10 +98,8 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
 pub(crate) enum PublishRemedy {
     /// Keep the delivery, and send the message again.
     Hold,
-    /// Fail the delivery, under its retry policy.
-    Retry,
-    /// Fail the delivery for good.
-    Reject,
+    /// Set the delivery aside, although its handler succeeded.
+    DeadLetter,
     /// Go on without it. The delivery has failed already, and must still be set aside.
     Skip,
 }
@@ -102,18 +108,20 @@ pub(crate) fn for_publish(
     outgoing: &Outgoing,
     kind: PublishErrorKind,
     verdict: Verdict,
-    history: History,
+    tried_for: Duration,
 ) -> PublishRemedy {
     use PublishErrorKind::{Invalid, Nacked, TooLarge, Unroutable};
     let is_reply = outgoing.properties().headers.contains_key(names::IS_REPLY);
-    // The caller chose the reply queue. If it lets that fill up, it must not take every slot.
-    let kind = if is_reply && kind == Nacked { Unroutable } else { kind };
-    match kind {
-        Invalid | TooLarge | Unroutable if verdict != Verdict::Ack => PublishRemedy::Skip,
-        Invalid | TooLarge => PublishRemedy::Reject,
-        // A retry goes to the back of the queue, where an ordered message would lose its place.
-        Unroutable if !history.is_ordered => PublishRemedy::Retry,
-        _ => PublishRemedy::Hold,
+    let patience = match kind {
+        Invalid | TooLarge => Duration::ZERO,
+        Unroutable | Nacked if is_reply => REPLY_REFUSED_FOR,
+        Unroutable => UNROUTABLE_FOR,
+        _ => return PublishRemedy::Hold,
+    };
+    match verdict {
+        Verdict::Ack if tried_for < patience => PublishRemedy::Hold,
+        Verdict::Ack => PublishRemedy::DeadLetter,
+        _ => PublishRemedy::Skip,
     }
 }
 

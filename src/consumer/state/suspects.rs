@@ -29,15 +29,15 @@ pub(crate) struct Blame {
 impl Blame {
     /// The count of a message that has just arrived. It had the count `earlier` when its copy was
     /// made, and the broker has had that copy back `returns` times.
-    pub(crate) fn count(&mut self, earlier: u32, returns: u32, now: Instant) -> u32 {
+    pub(crate) fn count(&mut self, earlier: u32, returns: u32, now: impl Fn() -> Instant) -> u32 {
         let count = earlier.saturating_add(returns);
         if returns == 0 || count <= BLAMED {
             return count;
         }
-        if self.last.is_some_and(|last| now < last + ONE_CRASH) {
+        if self.last.is_some_and(|last| now() < last + ONE_CRASH) {
             return earlier.max(BLAMED);
         }
-        self.last = Some(now);
+        self.last = Some(now());
         count
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use tower_rabbitmq_layers::{HeaderValue, format::names};
 use uuid::Uuid;
 
-use super::Checkpoint;
+use super::store::Checkpoint;
 use crate::wire::{Content, Error, ErrorKind, Result};
 
 /// Checkpoints hold fingerprints, so how they are made must never change.

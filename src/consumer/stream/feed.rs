@@ -1,9 +1,10 @@
-//! Hands each message of the stream to the work once and in order, whatever becomes of the channel.
+//! Hands each message of the stream to the subscription once and in order, whatever becomes of the channel.
 
 use std::{
     collections::VecDeque,
     future::{pending, poll_fn},
     pin::pin,
+    sync::Arc,
     time::Duration,
 };
 
@@ -12,24 +13,23 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 use tower_rabbitmq_layers::{
-    HeaderValue,
+    HeaderValue, Message,
     format::{names, now},
 };
 use uuid::Uuid;
 
 use super::{
-    Checkpoint, OnFailure, Start,
     cursor::{Accepted, Cursor, checkpoint_after, made_again},
     lag::{Gaps, Lag},
     probe,
-    run::Reading,
+    settings::{Settings, Start},
+    store::Checkpoint,
     term::Term,
-    work::Arrival,
 };
 use crate::{
     backoff::Backoff,
     broker::registry::Activity,
-    consumer::Context,
+    consumer::{Context, settle::OnFailure},
     link::declared::declare_available,
     transport::{
         Acknowledgement, Channel, ChannelEvent, RawDelivery, SettleFrame,
@@ -42,11 +42,20 @@ const ANCHOR_OVERDUE_AFTER: Duration = Duration::from_secs(5);
 /// The copy of the stream on a node that has just come back may still be catching up.
 const ANCHOR_GONE_AFTER: Duration = Duration::from_secs(60);
 
-pub(super) struct Feed<'a> {
-    reading: &'a Reading,
-    term: &'a Term,
-    lag: &'a Lag,
-    arrivals: mpsc::Sender<Arrival>,
+pub(super) struct Fetched {
+    pub(super) message: Message,
+    pub(super) after: Checkpoint,
+    /// What could not be read of it.
+    pub(super) defect: Option<String>,
+    pub(super) unfinished: Option<UnfinishedRead>,
+}
+
+pub(super) struct Feed {
+    context: Arc<Context>,
+    settings: Arc<Settings>,
+    term: Arc<Term>,
+    lag: Arc<Lag>,
+    arrivals: mpsc::Sender<Fetched>,
     /// `None` until the end of the stream has been found, for a reader that starts there.
     cursor: Option<Cursor>,
     gaps: Gaps,
@@ -55,22 +64,24 @@ pub(super) struct Feed<'a> {
     subscribing: Option<UnfinishedRead>,
 }
 
-impl<'a> Feed<'a> {
+impl Feed {
     pub(super) fn new(
-        reading: &'a Reading,
-        term: &'a Term,
-        lag: &'a Lag,
-        arrivals: mpsc::Sender<Arrival>,
+        context: Arc<Context>,
+        settings: Arc<Settings>,
+        term: Arc<Term>,
+        lag: Arc<Lag>,
+        arrivals: mpsc::Sender<Fetched>,
     ) -> Self {
-        let cursor = term.finished().map(Cursor::At).or(match reading.settings.start {
+        let cursor = term.finished().map(Cursor::At).or(match settings.start {
             Start::First => Some(Cursor::First),
             Start::Offset(offset) => Some(Cursor::At(Checkpoint::new(offset, None))),
             Start::Time(time) if time <= now() => Some(Cursor::Time(time)),
             Start::Time(_) | Start::Next => None,
         });
-        let subscribing = reading.context.broker.memory().map(MemoryBroker::unfinished_read);
+        let subscribing = context.broker.memory().map(MemoryBroker::unfinished_read);
         Self {
-            reading,
+            context,
+            settings,
             term,
             lag,
             arrivals,
@@ -82,8 +93,16 @@ impl<'a> Feed<'a> {
     }
 
     /// Returns only when the reader cannot go on.
-    pub(super) async fn run(mut self) -> Error {
-        let context = &self.reading.context;
+    pub(super) async fn run(self) -> Error {
+        let (context, lag) = (self.context.clone(), self.lag.clone());
+        tokio::select! {
+            biased;
+            cause = self.read_through_losses(&context) => cause,
+            never = lag.measure(&context) => match never {},
+        }
+    }
+
+    async fn read_through_losses(mut self, context: &Context) -> Error {
         let mut backoff = Backoff::new();
         loop {
             let since = Instant::now();
@@ -107,7 +126,7 @@ impl<'a> Feed<'a> {
     }
 
     async fn subscribe(&mut self) -> Result<(Box<dyn Channel>, Cursor)> {
-        let Reading { context, settings, .. } = self.reading;
+        let (context, settings) = (&self.context.clone(), self.settings.clone());
         let stream = context.source().queue();
         let connection = context.broker.consuming().connected().await?;
         match connection.queue_status(stream).await {
@@ -141,14 +160,14 @@ impl<'a> Feed<'a> {
 
     /// Gives why the channel was lost. What had not been handed over by then is fetched again.
     async fn read(&mut self, mut channel: Box<dyn Channel>, mut cursor: Cursor) -> Result<Error> {
-        let Reading { context, settings, .. } = self.reading;
+        let (context, settings) = (&self.context.clone(), self.settings.clone());
         self.subscribing = None;
         self.has_had_a_delivery = false;
         let arrivals = self.arrivals.clone();
         let mut waiting = VecDeque::new();
         let mut unacked = 0;
         let mut is_anchor_due = true;
-        let mut anchor_gone = pin!(context.find_gone(Some(cursor)));
+        let mut anchor_gone = pin!(find_gone(context, Some(cursor)));
         loop {
             let gaps_due = self.gaps.due();
             tokio::select! {
@@ -161,7 +180,7 @@ impl<'a> Feed<'a> {
                         }
                         waiting.push_back((delivery, after));
                         if std::mem::take(&mut is_anchor_due) {
-                            anchor_gone.set(context.find_gone(None));
+                            anchor_gone.set(find_gone(context, None));
                         }
                     }
                     ChannelEvent::Lost(cause) => return Ok(cause),
@@ -194,7 +213,7 @@ impl<'a> Feed<'a> {
         cursor: &mut Cursor,
         delivery: RawDelivery,
         after: Checkpoint,
-    ) -> Result<Option<Arrival>> {
+    ) -> Result<Option<Fetched>> {
         let follows_a_delivery = std::mem::replace(&mut self.has_had_a_delivery, true);
         let Accepted::New { skipped } = cursor.accept(after)? else { return Ok(None) };
         self.cursor = Some(*cursor);
@@ -207,7 +226,7 @@ impl<'a> Feed<'a> {
             self.check_gaps().await;
         }
 
-        let context = &self.reading.context;
+        let context = &self.context;
         let RawDelivery { mut content, defect, .. } = delivery;
         let properties = &mut content.properties;
         let header = properties.headers.get(names::ID).and_then(HeaderValue::as_str);
@@ -216,34 +235,30 @@ impl<'a> Feed<'a> {
         }
         let message = content.into_message().source(context.source().clone()).build();
         let unfinished = context.broker.memory().map(MemoryBroker::unfinished_read);
-        Ok(Some(Arrival { message, after, defect, unfinished }))
+        Ok(Some(Fetched { message, after, defect, unfinished }))
     }
 
     async fn check_gaps(&mut self) {
-        let Reading { context, metrics, .. } = self.reading;
-        self.gaps.check(context, self.reading.name(), metrics).await;
+        self.gaps.check(&self.context, self.settings.name(), &self.lag).await;
     }
 }
 
-impl Context {
-    /// Resolves if the stream ends before a message that the reader has seen. RabbitMQ takes a
-    /// subscription past the end, and passes over everything until the stream has grown that far.
-    async fn find_gone(&self, awaited: Option<Cursor>) -> Error {
-        let Some(anchor) = awaited.and_then(Cursor::anchor) else { return pending().await };
-        sleep(ANCHOR_OVERDUE_AFTER).await;
-        let reason =
-            format!("the stream does not have offset {anchor}, which the reader has come to");
-        tracing::warn!(queue = self.source().queue(), "{reason}");
-        let _overdue = self.source().degrade(reason);
-        // A place that a person chose may be yet to come.
-        if !awaited.is_some_and(Cursor::has_seen_anchor) {
-            return pending().await;
-        }
-        loop {
-            sleep(ANCHOR_GONE_AFTER).await;
-            if self.newest_chunk().await.is_some_and(|newest| newest < anchor) {
-                return made_again(anchor, "ends before that");
-            }
+/// Resolves if the stream ends before a message that the reader has seen. RabbitMQ takes a
+/// subscription past the end, and passes over everything until the stream has grown that far.
+async fn find_gone(context: &Context, awaited: Option<Cursor>) -> Error {
+    let Some(anchor) = awaited.and_then(Cursor::anchor) else { return pending().await };
+    sleep(ANCHOR_OVERDUE_AFTER).await;
+    let reason = format!("the stream does not have offset {anchor}, which the reader has come to");
+    tracing::warn!(queue = context.source().queue(), "{reason}");
+    let _overdue = context.source().degrade(reason);
+    // A place that a person chose may be yet to come.
+    if !awaited.is_some_and(Cursor::has_seen_anchor) {
+        return pending().await;
+    }
+    loop {
+        sleep(ANCHOR_GONE_AFTER).await;
+        if probe::newest_chunk(context).await.is_some_and(|newest| newest < anchor) {
+            return made_again(anchor, "ends before that");
         }
     }
 }

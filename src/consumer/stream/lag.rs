@@ -4,12 +4,13 @@ use std::{convert::Infallible, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use tower_rabbitmq_layers::Observation;
 
+use super::probe::{newest_chunk, oldest_offset};
 use crate::{consumer::Context, link::Event, telemetry::StreamMetrics};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(10);
 const CHECK_GAPS_EVERY: Duration = Duration::from_secs(1);
-const MISS_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
 
 /// The offsets from the oldest unfinished one to the end, as far as the reader knows of that.
 pub(super) struct Lag {
@@ -42,7 +43,7 @@ impl Lag {
         loop {
             sleep(MEASURE_EVERY).await;
             let is_behind = self.unfinished.lock().as_ref().is_some_and(|it| !it.is_empty());
-            if is_behind && let Some(offset) = context.newest_chunk().await {
+            if is_behind && let Some(offset) = newest_chunk(context).await {
                 self.note_exists(offset);
             }
         }
@@ -72,15 +73,15 @@ impl Gaps {
         (!self.unchecked.is_empty()).then_some(self.next_check)
     }
 
-    pub(super) async fn check(&mut self, context: &Context, reader: &str, metrics: &StreamMetrics) {
-        let oldest = context.oldest_offset().await;
+    pub(super) async fn check(&mut self, context: &Context, reader: &str, lag: &Lag) {
+        let oldest = oldest_offset(context).await;
         self.next_check = Instant::now() + CHECK_GAPS_EVERY;
         let Some(oldest) = oldest else { return };
         for offsets in self.unchecked.drain(..).filter(|gap| gap.end <= oldest) {
             let Range { start, end } = offsets;
-            metrics.missed.increment(end - start);
+            lag.metrics.missed.increment(end - start);
             let reason = format!("retention removed offsets {start} to {} unread", end - 1);
-            context.source().degrade_for(reason, MISS_SHOWS_FOR);
+            context.source().report(Observation::Damage(&reason));
             let stream = context.source().queue().to_owned();
             let reader = reader.to_owned();
             context.broker.announcer().announce(Event::OffsetsMissed { stream, reader, offsets });

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower_rabbitmq_layers::BoxError;
 
-use super::{Checkpoint, CheckpointStore, Claim, Lease, Saved};
+use super::store::{Checkpoint, CheckpointStore, Claim, Lease, Saved};
 
 /// A [`CheckpointStore`] that lasts as long as the process, as for a test. Clones share it.
 #[derive(Clone, Debug, Default)]

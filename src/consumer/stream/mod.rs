@@ -1,8 +1,8 @@
-//! Feeds a stack from a stream, and keeps its place.
+//! A subscription to a stream, which keeps its place in a store.
 //!
-//! A reader works in terms, each of which lasts as long as it holds its lease. In a `term`, the `feed`
-//! hands each message once to the `work`, through any number of channels: an ack only asks a stream
-//! for more, so nothing that has begun depends on its channel. The `window` finds what is finished.
+//! It lasts for one `term` of the reader's lease. In that term the `feed` fetches each message once,
+//! through any number of channels: an ack only asks a stream for more, so nothing that has begun depends
+//! on its channel. The engine's acks go to the `window` instead, whose start is the checkpoint.
 
 mod cursor;
 mod feed;
@@ -10,199 +10,21 @@ mod lag;
 mod memory;
 mod offset;
 mod probe;
-mod run;
+mod reader;
+mod settings;
 mod store;
+mod subscriber;
+mod subscription;
 mod term;
 mod transaction;
 mod window;
-mod work;
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
-
-use tower_rabbitmq_layers::{Shutdown, Stack};
-
-use self::store::AnyStore;
 pub use self::{
     memory::MemoryCheckpoints,
-    offset::{Offset, Stopped},
+    offset::Offset,
+    reader::Reader,
+    settings::Start,
     store::{Checkpoint, CheckpointStore, Claim, Commit, Lease, Saved},
     transaction::{TransactionLayer, Transactional},
 };
-use super::{Consumer, DEFAULT_PREFETCH};
-use crate::{
-    broker::Broker,
-    topology::SideNames,
-    transport::memory::{MemoryBroker, UnfinishedRead},
-    wire::{Report, Result},
-};
-
-const SHORTEST_LEASE: Duration = Duration::from_secs(1);
-const LONGEST_LEASE: Duration = Duration::from_secs(24 * 3600);
-
-/// Where a reader begins if it has no checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Start {
-    /// With the oldest message that the stream still has.
-    First,
-    /// With the first message that is written after the reader has started.
-    Next,
-    /// At this offset. If the stream has not reached it, the reader waits until it has.
-    Offset(u64),
-    /// With what the broker wrote from this time on, rounded down to a whole second. A time that is
-    /// yet to come means [`Next`](Self::Next).
-    Time(SystemTime),
-}
-
-/// What a reader does with a message that its stack would dead-letter or park.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnFailure {
-    /// It stops, with its checkpoint before that message, and makes no copy.
-    #[default]
-    Stop,
-    /// It copies the message to `{stream}.dlq`, `{stream}.parked` or where the stack says, and reads
-    /// on once the copy is confirmed.
-    SetAside,
-}
-
-/// Feeds one stream's messages to a [`Stack`] until the shutdown, and then drains.
-///
-/// By default it runs one message at a time, in order, and retries in place. From the moment it is
-/// made, readiness waits for it to subscribe, or to find that another replica is reading.
-#[must_use = "a reader does nothing until it is run"]
-pub struct Reader {
-    consumer: Consumer,
-    settings: Settings,
-    starting: Option<UnfinishedRead>,
-}
-
-struct Settings {
-    start: Start,
-    prefetch: u16,
-    on_failure: OnFailure,
-    /// Whether a message that stops the reader triggers the shared shutdown.
-    stop_drains_others: bool,
-    /// `None` for a reader that has only its own memory as a store.
-    name: Option<String>,
-    store: Arc<dyn AnyStore>,
-    lease: Duration,
-}
-
-impl Reader {
-    /// A reader of `stream`, which must exist.
-    pub fn new(broker: &Broker, stream: impl Into<String>, start: Start) -> Self {
-        Self {
-            // To the layers, a consumer's prefetch is how many messages they may be given at once.
-            consumer: Consumer::new(broker, stream).prefetch(1),
-            settings: Settings {
-                start,
-                prefetch: DEFAULT_PREFETCH,
-                on_failure: OnFailure::default(),
-                stop_drains_others: false,
-                name: None,
-                store: Arc::new(MemoryCheckpoints::new()),
-                lease: Duration::from_secs(15),
-            },
-            starting: broker.memory().map(MemoryBroker::unfinished_read),
-        }
-    }
-
-    /// Keeps its place in `store`, under this name and its stream's, and resumes from there. Of the
-    /// replicas that share a name, one reads and the others stand by.
-    ///
-    /// The place is saved once a second and at the end of the drain. A [`TransactionLayer`] saves it
-    /// with each message's effects. The name has 1 to 255 bytes and no NUL.
-    pub fn checkpoint(mut self, name: impl Into<String>, store: impl CheckpointStore) -> Self {
-        self.settings.name = Some(name.into());
-        self.settings.store = Arc::new(store);
-        self
-    }
-
-    /// How long the other replicas wait after the one that was reading has died. A reader that
-    /// cannot reach its store for this long starts no more messages until it can. The default is
-    /// 15 s, the least 1 s and the most a day.
-    pub fn lease(mut self, duration: Duration) -> Self {
-        self.settings.lease = duration.clamp(SHORTEST_LEASE, LONGEST_LEASE);
-        self
-    }
-
-    /// How many messages it may have begun, counted from the oldest that is not finished. The default
-    /// is 1, which keeps the stream's order. Batches and concurrency need more.
-    pub fn window(mut self, messages: u16) -> Self {
-        self.consumer = self.consumer.prefetch(messages);
-        self
-    }
-
-    /// How many messages it fetches ahead of its [window](Self::window). The default is 100, and the
-    /// least 1.
-    pub fn prefetch(mut self, messages: u16) -> Self {
-        self.settings.prefetch = messages.max(1);
-        self
-    }
-
-    /// What it does with a message that has failed for good. By default it stops.
-    pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
-        self.settings.on_failure = on_failure;
-        self
-    }
-
-    /// Whether it declares the queues in which it [sets messages aside](OnFailure::SetAside), as it
-    /// does by default.
-    pub fn declare(mut self, declare: bool) -> Self {
-        self.consumer = self.consumer.declare(declare);
-        self
-    }
-
-    /// Sets messages aside in queues of these names. By default all readers of a stream share theirs.
-    pub fn side_names(mut self, names: SideNames) -> Self {
-        self.consumer = self.consumer.side_names(names);
-        self
-    }
-
-    /// As [`Consumer::drain_bound`].
-    pub fn drain_bound(mut self, bound: Duration) -> Self {
-        self.consumer = self.consumer.drain_bound(bound);
-        self
-    }
-
-    /// As [`Consumer::stop_with`].
-    pub fn stop_with(mut self, shutdown: &Shutdown) -> Self {
-        self.consumer = self.consumer.stop_with(shutdown);
-        self
-    }
-
-    /// Whether its failure triggers the shared shutdown. By default every failure does but that of a
-    /// message, since a restart would meet the same message again. Health shows that one instead.
-    pub fn shutdown_on_failure(mut self, trigger: bool) -> Self {
-        self.consumer = self.consumer.shutdown_on_failure(trigger);
-        self.settings.stop_drains_others = trigger;
-        self
-    }
-
-    /// Reads until the shutdown, drains, saves its checkpoint, and reports.
-    ///
-    /// Dropping the future aborts the handlers and saves nothing more, as a crash does.
-    ///
-    /// # Errors
-    /// [`ErrorKind::Service`](crate::ErrorKind::Service), with [`Stopped`] as its source, if a message
-    /// stops it. [`ErrorKind::Conflict`](crate::ErrorKind::Conflict) if the queue is no stream, or
-    /// has been made again since the checkpoint. Otherwise as [`Consumer::run`].
-    pub async fn run(self, stack: impl Stack) -> Result<Report> {
-        run::run(self, stack).await
-    }
-}
-
-impl fmt::Debug for Reader {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reader")
-            .field("stream", &self.consumer.membership.control.queue)
-            .field("name", &self.settings.name)
-            .field("start", &self.settings.start)
-            .finish_non_exhaustive()
-    }
-}
+pub use super::settle::{OnFailure, Stopped};

@@ -1,7 +1,3 @@
-//! Offsets, as handlers and errors give them.
-
-use std::{error::Error, fmt};
-
 use tower_rabbitmq_layers::{BoxError, FromMessage, Message, unreadable};
 
 use crate::consumer::settle::offset_of;
@@ -17,23 +13,3 @@ impl<S> FromMessage<S> for Offset {
         offset_of(message).map(Self).ok_or_else(|| unreadable("it is not from a stream").into())
     }
 }
-
-/// The message that [stopped](super::OnFailure::Stop) a reader. It is the `source()` of the reader's error.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Stopped {
-    /// Its offset.
-    pub offset: u64,
-    /// The reason that its dead letter would have had.
-    pub reason: String,
-}
-
-impl fmt::Display for Stopped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // Health and the log show this, and a reason may quote a body.
-        let reason = format!("{:.500}", self.reason).replace(char::is_control, " ");
-        write!(f, "the message at offset {} failed: {reason}", self.offset)
-    }
-}
-
-impl Error for Stopped {}

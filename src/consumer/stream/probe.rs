@@ -10,8 +10,8 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
-    Checkpoint,
     cursor::{Cursor, checkpoint_after, offset_argument},
+    store::Checkpoint,
 };
 use crate::{
     consumer::Context,
@@ -54,21 +54,19 @@ async fn first_offset(connection: &dyn Connection, stream: &str, from: &str) -> 
     after.map(|it| it.next_offset - 1).ok_or_else(|| Error::connection("the subscription ended"))
 }
 
-impl Context {
-    /// The offset of the oldest message that retention has left.
-    pub(super) async fn oldest_offset(&self) -> Option<u64> {
-        self.ask_for_offset("first").await
-    }
+/// The offset of the oldest message that retention has left.
+pub(super) async fn oldest_offset(context: &Context) -> Option<u64> {
+    ask_for_offset(context, "first").await
+}
 
-    /// The first offset of the newest chunk, which is what the broker wrote in one go.
-    pub(super) async fn newest_chunk(&self) -> Option<u64> {
-        self.ask_for_offset("last").await
-    }
+/// The first offset of the newest chunk, which is what the broker wrote in one go.
+pub(super) async fn newest_chunk(context: &Context) -> Option<u64> {
+    ask_for_offset(context, "last").await
+}
 
-    async fn ask_for_offset(&self, from: &str) -> Option<u64> {
-        let connection = self.broker.consuming().current().ok()?;
-        timeout(QUIET, first_offset(&*connection, self.source().queue(), from)).await.ok()?.ok()
-    }
+async fn ask_for_offset(context: &Context, from: &str) -> Option<u64> {
+    let connection = context.broker.consuming().current().ok()?;
+    timeout(QUIET, first_offset(&*connection, context.source().queue(), from)).await.ok()?.ok()
 }
 
 /// The end of the stream as it is now. Subscribing with `next` would not do: until a message came, the

@@ -7,12 +7,14 @@ use tokio::{
     sync::SetOnce,
     time::{Instant, sleep, timeout},
 };
-use tower_rabbitmq_layers::format::new_id;
-use tower_rabbitmq_layers::{BoxError, Degradation, Message, Source, format::describe};
+use tower_rabbitmq_layers::{
+    BoxError, Degradation, Message, Source,
+    format::{describe, new_id},
+};
 
 use super::{
-    Checkpoint, Claim, Commit, Lease, Saved, Settings,
-    store::{AnyStore, Call},
+    settings::Settings,
+    store::{AnyStore, Call, Checkpoint, Claim, Commit, Lease, Saved},
 };
 use crate::telemetry::StreamMetrics;
 
@@ -22,38 +24,28 @@ const COMMIT_BOUND: Duration = Duration::from_secs(30);
 /// How often a checkpoint is saved, and a replica that stands by asks for the lease.
 const INTERVAL: Duration = Duration::from_secs(1);
 const RENEWALS_IN_A_LEASE: u32 = 3;
-const FENCED: End = End::StartOver("the lease has passed to another replica");
-
-/// Why a term ends before the drain does.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum End {
-    /// What is unfinished is given up, and the store says where and when to go on.
-    StartOver(&'static str),
-    /// The reader is set up wrongly, and cannot go on.
-    Misuse(&'static str),
-}
+const FENCED: &str = "the lease has passed to another replica";
 
 pub(super) struct Term {
     store: Arc<dyn AnyStore>,
     lease: Lease,
     source: Source,
     metrics: Arc<StreamMetrics>,
-    state: Mutex<State>,
-    end: SetOnce<End>,
+    state: Mutex<Progress>,
+    /// Why it has ended before the drain. The store then says where and when to go on.
+    end: SetOnce<&'static str>,
 }
 
 #[derive(Default)]
-struct State {
+struct Progress {
     finished: Option<Checkpoint>,
     saved: Option<Checkpoint>,
     /// When the last call that renewed the lease began, which is before the store started to count.
     renewed: Option<Instant>,
     outage: Option<Degradation>,
-    /// Whether a handler has acked, and its transaction is still to be committed.
-    owes_a_commit: bool,
 }
 
-impl State {
+impl Progress {
     fn unsaved(&self) -> Option<Checkpoint> {
         self.finished.filter(|finished| finished.is_past(self.saved))
     }
@@ -75,7 +67,7 @@ impl Term {
             store: settings.store.clone(),
             lease: Lease {
                 stream: source.queue().to_owned(),
-                reader: settings.name.clone().unwrap_or_default(),
+                reader: settings.name().to_owned(),
                 holder: new_id().to_string(),
                 duration: settings.lease,
             },
@@ -89,8 +81,12 @@ impl Term {
             let start = Instant::now();
             match term.call(term.store.claim(&term.lease)).await {
                 Ok(Claim::Granted(saved)) => {
-                    *term.state.lock() =
-                        State { finished: saved, saved, renewed: Some(start), ..State::default() };
+                    *term.state.lock() = Progress {
+                        finished: saved,
+                        saved,
+                        renewed: Some(start),
+                        ..Progress::default()
+                    };
                     return term;
                 }
                 Ok(Claim::Held) => stand_by.take().into_iter().for_each(|stand_by| stand_by()),
@@ -101,7 +97,7 @@ impl Term {
     }
 
     /// Saves and renews until the term ends. It is safe to drop at any await.
-    pub(super) async fn keep(&self) -> End {
+    pub(super) async fn keep(&self) -> &'static str {
         let keeping = async {
             loop {
                 sleep(self.interval()).await;
@@ -139,7 +135,7 @@ impl Term {
     }
 
     /// Only the first call counts.
-    pub(super) fn end(&self, end: End) {
+    pub(super) fn end(&self, end: &'static str) {
         let _ = self.end.set(end);
     }
 
@@ -161,7 +157,7 @@ impl Term {
         let unsaved = self.state.lock().unsaved();
         if self.call(self.store.save(&self.lease, unsaved)).await? == Saved::Fenced {
             self.end(FENCED);
-            return Err("the lease has passed to another replica".into());
+            return Err(FENCED.into());
         }
         let mut state = self.state.lock();
         state.note_saved(unsaved);
@@ -208,14 +204,6 @@ impl Term {
         self.store.begin(&self.lease, checkpoint, message)
     }
 
-    pub(super) fn owes_a_commit(&self) -> bool {
-        self.state.lock().owes_a_commit
-    }
-
-    pub(super) fn set_owes_a_commit(&self, owes: bool) {
-        self.state.lock().owes_a_commit = owes;
-    }
-
     /// An error means that nothing was committed, unless the term has ended.
     pub(super) async fn commit(
         &self,
@@ -226,7 +214,7 @@ impl Term {
             Ok(Saved::Done) => {}
             Ok(Saved::Fenced) => {
                 self.end(FENCED);
-                return Err("the lease has passed to another replica".into());
+                return Err(FENCED.into());
             }
             // Only its answer may have been lost, and the checkpoint tells.
             Err(error) => match self.call(self.store.claim(&self.lease)).await {
@@ -235,14 +223,12 @@ impl Term {
                     return Err(error);
                 }
                 _ => {
-                    self.end(End::StartOver("a commit is in doubt"));
+                    self.end("a commit is in doubt");
                     return Err(error);
                 }
             },
         }
-        let mut state = self.state.lock();
-        state.note_saved(Some(checkpoint));
-        state.owes_a_commit = false;
+        self.state.lock().note_saved(Some(checkpoint));
         Ok(())
     }
 }

@@ -6,13 +6,17 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use parking_lot::Mutex;
 use tower::{Layer, Service};
-use tower_rabbitmq_layers::{BoxError, Message, Outcome, Stack, Verdict, handler::box_error};
+use tower_rabbitmq_layers::{
+    BoxError, Message, Outcome, Stack, Verdict,
+    handler::box_error,
+    hooks,
+    placement::{self, Kind},
+};
 
 use super::{
-    Checkpoint, Commit,
-    term::{End, Term},
+    store::{Checkpoint, Commit},
+    term::Term,
 };
 
 /// The extension by which a reader tells this layer what finishing a message comes to.
@@ -73,41 +77,42 @@ impl<S: Stack + Clone> Service<Message> for Transactional<S> {
 }
 
 async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
+    if let Err(refusal) = placement::enter(&mut message, Kind::Transaction) {
+        return refusal;
+    }
     let Some(place) = message.extension::<Place>().cloned() else {
-        return Outcome::retry(
-            "a `TransactionLayer` works only in the stack of a `stream::Reader`",
-        );
+        let why = "a `TransactionLayer` works only in the stack of a `stream::Reader`";
+        return placement::refuse(&message, why);
     };
     let Place { term, checkpoint } = &place;
-    let refuse = |why| {
-        term.end(End::Misuse(why));
-        Outcome::requeue()
-    };
     if message.source().prefetch() > 1 {
-        return refuse("a `TransactionLayer` needs a window of 1");
+        return placement::refuse(&message, "a `TransactionLayer` needs a window of 1");
     }
     // An earlier run was committed, and then failed in a layer further out.
     if term.has_saved(*checkpoint) {
         return Outcome::ack();
     }
-    term.set_owes_a_commit(false);
 
     // At a strict isolation level, a save during the transaction would make its commit fail.
     if term.has_unsaved() {
-        message.mark_waiting();
-        if let Err(error) = term.save().await {
-            return Outcome::defer().with_error(error);
+        match message.wait(term.save()).await {
+            Some(Ok(())) => {}
+            Some(Err(error)) => return Outcome::defer().with_error(error),
+            None => return Outcome::requeue(),
         }
-        message.mark_unstarted();
     }
     let Some(commit) = term.transaction(*checkpoint, &mut message) else {
-        return refuse("a `TransactionLayer` needs a checkpoint store that has transactions");
+        let why = "a `TransactionLayer` needs a checkpoint store that has transactions";
+        return placement::refuse(&message, why);
     };
 
     let result = ready.call(message.clone()).await.map_err(box_error);
     let outcome = Outcome::from_result(result, &message);
     if outcome.verdict() == Verdict::Ack {
-        return place.commit_before_ack(outcome, commit, message);
+        let committing = place.commit(commit, message.clone());
+        let after_the_confirms =
+            |last_word: Outcome| async { Ok(last_word.before_ack(committing)) };
+        return hooks::on_ack(outcome, &message, after_the_confirms).await;
     }
     drop(commit);
     // The handler writes to the store, so an outage there looks like a failure of its own.
@@ -120,23 +125,12 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
 }
 
 impl Place {
-    fn commit_before_ack(self, outcome: Outcome, commit: Commit, message: Message) -> Outcome {
-        self.term.set_owes_a_commit(true);
-        let to_commit = Arc::new(Mutex::new(Some(commit)));
-        let to_roll_back = to_commit.clone();
-        let committing = async move {
-            let commit = to_commit.lock().take().ok_or("the transaction was rolled back")?;
-            let result = self.term.commit(commit, self.checkpoint).await;
-            // The message is not at fault, so it must not be set aside before the reader has given it up.
-            if result.is_err() && self.term.has_ended() {
-                message.settled().await;
-            }
-            result
-        };
-        // The outcome lives on through the wait for a retry, and the transaction's locks must not.
-        outcome.before_ack(committing).on_fallback(move |failure| {
-            drop(to_roll_back.lock().take());
-            failure
-        })
+    async fn commit(self, commit: Commit, message: Message) -> Result<(), BoxError> {
+        let result = self.term.commit(commit, self.checkpoint).await;
+        // The message is not at fault, so it must not be set aside before the reader has given it up.
+        if result.is_err() && self.term.has_ended() {
+            message.settlement().await;
+        }
+        result
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Checkpoint;
+use super::store::Checkpoint;
 
 /// Its offsets rise, and its first slot is never finished. A finished slot keeps only its checkpoint.
 pub(super) struct Window<T>(VecDeque<Slot<T>>);
@@ -20,10 +20,6 @@ impl<T> Window<T> {
 
     pub(super) fn open(&mut self, after: Checkpoint, value: T) {
         self.0.push_back(Slot { after, unfinished: Some(value) });
-    }
-
-    pub(super) fn get_mut(&mut self, offset: u64) -> Option<&mut T> {
-        self.slot(offset)?.unfinished.as_mut()
     }
 
     /// Gives the new checkpoint, if the finished prefix has grown.
@@ -48,7 +44,8 @@ impl<T> Window<T> {
         self.0.len()
     }
 
-    pub(super) fn unfinished(&self) -> impl DoubleEndedIterator<Item = &T> {
-        self.0.iter().filter_map(|slot| slot.unfinished.as_ref())
+    /// Whether a message is finished while an older one is not.
+    pub(super) fn has_run_ahead(&self) -> bool {
+        self.0.iter().any(|slot| slot.unfinished.is_none())
     }
 }

@@ -35,6 +35,10 @@ use self::{
 };
 use super::{event::Event, names::Names, timeline::Timeline};
 
+/// So long after the bound of its shutdown, a process is killed. Kubernetes' 30 s leave as much
+/// after the default bound.
+pub(super) const KILLED_AFTER: std::time::Duration = std::time::Duration::from_secs(10);
+
 /// `promises` is by the queue that each stack consumes. What explains the most comes first.
 pub(super) fn audit(timeline: &Timeline, promises: &BTreeMap<String, Promises>) -> Vec<Violation> {
     let history = reader::read(timeline);

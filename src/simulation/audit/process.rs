@@ -6,11 +6,11 @@ use std::{
 };
 
 use super::{
-    Breach, Findings, Promises, Violation,
+    Breach, Findings, KILLED_AFTER, Promises, Violation,
     history::{Delivery, History},
 };
 use crate::{
-    simulation::{event::Event, process::KILLED_AFTER, timeline::Timeline},
+    simulation::{event::Event, timeline::Timeline},
     transport::memory::record::{BrokerEvent, CloseCause},
 };
 

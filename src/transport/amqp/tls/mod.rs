@@ -59,7 +59,7 @@ impl Tls {
         self
     }
 
-    /// The password of a client key in encrypted PKCS #8.
+    /// The password of a client key in encrypted PKCS #8. Such a key needs the feature `encrypted-keys`.
     pub fn client_key_password(mut self, password: impl Into<String>) -> Self {
         self.key_password = Some(Secret::new(password));
         self

@@ -5,9 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use pkcs8::EncryptedPrivateKeyInfoRef;
 use tokio_rustls::rustls::pki_types::{
-    CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer,
+    CertificateDer, PrivateKeyDer,
     pem::{self, PemObject},
 };
 
@@ -56,7 +55,18 @@ impl Pem {
         }
     }
 
+    #[cfg(not(feature = "encrypted-keys"))]
+    fn decrypt(&self, _: &str, _: &Secret) -> Result<PrivateKeyDer<'static>> {
+        Err(self.unusable(
+            "it is encrypted, which takes the feature `encrypted-keys` of tower-rabbitmq",
+        ))
+    }
+
+    #[cfg(feature = "encrypted-keys")]
     fn decrypt(&self, text: &str, password: &Secret) -> Result<PrivateKeyDer<'static>> {
+        use pkcs8::EncryptedPrivateKeyInfoRef;
+        use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+
         // rustls passes over this label, and pkcs8's reader takes only a file with nothing else in it.
         let relabelled = text.replace(ENCRYPTED_LABEL, "PRIVATE KEY-----");
         let section = PrivatePkcs8KeyDer::from_pem_slice(relabelled.as_bytes())

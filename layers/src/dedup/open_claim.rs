@@ -1,0 +1,82 @@
+//! A granted claim. However it ends unused, it is released, so that no delivery waits for its lease.
+
+use std::{sync::Arc, time::Duration};
+
+use tower::BoxError;
+use tracing::Instrument;
+
+use super::{Claim, DedupStore, Unpublished};
+use crate::{Message, format::describe};
+
+pub(super) struct OpenClaim<D: DedupStore> {
+    store: Arc<D>,
+    token: Option<D::Token>,
+    /// With any extension that the store attached.
+    message: Message,
+}
+
+impl<D: DedupStore> OpenClaim<D> {
+    /// The store may grant a claim after its caller has gone, so it is asked in a task of its own.
+    pub(super) async fn take(
+        store: Arc<D>,
+        key: String,
+        lease: Duration,
+        mut message: Message,
+    ) -> Result<Claim<Self>, BoxError> {
+        let claiming = async move {
+            Ok(match store.claim(&key, lease, &mut message).await? {
+                Claim::Granted(token) => {
+                    Claim::Granted(Self { store, token: Some(token), message })
+                }
+                Claim::Held => Claim::Held,
+                Claim::Done => Claim::Done,
+                Claim::Unpublished(kept) => Claim::Unpublished(kept),
+            })
+        };
+        tokio::spawn(claiming.in_current_span()).await?
+    }
+
+    pub(super) fn message(&self) -> &Message {
+        &self.message
+    }
+
+    pub(super) fn keep(&mut self, owed: &Unpublished) -> bool {
+        self.token.as_mut().is_some_and(|token| self.store.keep(token, owed))
+    }
+
+    pub(super) async fn commit(mut self) -> Result<(), BoxError> {
+        match self.token.take() {
+            Some(token) => self.store.commit(token).await,
+            None => Ok(()),
+        }
+    }
+
+    /// The release goes on if the future is dropped.
+    pub(super) async fn release(mut self) {
+        if let Some(releasing) = self.begin_release() {
+            let _ = releasing.await;
+        }
+    }
+
+    fn begin_release(&mut self) -> Option<tokio::task::JoinHandle<()>> {
+        let (token, runtime) = (self.token.take()?, tokio::runtime::Handle::try_current().ok()?);
+        let (store, message) = (self.store.clone(), self.message.clone());
+        Some(runtime.spawn(async move {
+            if let Err(error) = store.release(token).await {
+                warn_of(&error, &message, "a claim was not released, and will lapse");
+            }
+        }))
+    }
+}
+
+impl<D: DedupStore> Drop for OpenClaim<D> {
+    fn drop(&mut self) {
+        self.begin_release();
+    }
+}
+
+/// A store's error may quote the key, which may come from the body.
+pub(super) fn warn_of(error: &BoxError, message: &Message, what: &str) {
+    let error = message.redacted(describe(&**error));
+    tracing::warn!(queue = message.source().queue(), error, "{what}");
+}

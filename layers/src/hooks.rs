@@ -1,0 +1,201 @@
+//! What a layer leaves with a delivery, for when the whole stack has answered.
+//!
+//! A layer sees only the outcome of the services inside it. A layer further out may still change that,
+//! or drop it in a timeout, and a commit may fail later still. A hook gets the outcome that counts.
+//!
+//! Hooks run innermost first, each with the message as its layer had it. When a message passes a layer
+//! again, its new hook replaces the old. A message that a test built has no
+//! consumer to run them, so there [`on_ack`] runs its hook at once, and the others do nothing.
+//!
+//! ```
+//! # use tower_rabbitmq_layers::*;
+//! async fn alert(mut message: Message, next: Next) -> Outcome {
+//!     hooks::on_set_aside(&mut message, |failure, _| {
+//!         let alert = Outgoing::to_queue("alerts", failure.reason());
+//!         failure.and_publish(alert)
+//!     });
+//!     next.run(message).await
+//! }
+//! ```
+
+use std::{
+    any::{Any, TypeId},
+    sync::Arc,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tower::BoxError;
+
+use crate::{Message, Outcome, Outgoing, Verdict, catch_panic, outcome::bounded};
+
+type Amend = Arc<dyn Fn(Outcome, &Message) -> Outcome + Send + Sync>;
+type Commit = Box<dyn FnOnce(Outcome) -> BoxFuture<'static, Result<Outcome, BoxError>> + Send>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    Failure,
+    SetAside,
+}
+
+/// How many hooks stand further out, and the type of what the layer gave. No other layer has the same pair.
+type Origin = (usize, TypeId);
+
+enum Hook {
+    Amend(Occasion, Amend, Message),
+    Hold { _held: Box<dyn Send> },
+}
+
+/// Its entries hold clones of the message that owns it, so it must be emptied: `commits` when the stack
+/// has answered, and the rest when the delivery is settled.
+#[derive(Default)]
+struct Record {
+    /// Outermost first.
+    way_in: Vec<(Origin, Hook)>,
+    commits: Vec<(Commit, Message)>,
+}
+
+#[derive(Clone)]
+struct Seal(Arc<dyn Fn(Outgoing) -> Option<Outgoing> + Send + Sync>);
+
+/// Has `decide` amend a failure that is still [undecided](Outcome::is_undecided) in the end. Call it on
+/// the way in, and pass `message` on.
+pub fn on_failure(
+    message: &mut Message,
+    decide: impl Fn(Outcome, &Message) -> Outcome + Send + Sync + 'static,
+) {
+    add(message, decide.type_id(), |message| {
+        Hook::Amend(Occasion::Failure, Arc::new(decide), message.clone())
+    });
+}
+
+/// Has `amend` called once if the delivery ends dead-lettered or parked, before the copy is made. Call
+/// it on the way in, and pass `message` on.
+pub fn on_set_aside(
+    message: &mut Message,
+    amend: impl Fn(Outcome, &Message) -> Outcome + Send + Sync + 'static,
+) {
+    add(message, amend.type_id(), |message| {
+        Hook::Amend(Occasion::SetAside, Arc::new(amend), message.clone())
+    });
+}
+
+/// Keeps `held` until the delivery is settled. Call it on the way in, and pass `message` on.
+pub fn hold(message: &mut Message, held: impl Send + 'static) {
+    add(message, held.type_id(), |_| Hook::Hold { _held: Box::new(held) });
+}
+
+/// Has `commit` awaited if the whole stack answers with an ack, before anything is published. Otherwise
+/// it is dropped. Call it on the way out, and answer with what it returns.
+///
+/// It runs even if the delivery's channel has been lost, since the work was done. If it fails or takes
+/// over a minute, the message is retried. Dropping this future drops `commit`.
+pub async fn on_ack<F>(
+    outcome: Outcome,
+    message: &Message,
+    commit: impl FnOnce(Outcome) -> F + Send + 'static,
+) -> Outcome
+where
+    F: Future<Output = Result<Outcome, BoxError>> + Send + 'static,
+{
+    if !message.source().has_driver() {
+        let outcome = sealed(outcome, 0, message).with_derived_ids(message);
+        return Outcome::from_result(commit(outcome).await, message);
+    }
+    let commit = Box::new(|outcome| commit(outcome).boxed());
+    record_of(message).lock().commits.push((commit, message.clone()));
+    outcome
+}
+
+/// Passes each publish that a hook further in adds through `seal`, which may drop it. It is for a
+/// layer that encrypts, and would otherwise never see those.
+pub fn seal_publishes(
+    message: &mut Message,
+    seal: impl Fn(Outgoing) -> Option<Outgoing> + Send + Sync + 'static,
+) {
+    message.insert_extension(Seal(Arc::new(seal)));
+}
+
+fn add(message: &mut Message, kind: TypeId, make: impl FnOnce(&Message) -> Hook) {
+    if !message.source().has_driver() || message.is_stand_in() {
+        return;
+    }
+    let (origin, mut hook) = ((message.trail.hooks, kind), make(message));
+    message.trail.hooks += 1;
+    let mut record = record_of(message).lock();
+    if message.is_settled() {
+        return;
+    }
+    match record.way_in.iter_mut().find(|(known, _)| *known == origin) {
+        // The old one is dropped after the lock is.
+        Some((_, of_an_earlier_run)) => std::mem::swap(of_an_earlier_run, &mut hook),
+        None => record.way_in.push((origin, hook)),
+    }
+}
+
+fn record_of(message: &Message) -> &Mutex<Record> {
+    let record = message.hooks().get_or_init(|| Box::new(Mutex::<Record>::default()));
+    record.downcast_ref().expect("only this module fills that place")
+}
+
+fn take<T: Default>(message: &Message, part: impl FnOnce(&mut Record) -> &mut T) -> T {
+    let record = message.hooks().get().map(|_| record_of(message));
+    record.map(|record| std::mem::take(part(&mut record.lock()))).unwrap_or_default()
+}
+
+/// Lets the layers decide on `outcome`, if it is a failure on which none has.
+pub(crate) fn decide(outcome: Outcome, message: &Message) -> Outcome {
+    if outcome.is_undecided() { amend(Occasion::Failure, outcome, message) } else { outcome }
+}
+
+pub(crate) fn set_aside(outcome: Outcome, message: &Message) -> Outcome {
+    let is_set_aside = outcome.is_undecided() || outcome.is_final();
+    if is_set_aside { amend(Occasion::SetAside, outcome.into_final(), message) } else { outcome }
+}
+
+/// A hook that panics changes nothing, since the delivery must still be settled.
+fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
+    let wanted = |(_, hook): &(Origin, Hook)| match hook {
+        Hook::Amend(when, amend, seen) if *when == occasion => Some((amend.clone(), seen.clone())),
+        _ => None,
+    };
+    // A layer's code must not run under the lock.
+    let hooks: Vec<_> = record_of(message).lock().way_in.iter().rev().filter_map(wanted).collect();
+    hooks.into_iter().fold(outcome.screened(message), |outcome, (amend, seen)| {
+        let seen = seen.caught_up_with(message);
+        match catch_panic(|| amend(outcome.clone(), &seen)) {
+            Ok(amended) => sealed(amended, outcome.publishes().len(), &seen).screened(message),
+            Err(_) => outcome,
+        }
+    })
+}
+
+/// Runs the [`on_ack`] hooks if `outcome` is an ack, and otherwise drops them.
+pub(crate) async fn commit(mut outcome: Outcome, message: &Message) -> Result<Outcome, BoxError> {
+    for (commit, seen) in take(message, |record| &mut record.commits) {
+        if outcome.verdict() == Verdict::Ack {
+            let known = outcome.publishes().len();
+            let committing = async { commit(outcome.with_derived_ids(message)).await };
+            outcome = sealed(Box::pin(bounded(committing)).await?, known, &seen);
+        }
+    }
+    Ok(outcome)
+}
+
+pub(crate) fn drop_commits(message: &Message) {
+    take(message, |record| &mut record.commits);
+}
+
+/// For a delivery that is settled.
+pub(crate) fn release(message: &Message) {
+    take(message, |record| &mut record.way_in);
+}
+
+/// Seals the publishes from the index `first` on.
+fn sealed(mut outcome: Outcome, first: usize, seen: &Message) -> Outcome {
+    if let Some(Seal(seal)) = seen.extension().filter(|_| outcome.publishes().len() > first) {
+        let added = outcome.publishes_mut().split_off(first);
+        outcome.publishes_mut().extend(added.into_iter().filter_map(|outgoing| seal(outgoing)));
+    }
+    outcome
+}

@@ -1,0 +1,87 @@
+//! Runs a message again in its own task, so that nothing overtakes it.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{conclusion::unless_expired, plan::Plan};
+use crate::{Message, Observation, Outcome, Verdict, format::names, hooks};
+
+/// Awaits `run` until its outcome no longer sends the message back to its queue. Each wait that a
+/// retry, a deferral or a requeue would have made is made here instead, and the next run sees the
+/// attempt and the headers that the copy would have had. No run starts in a pause.
+///
+/// If the message is withdrawn meanwhile, the outcome is a requeue. Dropping the future drops the run.
+pub async fn run_in_place<F>(mut message: Message, mut run: impl FnMut(Message) -> F) -> Outcome
+where
+    F: Future<Output = Outcome>,
+{
+    let first_attempt = message.envelope().attempt();
+    loop {
+        if message.source().is_paused()
+            && rest(&message, message.source().resumed()).await.is_none()
+        {
+            return Outcome::requeue();
+        }
+        let began = Instant::now();
+        let outcome = finish(run(message.clone()).await, &message).await;
+        let attempt = message.envelope().attempt();
+        let (plan, wait) = match in_place(outcome, &message) {
+            Ok(_) if message.is_withdrawn() => return Outcome::requeue(),
+            Ok(again) => again,
+            Err(last) if attempt == first_attempt => return last,
+            Err(last) => {
+                return last
+                    .with_header(names::ATTEMPT, i32::try_from(attempt).unwrap_or(i32::MAX));
+            }
+        };
+        message.source().report(Observation::WaitsInPlace {
+            message: &message,
+            verdict: plan.outcome().verdict(),
+            error_text: &plan.outcome().error_text(),
+            wait,
+            run_took: began.elapsed(),
+        });
+        plan.prepare_rerun(&mut message);
+        drop(plan);
+
+        let waited = rest(&message, sleep(wait)).await;
+        message.note_rerun_begins();
+        if waited.is_none() {
+            return Outcome::requeue();
+        }
+        message.source().report(Observation::RunsAgain { message: &message });
+    }
+}
+
+async fn rest(message: &Message, until: impl Future<Output = ()>) -> Option<()> {
+    let _resting = message.rest();
+    message.wait(until).await
+}
+
+/// An ack that waits for no confirm is committed here, where a failure can still be retried in place.
+async fn finish(answer: Outcome, message: &Message) -> Outcome {
+    let answer = unless_expired(answer, message);
+    let owes_a_confirm = answer.destination().is_some() || !answer.publishes().is_empty();
+    if answer.verdict() == Verdict::Ack && owes_a_confirm {
+        return answer;
+    }
+    let committing = async {
+        let outcome = hooks::commit(answer, message).await?;
+        outcome.work_before_ack().await.map(|()| outcome)
+    };
+    hooks::decide(Outcome::from_result(committing.await, message), message)
+}
+
+/// The plan and its wait if all that `outcome` does is to bring the message back. Otherwise the outcome.
+fn in_place(outcome: Outcome, message: &Message) -> Result<(Plan, Duration), Outcome> {
+    // A plan for a failure that is set aside would run its hooks, which is for the consumer to do.
+    let is_last = outcome.is_undecided() || outcome.is_final();
+    if is_last || (outcome.verdict() == Verdict::Ack && outcome.destination().is_none()) {
+        return Err(outcome);
+    }
+    let plan = Plan::of(outcome.clone(), message);
+    let wait = plan.wait_in_place().ok_or(outcome)?;
+    hooks::drop_commits(message);
+    Ok((plan, wait))
+}

@@ -1,0 +1,246 @@
+//! A consumer's life: it subscribes, feeds the stack, and subscribes again whenever that ends, until the
+//! shutdown or a failure. Then it drains.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::{self, Poll},
+};
+
+use tokio::time::{Instant, sleep};
+use tower_rabbitmq_layers::{Stack, Verdict};
+
+use super::{
+    Consumer, Context,
+    admission::{Admission, Admitted},
+    drain::Drain,
+    gathering::Gathering,
+    handlers::Handlers,
+    idle::stop_when_idle,
+    session::Session,
+    settle::zero_failure_counters,
+    state::intake::Intake,
+    subscription::Subscriber,
+};
+use crate::{
+    backoff::Backoff,
+    broker::registry::Activity,
+    hand_over,
+    wire::{Error, ErrorKind, Obstacle, Report, Reports, Result},
+};
+
+/// The intake and the handlers outlive sessions.
+struct Engine {
+    context: Arc<Context>,
+    subscriber: Arc<dyn Subscriber>,
+    intake: Intake,
+    handlers: Handlers,
+    session: Option<Session>,
+    paused_acks: Gathering,
+    /// How many it has begun.
+    sessions: u64,
+}
+
+/// How one attempt to subscribe and consume came to its end.
+struct Ended {
+    cause: Error,
+    was_subscribed: bool,
+    was_planned: bool,
+}
+
+pub(super) async fn run(
+    consumer: Consumer,
+    prepared: Result<()>,
+    stack: impl Stack,
+) -> Result<Report> {
+    let Consumer { broker, options, subscriber, registration, mut membership, _expected } =
+        consumer;
+    let context = Context::begin(broker, options, registration, &mut membership);
+    zero_failure_counters(&context);
+    let _hold = context.source().shutdown().hold();
+    let engine = Engine::new(context, subscriber);
+    let result = hand_over::together(pin!(engine.serve_and_drain(prepared, stack))).await;
+    membership.end(result.clone());
+    result
+}
+
+impl Engine {
+    fn new(context: Arc<Context>, subscriber: Arc<dyn Subscriber>) -> Self {
+        let options = &context.options;
+        Self {
+            intake: Intake::new(
+                context.source().prefetch(),
+                options.pause_after,
+                options.longest_wait,
+            ),
+            handlers: Handlers::new(context.clone()),
+            context,
+            subscriber,
+            session: None,
+            paused_acks: Gathering::default(),
+            sessions: 0,
+        }
+    }
+
+    async fn serve_and_drain(mut self, prepared: Result<()>, stack: impl Stack) -> Result<Report> {
+        let context = self.context.clone();
+        let mut admission = Admission::new(context.clone(), stack);
+        let mut reports = Reports::default();
+        tokio::select! {
+            biased;
+            () = context.source().shutdown().draining() => {}
+            Err(failure) = async { prepared?; self.serve(&mut admission).await } => {
+                self.note_failure(&failure);
+                reports.add(Err(failure));
+            }
+            never = stop_when_idle(&context) => match never {},
+        }
+        // Dropping the service gives up its place in line at any shared limit.
+        let unasked = Some(admission).filter(|admission| !admission.has_been_asked());
+        let Self { intake, handlers, session, .. } = self;
+        reports.add(Ok(Drain::new(context, intake, handlers, session, unasked).run().await.into()));
+        reports.into_result()
+    }
+
+    fn note_failure(&self, failure: &Error) {
+        let context = &self.context;
+        tracing::error!(queue = context.source().scope(), %failure, "the consumer failed");
+        context.set_activity(Activity::Failed(failure.clone()));
+        // Whoever adds a consumer to a running service is told if it cannot start.
+        if self.subscriber.note_failure(context, failure) && !context.is_being_added() {
+            context.broker.shutdown().trigger();
+        }
+    }
+
+    /// Returns only when the consumer cannot go on. It is safe to drop at any await.
+    async fn serve(&mut self, admission: &mut Admission<impl Stack>) -> Result<Infallible> {
+        let mut backoff = Backoff::new();
+        let mut has_subscribed = false;
+        loop {
+            let since = Instant::now();
+            let ended = self.run_session(admission, has_subscribed).await?;
+            has_subscribed |= ended.was_subscribed;
+            if self.is_hopeless(&ended, has_subscribed) {
+                let queue = self.context.source().queue();
+                return Err(ended.cause.context(format_args!("cannot consume {queue:?}")));
+            }
+            self.context.note_lost(ended.cause, has_subscribed);
+            admission.forget_pause();
+            if ended.was_planned {
+                backoff = Backoff::new();
+            } else if ended.was_subscribed {
+                backoff.reset_if_stable(since.elapsed());
+            }
+            admission.while_idle(sleep(backoff.next())).await?;
+        }
+    }
+
+    fn is_hopeless(
+        &self,
+        Ended { cause, was_subscribed, .. }: &Ended,
+        has_subscribed: bool,
+    ) -> bool {
+        // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
+        let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
+        // The exclusive consumer that is in the way may be our own, on a connection that the broker
+        // still takes to be alive.
+        let awaits_its_turn = has_subscribed && cause.is_exclusive_use();
+        let is_one_too_many =
+            cause.obstacle() == Some(Obstacle::NoChannel) && self.context.is_being_added();
+        is_missing_at_start
+            || is_one_too_many
+            || (cause.is_permanent() && !was_subscribed && !awaits_its_turn)
+    }
+
+    /// Fails only if the consumer cannot go on.
+    async fn run_session(
+        &mut self,
+        admission: &mut Admission<impl Stack>,
+        has_subscribed: bool,
+    ) -> Result<Ended> {
+        let opening = self.subscriber.open(&self.context, has_subscribed);
+        let subscription = match admission.while_idle(opening).await? {
+            Ok(subscription) => subscription,
+            Err(cause) => return Ok(Ended { cause, was_subscribed: false, was_planned: false }),
+        };
+        self.intake.new_channel();
+        self.session = Some(Session::new(self.context.clone(), self.sessions, subscription));
+        self.sessions += 1;
+        let ended = poll_fn(|cx| self.poll_session(admission, cx)).await?;
+
+        self.context.member.counts.set(0, self.handlers.running(), 0);
+        if let Some(session) = &mut self.session {
+            self.handlers.note_orphans(session.running());
+            if session.closes_after_its_handlers() {
+                session.withdraw();
+                admission.while_idle(self.handlers.all_finished()).await?;
+            }
+        }
+        if let Some(session) = self.session.take() {
+            admission.while_idle(session.close()).await?;
+        }
+        Ok(ended)
+    }
+
+    fn poll_session(
+        &mut self,
+        admission: &mut Admission<impl Stack>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<Ended>> {
+        let Self { session: Some(session), context, handlers, intake, paused_acks, .. } = self
+        else {
+            return Poll::Pending;
+        };
+        let mut started = 0;
+        loop {
+            if let Some(why) = context.member.driver.refusal() {
+                let queue = context.source().queue();
+                return Poll::Ready(Err(Error::invalid(format_args!(
+                    "cannot run the stack of {queue:?}: {why}"
+                ))));
+            }
+            while let Some(finished) = handlers.poll_finished(cx) {
+                intake.finished(finished.ticket, finished.outcome.verdict() == Verdict::Ack);
+                session.conclude(finished);
+            }
+            session.poll(intake, cx);
+            if let Some(failure) = session.take_failure() {
+                return Poll::Ready(Err(failure));
+            }
+            let was_planned = session.has_retired(handlers.running());
+            if was_planned {
+                session.end(Error::connection("the connection is being replaced, for a new login"));
+            }
+            if let Some(cause) = session.loss().cloned() {
+                let was_subscribed = session.has_subscribed();
+                return Poll::Ready(Ok(Ended { cause, was_subscribed, was_planned }));
+            }
+            let running_before = handlers.running();
+            let admitted = admission.poll(intake, session, handlers, cx)?;
+            started += handlers.running() - running_before;
+            if admitted == Admitted::Nothing {
+                if started > 1 {
+                    // tokio runs a woken task next, which would send an ack after each handler. A
+                    // task that wakes itself goes behind them all, and quick ones share an ack.
+                    cx.waker().wake_by_ref();
+                }
+                // A drain learns from the answer to its cancel that the queue has taken its acks. A paused
+                // consumer has cancelled already, so it paces its acks as a drain would afterwards.
+                if !context.source().is_paused()
+                    || (session.unflushed() > 0 && paused_acks.poll_is_over(session, cx))
+                {
+                    session.flush();
+                }
+                handlers.show_orphans(session.waiting() > 0);
+                context.member.counts.set(
+                    session.waiting(),
+                    handlers.running(),
+                    session.unsettled(),
+                );
+                return Poll::Pending;
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! What the user has said of a simulation, which holds for every seed.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use tower_rabbitmq_layers::{BoxError, Outgoing};
+
+use super::{audit::Breach, fault::Fault, queues::Queues, remote::Remote};
+use crate::{broker::Broker, topology::Topology};
+
+pub(super) type Main<T> =
+    Box<dyn Fn(Broker, Remote<T>) -> BoxFuture<'static, Result<(), BoxError>> + Send + Sync>;
+type Check<T> = Box<dyn Fn(&T, &Queues) + Send + Sync>;
+
+pub(super) struct Setup<T> {
+    pub(super) topology: Topology,
+    pub(super) state: Box<dyn Fn() -> T + Send + Sync>,
+    pub(super) messages: Box<dyn Fn() -> Vec<Outgoing> + Send + Sync>,
+    pub(super) processes: Vec<Main<T>>,
+    pub(super) clients: Vec<Main<T>>,
+    pub(super) checks: Vec<Check<T>>,
+    pub(super) replicas: usize,
+    pub(super) faults: Vec<(Fault, u32)>,
+    pub(super) most_faults: usize,
+    pub(super) most_steps: Option<usize>,
+    pub(super) linger: Duration,
+    pub(super) allowed: Vec<Breach>,
+}
