@@ -39,7 +39,7 @@ enum Occasion {
 }
 
 /// How many hooks stand further out, and the type of what the layer gave. No other layer has the same pair.
-type Origin = (usize, TypeId);
+type HookId = (usize, TypeId);
 
 enum Hook {
     Amend(Occasion, Amend, Message),
@@ -49,9 +49,9 @@ enum Hook {
 /// Its entries hold clones of the message that owns it, so it must be emptied: `commits` when the stack
 /// has answered, and the rest when the delivery is settled.
 #[derive(Default)]
-struct Record {
+struct Hooks {
     /// Outermost first.
-    way_in: Vec<(Origin, Hook)>,
+    way_in: Vec<(HookId, Hook)>,
     commits: Vec<(Commit, Message)>,
 }
 
@@ -133,12 +133,12 @@ fn add(message: &mut Message, kind: TypeId, make: impl FnOnce(&Message) -> Hook)
     }
 }
 
-fn record_of(message: &Message) -> &Mutex<Record> {
-    let record = message.hooks().get_or_init(|| Box::new(Mutex::<Record>::default()));
+fn record_of(message: &Message) -> &Mutex<Hooks> {
+    let record = message.hooks().get_or_init(|| Box::new(Mutex::<Hooks>::default()));
     record.downcast_ref().expect("only this module fills that place")
 }
 
-fn take<T: Default>(message: &Message, part: impl FnOnce(&mut Record) -> &mut T) -> T {
+fn take<T: Default>(message: &Message, part: impl FnOnce(&mut Hooks) -> &mut T) -> T {
     let record = message.hooks().get().map(|_| record_of(message));
     record.map(|record| std::mem::take(part(&mut record.lock()))).unwrap_or_default()
 }
@@ -155,7 +155,7 @@ pub(crate) fn set_aside(outcome: Outcome, message: &Message) -> Outcome {
 
 /// A hook that panics changes nothing, since the delivery must still be settled.
 fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
-    let wanted = |(_, hook): &(Origin, Hook)| match hook {
+    let wanted = |(_, hook): &(HookId, Hook)| match hook {
         Hook::Amend(when, amend, seen) if *when == occasion => Some((amend.clone(), seen.clone())),
         _ => None,
     };

@@ -39,7 +39,7 @@ pub(crate) struct Queues<K> {
     by_key: Mutex<HashMap<K, (Arc<Semaphore>, usize)>>,
 }
 
-struct Member<K: Hash + Eq> {
+struct InLine<K: Hash + Eq> {
     queues: Arc<Queues<K>>,
     key: K,
 }
@@ -64,7 +64,7 @@ impl<K: Hash + Eq + Clone + Send + 'static> Queues<K> {
             *members += 1;
             semaphore.clone()
         };
-        let member = Member { queues: self.clone(), key };
+        let member = InLine { queues: self.clone(), key };
 
         // Tasks start in any order, so the first poll, which is what takes the place, happens here.
         let mut permit = MaybeDone::Future(Box::pin(unconstrained(semaphore.acquire_owned())));
@@ -76,7 +76,7 @@ impl<K: Hash + Eq + Clone + Send + 'static> Queues<K> {
     }
 }
 
-impl<K: Hash + Eq> Drop for Member<K> {
+impl<K: Hash + Eq> Drop for InLine<K> {
     fn drop(&mut self) {
         let mut by_key = self.queues.by_key.lock();
         if let Some((_, members)) = by_key.get_mut(&self.key) {

@@ -13,9 +13,9 @@ type Open = sqlx::Transaction<'static, Postgres>;
 /// Between the first [`connection`](Self::connection) and the end it holds one connection of the
 /// pool, so give the pool more connections than the stack runs handlers.
 #[derive(Clone)]
-pub struct Transaction(Arc<Mutex<State>>);
+pub struct Transaction(Arc<Mutex<Lifecycle>>);
 
-enum State {
+enum Lifecycle {
     Unused(PgPool),
     Open(Open),
     Ended,
@@ -23,7 +23,7 @@ enum State {
 
 impl Transaction {
     pub(crate) fn new(pool: PgPool) -> Self {
-        Self(Arc::new(Mutex::new(State::Unused(pool))))
+        Self(Arc::new(Mutex::new(Lifecycle::Unused(pool))))
     }
 
     /// The connection, inside the transaction, which the first call begins. A second call waits until
@@ -35,11 +35,11 @@ impl Transaction {
         &self,
     ) -> Result<impl DerefMut<Target = PgConnection> + Send, sqlx::Error> {
         let mut state = self.0.lock().await;
-        if let State::Unused(pool) = &*state {
-            *state = State::Open(pool.begin().await?);
+        if let Lifecycle::Unused(pool) = &*state {
+            *state = Lifecycle::Open(pool.begin().await?);
         }
         MutexGuard::try_map(state, |state| match state {
-            State::Open(transaction) => Some(&mut **transaction),
+            Lifecycle::Open(transaction) => Some(&mut **transaction),
             _ => None,
         })
         .map_err(|_| sqlx::Error::InvalidArgument("the message's transaction has ended".to_owned()))
@@ -47,8 +47,8 @@ impl Transaction {
 
     /// The transaction, if the handler began it.
     pub(crate) async fn end(&self) -> Option<Open> {
-        match std::mem::replace(&mut *self.0.lock().await, State::Ended) {
-            State::Open(transaction) => Some(transaction),
+        match std::mem::replace(&mut *self.0.lock().await, Lifecycle::Ended) {
+            Lifecycle::Open(transaction) => Some(transaction),
             _ => None,
         }
     }
@@ -60,7 +60,7 @@ pub(crate) struct Owned(pub(crate) Transaction);
 impl Drop for Owned {
     fn drop(&mut self) {
         if let Ok(mut state) = self.0.0.try_lock() {
-            *state = State::Ended;
+            *state = Lifecycle::Ended;
         } else if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             let transaction = self.0.clone();
             runtime.spawn(async move { drop(transaction.end().await) });

@@ -33,9 +33,9 @@ const OWN_LOCK_WAIT: Duration = Duration::from_secs(120);
 /// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
 /// topology and the subscriptions. Clones share it.
 #[derive(Clone)]
-pub struct Broker(Arc<Shared>);
+pub struct Broker(Arc<BrokerInner>);
 
-struct Shared {
+struct BrokerInner {
     name: String,
     shutdown: Shutdown,
     consuming: Link,
@@ -83,7 +83,7 @@ impl Broker {
         };
         let consuming = link(ConnectionRole::Consuming, Some(declared.clone())).await?;
         let publishing = link(ConnectionRole::Publishing, None).await?;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(BrokerInner {
             name: options.connection.name.clone(),
             shutdown: shutdown.clone(),
             consuming,
@@ -139,7 +139,7 @@ impl Broker {
     /// # Errors
     /// [`ErrorKind::DrainCutShort`] if some publishes were still unconfirmed.
     pub async fn close(&self) -> Result<()> {
-        let Shared { shutdown, consuming, outbound, .. } = &*self.0;
+        let BrokerInner { shutdown, consuming, outbound, .. } = &*self.0;
         shutdown.trigger();
         let finished = async {
             released(shutdown).await;

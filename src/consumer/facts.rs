@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum QueueKind {
     Classic,
     Quorum,
     Stream,
@@ -23,7 +23,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct QueueFacts {
-    pub(super) kind: Kind,
+    pub(super) kind: QueueKind,
     /// Reading its arguments takes the `configure` permission. Its policies never show.
     queue: Option<Queue>,
     pub(super) version: BrokerVersion,
@@ -32,10 +32,10 @@ pub(super) struct QueueFacts {
 impl QueueFacts {
     pub(super) fn of(queue: Queue, version: BrokerVersion) -> Self {
         let kind = match &queue {
-            it if it.is_quorum() => Kind::Quorum,
-            it if it.is_stream() => Kind::Stream,
-            it if it.is_classic() => Kind::Classic,
-            _ => Kind::Unknown,
+            it if it.is_quorum() => QueueKind::Quorum,
+            it if it.is_stream() => QueueKind::Stream,
+            it if it.is_classic() => QueueKind::Classic,
+            _ => QueueKind::Unknown,
         };
         Self { kind, queue: Some(queue), version }
     }
@@ -49,8 +49,9 @@ impl QueueFacts {
         let version = connection.version();
         let unknown = |kind| Self { kind, queue: None, version };
         if !connection.can_refuse(name) {
-            return Ok(declared
-                .map_or(unknown(Kind::Unknown), |it| Self::of(it.without_additions(), version)));
+            return Ok(declared.map_or(unknown(QueueKind::Unknown), |it| {
+                Self::of(it.without_additions(), version)
+            }));
         }
         // The broker logs every other question as an error, and this one only if the answer is no.
         if let Some(declared) = &declared {
@@ -65,28 +66,28 @@ impl QueueFacts {
             Ok(Inspected::Unreadable { .. }) | Err(_) => {}
         }
         Ok(unknown(if connection.is_classic(name).await? {
-            Kind::Classic
+            QueueKind::Classic
         } else if connection.is_stream(name).await? {
-            Kind::Stream
+            QueueKind::Stream
         } else {
-            Kind::Quorum
+            QueueKind::Quorum
         }))
     }
 
     pub(super) fn returns(&self) -> Returns {
         match (self.kind, &self.queue) {
-            (Kind::Stream, _) => Returns::Harmless,
+            (QueueKind::Stream, _) => Returns::Harmless,
             _ if self.ends_with_its_consumer() => Returns::Harmless,
-            (Kind::Classic, _) => Returns::Uncounted,
-            (Kind::Quorum, Some(queue)) => {
+            (QueueKind::Classic, _) => Returns::Uncounted,
+            (QueueKind::Quorum, Some(queue)) => {
                 Returns::Counted { limit: queue.delivery_limit(self.version) }
             }
-            (Kind::Quorum | Kind::Unknown, _) => Returns::Unknown,
+            (QueueKind::Quorum | QueueKind::Unknown, _) => Returns::Unknown,
         }
     }
 
     pub(super) fn is_replicated(&self) -> bool {
-        self.kind == Kind::Quorum
+        self.kind == QueueKind::Quorum
     }
 
     /// Whether a clean stop would drop what the consumer holds.
@@ -118,7 +119,7 @@ impl QueueFacts {
     /// Whether it may pass a message on under the key that the message came with. A policy can give a
     /// dead-letter exchange to a queue that shows none.
     pub(super) fn may_dead_letter_by_key(&self) -> bool {
-        self.kind != Kind::Stream
+        self.kind != QueueKind::Stream
             && !self.ends_with_its_consumer()
             && !self.is_known_to(|it| it.has(DEAD_LETTER_KEY))
     }

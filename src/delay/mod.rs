@@ -55,9 +55,9 @@ const PREFETCH: u16 = 256;
 /// It needs no layers. It never reads a body, and acks a message only once the next queue has confirmed
 /// it. If the future of a call is dropped, that copy may still arrive.
 #[derive(Clone)]
-pub struct Relay(Arc<Shared>);
+pub struct Relay(Arc<RelayInner>);
 
-struct Shared {
+struct RelayInner {
     broker: Broker,
     side: SideQueues,
     targets: Targets,
@@ -69,7 +69,7 @@ struct Shared {
 impl Relay {
     /// A relay that publishes through `broker`, and so with its login.
     pub fn new(broker: &Broker) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(RelayInner {
             broker: broker.clone(),
             side: delay_queues::side_queues(),
             targets: Targets::default(),

@@ -12,7 +12,7 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
-    Shared,
+    RelayInner,
     delayed::Delayed,
     step::{Expiry, Step, rungs_for},
 };
@@ -32,12 +32,12 @@ const FIRST_WAITS: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(
 const PAUSE: Duration = Duration::from_secs(1);
 
 struct Run<'a> {
-    relay: &'a Shared,
+    relay: &'a RelayInner,
     message: &'a Message,
     delayed: Delayed,
 }
 
-pub(super) async fn run(relay: &Shared, message: &Message) -> Outcome {
+pub(super) async fn run(relay: &RelayInner, message: &Message) -> Outcome {
     if !message.try_start() {
         return Outcome::requeue();
     }
@@ -129,7 +129,7 @@ impl Run<'_> {
     }
 
     async fn deliver(&self) -> Result<(), PublishError> {
-        let Shared { broker, targets, .. } = self.relay;
+        let RelayInner { broker, targets, .. } = self.relay;
         let Delayed { exchange, routing_key, is_mandatory, .. } = &self.delayed;
         let slots = self.message.source().group_prefetch();
         let room = targets.room(exchange, routing_key, slots).await;

@@ -34,7 +34,7 @@ pub(super) struct Facts {
     /// What a consumer with these settings declares, or expects to be there.
     pub(super) expected: Vec<Declaration>,
     /// Where the retry exchange sends a message that has the source's name as its key.
-    pub(super) return_route: Route,
+    pub(super) return_route: DeadLetterRouting,
     /// That of any policy in the virtual host; `None` if policies could not be read.
     pub(super) highest_priority: Option<i64>,
     pub(super) access: AccessFacts,
@@ -52,7 +52,7 @@ pub(super) struct QueueFacts {
     pub(super) policy: Option<Policy>,
     pub(super) operator_policy: Option<Policy>,
     /// Where its dead letters go.
-    pub(super) route: Route,
+    pub(super) route: DeadLetterRouting,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -77,7 +77,7 @@ pub(super) struct Policy {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(super) enum Route {
+pub(super) enum DeadLetterRouting {
     #[default]
     NoExchange,
     /// The exchange is missing, or no queue but the one that the message left would get it.
@@ -148,7 +148,7 @@ impl Facts {
     }
 }
 
-impl Route {
+impl DeadLetterRouting {
     pub(super) fn may_keep_messages(&self) -> bool {
         matches!(self, Self::To(_) | Self::Unseen)
     }

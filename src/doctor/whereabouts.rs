@@ -2,7 +2,7 @@
 
 use super::{
     Doctor,
-    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Route},
+    facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DeadLetterRouting},
     gather,
 };
 use crate::{broker::Broker, wire::Result};
@@ -37,10 +37,12 @@ impl Doctor {
         Ok(match (&facts.route, facts.text(DEAD_LETTER_EXCHANGE)) {
             (_, None) if self.management.is_none() => Whereabouts::Unknown,
             (_, None) => Whereabouts::NowhereElse,
-            (Route::To(queues), _) if queues.iter().any(|it| was_read(it)) => {
+            (DeadLetterRouting::To(queues), _) if queues.iter().any(|it| was_read(it)) => {
                 Whereabouts::NowhereElse
             }
-            (Route::To(queues), _) => Whereabouts::Queues(queues.iter().cloned().collect()),
+            (DeadLetterRouting::To(queues), _) => {
+                Whereabouts::Queues(queues.iter().cloned().collect())
+            }
             // A dead-letter queue is commonly bound by its own name, as ours are.
             _ if facts.text(DEAD_LETTER_KEY).is_some_and(was_read) => Whereabouts::NowhereElse,
             (_, Some(exchange)) => Whereabouts::Exchange(exchange.to_owned()),

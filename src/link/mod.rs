@@ -20,7 +20,7 @@ pub(crate) use self::{
 };
 use self::{
     patience::Attempts,
-    renewal::{Lease, LoginEnd, Renewal},
+    renewal::{Login, LoginEnd, Renewal},
     tenancy::Tenants,
 };
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
     wire::{Error, ErrorKind, Obstacle, Result},
 };
 
-enum State {
+enum LinkState {
     Up(Arc<dyn Connection>),
     Reconnecting(Error),
     /// It is still tried, but only a person can mend it, so nobody waits for that.
@@ -41,7 +41,7 @@ enum State {
 }
 
 pub(crate) struct Link {
-    state: Arc<Watched<State>>,
+    state: Arc<Watched<LinkState>>,
     tenants: Arc<Tenants>,
     keeper: AbortOnDropHandle<()>,
 }
@@ -58,31 +58,31 @@ pub(crate) struct Dialer {
 /// A new connection, and what the provider gave for it.
 struct Dialed {
     connection: Arc<dyn Connection>,
-    lease: Option<Lease>,
+    login: Option<Login>,
 }
 
 impl Link {
     /// The connection as it is now, or why there is none.
     pub(crate) fn current(&self) -> Result<Arc<dyn Connection>> {
         self.state.read(|state| match state {
-            State::Up(connection) => connection
+            LinkState::Up(connection) => connection
                 .status()
                 .read(|it| it.lost.clone())
                 .map_or_else(|| Ok(connection.clone()), Err),
-            State::Reconnecting(cause) | State::Refused(cause) | State::Closed(cause) => {
-                Err(cause.clone())
-            }
+            LinkState::Reconnecting(cause)
+            | LinkState::Refused(cause)
+            | LinkState::Closed(cause) => Err(cause.clone()),
         })
     }
 
     /// Waits through an outage. Fails while the broker refuses us, and after the close.
     pub(crate) async fn connected(&self) -> Result<Arc<dyn Connection>> {
-        let settled = |state: &State| match state {
-            State::Up(connection) => {
+        let settled = |state: &LinkState| match state {
+            LinkState::Up(connection) => {
                 connection.status().read(|it| it.lost.is_none()).then(|| Ok(connection.clone()))
             }
-            State::Reconnecting(_) => None,
-            State::Refused(cause) | State::Closed(cause) => Some(Err(cause.clone())),
+            LinkState::Reconnecting(_) => None,
+            LinkState::Refused(cause) | LinkState::Closed(cause) => Some(Err(cause.clone())),
         };
         self.state.wait_for(settled).await
     }
@@ -100,8 +100,11 @@ impl Link {
     pub(crate) async fn close(&self) {
         self.keeper.abort();
         self.tenants.reopen();
-        let closed = State::Closed(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
-        if let State::Up(connection) = self.state.update(|state| std::mem::replace(state, closed)) {
+        let closed =
+            LinkState::Closed(Error::new(ErrorKind::Shutdown, "the broker has been closed"));
+        if let LinkState::Up(connection) =
+            self.state.update(|state| std::mem::replace(state, closed))
+        {
             connection.close().await;
         }
     }
@@ -125,18 +128,18 @@ impl Dialer {
             tracing::warn!(%cause, "waiting for the broker");
             sleep(backoff.next().min(time_left)).await;
         };
-        let state = Arc::new(Watched::new(State::Up(dialed.connection.clone())));
+        let state = Arc::new(Watched::new(LinkState::Up(dialed.connection.clone())));
         let tenants = Tenants::new();
         let keeping = self.keep(dialed, state.clone(), tenants.clone(), metrics);
         Ok(Link { state, tenants, keeper: AbortOnDropHandle::new(tokio::spawn(keeping)) })
     }
 
     async fn dial(&self) -> Result<Dialed> {
-        let lease = match &self.provider {
-            Some(provider) => Some(Lease::take(provider, self.patience.provider).await?),
+        let login = match &self.provider {
+            Some(provider) => Some(Login::take(provider, self.patience.provider).await?),
             None => None,
         };
-        let credentials = lease.as_ref().map(|lease| &lease.credentials);
+        let credentials = login.as_ref().map(|login| &login.credentials);
         let connecting = self.transport.connect(self.role, credentials);
         let connection = connecting.await.map_err(|cause| match cause.kind() {
             ErrorKind::AccessRefused => cause.with_obstacle(Obstacle::Login),
@@ -145,13 +148,13 @@ impl Dialer {
         if let Some(declared) = &self.restores {
             declared.restore(&*connection).await?;
         }
-        Ok(Dialed { connection, lease })
+        Ok(Dialed { connection, login })
     }
 
     async fn keep(
         self,
         mut dialed: Dialed,
-        state: Arc<Watched<State>>,
+        state: Arc<Watched<LinkState>>,
         tenants: Arc<Tenants>,
         metrics: ConnectionMetrics,
     ) {
@@ -160,7 +163,7 @@ impl Dialer {
         loop {
             let since = Instant::now();
             let (cause, was_planned) = self.until_lost(dialed, &state, &tenants, &metrics).await;
-            if set(&state, State::Reconnecting(cause.clone())).is_none() {
+            if set(&state, LinkState::Reconnecting(cause.clone())).is_none() {
                 return;
             }
             tenants.reopen();
@@ -171,13 +174,13 @@ impl Dialer {
             }
             backoff.reset_if_stable(since.elapsed());
             dialed = self.reconnect(&mut backoff, &state).await;
-            set(&state, State::Up(dialed.connection.clone()));
+            set(&state, LinkState::Up(dialed.connection.clone()));
             self.events.announce(Event::Reconnected { role });
         }
     }
 
     /// Never gives up, since a process that only publishes has nothing that a refusal would end.
-    async fn reconnect(&self, backoff: &mut Backoff, state: &Watched<State>) -> Dialed {
+    async fn reconnect(&self, backoff: &mut Backoff, state: &Watched<LinkState>) -> Dialed {
         let role = self.role;
         let mut attempts = Attempts::begin(self.patience);
         loop {
@@ -186,10 +189,10 @@ impl Dialer {
                 Ok(dialed) => return dialed,
                 Err(cause) if attempts.is_worth_waiting_for(&cause) => {
                     tracing::warn!(%role, %cause, "still reconnecting");
-                    set(state, State::Reconnecting(cause));
+                    set(state, LinkState::Reconnecting(cause));
                 }
-                Err(cause) => match set(state, State::Refused(cause.clone())) {
-                    Some(State::Refused(_)) => tracing::warn!(%role, %cause, "still refused"),
+                Err(cause) => match set(state, LinkState::Refused(cause.clone())) {
+                    Some(LinkState::Refused(_)) => tracing::warn!(%role, %cause, "still refused"),
                     _ => self.events.announce(Event::Refused { role, cause }),
                 },
             }
@@ -199,26 +202,26 @@ impl Dialer {
     /// Also gives whether the end was planned.
     async fn until_lost(
         &self,
-        Dialed { connection, lease }: Dialed,
-        state: &Watched<State>,
+        Dialed { connection, login }: Dialed,
+        state: &Watched<LinkState>,
         tenants: &Tenants,
         metrics: &ConnectionMetrics,
     ) -> (Error, bool) {
         let connection = &*connection;
         let renewing = async {
-            let Some((provider, lease)) = self.provider.as_ref().zip(lease) else {
+            let Some((provider, login)) = self.provider.as_ref().zip(login) else {
                 return pending().await;
             };
             let timeout = self.patience.provider;
             let renewal = Renewal { connection, role: self.role, provider, timeout };
-            let LoginEnd::NewUser { old_expiry } = renewal.until_it_ends(lease).await else {
+            let LoginEnd::NewUser { old_expiry } = renewal.until_it_ends(login).await else {
                 let why = "the login expired before it could be renewed";
                 return (Error::new(ErrorKind::Credentials, why), false);
             };
             let cause = Error::connection("the connection is being replaced, for a new login");
             // Publishes take no notice, so new ones must wait for the next connection.
             if self.role == ConnectionRole::Publishing {
-                set(state, State::Reconnecting(cause.clone()));
+                set(state, LinkState::Reconnecting(cause.clone()));
             }
             let _ = timeout_at(old_expiry, tenants.give_notice()).await;
             (cause, true)
@@ -258,8 +261,8 @@ impl Dialer {
 
 /// Returns the state before, unless the link is closed. An abort takes effect only at the next
 /// await, and the keeper must not undo a close meanwhile.
-fn set(state: &Watched<State>, next: State) -> Option<State> {
+fn set(state: &Watched<LinkState>, next: LinkState) -> Option<LinkState> {
     state.update(|state| {
-        (!matches!(state, State::Closed(_))).then(|| std::mem::replace(state, next))
+        (!matches!(state, LinkState::Closed(_))).then(|| std::mem::replace(state, next))
     })
 }

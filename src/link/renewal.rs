@@ -32,12 +32,12 @@ pub(super) enum LoginEnd {
 }
 
 /// A provider's answer, and when it runs out.
-pub(super) struct Lease {
+pub(super) struct Login {
     pub(super) credentials: Credentials,
     expiry: Option<Instant>,
 }
 
-impl Lease {
+impl Login {
     pub(super) async fn take(provider: &Arc<Provider>, timeout: Duration) -> Result<Self> {
         // The token was issued at some time during the call, so this errs on the early side.
         let asked = Instant::now();
@@ -55,12 +55,12 @@ pub(super) struct Renewal<'a> {
 }
 
 impl Renewal<'_> {
-    /// Renews the lease each time that it is half over.
-    pub(super) async fn until_it_ends(&self, mut lease: Lease) -> LoginEnd {
-        while let Some(expiry) = lease.expiry {
+    /// Renews the login each time that it is half over.
+    pub(super) async fn until_it_ends(&self, mut login: Login) -> LoginEnd {
+        while let Some(expiry) = login.expiry {
             let renewed = tokio::select! {
                 biased;
-                renewed = self.renew_halfway(&lease, expiry) => renewed,
+                renewed = self.renew_halfway(&login, expiry) => renewed,
                 () = self.overdue(expiry) => return LoginEnd::Expired,
             };
             let Some(renewed) = renewed else {
@@ -68,19 +68,19 @@ impl Renewal<'_> {
                     .await;
                 return LoginEnd::NewUser { old_expiry: expiry };
             };
-            lease = renewed;
+            login = renewed;
         }
         pending().await
     }
 
-    async fn renew_halfway(&self, lease: &Lease, expiry: Instant) -> Option<Lease> {
+    async fn renew_halfway(&self, login: &Login, expiry: Instant) -> Option<Login> {
         let half_of_the_rest =
             || (expiry.saturating_duration_since(Instant::now()) / 2).max(SHORTEST_INTERVAL);
         let role = self.role;
         let mut backoff = Backoff::new();
         sleep(half_of_the_rest()).await;
         loop {
-            match self.renew(lease).await {
+            match self.renew(login).await {
                 Ok(Some(renewed)) => {
                     tracing::debug!(%role, "renewed the login");
                     return Some(renewed);
@@ -96,12 +96,12 @@ impl Renewal<'_> {
     }
 
     /// `None` if the provider has moved on to another user, which takes a new connection.
-    async fn renew(&self, lease: &Lease) -> Result<Option<Lease>> {
+    async fn renew(&self, login: &Login) -> Result<Option<Login>> {
         // The broker reads nothing from a blocked connection. By the time that it does, a token sent
         // now may have expired, and it would close the connection over that.
         self.unblocked().await;
-        let renewed = Lease::take(self.provider, self.timeout).await?;
-        if renewed.credentials.username != lease.credentials.username {
+        let renewed = Login::take(self.provider, self.timeout).await?;
+        if renewed.credentials.username != login.credentials.username {
             return Ok(None);
         }
         self.connection.update_secret(&renewed.credentials.secret).await?;

@@ -50,7 +50,7 @@ pub(crate) struct Outbound {
 }
 
 /// Leave to send one message. The transport keeps it until the broker answers or the channel ends.
-pub(crate) struct Admission {
+pub(crate) struct SendPermit {
     permit: Permit,
     traffic: Traffic,
     /// Keeps the broker from closing.
@@ -144,7 +144,7 @@ impl Outbound {
         let frame_size = self.connection(deadline).await?.frame_size();
         let content = Arc::new(make(frame_size)?);
         let admission = self.admit(&content, Traffic::Forward, None, deadline).await?;
-        let admission = Admission { _held: Box::new(held), ..admission };
+        let admission = SendPermit { _held: Box::new(held), ..admission };
         Ok(self.submit(content, is_mandatory, admission, deadline).await?)
     }
 
@@ -160,7 +160,7 @@ impl Outbound {
         traffic: Traffic,
         reservation: Option<Reservation>,
         deadline: Instant,
-    ) -> Result<Admission, PublishError> {
+    ) -> Result<SendPermit, PublishError> {
         let cap = match traffic {
             Traffic::User => &self.user_cap,
             Traffic::Forward => &self.forward_cap,
@@ -175,7 +175,7 @@ impl Outbound {
                     .map_err(|_| not_sent("too many publishes are waiting for their confirms"))?
             }
         };
-        Ok(Admission { permit, traffic, unconfirmed: None, in_use: None, _held: Box::new(()) })
+        Ok(SendPermit { permit, traffic, unconfirmed: None, in_use: None, _held: Box::new(()) })
     }
 
     /// Hands `content` to the transport, as soon as there is a connection.
@@ -183,7 +183,7 @@ impl Outbound {
         &self,
         content: Arc<Content>,
         is_mandatory: bool,
-        mut admission: Admission,
+        mut admission: SendPermit,
         deadline: Instant,
     ) -> Result<Confirm, PublishError> {
         let connection = self.connection(deadline).await?;
@@ -226,7 +226,7 @@ impl Outbound {
     }
 }
 
-impl Outstanding for Admission {
+impl Outstanding for SendPermit {
     fn target(&self) -> Target {
         self.permit.target()
     }

@@ -29,7 +29,7 @@ use crate::{
 /// Replies are acked as they arrive, so this only has to cover the trip of the acks.
 const PREFETCH: u16 = 1000;
 
-enum State {
+enum Reachability {
     Listening(Arc<Inbox>),
     /// A queue is being made.
     Away,
@@ -39,13 +39,13 @@ enum State {
 
 /// Dropping it ends the task, and the queue goes with that.
 pub(super) struct Listener {
-    state: Arc<Watched<State>>,
+    state: Arc<Watched<Reachability>>,
     _stop: DropGuard,
 }
 
 impl Listener {
     pub(super) fn spawn(broker: &Broker, prefix: &str) -> Self {
-        let state = Arc::new(Watched::new(State::Away));
+        let state = Arc::new(Watched::new(Reachability::Away));
         let stop = CancellationToken::new();
         let task = Task {
             broker: broker.clone(),
@@ -60,10 +60,10 @@ impl Listener {
 
     /// Waits through an outage. Dropping the future has no effect.
     pub(super) async fn inbox(&self) -> Result<Arc<Inbox>> {
-        let settled = |state: &State| match state {
-            State::Listening(inbox) => Some(Ok(inbox.clone())),
-            State::Away => None,
-            State::Refused(cause) => Some(Err(cause.clone())),
+        let settled = |state: &Reachability| match state {
+            Reachability::Listening(inbox) => Some(Ok(inbox.clone())),
+            Reachability::Away => None,
+            Reachability::Refused(cause) => Some(Err(cause.clone())),
         };
         self.state.wait_for(settled).await
     }
@@ -72,7 +72,7 @@ impl Listener {
 struct Task {
     broker: Broker,
     prefix: String,
-    state: Arc<Watched<State>>,
+    state: Arc<Watched<Reachability>>,
     stop: CancellationToken,
     dropped: DroppedReplies,
 }
@@ -86,13 +86,17 @@ impl Task {
             backoff.reset_if_stable(since.elapsed());
             match self.broker.consuming().current() {
                 Err(closed) if closed.kind() == ErrorKind::Shutdown => {
-                    return self.set(State::Refused(closed));
+                    return self.set(Reachability::Refused(closed));
                 }
                 // The link logs its own trouble.
                 Err(_) => {}
                 Ok(_) => tracing::warn!(%cause, "a requester has no reply queue, and tries again"),
             }
-            self.set(if cause.is_permanent() { State::Refused(cause) } else { State::Away });
+            self.set(if cause.is_permanent() {
+                Reachability::Refused(cause)
+            } else {
+                Reachability::Away
+            });
             if self.stop.run_until_cancelled(sleep(backoff.next())).await.is_none() {
                 return;
             }
@@ -110,10 +114,10 @@ impl Task {
             Ok(channel) => channel,
             Err(cause) => return Some(cause),
         };
-        self.set(State::Listening(inbox.clone()));
+        self.set(Reachability::Listening(inbox.clone()));
         let cause = self.stop.run_until_cancelled(self.listen(channel, &inbox)).await?;
         // First, so that a caller who asks again at once waits for the next queue.
-        self.set(State::Away);
+        self.set(Reachability::Away);
         inbox.lose(cause.clone());
         Some(cause)
     }
@@ -145,7 +149,7 @@ impl Task {
         }
     }
 
-    fn set(&self, next: State) {
+    fn set(&self, next: Reachability) {
         self.state.update(|state| *state = next);
     }
 }

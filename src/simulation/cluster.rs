@@ -26,22 +26,22 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 pub(super) struct Cluster<T> {
-    shared: Arc<Shared<T>>,
+    shared: Arc<ClusterInner<T>>,
     replicas: JoinSet<()>,
     clients: TaskTracker,
 }
 
-struct Shared<T> {
+struct ClusterInner<T> {
     setup: Arc<Setup<T>>,
     world: World,
     outside: Arc<Outside<T>>,
     shutting_down: CancellationToken,
     /// A process has failed with no fault to explain it, and so would fail again and again.
     broken: CancellationToken,
-    state: Mutex<State>,
+    state: Mutex<Lives>,
 }
 
-struct State {
+struct Lives {
     rng: Rng,
     lives_begun: usize,
     running: Vec<Arc<Life>>,
@@ -55,13 +55,13 @@ impl<T: Send + 'static> Cluster<T> {
     pub(super) fn start(case: &Case<T>, world: &World, outside: &Arc<Outside<T>>) -> Self {
         let mut faults_to_come = case.faults.clone();
         faults_to_come.sort_by(|one, other| other.cmp(one));
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(ClusterInner {
             setup: case.setup.clone(),
             world: world.clone(),
             outside: outside.clone(),
             shutting_down: CancellationToken::new(),
             broken: CancellationToken::new(),
-            state: Mutex::new(State {
+            state: Mutex::new(Lives {
                 rng: Rng::with_seed(case.timing.unwrap_or_default()).fork(),
                 lives_begun: 0,
                 running: Vec::new(),
@@ -111,7 +111,7 @@ impl<T: Send + 'static> Cluster<T> {
     }
 }
 
-impl<T: Send + 'static> Shared<T> {
+impl<T: Send + 'static> ClusterInner<T> {
     fn faults_struck(&self) -> usize {
         self.world.read(|events| events.iter().filter(|(_, event)| event.is_a_fault()).count())
     }

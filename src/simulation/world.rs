@@ -29,17 +29,17 @@ use crate::transport::memory::{
 
 /// The broker of one [run](super::custom::Run), and its timeline so far. Clones share them.
 #[derive(Clone)]
-pub struct World(Arc<Shared>);
+pub struct World(Arc<WorldInner>);
 
-struct Shared {
+struct WorldInner {
     memory: MemoryBroker,
     began: Instant,
     steps: Arc<Steps>,
-    state: Mutex<State>,
+    state: Mutex<Chronicle>,
 }
 
 #[derive(Default)]
-struct State {
+struct Chronicle {
     events: Vec<(Duration, Event)>,
     promises: BTreeMap<String, Promises>,
     work_started: usize,
@@ -78,7 +78,7 @@ impl World {
     pub(super) fn new(steps: Arc<Steps>) -> Self {
         let memory = MemoryBroker::new();
         memory.start_recording();
-        Self(Arc::new(Shared { memory, began: Instant::now(), steps, state: Mutex::default() }))
+        Self(Arc::new(WorldInner { memory, began: Instant::now(), steps, state: Mutex::default() }))
     }
 
     /// The broker, to inflict faults on. Its record is the timeline's, so do not take it.
@@ -205,8 +205,8 @@ impl World {
 
     pub(super) fn finish(&self) -> (Timeline, BTreeMap<String, Promises>) {
         self.catch_up();
-        let over = State { is_over: true, ..State::default() };
-        let State { events, promises, .. } = std::mem::replace(&mut *self.0.state.lock(), over);
+        let over = Chronicle { is_over: true, ..Chronicle::default() };
+        let Chronicle { events, promises, .. } = std::mem::replace(&mut *self.0.state.lock(), over);
         let memory = &self.0.memory;
         (Timeline { events, census: memory.census(), url: memory.url().to_owned() }, promises)
     }

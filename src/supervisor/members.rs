@@ -13,13 +13,13 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub(super) struct Members {
-    state: Mutex<State>,
+    state: Mutex<Roster>,
     /// Held from the look for a queue's consumer until the new one is enrolled.
     pub(super) adding: Mutex<()>,
 }
 
 #[derive(Debug, Default)]
-struct State {
+struct Roster {
     consumers: Vec<ConsumerHandle>,
     /// Those that have been taken out, until their drain is over.
     leaving: Vec<ConsumerHandle>,

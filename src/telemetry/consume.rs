@@ -29,7 +29,7 @@ impl PauseReason {
     }
 }
 
-struct Pause {
+struct PauseMetrics {
     is_paused: AtomicBool,
     paused: Gauge,
     pauses: Counter,
@@ -40,7 +40,7 @@ struct Pause {
 pub(crate) struct ConsumeMetrics {
     queue: String,
     by_disposition: [(Counter, Histogram, Option<Counter>); Disposition::ALL.len()],
-    by_pause_reason: [Pause; PauseReason::ALL.len()],
+    by_pause_reason: [PauseMetrics; PauseReason::ALL.len()],
     attempts: Histogram,
     age: Histogram,
     duplicates: Counter,
@@ -70,7 +70,7 @@ impl ConsumeMetrics {
         });
         let by_pause_reason = PauseReason::ALL.map(|reason| {
             let labels = by_queue_and("reason", reason.label());
-            Pause {
+            PauseMetrics {
                 is_paused: AtomicBool::new(false),
                 paused: gauge!(names::PAUSED, &labels),
                 pauses: counter!(names::PAUSES, &labels),

@@ -17,14 +17,14 @@ pub(crate) enum DelayOutcome {
 }
 
 #[derive(Default)]
-pub(crate) struct DelayMetrics(Mutex<ByRoute<Arc<Route>>>);
+pub(crate) struct DelayMetrics(Mutex<ByRoute<Arc<DelayRoute>>>);
 
-struct Route {
-    delivered: Series,
-    overdue: Series,
+struct DelayRoute {
+    delivered: DelaySeries,
+    overdue: DelaySeries,
 }
 
-struct Series {
+struct DelaySeries {
     labels: [(&'static str, String); 3],
     /// Made with the route, so that the first overdue message shows as an increase.
     total: Counter,
@@ -40,7 +40,7 @@ impl DelayMetrics {
         outcome: DelayOutcome,
         lateness: Duration,
     ) {
-        let route = self.0.lock().get(exchange, routing_key, Route::new);
+        let route = self.0.lock().get(exchange, routing_key, DelayRoute::new);
         let series = match outcome {
             DelayOutcome::Delivered => &route.delivered,
             DelayOutcome::Overdue => &route.overdue,
@@ -51,7 +51,7 @@ impl DelayMetrics {
     }
 }
 
-impl Route {
+impl DelayRoute {
     fn new(exchange: &str, routing_key: &str) -> Arc<Self> {
         names::describe();
         let series = |outcome: &str| {
@@ -61,7 +61,7 @@ impl Route {
                 ("outcome", outcome.to_owned()),
             ];
             let total = counter!(names::DELAY_TOTAL, &labels);
-            Series { labels, total, lateness: OnceLock::new() }
+            DelaySeries { labels, total, lateness: OnceLock::new() }
         };
         Arc::new(Self { delivered: series("delivered"), overdue: series("overdue") })
     }

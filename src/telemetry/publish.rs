@@ -17,13 +17,13 @@ const OUTCOMES: [&str; 4] = ["confirmed", "unroutable", "refused", "failed"];
 const ANY_REPLY_QUEUE: &str = "(reply)";
 
 #[derive(Default)]
-pub(crate) struct PublishMetrics(Mutex<ByRoute<Arc<Route>>>);
+pub(crate) struct PublishMetrics(Mutex<ByRoute<Arc<PublishRoute>>>);
 
-struct Route {
-    by_outcome: [Series; OUTCOMES.len()],
+struct PublishRoute {
+    by_outcome: [PublishSeries; OUTCOMES.len()],
 }
 
-struct Series {
+struct PublishSeries {
     labels: [(&'static str, String); 3],
     /// Made with the route, so that the first failure shows as an increase.
     total: Counter,
@@ -32,7 +32,7 @@ struct Series {
 }
 
 pub(crate) struct PublishRecord {
-    route: Arc<Route>,
+    route: Arc<PublishRoute>,
     span: Span,
     start: Instant,
 }
@@ -65,14 +65,14 @@ impl PublishMetrics {
         trace::continue_from(&span, &properties.headers);
         trace::inject(&span, &mut properties.headers);
         PublishRecord {
-            route: self.0.lock().get(exchange, key_label, Route::new),
+            route: self.0.lock().get(exchange, key_label, PublishRoute::new),
             span,
             start: Instant::now(),
         }
     }
 }
 
-impl Route {
+impl PublishRoute {
     fn new(exchange: &str, routing_key: &str) -> Arc<Self> {
         metric::describe();
         let by_outcome = OUTCOMES.map(|outcome| {
@@ -82,7 +82,7 @@ impl Route {
                 ("outcome", outcome.to_owned()),
             ];
             let total = counter!(metric::PUBLISH_TOTAL, &labels);
-            Series { labels, total, duration: OnceLock::new() }
+            PublishSeries { labels, total, duration: OnceLock::new() }
         });
         Arc::new(Self { by_outcome })
     }
@@ -97,7 +97,7 @@ impl PublishRecord {
             Err(_) => "refused",
         };
         let index = OUTCOMES.iter().position(|known| *known == outcome).unwrap_or_default();
-        let Series { labels, total, duration } = &self.route.by_outcome[index];
+        let PublishSeries { labels, total, duration } = &self.route.by_outcome[index];
         let duration = duration.get_or_init(|| histogram!(metric::PUBLISH_DURATION, labels));
         total.increment(1);
         duration.record(self.start.elapsed());

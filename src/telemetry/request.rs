@@ -32,14 +32,14 @@ impl RequestEnd {
 }
 
 #[derive(Default)]
-pub(crate) struct RequestMetrics(Mutex<ByRoute<Arc<Route>>>);
+pub(crate) struct RequestMetrics(Mutex<ByRoute<Arc<RequestRoute>>>);
 
-struct Route {
+struct RequestRoute {
     in_flight: Gauge,
-    by_end: [Series; RequestEnd::ALL.len()],
+    by_end: [RequestSeries; RequestEnd::ALL.len()],
 }
 
-struct Series {
+struct RequestSeries {
     labels: [(&'static str, String); 2],
     /// Made with the route, so that the first failure shows as an increase.
     total: Counter,
@@ -49,26 +49,26 @@ struct Series {
 
 /// One call, which is counted when this is dropped.
 pub(crate) struct RequestRecord {
-    route: Arc<Route>,
+    route: Arc<RequestRoute>,
     start: Instant,
     end: RequestEnd,
 }
 
 impl RequestMetrics {
     pub(crate) fn start(&self, routing_key: &str) -> RequestRecord {
-        let route = self.0.lock().get("", routing_key, |_, label| Route::new(label));
+        let route = self.0.lock().get("", routing_key, |_, label| RequestRoute::new(label));
         route.in_flight.increment(1);
         RequestRecord { route, start: Instant::now(), end: RequestEnd::Cancelled }
     }
 }
 
-impl Route {
+impl RequestRoute {
     fn new(routing_key: &str) -> Arc<Self> {
         let by_end = RequestEnd::ALL.map(|end| {
             let labels =
                 [("routing.key", routing_key.to_owned()), ("outcome", end.label().to_owned())];
             let total = counter!(names::REQUEST_TOTAL, &labels);
-            Series { labels, total, duration: OnceLock::new() }
+            RequestSeries { labels, total, duration: OnceLock::new() }
         });
         let in_flight = gauge!(names::REQUEST_IN_FLIGHT, "routing.key" => routing_key.to_owned());
         Arc::new(Self { in_flight, by_end })
@@ -83,7 +83,7 @@ impl RequestRecord {
 
 impl Drop for RequestRecord {
     fn drop(&mut self) {
-        let Series { labels, total, duration } = &self.route.by_end[self.end as usize];
+        let RequestSeries { labels, total, duration } = &self.route.by_end[self.end as usize];
         let duration = duration.get_or_init(|| histogram!(names::REQUEST_DURATION, labels));
         duration.record(self.start.elapsed());
         total.increment(1);

@@ -47,7 +47,7 @@ pub(crate) trait Outstanding: Send {
 
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(not(feature = "amqp"), expect(dead_code))]
-enum Progress {
+enum WriteState {
     Unwritten,
     /// Or so it must be assumed, until the transport says otherwise.
     Written,
@@ -61,7 +61,7 @@ pub(crate) struct PublishRequest {
     pub(crate) is_mandatory: bool,
     pub(crate) target: Target,
     pub(crate) deadline: Instant,
-    progress: Arc<Mutex<Progress>>,
+    progress: Arc<Mutex<WriteState>>,
     /// Dropping this unanswered means "outcome unknown".
     pub(crate) reply: oneshot::Sender<Result<(), PublishError>>,
     outstanding: Box<dyn Outstanding>,
@@ -71,7 +71,7 @@ pub(crate) struct PublishRequest {
 pub(crate) struct Confirm {
     answer: oneshot::Receiver<Result<(), PublishError>>,
     deadline: Instant,
-    progress: Arc<Mutex<Progress>>,
+    progress: Arc<Mutex<WriteState>>,
 }
 
 impl PublishRequest {
@@ -82,14 +82,14 @@ impl PublishRequest {
         outstanding: Box<dyn Outstanding>,
     ) -> (Self, Confirm) {
         let (reply, answer) = oneshot::channel();
-        let progress = Arc::new(Mutex::new(Progress::Written));
+        let progress = Arc::new(Mutex::new(WriteState::Written));
         let confirm = Confirm { answer, deadline, progress: progress.clone() };
         let target = outstanding.target();
         (Self { content, is_mandatory, target, deadline, progress, reply, outstanding }, confirm)
     }
 
     pub(crate) fn answer(self, result: Result<(), PublishError>) {
-        if *self.progress.lock() == Progress::Written {
+        if *self.progress.lock() == WriteState::Written {
             self.outstanding.answered();
         } else {
             drop(self.outstanding);
@@ -103,15 +103,15 @@ impl PublishRequest {
 impl PublishRequest {
     /// The broker has not seen it, so at the deadline its caller can be told that it was not sent.
     pub(crate) fn mark_unwritten(&self) {
-        *self.progress.lock() = Progress::Unwritten;
+        *self.progress.lock() = WriteState::Unwritten;
     }
 
     /// Whether it may still be written. If so, its caller can no longer withdraw it.
     pub(crate) fn claim_for_writing(&self, now: Instant) -> bool {
         let mut progress = self.progress.lock();
-        let is_wanted = *progress == Progress::Unwritten && now < self.deadline;
+        let is_wanted = *progress == WriteState::Unwritten && now < self.deadline;
         if is_wanted {
-            *progress = Progress::Written;
+            *progress = WriteState::Written;
         }
         is_wanted
     }
@@ -138,10 +138,10 @@ impl Confirm {
             Err(_) => None,
         };
         let mut progress = self.progress.lock();
-        if *progress == Progress::Written {
+        if *progress == WriteState::Written {
             return if_written;
         }
-        *progress = Progress::Withdrawn;
+        *progress = WriteState::Withdrawn;
         Some(Err(not_sent_in_time()))
     }
 }

@@ -9,6 +9,7 @@ mod failures;
 mod foreign;
 mod reading;
 mod recovery;
+mod steering;
 mod transactions;
 
 use support::*;

@@ -9,12 +9,12 @@ use crate::{Degradation, Observation, Source};
 
 #[derive(Default)]
 pub(super) struct Circuit {
-    state: Mutex<State>,
+    state: Mutex<Tally>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct Tally {
     failures: u32,
     open: Option<Open>,
 }

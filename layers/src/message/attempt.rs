@@ -22,7 +22,7 @@ use crate::format::names;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Progress {
+pub(crate) enum AttemptState {
     Unmarked,
     Waiting,
     Started,
@@ -30,7 +30,7 @@ pub(crate) enum Progress {
 
 #[derive(Default)]
 pub(super) struct Attempt {
-    /// A [`Progress`].
+    /// A [`AttemptState`].
     progress: AtomicU8,
     /// When the latest run in place began, if there has been one.
     rerun_began: Mutex<Option<Instant>>,
@@ -44,7 +44,7 @@ impl Message {
     /// It gives `None` once the message [is withdrawn](Self::is_withdrawn), and the answer should then
     /// be [`Outcome::requeue`](crate::Outcome::requeue). Dropping it drops `needed`.
     pub async fn wait<T>(&self, needed: impl Future<Output = T>) -> Option<T> {
-        self.set_progress(Progress::Waiting);
+        self.set_progress(AttemptState::Waiting);
         let got = tokio::select! {
             biased;
             () = self.source().shutdown().draining() => return None,
@@ -52,7 +52,7 @@ impl Message {
             got = needed => got,
         };
         // A batch starts its members from another task, while they wait for its answer.
-        let (waiting, unmarked) = (Progress::Waiting as u8, Progress::Unmarked as u8);
+        let (waiting, unmarked) = (AttemptState::Waiting as u8, AttemptState::Unmarked as u8);
         let _ = self.attempt().progress.compare_exchange(waiting, unmarked, AcqRel, Acquire);
         Some(got)
     }
@@ -67,7 +67,7 @@ impl Message {
     pub fn try_start(&self) -> bool {
         // Unless it is withdrawn, a `from_fn` goes on whatever the answer, so its time must count.
         if !self.is_withdrawn() {
-            self.set_progress(Progress::Started);
+            self.set_progress(AttemptState::Started);
         }
         self.may_start()
     }
@@ -75,7 +75,7 @@ impl Message {
     /// Takes back [`try_start`](Self::try_start), for a service that passes the message on to others,
     /// which may make it wait.
     pub fn mark_unstarted(&self) {
-        self.set_progress(Progress::Unmarked);
+        self.set_progress(AttemptState::Unmarked);
     }
 
     /// Whether work on it may begin: it is not [withdrawn](Self::is_withdrawn), its consumer is not
@@ -160,12 +160,12 @@ impl Message {
         *self.attempt().rerun_began.lock() = Some(Instant::now());
     }
 
-    pub(crate) fn progress(&self) -> Progress {
-        [Progress::Unmarked, Progress::Waiting, Progress::Started]
+    pub(crate) fn progress(&self) -> AttemptState {
+        [AttemptState::Unmarked, AttemptState::Waiting, AttemptState::Started]
             [usize::from(self.attempt().progress.load(Acquire))]
     }
 
-    fn set_progress(&self, progress: Progress) {
+    fn set_progress(&self, progress: AttemptState) {
         self.attempt().progress.store(progress as u8, Release);
     }
 

@@ -62,10 +62,10 @@ pub trait Observer: Send + Sync {
 
 /// The consumer that a message came from, as layers see it. It owns no channel.
 #[derive(Clone, Debug)]
-pub struct Source(Arc<Inner>);
+pub struct Source(Arc<SourceInner>);
 
 #[derive(Debug)]
-struct Inner {
+struct SourceInner {
     queue: String,
     scope: OnceLock<String>,
     prefetch: AtomicU16,
@@ -106,7 +106,7 @@ impl Source {
         shutdown: Shutdown,
         has_driver: bool,
     ) -> Self {
-        Self(Arc::new(Inner {
+        Self(Arc::new(SourceInner {
             queue,
             scope: OnceLock::new(),
             prefetch: prefetch.into(),

@@ -12,7 +12,7 @@ use crate::{
     Message, Verdict,
     error::{DynError, Mark, Marker, chain},
     format::names,
-    message::Progress,
+    message::AttemptState,
 };
 
 /// A service that marks no start looks like a queue, so a hang in one must not be deferred for ever.
@@ -24,7 +24,7 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
     // The same errors can come out of a client that the handler called, and then it did run.
     let progress = message.progress();
     let before_the_start =
-        |test: fn(&DynError) -> bool| progress != Progress::Started && chain(&*error).any(test);
+        |test: fn(&DynError) -> bool| progress != AttemptState::Started && chain(&*error).any(test);
     let buffer_failed = before_the_start(|link| link.is::<ServiceError>() || link.is::<Closed>());
     let was_shed = before_the_start(|link| link.is::<Overloaded>());
     let timed_out = before_the_start(|link| link.is::<Elapsed>());
@@ -39,7 +39,7 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
         }
         _ if message.source().shutdown().is_cancelled() => failure.with_verdict(Verdict::Requeue),
         Some(Mark::RetryAfter(delay)) => failure.with_delay(delay),
-        None if was_shed || (timed_out && progress == Progress::Waiting) => {
+        None if was_shed || (timed_out && progress == AttemptState::Waiting) => {
             failure.with_verdict(Verdict::Defer)
         }
         None if timed_out && message.deferred_timeouts() < MOST_DEFERRED_TIMEOUTS => failure

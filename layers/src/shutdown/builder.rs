@@ -2,7 +2,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use tokio::runtime::Handle;
 
-use super::{Family, Inner, Shutdown, background, signal::Signals};
+use super::{Family, Shutdown, ShutdownInner, background, signal::Signals};
 
 /// Sets a [`Shutdown`]'s timing. See [`Shutdown::builder`].
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ impl ShutdownBuilder {
     }
 
     fn with_clock(self, clock: Option<Handle>) -> Shutdown {
-        Shutdown(Arc::new(Inner {
+        Shutdown(Arc::new(ShutdownInner {
             stages: Default::default(),
             has_timetable: Default::default(),
             bound: self.bound,

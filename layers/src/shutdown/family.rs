@@ -11,7 +11,7 @@ use tokio_util::{
     task::{AbortOnDropHandle, TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-use super::{Inner, Shutdown, Stage};
+use super::{Shutdown, ShutdownInner, Stage};
 
 pub(super) struct Family {
     parent: Option<Shutdown>,
@@ -106,8 +106,8 @@ impl Shutdown {
         Self(Arc::new(self.follower(bound)))
     }
 
-    fn follower(&self, bound: Option<Duration>) -> Inner {
-        Inner {
+    fn follower(&self, bound: Option<Duration>) -> ShutdownInner {
+        ShutdownInner {
             stages: self.0.stages.each_ref().map(CancellationToken::child_token),
             has_timetable: AtomicBool::new(false),
             bound: bound.or(self.0.bound),

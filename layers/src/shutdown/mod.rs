@@ -56,9 +56,9 @@ pub enum Stage {
 /// | draining | at the trigger, after the lead time | nothing new starts; running handlers are left alone |
 /// | cancelled | at the bound, 20 s after the trigger | handlers have 0.5 s to answer, and are then aborted |
 #[derive(Clone)]
-pub struct Shutdown(Arc<Inner>);
+pub struct Shutdown(Arc<ShutdownInner>);
 
-struct Inner {
+struct ShutdownInner {
     stages: [CancellationToken; 6],
     has_timetable: AtomicBool,
     bound: Option<Duration>,

@@ -7,7 +7,8 @@ use pin_project::pin_project;
 use tower::{BoxError, Service};
 
 use super::{
-    EndsEarly, NoOutput, Pipeline, UnreadableSlip, hop::Hop, itinerary::Travels, route::Route,
+    EndsEarly, NoOutput, Pipeline, UnreadableSlip, hop::Hop, itinerary::Travels,
+    route::PipelineSlip,
 };
 use crate::{
     Duplicate, HeaderValue, Message, Observation, Outcome, Outgoing, Verdict,
@@ -49,10 +50,10 @@ impl SlipLayer {
         }
         match (text_header(message, names::ROUTE)?, &self.pipeline) {
             (Some(list), Some(pipeline)) => {
-                Ok(Route::read(list, message, pipeline)?.into_hop(pipeline))
+                Ok(PipelineSlip::read(list, message, pipeline)?.into_hop(pipeline))
             }
             (None, Some(pipeline)) => {
-                Ok(Route::starting_with(message, pipeline)?.into_hop(pipeline))
+                Ok(PipelineSlip::starting_with(message, pipeline)?.into_hop(pipeline))
             }
             (Some(_), None) => {
                 Err("it names the steps of a pipeline, which takes `SlipLayer::for_pipeline`"

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{InvalidPipeline, route::Route};
+use super::{InvalidPipeline, route::PipelineSlip};
 use crate::{
     Encode, Outgoing,
     format::{limits::check_name, new_id},
@@ -71,7 +71,7 @@ impl Pipeline {
     /// The message that starts a run at the first step.
     pub fn start(&self, body: impl Encode) -> Outgoing {
         let mut first = Outgoing::to_exchange(self.name(), &self.steps[0], body);
-        Route::new(self, 0, new_id()).write(&mut first.properties_mut().headers);
+        PipelineSlip::new(self, 0, new_id()).write(&mut first.properties_mut().headers);
         first
     }
 

@@ -8,14 +8,14 @@ use crate::{
     format::{limits::check_name, names},
 };
 
-pub(super) struct Route {
+pub(super) struct PipelineSlip {
     steps: Vec<String>,
     /// The step that the message is addressed to. Past the end, the run is finished.
     position: usize,
     run_id: String,
 }
 
-impl Route {
+impl PipelineSlip {
     pub(super) fn new(pipeline: &Pipeline, position: usize, run_id: Uuid) -> Self {
         let steps = pipeline.steps().map(str::to_owned).collect();
         Self { steps, position, run_id: run_id.to_string() }

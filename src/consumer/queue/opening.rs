@@ -10,7 +10,7 @@ use crate::{
     consumer::{
         Context,
         check::{check_at_start, refused_publishing},
-        facts::{Kind, QueueFacts},
+        facts::{QueueFacts, QueueKind},
         settle::make_rung,
     },
     link::declared::{declare, declare_available},
@@ -71,11 +71,11 @@ async fn find_queue(context: &Context, connection: &dyn Connection, again: bool)
 fn refuse_unfit_queue(context: &Context, facts: &QueueFacts) -> Result<()> {
     let terms = &context.options.terms;
     let why = match facts.kind {
-        Kind::Stream if !terms.arguments.contains_key(names::STREAM_OFFSET) => {
+        QueueKind::Stream if !terms.arguments.contains_key(names::STREAM_OFFSET) => {
             "it is a stream, in which a consumer keeps no place and would miss what is written while it is away; use `stream::Reader`, or name an `x-stream-offset` with `Consumer::argument`"
         }
         // Such a queue takes an exclusive consumer without complaint, and then takes others too.
-        Kind::Quorum | Kind::Stream if terms.is_exclusive => {
+        QueueKind::Quorum | QueueKind::Stream if terms.is_exclusive => {
             "only a classic queue can have an exclusive consumer; declare it with a single active consumer"
         }
         _ if facts.drops_at_the_first_return() && context.options.check_at_start => {

@@ -11,7 +11,7 @@ use tower_rabbitmq_layers::{
 
 use super::{Halt, pause, send::leads_back};
 use crate::{
-    consumer::{Context, facts::Kind},
+    consumer::{Context, facts::QueueKind},
     topology::SideQueues,
     wire::{Error, ErrorKind},
 };
@@ -59,10 +59,10 @@ pub(in crate::consumer) fn offset_of(message: &Message) -> Option<u64> {
 pub(in crate::consumer) fn is_on_a_stream(context: &Context, message: &Message) -> bool {
     match context.control.facts().kind {
         _ if context.options.on_stream_failure.is_some() => true,
-        Kind::Unknown => {
+        QueueKind::Unknown => {
             offset_of(message).is_some() && !SideQueues::is_for_set_aside(context.source().queue())
         }
-        kind => kind == Kind::Stream,
+        kind => kind == QueueKind::Stream,
     }
 }
 

@@ -21,8 +21,8 @@ use uuid::Uuid;
 use super::{
     cursor::{Accepted, Cursor, checkpoint_after, made_again},
     lag::{Gaps, Lag},
+    options::{ReaderOptions, Start},
     probe,
-    settings::{Settings, Start},
     store::Checkpoint,
     term::Term,
 };
@@ -52,7 +52,7 @@ pub(super) struct Fetched {
 
 pub(super) struct Feed {
     context: Arc<Context>,
-    settings: Arc<Settings>,
+    settings: Arc<ReaderOptions>,
     term: Arc<Term>,
     lag: Arc<Lag>,
     arrivals: mpsc::Sender<Fetched>,
@@ -67,7 +67,7 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) fn new(
         context: Arc<Context>,
-        settings: Arc<Settings>,
+        settings: Arc<ReaderOptions>,
         term: Arc<Term>,
         lag: Arc<Lag>,
         arrivals: mpsc::Sender<Fetched>,

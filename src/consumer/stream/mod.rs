@@ -9,9 +9,9 @@ mod feed;
 mod lag;
 mod memory;
 mod offset;
+mod options;
 mod probe;
 mod reader;
-mod settings;
 mod store;
 mod subscriber;
 mod subscription;
@@ -22,8 +22,8 @@ mod window;
 pub use self::{
     memory::MemoryCheckpoints,
     offset::Offset,
+    options::Start,
     reader::Reader,
-    settings::Start,
     store::{Checkpoint, CheckpointStore, Claim, Commit, Lease, Saved},
     transaction::{TransactionLayer, Transactional},
 };

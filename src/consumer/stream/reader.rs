@@ -4,7 +4,7 @@ use tower_rabbitmq_layers::{Shutdown, Stack};
 
 use super::{
     memory::MemoryCheckpoints,
-    settings::{Settings, Start},
+    options::{ReaderOptions, Start},
     store::CheckpointStore,
     subscriber::StreamSubscriber,
 };
@@ -26,7 +26,7 @@ const LONGEST_LEASE: Duration = Duration::from_secs(24 * 3600);
 #[must_use = "a reader does nothing until it is run"]
 pub struct Reader {
     consumer: Consumer,
-    settings: Settings,
+    settings: ReaderOptions,
     starting: Option<UnfinishedRead>,
 }
 
@@ -36,7 +36,7 @@ impl Reader {
         Self {
             // To the layers, a consumer's prefetch is how many messages they may be given at once.
             consumer: Consumer::new(broker, stream).prefetch(1),
-            settings: Settings {
+            settings: ReaderOptions {
                 start,
                 prefetch: DEFAULT_PREFETCH,
                 on_failure: OnFailure::default(),

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tower_rabbitmq_layers::format::limits::check_name;
 
-use super::{settings::Settings, subscription::StreamSubscription, term::Term};
+use super::{options::ReaderOptions, subscription::StreamSubscription, term::Term};
 use crate::{
     broker::registry::Activity,
     consumer::{
@@ -21,14 +21,18 @@ use crate::{
 };
 
 pub(super) struct StreamSubscriber {
-    settings: Arc<Settings>,
+    settings: Arc<ReaderOptions>,
     metrics: Arc<StreamMetrics>,
     /// Until it reads, or finds that another replica does.
     starting: Mutex<Option<UnfinishedRead>>,
 }
 
 impl StreamSubscriber {
-    pub(super) fn new(stream: &str, settings: Settings, starting: Option<UnfinishedRead>) -> Self {
+    pub(super) fn new(
+        stream: &str,
+        settings: ReaderOptions,
+        starting: Option<UnfinishedRead>,
+    ) -> Self {
         let metrics = Arc::new(StreamMetrics::new(stream, settings.name()));
         Self { settings: Arc::new(settings), metrics, starting: Mutex::new(starting) }
     }

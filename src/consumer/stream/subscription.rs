@@ -16,10 +16,10 @@ use tower_rabbitmq_layers::driver::{Stage, reached};
 use super::{
     feed::{Feed, Fetched},
     lag::Lag,
-    settings::Settings,
+    options::ReaderOptions,
     store::Checkpoint,
     term::Term,
-    transaction::Place,
+    transaction::Position,
     window::Window,
 };
 use crate::{
@@ -55,7 +55,7 @@ pub(super) struct StreamSubscription {
 impl StreamSubscription {
     pub(super) fn new(
         context: &Arc<Context>,
-        settings: &Arc<Settings>,
+        settings: &Arc<ReaderOptions>,
         metrics: &Arc<StreamMetrics>,
         term: Term,
     ) -> Self {
@@ -86,7 +86,7 @@ impl StreamSubscription {
         if self.term.finished().is_none() {
             self.term.finish(Checkpoint::new(offset, None));
         }
-        message.insert_extension(Place { term: self.term.clone(), checkpoint: after });
+        message.insert_extension(Position { term: self.term.clone(), checkpoint: after });
         self.window.open(after, unfinished);
         self.unsettled.insert(offset);
         self.lag.note_oldest_unfinished(self.window.oldest_offset().unwrap_or(offset));

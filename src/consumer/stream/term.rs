@@ -13,7 +13,7 @@ use tower_rabbitmq_layers::{
 };
 
 use super::{
-    settings::Settings,
+    options::ReaderOptions,
     store::{AnyStore, Call, Checkpoint, Claim, Commit, Lease, Saved},
 };
 use crate::telemetry::StreamMetrics;
@@ -31,13 +31,13 @@ pub(super) struct Term {
     lease: Lease,
     source: Source,
     metrics: Arc<StreamMetrics>,
-    state: Mutex<Progress>,
+    state: Mutex<Bookmarks>,
     /// Why it has ended before the drain. The store then says where and when to go on.
     end: SetOnce<&'static str>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct Bookmarks {
     finished: Option<Checkpoint>,
     saved: Option<Checkpoint>,
     /// When the last call that renewed the lease began, which is before the store started to count.
@@ -45,7 +45,7 @@ struct Progress {
     outage: Option<Degradation>,
 }
 
-impl Progress {
+impl Bookmarks {
     fn unsaved(&self) -> Option<Checkpoint> {
         self.finished.filter(|finished| finished.is_past(self.saved))
     }
@@ -58,7 +58,7 @@ impl Progress {
 impl Term {
     /// Waits for the lease, and calls `stand_by` once if another replica has it.
     pub(super) async fn begin(
-        settings: &Settings,
+        settings: &ReaderOptions,
         source: &Source,
         metrics: &Arc<StreamMetrics>,
         stand_by: impl FnOnce(),
@@ -81,11 +81,11 @@ impl Term {
             let start = Instant::now();
             match term.call(term.store.claim(&term.lease)).await {
                 Ok(Claim::Granted(saved)) => {
-                    *term.state.lock() = Progress {
+                    *term.state.lock() = Bookmarks {
                         finished: saved,
                         saved,
                         renewed: Some(start),
-                        ..Progress::default()
+                        ..Bookmarks::default()
                     };
                     return term;
                 }

@@ -21,7 +21,7 @@ use super::{
 
 /// The extension by which a reader tells this layer what finishing a message comes to.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct Position {
     pub(super) term: Arc<Term>,
     pub(super) checkpoint: Checkpoint,
 }
@@ -80,11 +80,11 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
     if let Err(refusal) = placement::enter(&mut message, Kind::Transaction) {
         return refusal;
     }
-    let Some(place) = message.extension::<Place>().cloned() else {
+    let Some(place) = message.extension::<Position>().cloned() else {
         let why = "a `TransactionLayer` works only in the stack of a `stream::Reader`";
         return placement::refuse(&message, why);
     };
-    let Place { term, checkpoint } = &place;
+    let Position { term, checkpoint } = &place;
     if message.source().prefetch() > 1 {
         return placement::refuse(&message, "a `TransactionLayer` needs a window of 1");
     }
@@ -124,7 +124,7 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
     outcome
 }
 
-impl Place {
+impl Position {
     async fn commit(self, commit: Commit, message: Message) -> Result<(), BoxError> {
         let result = self.term.commit(commit, self.checkpoint).await;
         // The message is not at fault, so it must not be set aside before the reader has given it up.

@@ -5,8 +5,8 @@ use crate::{
     doctor::{
         Severity::{Advice, Loss, Stall},
         facts::{
-            CONSUMER_TIMEOUT, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, Facts,
-            MESSAGE_TTL, QueueFacts, Route,
+            CONSUMER_TIMEOUT, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT,
+            DeadLetterRouting, Facts, MESSAGE_TTL, QueueFacts,
         },
         remedy::Draft,
     },
@@ -33,7 +33,7 @@ pub(super) fn all(facts: &Facts) -> Vec<Draft> {
 
 fn no_dead_letter_exchange(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
     let what_is_lost = match source.delivery_limit(facts.version) {
-        _ if source.route != Route::NoExchange => return None,
+        _ if source.route != DeadLetterRouting::NoExchange => return None,
         _ if facts.workers_reject() => "Each message that the workers reject is dropped".to_owned(),
         limit => format!(
             "A message that comes back more than {} times, as after crashes or lost connections, is dropped ({})",
@@ -54,7 +54,8 @@ fn no_dead_letter_exchange(facts: &Facts, source: &QueueFacts) -> Option<Draft> 
 }
 
 fn unroutable(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
-    let exchange = source.text(DEAD_LETTER_EXCHANGE).filter(|_| source.route == Route::Nowhere)?;
+    let exchange =
+        source.text(DEAD_LETTER_EXCHANGE).filter(|_| source.route == DeadLetterRouting::Nowhere)?;
     let gives_up_messages = facts.workers_reject()
         || source.delivery_limit(facts.version).is_some()
         || source.number(MESSAGE_TTL).is_some()

@@ -2,7 +2,7 @@
 
 use crate::doctor::{
     Severity::{self, Advice, Loss, Stall},
-    facts::{EXPIRES, Facts, Kind, MESSAGE_TTL, QueueFacts, Route},
+    facts::{DeadLetterRouting, EXPIRES, Facts, Kind, MESSAGE_TTL, QueueFacts},
     remedy::Draft,
 };
 
@@ -94,7 +94,7 @@ fn length(facts: &Facts, queue: &QueueFacts) -> Option<Draft> {
 /// What becomes of a message that the queue gives up.
 pub(super) fn fate(facts: &Facts, queue: &QueueFacts) -> (Severity, &'static str) {
     // Such a route is a finding of its own, and the remedy for the loss is to mend it.
-    let is_meant_to_be_kept = queue.route == Route::Nowhere
+    let is_meant_to_be_kept = queue.route == DeadLetterRouting::Nowhere
         && (queue.name == facts.side.source || facts.side.is_rung(&queue.name));
     if queue.route.may_keep_messages() || is_meant_to_be_kept {
         (Advice, "sent to its dead-letter exchange")

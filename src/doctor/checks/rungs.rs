@@ -6,8 +6,8 @@ use crate::{
     doctor::{
         Severity::{self, Advice, Loss, Stall},
         facts::{
-            DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, Facts, Kind, MESSAGE_TTL,
-            OVERFLOW, QueueFacts, Route,
+            DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DEAD_LETTER_STRATEGY, DeadLetterRouting, Facts,
+            Kind, MESSAGE_TTL, OVERFLOW, QueueFacts,
         },
         remedy::Draft,
     },
@@ -64,7 +64,7 @@ fn misrouted(facts: &Facts, rung: &QueueFacts) -> Option<Draft> {
     let (severity, fate) = match rung.route {
         _ if rung.number(MESSAGE_TTL).is_none() => (Stall, "waits for ever"),
         _ if leads_back => return None,
-        Route::To(_) => (Stall, "goes to another queue"),
+        DeadLetterRouting::To(_) => (Stall, "goes to another queue"),
         _ => fate(rung.dead_letters_at_least_once()),
     };
     let source = &facts.side.source;

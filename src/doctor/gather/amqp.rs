@@ -2,7 +2,7 @@
 
 use super::{Found, queues_of};
 use crate::{
-    doctor::facts::{Kind, QueueFacts, Route, as_json},
+    doctor::facts::{DeadLetterRouting, Kind, QueueFacts, as_json},
     link::inspect::{Inspected, inspect},
     topology::{Declaration, Queue, Role, rung::under_other_name},
     transport::Connection,
@@ -84,15 +84,18 @@ pub(super) async fn route(
     from: &str,
     exchange: &str,
     key: &str,
-) -> Result<Route> {
+) -> Result<DeadLetterRouting> {
     let route = match exchange {
-        "" if key == from || key.is_empty() => Ok(Route::Nowhere),
-        "" => connection.queue_status(key).await.map(|_| Route::To([key.to_owned()].into())),
-        _ => connection.find_exchange(exchange).await.map(|()| Route::Unseen),
+        "" if key == from || key.is_empty() => Ok(DeadLetterRouting::Nowhere),
+        "" => connection
+            .queue_status(key)
+            .await
+            .map(|_| DeadLetterRouting::To([key.to_owned()].into())),
+        _ => connection.find_exchange(exchange).await.map(|()| DeadLetterRouting::Unseen),
     };
     route.or_else(|refusal| match refusal.kind() {
-        ErrorKind::NotFound => Ok(Route::Nowhere),
-        ErrorKind::AccessRefused | ErrorKind::Conflict => Ok(Route::Unseen),
+        ErrorKind::NotFound => Ok(DeadLetterRouting::Nowhere),
+        ErrorKind::AccessRefused | ErrorKind::Conflict => Ok(DeadLetterRouting::Unseen),
         _ => Err(refusal),
     })
 }

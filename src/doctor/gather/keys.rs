@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{
     doctor::{
         Doctor,
-        facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Route},
+        facts::{DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DeadLetterRouting, Facts},
     },
     topology::rung::inlet_of,
     wire::Result,
@@ -28,7 +28,7 @@ pub(super) async fn follow(doctor: &Doctor, facts: &mut Facts) -> Result<()> {
     if has_inlet && keys.iter().any(|key| *key != source.name) {
         // Copies come back with their keys, so none has the queue's name.
         keys.remove(&source.name);
-        source.route = Route::To(BTreeSet::new());
+        source.route = DeadLetterRouting::To(BTreeSet::new());
     } else if !workers_reject {
         return Ok(());
     }
@@ -40,8 +40,8 @@ pub(super) async fn follow(doctor: &Doctor, facts: &mut Facts) -> Result<()> {
     }
     for key in keys {
         match (management.route(&source.name, &exchange, &key).await?, &mut source.route) {
-            (Route::To(more), Route::To(queues)) => queues.extend(more),
-            _ => source.route = Route::Nowhere,
+            (DeadLetterRouting::To(more), DeadLetterRouting::To(queues)) => queues.extend(more),
+            _ => source.route = DeadLetterRouting::Nowhere,
         }
     }
     Ok(())

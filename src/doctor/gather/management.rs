@@ -13,7 +13,7 @@ use tower_rabbitmq_layers::format::topic_matches;
 use super::Found;
 use crate::{
     doctor::{
-        facts::{Kind, Patterns, Policy, QueueFacts, Route},
+        facts::{DeadLetterRouting, Kind, Patterns, Policy, QueueFacts},
         http::{Http, encode},
     },
     topology::SideQueues,
@@ -98,7 +98,7 @@ impl Management {
                 is_auto_delete: queue.auto_delete,
                 is_exclusive: queue.exclusive,
                 arguments: queue.arguments,
-                route: Route::default(),
+                route: DeadLetterRouting::default(),
             });
         }
         Ok(found)
@@ -142,7 +142,12 @@ impl Management {
     }
 
     /// Where a message with this key goes when it leaves the queue `from`.
-    pub(super) async fn route(&self, from: &str, exchange: &str, key: &str) -> Result<Route> {
+    pub(super) async fn route(
+        &self,
+        from: &str,
+        exchange: &str,
+        key: &str,
+    ) -> Result<DeadLetterRouting> {
         let mut queues = BTreeSet::new();
         let mut seen = BTreeSet::new();
         let mut pending = vec![exchange.to_owned()];
@@ -153,7 +158,11 @@ impl Management {
         }
         // The broker drops a dead letter that would come straight back.
         queues.remove(from);
-        Ok(if queues.is_empty() { Route::Nowhere } else { Route::To(queues) })
+        Ok(if queues.is_empty() {
+            DeadLetterRouting::Nowhere
+        } else {
+            DeadLetterRouting::To(queues)
+        })
     }
 
     /// Adds the queues and exchanges to which `exchange` passes a message with this key.

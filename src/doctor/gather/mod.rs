@@ -11,7 +11,10 @@ use std::collections::BTreeSet;
 pub(super) use self::management::Management;
 use super::{
     Doctor,
-    facts::{AccessFacts, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, Facts, Kind, QueueFacts, Route},
+    facts::{
+        AccessFacts, DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DeadLetterRouting, Facts, Kind,
+        QueueFacts,
+    },
 };
 use crate::{
     broker::Broker,
@@ -105,8 +108,10 @@ async fn dead_letter_route(
     doctor: &Doctor,
     connection: &dyn Connection,
     queue: &QueueFacts,
-) -> Result<Route> {
-    let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) else { return Ok(Route::NoExchange) };
+) -> Result<DeadLetterRouting> {
+    let Some(exchange) = queue.text(DEAD_LETTER_EXCHANGE) else {
+        return Ok(DeadLetterRouting::NoExchange);
+    };
     // With no key set, a message keeps its own. That of one sent by name is the queue's name.
     let key = queue.text(DEAD_LETTER_KEY).unwrap_or(&queue.name);
     route(doctor, connection, &queue.name, exchange, key).await
@@ -118,7 +123,7 @@ async fn route(
     from: &str,
     exchange: &str,
     key: &str,
-) -> Result<Route> {
+) -> Result<DeadLetterRouting> {
     match &doctor.management {
         Some(management) => management.route(from, exchange, key).await,
         None => amqp::route(connection, from, exchange, key).await,

@@ -4,7 +4,7 @@ use super::dead_letter_route;
 use crate::{
     doctor::{
         Doctor,
-        facts::{Facts, QueueFacts, Route},
+        facts::{DeadLetterRouting, Facts, QueueFacts},
     },
     transport::Connection,
     wire::Result,
@@ -23,7 +23,7 @@ pub(super) async fn follow(
         return Ok(());
     };
 
-    let Route::To(targets) = &source.route else { return Ok(()) };
+    let DeadLetterRouting::To(targets) = &source.route else { return Ok(()) };
     let mut names = Vec::from_iter(targets.iter().cloned());
     names.retain(|name| facts.queue(name).is_none());
     for queue in management.queues_named(&names).await? {

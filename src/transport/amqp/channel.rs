@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     backlog::Backlog,
     close_within_bound,
-    driver::Shared,
+    driver::SharedMultiplexer,
     multiplexer::{Batch, ConsumerKey, Opened},
 };
 use crate::{
@@ -33,7 +33,7 @@ pub(super) struct AmqpChannel {
     queue: String,
     terms: Terms,
     events: mpsc::UnboundedReceiver<ChannelEvent>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMultiplexer>,
     /// Whether a subscription was asked for, and its end has not been told.
     is_subscribed: bool,
     /// That of the last frame, until it is known to be written.
@@ -49,7 +49,7 @@ impl AmqpChannel {
     pub(super) fn new(
         Opened { key, events }: Opened,
         queue: &str,
-        shared: Arc<Shared>,
+        shared: Arc<SharedMultiplexer>,
         runtime: &'static Handle,
     ) -> Self {
         Self {

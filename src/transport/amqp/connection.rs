@@ -9,7 +9,7 @@ use super::{
     address::Address,
     channel::AmqpChannel,
     close_within_bound,
-    driver::{Shared, drive},
+    driver::{SharedMultiplexer, drive},
     errors::{connection_closed, from_lapin},
     handshake::handshake,
     multiplexer::{Multiplexer, Tuning},
@@ -31,7 +31,7 @@ const PIPE_SIZE: usize = 64 << 10;
 
 pub(super) struct AmqpConnection {
     lapin: Arc<lapin::Connection>,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMultiplexer>,
     frame_size: usize,
     virtual_host: String,
     /// Aborting it closes the socket, even if the broker will not answer a close.
@@ -47,7 +47,7 @@ impl AmqpConnection {
     ) -> Result<Self> {
         let socket = socket::open(&address).await?;
         let virtual_host = address.uri.vhost.clone();
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::<SharedMultiplexer>::default();
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
         let driving = drive(socket, our_end, shared.clone(), lapin_done.clone().drop_guard());
@@ -84,7 +84,7 @@ impl AmqpConnection {
 async fn end_with_lapin(
     mut events: impl Stream<Item = lapin::Event> + Unpin,
     lapin_done: CancellationToken,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMultiplexer>,
 ) {
     let cause = loop {
         let event = lapin_done.run_until_cancelled(events.next()).await;

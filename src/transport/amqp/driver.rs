@@ -41,13 +41,13 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 
 /// What the driver shares with the users of its connection.
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct SharedMultiplexer {
     multiplexer: Mutex<Multiplexer>,
     changed: Arc<Notify>,
     pub(super) status: Watched<Status>,
 }
 
-impl Shared {
+impl SharedMultiplexer {
     /// For what gives the driver nothing new to write.
     pub(super) fn inspect<T>(&self, inspect: impl FnOnce(&mut Multiplexer) -> T) -> T {
         inspect(&mut self.multiplexer.lock())
@@ -83,7 +83,7 @@ impl Shared {
 pub(super) async fn drive(
     socket: Box<dyn Io>,
     lapin: DuplexStream,
-    shared: Arc<Shared>,
+    shared: Arc<SharedMultiplexer>,
     lapin_done: DropGuard,
 ) {
     let (from_lapin, mut to_lapin) = tokio::io::split(lapin);
@@ -109,7 +109,7 @@ pub(super) async fn drive(
 async fn read(
     mut socket: impl AsyncRead + Unpin,
     lapin: &mut (impl AsyncWrite + Unpin),
-    shared: &Shared,
+    shared: &SharedMultiplexer,
 ) -> Result<Infallible> {
     let mut reader = Reader::new();
     let mut input = BytesMut::new();
@@ -186,7 +186,7 @@ fn decode(reader: &mut Reader, input: &mut BytesMut, incoming: &mut Vec<Incoming
 fn dispatch(
     incoming: Incoming,
     multiplexer: &mut Multiplexer,
-    shared: &Shared,
+    shared: &SharedMultiplexer,
     for_lapin: &mut BytesMut,
 ) {
     match incoming {
@@ -212,7 +212,10 @@ fn dispatch(
     }
 }
 
-async fn write(mut socket: impl AsyncWrite + Unpin, shared: &Shared) -> Result<Infallible> {
+async fn write(
+    mut socket: impl AsyncWrite + Unpin,
+    shared: &SharedMultiplexer,
+) -> Result<Infallible> {
     let mut frames = BytesMut::new();
     loop {
         shared.inspect(|multiplexer| multiplexer.take_frames(&mut frames, Instant::now()));
@@ -231,7 +234,7 @@ async fn write(mut socket: impl AsyncWrite + Unpin, shared: &Shared) -> Result<I
     }
 }
 
-async fn pass_on_lapins_frames(mut lapin: impl AsyncRead + Unpin, shared: &Shared) {
+async fn pass_on_lapins_frames(mut lapin: impl AsyncRead + Unpin, shared: &SharedMultiplexer) {
     let mut input = BytesMut::new();
     let mut header_length = Some(PROTOCOL_HEADER_LENGTH);
     while lapin.read_buf(&mut input).await.is_ok_and(|length| length > 0) {

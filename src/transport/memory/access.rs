@@ -1,6 +1,6 @@
 //! Who may do what: the password, refused permissions, and queues that belong to one connection.
 
-use super::state::State;
+use super::state::VirtualHost;
 use crate::{
     secret::Secret,
     topology::{Binding, Declaration, Removal},
@@ -21,7 +21,7 @@ pub enum Access {
     Read,
 }
 
-impl State {
+impl VirtualHost {
     pub(super) fn accepts_password(&self, given: Option<&Secret>) -> bool {
         let required = self.faults.password.as_ref();
         required.is_none_or(|required| given.map(Secret::expose) == Some(required.expose()))

@@ -13,7 +13,7 @@ use super::{
     Access, MemoryBroker, Version,
     queue::{Return, Stored},
     record::{BrokerEvent, CloseCause, GiveUpCause},
-    state::State,
+    state::VirtualHost,
 };
 use crate::{
     transport::{
@@ -76,7 +76,7 @@ impl ChannelState {
     }
 }
 
-impl State {
+impl VirtualHost {
     pub(super) fn open_channel(
         &mut self,
         broker: &MemoryBroker,

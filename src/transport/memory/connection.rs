@@ -7,7 +7,7 @@ use super::{
     Access, MemoryBroker, Version,
     publishing::Unconfirmed,
     record::{BrokerEvent, CloseCause},
-    state::State,
+    state::VirtualHost,
 };
 use crate::{
     credentials::Credentials,
@@ -97,7 +97,7 @@ struct MemoryConnection {
 impl MemoryConnection {
     fn call<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut State) -> Result<T>,
+        call: impl FnOnce(&mut VirtualHost) -> Result<T>,
     ) -> BoxFuture<'static, Result<T>> {
         ready(self.broker.change(|state| self.lost().map_or_else(|| call(state), Err))).boxed()
     }
@@ -194,7 +194,7 @@ impl Connection for MemoryConnection {
     }
 
     fn update_secret<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
-        let update = |state: &mut State| {
+        let update = |state: &mut VirtualHost| {
             if state.accepts_password(Some(secret)) {
                 return Ok(());
             }

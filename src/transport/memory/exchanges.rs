@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tower_rabbitmq_layers::{HeaderValue, Headers, PublishError, format::topic_matches};
 
-use super::{state::State, topology::not_found};
+use super::{state::VirtualHost, topology::not_found};
 use crate::{
     topology::{Binding, Exchange},
     wire::{Content, refusal},
@@ -12,7 +12,7 @@ use crate::{
 
 pub(super) const KINDS: [&str; 4] = ["direct", "fanout", "headers", "topic"];
 
-impl State {
+impl VirtualHost {
     pub(super) fn route(
         &self,
         exchange: &str,

@@ -28,7 +28,7 @@ use tokio::{runtime::Handle, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::{Message, Shutdown, Source};
 
-use self::state::State;
+use self::state::VirtualHost;
 pub(crate) use self::stream::UnfinishedRead;
 pub use self::{
     access::Access,
@@ -36,7 +36,7 @@ pub use self::{
 };
 use crate::watched::Watched;
 
-static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new());
+static BY_NAME: Mutex<BTreeMap<String, Weak<MemoryBrokerInner>>> = Mutex::new(BTreeMap::new());
 
 /// An in-process broker with routing, prefetch, time to live, dead-lettering, length and delivery
 /// limits, single active consumers, exclusive and auto-delete queues, streams, and faults on request.
@@ -60,11 +60,11 @@ static BY_NAME: Mutex<BTreeMap<String, Weak<Shared>>> = Mutex::new(BTreeMap::new
 ///
 /// The [guide](crate::guide::testing) lists what it has of RabbitMQ, and the faults that it can stage.
 #[derive(Clone)]
-pub struct MemoryBroker(Arc<Shared>);
+pub struct MemoryBroker(Arc<MemoryBrokerInner>);
 
-struct Shared {
+struct MemoryBrokerInner {
     url: String,
-    state: Watched<State>,
+    state: Watched<VirtualHost>,
     alarm: Mutex<Option<(Instant, AbortOnDropHandle<()>)>>,
 }
 
@@ -81,9 +81,9 @@ impl MemoryBroker {
         by_name.retain(|_, shared| shared.strong_count() > 0);
         Self(by_name.get(&name).and_then(Weak::upgrade).unwrap_or_else(|| {
             let url = format!("memory://{name}");
-            let shared = Arc::new(Shared {
+            let shared = Arc::new(MemoryBrokerInner {
                 url,
-                state: Watched::new(State::new()),
+                state: Watched::new(VirtualHost::new()),
                 alarm: Mutex::new(None),
             });
             by_name.insert(name, Arc::downgrade(&shared));
@@ -165,7 +165,7 @@ impl MemoryBroker {
     /// that cannot pause time, such as those with a real database. A delayed message that a relay
     /// has put on a rung becomes due.
     pub fn expire_rungs(&self) -> usize {
-        self.change(State::expire_rungs)
+        self.change(VirtualHost::expire_rungs)
     }
 
     /// Counts a consumer from when it is made, so that `idle` does not resolve before it subscribes.
@@ -179,7 +179,7 @@ impl MemoryBroker {
     }
 
     /// Makes a change, then everything that follows from it.
-    fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    fn change<R>(&self, change: impl FnOnce(&mut VirtualHost) -> R) -> R {
         self.0.state.update(|state| {
             let result = change(state);
             state.advance(Instant::now());

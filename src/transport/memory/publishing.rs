@@ -11,7 +11,7 @@ use tower_rabbitmq_layers::PublishError;
 use super::{
     Access, PublishFault,
     record::{BrokerEvent, Origin},
-    state::State,
+    state::VirtualHost,
 };
 use crate::{
     transport::{PublishRequest, too_large},
@@ -34,7 +34,7 @@ pub(super) struct Routed {
     answer: Result<(), PublishError>,
 }
 
-impl State {
+impl VirtualHost {
     /// Routes the publishes that are due, and answers all that wait for no stalled queue.
     pub(super) fn answer_publishes(&mut self, now: Instant) {
         // These go first, since they are older than any that is still to be routed.

@@ -7,7 +7,7 @@ use super::{
     MemoryBroker,
     queue::{MemoryQueue, Stored},
     record::{CloseCause, GiveUpCause},
-    state::State,
+    state::VirtualHost,
 };
 use crate::wire::Error;
 
@@ -37,7 +37,7 @@ impl MemoryBroker {
     }
 }
 
-impl State {
+impl VirtualHost {
     fn recover(&mut self, now: Instant) {
         let classic = self.queues.iter().filter(|(_, queue)| queue.declared.is_classic());
         for name in classic.map(|(name, _)| name.clone()).collect::<Vec<_>>() {

@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::{HeaderValue, Headers, format::now as wall_clock};
 use super::{
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, GiveUpCause, Origin},
-    state::State,
+    state::VirtualHost,
 };
 use crate::wire::Content;
 
@@ -23,7 +23,7 @@ pub(super) struct Undelivered {
     content: Arc<Content>,
 }
 
-impl State {
+impl VirtualHost {
     /// Passes on a message that `queue` has given up, or drops it if there is nowhere to go.
     pub(super) fn dead_letter(
         &mut self,

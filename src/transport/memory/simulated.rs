@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{MemoryBroker, queue::MemoryQueue, record::CloseCause, state::State};
+use super::{MemoryBroker, queue::MemoryQueue, record::CloseCause, state::VirtualHost};
 use crate::{topology::Queue, wire::Error};
 
 /// The queues that there have been while the broker recorded, deleted ones included.
@@ -33,7 +33,7 @@ impl MemoryBroker {
     /// As [`settled`](Self::settled), but it also waits for messages that will expire into another
     /// queue, and for those whose consumer is away.
     pub(crate) async fn out_of_work(&self) {
-        let is_out_of_work = |state: &State| {
+        let is_out_of_work = |state: &VirtualHost| {
             state.is_idle()
                 && !state.has_waiting_retries()
                 && !state.queues.values().any(|queue| state.has_work_in(queue))
@@ -57,7 +57,7 @@ impl MemoryBroker {
 
     /// Resolves when an ack is on its way, with the name of the client that sent it.
     pub(crate) async fn ack_on_its_way(&self) -> String {
-        let sender = |state: &State| {
+        let sender = |state: &VirtualHost| {
             let channel = state.channels.values().find(|it| it.next_settlement().is_some())?;
             state.client_of(channel.connection).cloned()
         };
@@ -67,7 +67,7 @@ impl MemoryBroker {
     /// Resolves when a publish is on its way, with the name of the client that sent it.
     pub(crate) async fn publish_on_its_way(&self) -> String {
         let sender =
-            |state: &State| state.client_of(state.unconfirmed.front()?.connection).cloned();
+            |state: &VirtualHost| state.client_of(state.unconfirmed.front()?.connection).cloned();
         self.0.state.wait_for(sender).await
     }
 
@@ -91,7 +91,7 @@ impl MemoryBroker {
     }
 }
 
-impl State {
+impl VirtualHost {
     fn has_work_in(&self, queue: &MemoryQueue) -> bool {
         let census = &self.record.census;
         let name = &queue.declared.name;

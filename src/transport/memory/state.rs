@@ -27,7 +27,7 @@ use crate::{
 
 /// Ordered maps throughout, so that the same calls give the same run.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct VirtualHost {
     pub(super) exchanges: BTreeMap<String, Exchange>,
     pub(super) queues: BTreeMap<String, MemoryQueue>,
     pub(super) bindings: Vec<Binding>,
@@ -50,7 +50,7 @@ pub(super) struct State {
     last_id: u64,
 }
 
-impl State {
+impl VirtualHost {
     pub(super) fn new() -> Self {
         let built_in = KINDS.map(|kind| Exchange::new(format!("amq.{kind}"), kind));
         Self { exchanges: built_in.map(|it| (it.name.clone(), it)).into(), ..Self::default() }

@@ -17,7 +17,7 @@ use super::{
     channel::{ChannelState, Unacked},
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, Record},
-    state::State,
+    state::VirtualHost,
 };
 use crate::{
     topology::{MAX_AGE, MAX_BYTES, Queue, SEGMENT_BYTES, parse_age},
@@ -189,7 +189,7 @@ impl MemoryQueue {
     }
 }
 
-impl State {
+impl VirtualHost {
     /// RabbitMQ cannot convert a decimal header for a stream, and the publisher's connection dies of that.
     pub(super) fn crashes_a_stream(&self, content: &Content) -> bool {
         let mut values = content.properties.headers.iter().map(|(_, value)| value);

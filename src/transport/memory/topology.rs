@@ -7,7 +7,7 @@ use super::{
     exchanges::KINDS,
     queue::MemoryQueue,
     record::{BrokerEvent, GiveUpCause},
-    state::State,
+    state::VirtualHost,
 };
 use crate::{
     topology::{Declaration, Removal},
@@ -15,7 +15,7 @@ use crate::{
     wire::{Error, ErrorKind, Result},
 };
 
-impl State {
+impl VirtualHost {
     pub(super) fn declare(&mut self, step: &Declaration, connection: u64) -> Result<()> {
         match step {
             Declaration::Exchange(exchange) => {

@@ -35,7 +35,7 @@ pub(crate) struct Opened {
     pub(crate) events: mpsc::UnboundedReceiver<ChannelEvent>,
 }
 
-enum Subscription {
+enum ConsumeState {
     None,
     Active { consumer_tag: String },
     Cancelling,
@@ -50,7 +50,7 @@ struct Requested {
 struct Consumer {
     key: ConsumerKey,
     events: mpsc::UnboundedSender<ChannelEvent>,
-    subscription: Subscription,
+    subscription: ConsumeState,
     /// Oldest first, as they are answered.
     requested: VecDeque<Requested>,
     /// The unanswered cancels of subscriptions that were replaced, whose answers come first.
@@ -92,7 +92,7 @@ impl Consumers {
             let consumer = Consumer {
                 key,
                 events: sender,
-                subscription: Subscription::None,
+                subscription: ConsumeState::None,
                 requested: VecDeque::new(),
                 replaced: 0,
                 last_tag: 0,
@@ -130,8 +130,8 @@ impl Consumers {
         let requested = Requested { consumer_tag: consumer_tag.clone(), is_to_be_cancelled: false };
         consumer.requested.push_back(requested);
         let before =
-            mem::replace(&mut consumer.subscription, Subscription::Active { consumer_tag });
-        if let Subscription::Active { consumer_tag } = before {
+            mem::replace(&mut consumer.subscription, ConsumeState::Active { consumer_tag });
+        if let ConsumeState::Active { consumer_tag } = before {
             consumer.cancel_once_granted(&consumer_tag, channels);
             consumer.replaced += 1;
         }
@@ -139,10 +139,10 @@ impl Consumers {
 
     pub(super) fn cancel(&mut self, key: ConsumerKey, channels: &mut Channels) {
         if let Some(consumer) = self.find(key)
-            && let Subscription::Active { consumer_tag } = &consumer.subscription
+            && let ConsumeState::Active { consumer_tag } = &consumer.subscription
         {
             consumer.cancel_once_granted(&consumer_tag.clone(), channels);
-            consumer.subscription = Subscription::Cancelling;
+            consumer.subscription = ConsumeState::Cancelling;
         }
     }
 
@@ -202,14 +202,14 @@ impl Consumers {
             (Method::Other(BASIC_CANCEL_OK), _) if consumer.replaced > 0 => {
                 return consumer.replaced -= 1;
             }
-            (Method::Other(BASIC_CANCEL_OK), Subscription::Cancelling) => ChannelEvent::Cancelled,
+            (Method::Other(BASIC_CANCEL_OK), ConsumeState::Cancelling) => ChannelEvent::Cancelled,
             // If the broker's cancel has crossed ours, ours is still answered.
-            (Method::Other(BASIC_CANCEL), Subscription::Active { .. }) => {
+            (Method::Other(BASIC_CANCEL), ConsumeState::Active { .. }) => {
                 ChannelEvent::Lost(Error::connection("the broker cancelled the subscription"))
             }
             _ => return,
         };
-        consumer.subscription = Subscription::None;
+        consumer.subscription = ConsumeState::None;
         consumer.tell(end);
     }
 

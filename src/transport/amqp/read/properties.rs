@@ -25,7 +25,7 @@ impl From<TryGetError> for Flaw {
     }
 }
 
-struct Reader<'a> {
+struct PropertyReader<'a> {
     /// All of the properties. Header values are slices of it.
     whole: &'a Bytes,
     input: &'a [u8],
@@ -37,7 +37,8 @@ struct Reader<'a> {
 pub(super) fn read(whole: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
     let mut input = &whole[..];
     let flags = input.try_get_u16().unwrap_or_default();
-    let mut reader = Reader { whole: &whole, input, flags, unread: Headers::new(), defect: None };
+    let mut reader =
+        PropertyReader { whole: &whole, input, flags, unread: Headers::new(), defect: None };
     if let Some(key) = raw_routing_key {
         reader.keep("routing_key", key, &NOT_TEXT);
     }
@@ -64,7 +65,7 @@ pub(super) fn read(whole: Bytes, raw_routing_key: Option<Bytes>) -> Decoded {
     Decoded { properties: it, defect: reader.defect }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> PropertyReader<'a> {
     /// Reads the next property, if its flag is set. The broker has checked the framing.
     fn next<T, E>(&mut self, read: impl FnOnce(&mut &'a [u8]) -> Result<T, E>) -> Option<T> {
         let is_present = self.flags & 0x8000 != 0;

@@ -21,7 +21,7 @@ pub enum Start {
     Time(SystemTime),
 }
 
-pub(super) struct Settings {
+pub(super) struct ReaderOptions {
     pub(super) start: Start,
     pub(super) prefetch: u16,
     pub(super) on_failure: OnFailure,
@@ -33,7 +33,7 @@ pub(super) struct Settings {
     pub(super) lease: Duration,
 }
 
-impl Settings {
+impl ReaderOptions {
     pub(super) fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
     }
