@@ -152,7 +152,7 @@ fn every_form_of_import_is_seen() {
 fn the_layers_the_reader_and_the_simulation_have_no_circles() {
     for (folder, path) in [
         ("layers/src", "crate::"),
-        ("src/consumer/stream", "stream::"),
+        ("src/consumer/stream", "consumer::stream::"),
         ("src/simulation", "crate::simulation::"),
     ] {
         let left = in_or_above_a_circle(imports_within(folder, path));

@@ -12,16 +12,17 @@ use crate::{Message, Outcome};
 pub enum Kind {
     Body,
     Dedup,
+    /// A slip layer that has a next step for the handler's value.
+    Hop,
     LimitByKey,
     OrderByKey,
     Reply,
     Router,
-    Slip,
     Transaction,
 }
 
 /// The outer layer, the inner one, and what is wrong with that.
-const HARMFUL: [(Kind, Kind, &str); 7] = {
+const HARMFUL: [(Kind, Kind, &str); 6] = {
     use Kind::*;
     [
         (
@@ -45,7 +46,7 @@ const HARMFUL: [(Kind, Kind, &str); 7] = {
             "outside OrderByKeyLayer, a Router defers messages out of their order; put OrderByKeyLayer outside the Router",
         ),
         (
-            Slip,
+            Hop,
             OrderByKey,
             "outside OrderByKeyLayer, a SlipLayer can fail a step that is recorded as done; put OrderByKeyLayer outermost",
         ),
@@ -53,11 +54,6 @@ const HARMFUL: [(Kind, Kind, &str); 7] = {
             Transaction,
             OrderByKey,
             "outside OrderByKeyLayer, a TransactionLayer gives all attempts one transaction; put OrderByKeyLayer outermost",
-        ),
-        (
-            Slip,
-            Reply,
-            "inside a SlipLayer, ReplyLayer takes the value that is meant for the next step; put ReplyLayer outermost",
         ),
     ]
 };

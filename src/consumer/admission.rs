@@ -103,7 +103,13 @@ impl<S: Stack> Admission<S> {
                     let Some(it) = first.and_then(|first| session.start(first.tag)) else { break };
                     self.asked_for = None;
                     intake.started(it.ticket, &it.waiter, now);
-                    handlers.start(&mut self.service, it.ticket, &it.message, it.span);
+                    handlers.start(
+                        &mut self.service,
+                        it.ticket,
+                        &it.message,
+                        it.waiter.arrived,
+                        it.span,
+                    );
                 }
                 Step::Wait(Some(until)) if self.timer.poll_at(until, cx) => {
                     admitted = Admitted::Something;

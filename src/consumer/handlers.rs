@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 use tower_rabbitmq_layers::{Message, Outcome, Stack, driver::Driver};
 use tracing::{Instrument, Span};
@@ -94,6 +97,7 @@ impl Handlers {
         service: &mut impl Stack,
         ticket: Ticket,
         message: &Message,
+        arrived: Instant,
         span: Span,
     ) {
         self.context.metrics.in_flight.increment(1);
@@ -105,12 +109,14 @@ impl Handlers {
 
         let end = TaskEnd { finish: self.finish.clone(), finished: None };
         let (abort, message) = (self.abort.clone(), message.clone());
+        let longest_wait = self.context.options.longest_wait;
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let task = async move {
             let outcome = tokio::select! {
                 biased;
                 () = abort.cancelled() => return,
                 outcome = outcome => outcome,
+                () = hangs_as_an_orphan(&message, arrived, longest_wait) => Outcome::requeue(),
             };
             // Earlier runs in place have been counted with their own times.
             let began = Driver::rerun_began(&message).map_or(start, |rerun| rerun.max(start));
@@ -152,6 +158,16 @@ impl Handlers {
         self.context.metrics.in_flight.decrement(abandoned as f64);
         abandoned
     }
+}
+
+/// The redelivery of an orphan's message waits for it, and is handed back after `longest_wait`, which is
+/// half the consumer timeout. So an orphan of that timeout is given up on well before then.
+async fn hangs_as_an_orphan(message: &Message, arrived: Instant, longest_wait: Duration) {
+    message.settlement().await;
+    let limit = longest_wait.saturating_mul(5) / 2;
+    Box::pin(sleep(limit.saturating_sub(arrived.elapsed()))).await;
+    let (queue, id) = (message.source().queue(), message.envelope().id());
+    tracing::warn!(queue, id, "aborted a handler that has outlasted the consumer timeout");
 }
 
 fn call<S: Stack>(

@@ -1,7 +1,8 @@
 //! Handlers that still run after their channel was lost.
 //!
 //! The broker delivers their messages again at once. So they count against the prefetch, and such a
-//! delivery does not start until the handler that has the same message has returned.
+//! delivery does not start until the handler that has the same message has returned, or has been aborted
+//! for outlasting the consumer timeout.
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},
@@ -83,7 +84,7 @@ impl Orphans {
         control.group.read(Group::apply);
     }
 
-    /// Health tells of them while deliveries wait, since one that never returns would stop those for good.
+    /// Health tells of them while deliveries wait, since one that hangs stops those for long.
     pub(super) fn show(&mut self, deliveries_wait: bool) {
         let count = self.count();
         if count == 0 || !deliveries_wait {

@@ -357,14 +357,14 @@ async fn a_token_that_the_broker_refuses_costs_a_reconnect() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn another_username_takes_a_new_connection_when_the_old_login_expires() {
+async fn another_username_takes_a_new_connection_just_before_the_old_login_expires() {
     let memory = MemoryBroker::new();
     let issuer = Issuer::new(Answer::TokenFor("first"));
     let broker = issuer.connect(&memory).await;
     let mut events = broker.events();
     issuer.set(Answer::TokenFor("second"));
     sleep(HOUR + secs(60)).await;
-    assert_eq!(issuer.minutes_asked_at(), [0, 0, 30, 30, 60, 60]);
+    assert_eq!(issuer.minutes_asked_at(), [0, 0, 30, 30, 59, 59]);
     assert_eq!((disconnects(&mut events).len(), memory.connections()), (2, 2));
 }
 

@@ -1,7 +1,7 @@
 //! A wrong order of our layers is harmless, or is refused before a handler runs.
 
 use tower::{Layer, ServiceBuilder, util::BoxCloneSyncService};
-use tower_rabbitmq::{body::BodyLayer, dedup::MemoryStore, reply::ReplyLayer, slip::*, *};
+use tower_rabbitmq::{body::BodyLayer, dedup::MemoryStore, slip::*, *};
 
 use crate::support::*;
 
@@ -14,7 +14,7 @@ async fn a_harmful_order_stops_the_consumer_with_its_remedy_and_keeps_the_messag
     let (service, mut calls) = scripted();
     let ordered = || OrderByKeyLayer::new(|_| ()).layer(service.clone());
     let slip = SlipLayer::for_pipeline(&Pipeline::new("p", ["a", "b"]).unwrap());
-    let stacks: [(Scripted, _); 6] = [
+    let stacks: [(Scripted, _); 5] = [
         (BoxCloneSyncService::new(BodyLayer::new().layer(ordered())), "BodyLayer"),
         (
             BoxCloneSyncService::new(DedupLayer::new(MemoryStore::new()).layer(ordered())),
@@ -29,10 +29,6 @@ async fn a_harmful_order_stops_the_consumer_with_its_remedy_and_keeps_the_messag
             "limit",
         ),
         (BoxCloneSyncService::new(slip.layer(ordered())), "SlipLayer"),
-        (
-            BoxCloneSyncService::new(slip.layer(ReplyLayer::new().layer(service.clone()))),
-            "ReplyLayer",
-        ),
     ];
     world.with(Topology::new().queue("p.a")).await;
     world.send_numbers("p.a", 1).await;

@@ -9,7 +9,7 @@ use crate::support::*;
 on_both!(
     publishes_are_confirmed_in_order_before_the_ack,
     a_second_run_publishes_the_same_ids_and_another_queue_does_not,
-    an_unroutable_publish_follows_the_retry_policy_and_an_invalid_one_does_not,
+    an_invalid_publish_is_dead_lettered_as_the_layer_says_wherever_that_stands,
     only_a_messages_last_run_publishes,
     a_publish_that_is_not_mandatory_may_go_nowhere,
     an_ordered_key_waits_for_its_publish,
@@ -74,7 +74,7 @@ async fn a_second_run_publishes_the_same_ids_and_another_queue_does_not(world: &
     assert_eq!(std::collections::BTreeSet::from_iter(ids).len(), 4);
 }
 
-async fn an_unroutable_publish_follows_the_retry_policy_and_an_invalid_one_does_not(world: &World) {
+async fn an_invalid_publish_is_dead_lettered_as_the_layer_says_wherever_that_stands(world: &World) {
     let policy = RetryPolicy::fixed(2, ms(1));
     let broker = world.with(Topology::new().queue("q").queue("graveyard")).await;
     let dead_letter = DeadLetterLayer::new()
@@ -95,19 +95,13 @@ async fn an_unroutable_publish_follows_the_retry_policy_and_an_invalid_one_does_
 
     for order in ["usual", "swapped"] {
         world.send([Outgoing::to_queue("q", "body").message_type(order)]).await;
-        for attempt in 1..=2 {
-            let hop = Outcome::ack().and_publish(Outgoing::to_queue("secret", "hop"));
-            assert_eq!(calls.next().await.answer(hop).envelope().attempt(), attempt);
-        }
-        assert_eq!(
-            world.take_one("graveyard").await.envelope().error(),
-            Some(r#"exhausted 2 attempts: the message is unroutable: there is no queue "…""#)
-        );
-
-        world.send([Outgoing::to_queue("q", "body").message_type(order)]).await;
-        calls.next().await.answer(Outcome::ack().and_publish(next("hop").header("x-acemq-id", 1)));
+        calls
+            .next()
+            .await
+            .answer(Outcome::ack().and_publish(next("hop").header("x-acemq-secret", 1)));
         let dead = world.take_one("graveyard").await;
-        assert!(dead.envelope().error().unwrap().ends_with("is reserved"), "{dead:?}");
+        let reason = dead.envelope().error().unwrap();
+        assert!(reason.contains("x-acemq-…") && reason.ends_with("is reserved"), "{reason}");
     }
     consumer.stop().await;
     calls.assert_none();

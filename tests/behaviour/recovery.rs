@@ -23,14 +23,14 @@ async fn a_cut_connection_comes_back_with_its_prefetch_and_confirms(world: &Worl
     let lost = next_event(&mut events, |event| matches!(event, Event::Disconnected { .. })).await;
     assert!(format!("{lost:?}").contains("CONNECTION_FORCED"), "{lost:?}");
     next_event(&mut events, |event| matches!(event, Event::Resubscribed { .. })).await;
-    let again = calls.take(2).await;
-    assert!(again.iter().all(|call| call.redelivered() && call.attempt() == 1));
 
     // Their tags are the same as those of the new channel's deliveries, and must settle nothing.
     for call in stale {
         call.settlement().await;
         call.answer(Outcome::reject("stale"));
     }
+    let again = calls.take(2).await;
+    assert!(again.iter().all(|call| call.redelivered() && call.attempt() == 1));
     broker.publisher().send(Outgoing::to_queue("q", "after")).await.unwrap();
     assert_eq!(world.depth("q").await, 4);
     again.into_iter().for_each(|call| drop(call.ack()));

@@ -225,9 +225,16 @@ async fn a_handler_that_outlasts_the_consumer_timeout_is_not_started_again() {
     world.send_numbers("q", 1).await;
 
     let first = calls.next().await;
-    sleep(secs(250)).await;
+    sleep(secs(70)).await;
     calls.assert_none();
     first.ack();
+
+    let mut hanging = calls.next().await;
+    tokio::select! {
+        biased;
+        () = hanging.aborted() => {}
+        _ = calls.next() => panic!("it runs beside itself"),
+    }
     calls.next().await.ack();
 }
 

@@ -231,11 +231,11 @@ async fn a_wrong_order_on_the_way_in_says_so() {
         assert_says(&outcome.reason(), cause);
     }
 
-    // A small body gets through, so the warning comes before the first large one is parked.
+    // A small body would get through, and the first large one be parked long after the deploy.
     let small = encoded(&encrypting(), Json("a")).await;
-    let (outcome, warnings) = run(gzip.layer(encryption().layer(work)), &small).await;
-    assert_eq!(outcome.verdict(), Verdict::Ack);
-    assert_says(&warnings, "the body layers are in the wrong order");
+    let (outcome, _) = run(gzip.layer(encryption().layer(work)), &small).await;
+    assert_eq!(outcome.verdict(), Verdict::Requeue);
+    assert_says(&outcome.error_text(), "wrong order");
 }
 
 #[tokio::test]
@@ -267,13 +267,14 @@ async fn a_layer_may_leave_some_publishes_alone() {
 }
 
 #[tokio::test]
-async fn an_order_layer_inside_is_warned_of() {
+async fn an_order_layer_inside_is_refused() {
     let sent = encoded(&encrypting(), "in").await;
     let order = OrderByKeyLayer::new(|_| ());
-    let (_, warnings) = run(encrypting().layer(order.layer(handler(|| async {}))), &sent).await;
-    assert_says(&warnings, "OrderByKeyLayer stands inside a body layer");
-    let (_, warnings) = run(order.layer(encrypting().layer(handler(|| async {}))), &sent).await;
-    assert_eq!(warnings, "");
+    let (outcome, _) = run(encrypting().layer(order.layer(handler(|| async {}))), &sent).await;
+    assert_eq!(outcome.verdict(), Verdict::Requeue);
+    assert_says(&outcome.error_text(), "put OrderByKeyLayer outermost");
+    let (outcome, _) = run(order.layer(encrypting().layer(handler(|| async {}))), &sent).await;
+    assert_eq!(outcome.verdict(), Verdict::Ack);
 }
 
 #[tokio::test]

@@ -164,19 +164,22 @@ async fn a_request_that_names_its_own_queue_starts_no_loop(world: &World) {
 }
 
 async fn a_full_reply_queue_holds_up_no_other_caller(world: &World) {
-    let policy = RetryPolicy::fixed(2, ms(10));
     let broker =
-        world.with(Topology::new().work_queue("q", &policy).queue(capped("replies", 1))).await;
+        world.with(Topology::new().work_queue("q", &once()).queue(capped("replies", 1))).await;
     world.fill("replies").await;
-    let stack = RetryRungLayer::new(policy).layer(doubler());
-    let running = start(&broker, Consumer::new(&broker, "q").prefetch(1), stack);
-    world.send([request_to_count(1)]).await;
+    let running = start(&broker, Consumer::new(&broker, "q").prefetch(10), doubler());
+    world.send((0..120).map(request_to_count)).await;
 
-    assert_eq!(number(ask(&requester(&broker).await, request(2))).await, 4);
-    let dead = world.take_one("q.dlq").await;
-    let reason = dead.envelope().error().unwrap();
-    assert!(reason.starts_with("exhausted 2 attempts: the broker refused"), "{reason}");
+    let requester = requester(&broker).await.timeout(secs(30));
+    assert_eq!(number(ask(&requester, request(2))).await, 4);
+    eventually("some are given up", async || world.depth("q.dlq").await > 0).await;
     running.stop().await;
+    let dead = world.take("q.dlq", world.depth("q.dlq").await).await;
+    let reason = dead[0].envelope().error().unwrap();
+    assert!(
+        reason.starts_with("it was handled, but its publish failed: the broker refused"),
+        "{reason}"
+    );
 }
 
 async fn a_reply_that_is_too_large_is_answered_with_an_error(world: &World) {
@@ -197,14 +200,13 @@ async fn no_success_is_told_that_another_publish_undoes(world: &World) {
     let broker = with_reply_queue(world, &once()).await;
     let (running, mut calls) = respond(&broker, RetryPolicy::fixed(2, ms(10)));
     world.send([request_to_count(1)]).await;
-    for _ in 0..2 {
-        calls.next().await.answer(value(7).and_publish(Outgoing::to_queue("nowhere", "event")));
-    }
+    let invalid = Outgoing::to_queue("events", "event").header("x-acemq-id", 1);
+    calls.next().await.answer(value(7).and_publish(invalid));
 
     world.wait_for_depth("q.dlq", 1).await;
     let reply = world.take_one("replies").await;
     let error = error_header(&reply).unwrap();
-    assert!(error.starts_with("exhausted 2 attempts: the message is unroutable"), "{error}");
+    assert!(error.starts_with("it was handled, but its publish failed"), "{error}");
     running.stop().await;
 }
 

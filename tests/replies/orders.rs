@@ -101,12 +101,8 @@ async fn check(outermost_first: &[Part]) {
     }
 }
 
-/// The park layer calls inward with a stand-in, but a layer that works in its future passes none on.
 fn is_parked_out_of_reach(parts: &[Part]) -> bool {
-    let inside_park = parts.iter().skip_while(|&&part| part != Part::Park);
-    let mut between = inside_park.clone().take_while(|&&part| part != Part::Reply);
-    inside_park.clone().any(|&part| part == Part::Reply)
-        && between.any(|part| matches!(part, Part::Dedup | Part::Order))
+    parts.iter().skip_while(|&&part| part != Part::Park).any(|&part| part == Part::Reply)
 }
 
 #[tokio::test(start_paused = true)]

@@ -36,23 +36,27 @@ pub(crate) struct Blueprint {
 
 impl Blueprint {
     pub(crate) fn promises(&self) -> Promises {
-        // A failure belongs to the nearest retry layer outside the place where it arises.
-        let attempts_within = |outer: &[Layer]| {
-            let nearest = outer.iter().rev().find_map(|layer| match layer {
+        // A failure belongs to the nearest retry layer outside the place where it arises. With none there,
+        // it belongs to the innermost that the message has passed.
+        let nearest = |outer: &[Layer]| {
+            outer.iter().rev().find_map(|layer| match layer {
                 Layer::Retry(policy) => Some(policy.max_attempts),
                 _ => None,
-            });
-            nearest.unwrap_or(1)
+            })
         };
-        let timeout = self.layers.iter().enumerate().find_map(|(index, layer)| match *layer {
-            Layer::Timeout(after) => Some(Timeout {
+        let timeout = self.layers.iter().enumerate().find_map(|(index, layer)| {
+            let &Layer::Timeout(after) = layer else { return None };
+            let having_passed = |count: usize| {
+                nearest(&self.layers[..index]).or(nearest(&self.layers[..count])).unwrap_or(1)
+            };
+            Some(Timeout {
                 after: duration(after),
-                max_attempts: attempts_within(&self.layers[..index]),
-            }),
-            _ => None,
+                max_attempts: having_passed(self.layers.len()),
+                max_attempts_on_the_way: (index..=self.layers.len()).map(having_passed).collect(),
+            })
         });
         let mut promises = Promises::default();
-        promises.max_attempts = attempts_within(&self.layers);
+        promises.max_attempts = nearest(&self.layers).unwrap_or(1);
         promises.timeout = timeout;
         promises.order_by = self.layers.contains(&Layer::Order).then_some(key_of);
         promises.batches = self.batch_size.is_some();

@@ -11,7 +11,7 @@ use tower_rabbitmq::{
 use crate::{support::*, *};
 
 on_both!(
-    a_reply_layer_inside_the_last_step_answers_whoever_started_the_run,
+    a_reply_layer_inside_the_steps_answers_whoever_started_the_run,
     a_reply_layer_around_every_step_answers_however_the_run_ends,
     a_run_that_nobody_awaits_passes_through_reply_layers,
     the_last_stop_of_an_itinerary_answers_a_plain_caller,
@@ -37,11 +37,11 @@ fn sign() -> impl Stack + Clone {
     })
 }
 
-async fn a_reply_layer_inside_the_last_step_answers_whoever_started_the_run(world: &World) {
+async fn a_reply_layer_inside_the_steps_answers_whoever_started_the_run(world: &World) {
     let broker = world.with(Topology::new().pipeline(&abc(), &once())).await;
     let steps = [
         serve(&broker, "p.a", step(once(), sign())),
-        serve(&broker, "p.b", step(once(), sign())),
+        serve(&broker, "p.b", step(once(), ReplyLayer::new().layer(sign()))),
         serve(&broker, "p.c", step(once(), ReplyLayer::new().layer(sign()))),
     ];
     let requester = requester(&broker).await;

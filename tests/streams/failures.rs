@@ -14,7 +14,7 @@ on_both!(
     a_stop_drains_the_others_only_if_asked,
     a_failure_is_set_aside_if_that_was_chosen,
     a_dead_letter_that_cannot_be_stored_holds_the_reader,
-    an_unroutable_publish_follows_the_retry_policy,
+    a_publish_that_cannot_succeed_stops_the_reader,
     a_drain_ends_a_wait_in_place,
     a_panic_is_retried_in_place,
     a_stopped_reader_leaves_the_rest_of_its_supervisor_running,
@@ -132,18 +132,16 @@ async fn a_dead_letter_that_cannot_be_stored_holds_the_reader(world: &World) {
     assert_eq!(offset(&world.take_one("s.dlq").await), 0);
 }
 
-async fn an_unroutable_publish_follows_the_retry_policy(world: &World) {
+async fn a_publish_that_cannot_succeed_stops_the_reader(world: &World) {
     let broker = with_stream(world).await;
     world.send_numbers("s", 2).await;
     let (service, mut calls) = scripted();
     let stack = full_stack(RetryPolicy::fixed(2, ms(10)), 1, service);
     let running = read(&broker, from_first(&broker), stack);
-    for _ in 0..2 {
-        let nowhere = Outgoing::to_queue("nowhere", "a");
-        expect(&mut calls, 0).await.answer(Outcome::ack().and_publish(nowhere));
-    }
+    let invalid = Outgoing::to_queue("out", "a").header("x-acemq-id", 1);
+    expect(&mut calls, 0).await.answer(Outcome::ack().and_publish(invalid));
     let error = running.task.await.unwrap().unwrap_err();
-    assert!(error.to_string().contains("offset 0 failed: exhausted 2 attempts"), "{error}");
+    assert!(error.to_string().contains("offset 0 failed: it was handled, but"), "{error}");
 }
 
 async fn a_drain_ends_a_wait_in_place(world: &World) {

@@ -100,16 +100,17 @@ async fn only_an_ack_is_committed_and_only_once(world: &World) {
 }
 
 async fn a_commit_waits_for_the_confirms(world: &World) {
-    let broker = world.with(Topology::new().queue(Queue::stream("s")).queue("out")).await;
+    let broker = with_stream(world).await;
     world.send_numbers("s", 2).await;
     let database = Database::default();
     let (running, mut calls) = database.read(&broker, 2);
-    let publish = |queue| Outcome::ack().and_publish(Outgoing::to_queue(queue, "event"));
 
-    expect(&mut calls, 0).await.answer(publish("nowhere"));
-    let again = expect(&mut calls, 0).await;
+    expect(&mut calls, 0)
+        .await
+        .answer(Outcome::ack().and_publish(Outgoing::to_queue("out", "event")));
+    degraded_with(&Health::new(&broker), &["out"]).await;
     assert!(database.committed().is_empty());
-    again.answer(publish("out"));
+    broker.declare(Topology::new().queue("out")).await.unwrap();
     let next = expect(&mut calls, 1).await;
     assert_eq!(database.committed(), [0]);
     next.ack();
@@ -148,16 +149,17 @@ async fn a_reader_that_is_set_up_wrongly_says_so(world: &World) {
 
     let too_wide = reader().await.checkpoint("r", database.clone()).window(2).run(stack()).await;
     let no_store = reader().await.run(stack()).await;
-    let forgetful = stack().map_response(|_| Outcome::ack());
-    let replaced = reader().await.checkpoint("r", database.clone()).run(forgetful).await;
-    for (result, words) in [
-        (too_wide, "window of 1"),
-        (no_store, "has transactions"),
-        (replaced, "replaced its outcome"),
-    ] {
+    for (result, words) in [(too_wide, "window of 1"), (no_store, "has transactions")] {
         let error = result.unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
     }
     assert!(database.committed().is_empty());
     assert_eq!(database.remote.store.get("s", "r").unwrap().next_offset, 0);
+
+    let replaces_the_outcome = stack().map_response(|_| Outcome::ack());
+    let broker = world.connect(Shutdown::new()).await;
+    let running =
+        read(&broker, from_first(&broker).checkpoint("r", database.clone()), replaces_the_outcome);
+    eventually("it is committed all the same", async || database.committed() == [0]).await;
+    running.stop().await;
 }

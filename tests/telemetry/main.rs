@@ -10,7 +10,7 @@ mod support;
 use opentelemetry::trace::{SpanKind, Status};
 use recording::recording;
 use support::*;
-use tower::{ServiceBuilder, ServiceExt};
+use tower::ServiceBuilder;
 use tower_rabbitmq::*;
 
 on_both!(
@@ -18,7 +18,6 @@ on_both!(
     one_trace_runs_from_the_publish_through_every_retry,
     spans_have_the_current_attributes_beside_the_old,
     another_producers_id_and_type_are_in_the_span_and_the_log,
-    a_timeout_outside_the_retry_layer_is_warned_of_once,
     a_batch_that_can_never_fill_is_warned_of_once
 );
 
@@ -138,30 +137,6 @@ async fn one_trace_runs_from_the_publish_through_every_retry(world: &World) {
             && !log.contains('\u{1b}')
             && !log.contains(PASSWORD)
     );
-}
-
-async fn a_timeout_outside_the_retry_layer_is_warned_of_once(world: &World) {
-    recording();
-    let retry = || RetryRungLayer::new(once());
-    let hangs = || handler(std::future::pending::<()>);
-    let outside = || ServiceBuilder::new().timeout(ms(300)).layer(retry()).service(hangs());
-    let dead_letter = DeadLetterLayer::new().redact(|_| "redacted".to_owned());
-    let inside = ServiceBuilder::new().layer(retry()).timeout(ms(300)).service(hangs());
-    let cases = [
-        (outside().boxed(), 1),
-        (ServiceBuilder::new().layer(dead_letter).service(outside()).boxed(), 1),
-        (ServiceBuilder::new().layer(retry()).service(outside()).boxed(), 0),
-        (inside.boxed(), 0),
-    ];
-    for (index, (stack, warnings)) in cases.into_iter().enumerate() {
-        let queue = world.unique(&format!("q{index}"));
-        let broker = world.with(Topology::new().queue(&queue)).await;
-        world.send_numbers(&queue, 3).await;
-        let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
-        world.wait_for_depth(&format!("{queue}.dlq"), 3).await;
-        consumer.stop().await;
-        assert_eq!(logged(&queue, "below the retry layer"), warnings, "case {index}");
-    }
 }
 
 async fn a_batch_that_can_never_fill_is_warned_of_once(world: &World) {

@@ -70,13 +70,15 @@ impl ReplyLayer {
 
 impl Decide for ReplyLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
+        let is_nested = placement::has_passed(message, Kind::Reply);
         if let Err(refusal) = placement::enter(message, Kind::Reply) {
             return Some(refusal);
         }
         match Caller::of(message) {
             Ok(caller) => {
+                // Of nested reply layers, the outermost answers failures.
+                let caller = caller.filter(|_| !is_nested)?;
                 // Only the consumer knows whether a failure is final, and what its reason comes to.
-                let caller = caller?;
                 hooks::on_set_aside(message, move |failure, request| {
                     let reply = caller.reply_to_failure(&failure, request.envelope().id());
                     failure.and_publish(reply)
@@ -91,7 +93,8 @@ impl Decide for ReplyLayer {
     }
 
     fn after(&self, mut outcome: Outcome, message: &Message) -> Outcome {
-        if outcome.publishes().iter().all(Outgoing::is_addressed) {
+        let is_for_the_next_step = placement::has_passed(message, Kind::Hop);
+        if is_for_the_next_step || outcome.publishes().iter().all(Outgoing::is_addressed) {
             return outcome;
         }
         let values: Vec<_> =

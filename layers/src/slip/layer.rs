@@ -96,8 +96,11 @@ fn dead_letter(error: impl Into<BoxError>) -> Outcome {
 
 impl Decide for SlipLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        let refusal = placement::enter(message, Kind::Slip).err();
-        refusal.or_else(|| self.next_hop(message).err().map(|why| dead_letter(UnreadableSlip(why))))
+        match self.next_hop(message) {
+            Ok(Some(_)) => placement::enter(message, Kind::Hop).err(),
+            Ok(None) => None,
+            Err(why) => Some(dead_letter(UnreadableSlip(why))),
+        }
     }
 
     fn after(&self, mut outcome: Outcome, message: &Message) -> Outcome {

@@ -242,7 +242,13 @@ impl Forward {
                 |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
             let Err(cause) = self.however_late(sending, &destination, note).await? else { break };
             note_failed_publish(&self.context, &self.message, &cause);
-            match remedy::for_publish(outgoing, cause.kind(), verdict, self.hold.tried_for()) {
+            let (tried_for, stuck) =
+                (self.hold.tried_for(), self.context.member.stuck.count_from(0));
+            match remedy::for_publish(outgoing, cause.kind(), verdict, tried_for, stuck) {
+                PublishRemedy::HoldAside => {
+                    self.note_held(&destination, &cause.into(), Duration::MAX);
+                    self.hold_on(backoff.next()).await?;
+                }
                 PublishRemedy::Hold => {
                     self.note_held(&destination, &cause.into(), Duration::ZERO);
                     self.hold_on(backoff.next()).await?;

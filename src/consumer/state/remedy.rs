@@ -8,10 +8,13 @@ use tower_rabbitmq_layers::{
     format::names,
 };
 
-/// How long an unroutable publish is sent again. A deploy may be about to make its binding.
-const UNROUTABLE_FOR: Duration = Duration::from_secs(60);
-/// The caller chose the reply queue. If it lets that fill up, its requests must not take every slot.
-const REPLY_REFUSED_FOR: Duration = Duration::from_millis(500);
+use super::holdings::MOST_STUCK_WITHOUT_A_SLOT;
+
+/// How long a publish is sent again while it has no route, or a reply while its queue is full. A deploy
+/// may be about to make the binding, and the caller to catch up.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A caller chooses its reply queue. If it lets that fill up, its requests must leave room for others.
+const MOST_STUCK_FOR_A_REPLY: usize = MOST_STUCK_WITHOUT_A_SLOT / 2;
 
 /// What is known of the delivery, beyond its plan.
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +101,8 @@ pub(crate) fn for_copy(failure: CopyFailure, plan: &Plan, history: History) -> C
 pub(crate) enum PublishRemedy {
     /// Keep the delivery, and send the message again.
     Hold,
+    /// As `Hold`, but it counts as stuck at once, and so takes no slot of the prefetch.
+    HoldAside,
     /// Set the delivery aside, although its handler succeeded.
     DeadLetter,
     /// Go on without it. The delivery has failed already, and must still be set aside.
@@ -109,19 +114,25 @@ pub(crate) fn for_publish(
     kind: PublishErrorKind,
     verdict: Verdict,
     tried_for: Duration,
+    stuck: usize,
 ) -> PublishRemedy {
     use PublishErrorKind::{Invalid, Nacked, TooLarge, Unroutable};
     let is_reply = outgoing.properties().headers.contains_key(names::IS_REPLY);
-    let patience = match kind {
-        Invalid | TooLarge => Duration::ZERO,
-        Unroutable | Nacked if is_reply => REPLY_REFUSED_FOR,
-        Unroutable => UNROUTABLE_FOR,
-        _ => return PublishRemedy::Hold,
-    };
-    match verdict {
-        Verdict::Ack if tried_for < patience => PublishRemedy::Hold,
-        Verdict::Ack => PublishRemedy::DeadLetter,
-        _ => PublishRemedy::Skip,
+    let is_in_time = tried_for < PATIENCE;
+    match kind {
+        Unroutable | Nacked if is_reply && verdict == Verdict::Ack => {
+            let has_room = stuck <= MOST_STUCK_FOR_A_REPLY;
+            if is_in_time && has_room {
+                PublishRemedy::HoldAside
+            } else {
+                PublishRemedy::DeadLetter
+            }
+        }
+        Nacked if is_reply => PublishRemedy::Skip,
+        Unroutable if verdict == Verdict::Ack && is_in_time => PublishRemedy::Hold,
+        Unroutable | Invalid | TooLarge if verdict == Verdict::Ack => PublishRemedy::DeadLetter,
+        Unroutable | Invalid | TooLarge => PublishRemedy::Skip,
+        _ => PublishRemedy::Hold,
     }
 }
 

@@ -1,6 +1,6 @@
 //! An attempt is charged for work that ran and failed, for nothing else, and within the policy.
 
-use tower_rabbitmq_layers::{HeaderValue, PublishErrorKind, Verdict};
+use tower_rabbitmq_layers::{HeaderValue, Verdict};
 
 use super::{
     Breach, Findings, Promises,
@@ -59,8 +59,11 @@ pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings:
 /// All that may have failed at `attempt` of this delivery. The probe cannot always tell which did.
 pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises) -> Vec<Failure> {
     let own = |error| Failure { max_attempts: promises.max_attempts, error };
-    let timeout =
-        || promises.timeout.map(|it| Failure { max_attempts: it.max_attempts, error: "timed out" });
+    let timed_out = |max_attempts| Failure { max_attempts, error: "timed out" };
+    let timeout = || promises.timeout.as_ref().map(|it| timed_out(it.max_attempts));
+    let timeout_on_the_way = || {
+        promises.timeout.iter().flat_map(|it| &it.max_attempts_on_the_way).copied().map(timed_out)
+    };
     let mut failures = Vec::new();
     for (index, work) in delivery.work.iter().enumerate().filter(|(_, it)| it.attempt == attempt) {
         let is_alone = is_alone(work);
@@ -68,17 +71,15 @@ pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises
             Ending::Failed { error, .. } => failures.push(own(error)),
             Ending::Outage { error } if !promises.outages_are_free => failures.push(own(error)),
             Ending::Panicked if is_alone => failures.push(own("panicked")),
-            Ending::Succeeded { .. }
-                if delivery.fallback() == Some(PublishErrorKind::Unroutable) =>
-            {
-                failures.push(own("unroutable"))
+            Ending::Interrupted if work.worker == Worker::Layer => {
+                failures.extend(timeout_on_the_way())
             }
             Ending::Interrupted if is_alone => failures.extend(timeout()),
             // A layer has had the message, so a timeout counts even if no handler has it yet.
             Ending::PassedOn
                 if delivery.work.get(index + 1).is_none_or(|it| it.worker == Worker::Layer) =>
             {
-                failures.extend(timeout());
+                failures.extend(timeout_on_the_way());
             }
             _ => {}
         }
@@ -89,7 +90,7 @@ pub(super) fn failures_at(attempt: u32, delivery: &Delivery, promises: &Promises
         }
     }
     if has_used_its_free_timeouts(delivery, promises) {
-        failures.extend(timeout());
+        failures.extend(timeout_on_the_way());
     }
     failures
 }
@@ -99,7 +100,7 @@ fn is_alone(work: &Work) -> bool {
 }
 
 fn has_used_its_free_timeouts(delivery: &Delivery, promises: &Promises) -> bool {
-    let (Some(timeout), Some(called)) = (promises.timeout, delivery.called()) else {
+    let (Some(timeout), Some(called)) = (&promises.timeout, delivery.called()) else {
         return false;
     };
     let remaining = FREE_TIMEOUTS.saturating_sub(earlier_timeouts(delivery));

@@ -21,11 +21,12 @@ pub(super) fn check_delivery(
     for forward in &delivery.forwards {
         // Whatever cannot be carried out may be handed back as a copy.
         let is_handed_back = forward.place == Place::Back && !is_plain_ack;
-        let is_a_fallback = forward.place == Place::DeadLetters && delivery.fallback().is_some();
+        let follows_a_failed_publish =
+            forward.place == Place::DeadLetters && delivery.failed_publish().is_some();
         // Whether the consumer had grounds to park it by itself is checked apart.
         let is_parked_unasked = forward.place == Place::Parked && delivery.call.is_none();
         if !is_handed_back
-            && !is_a_fallback
+            && !follows_a_failed_publish
             && !is_parked_unasked
             && Some(&forward.place) != asked.as_ref()
         {

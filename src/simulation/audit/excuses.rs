@@ -48,6 +48,7 @@ impl Delivery {
     pub(crate) fn has_left_the_batch(&self, run: &Work, promises: &Promises) -> bool {
         let timed_out = promises
             .timeout
+            .as_ref()
             .zip(self.called())
             .is_some_and(|(timeout, called)| run.ended.at >= called.at + timeout.after);
         promises.batches && (timed_out || (promises.interrupts && self.drain < run.ended))

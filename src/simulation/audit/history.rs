@@ -263,7 +263,7 @@ impl Delivery {
     }
 
     /// Why its ack turned into a failure, if what it published was refused for good.
-    pub(crate) fn fallback(&self) -> Option<PublishErrorKind> {
+    pub(crate) fn failed_publish(&self) -> Option<PublishErrorKind> {
         let hop =
             Place::of_queue(self.outcome.as_ref()?.publishes().first()?.routing_key(), &self.queue);
         let refusal = self.forwards.iter().rfind(|forward| forward.place == hop)?.refusal;

@@ -35,10 +35,12 @@ pub struct Promises {
 }
 
 /// A timeout in a stack that makes [`Promises`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Timeout {
     /// How long it allows.
     pub after: Duration,
-    /// How often a message that times out is tried.
+    /// How often a message that times out in its handler is tried.
     pub max_attempts: u32,
+    /// The same for one that times out on its way there, which may have passed any of the retry layers.
+    pub max_attempts_on_the_way: Vec<u32>,
 }

@@ -50,8 +50,10 @@ fn grounds_to_dead_letter(
     let exhaustions = failures
         .filter(|failure| attempt >= failure.max_attempts)
         .map(|it| vec![format!("exhausted {} attempt", it.max_attempts), it.error.to_owned()]);
-    let is_too_large = delivery.fallback() == Some(PublishErrorKind::TooLarge);
-    let unpublishable = is_too_large.then(|| vec!["too large".to_owned()]);
+    let unpublishable = delivery.failed_publish().map(|kind| {
+        let cause = if kind == PublishErrorKind::TooLarge { "too large" } else { "unroutable" };
+        vec!["its publish failed".to_owned(), cause.to_owned()]
+    });
     rejections.chain(exhaustions).chain(unpublishable).collect()
 }
 

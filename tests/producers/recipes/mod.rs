@@ -4,9 +4,16 @@ mod celery;
 mod mass_transit;
 mod spring;
 
-use std::time::UNIX_EPOCH;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::UNIX_EPOCH,
+};
 
 use serde_json::{Value, json};
+use tower::ServiceExt;
 use tower_rabbitmq::{replay::Failures, *};
 
 use crate::support::*;
@@ -43,9 +50,13 @@ async fn fail_then_replay(
     send_again: impl AsyncFn(),
 ) -> Message {
     let broker = world.connect(Shutdown::new()).await;
-    let consumer = start(&broker, Consumer::new(&broker, queue), stack);
+    let runs = Arc::new(AtomicU32::new(0));
+    let fails_three_times = stack.map_response(move |outcome| match runs.fetch_add(1, SeqCst) {
+        ..3 => Outcome::retry("the ledger is away"),
+        _ => outcome.into(),
+    });
+    let consumer = start(&broker, Consumer::new(&broker, queue), fails_three_times);
 
-    // The handler's receipt has no queue yet, so every attempt fails.
     let dead_letters = format!("{queue}.dlq");
     let dead = world.take_one(&dead_letters).await;
     assert!(dead.envelope().error().unwrap().starts_with("exhausted 3 attempts"));
