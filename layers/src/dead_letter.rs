@@ -49,7 +49,7 @@ impl DeadLetterLayer {
         Self(Arc::new(Config { destination: Destination::DeadLetter, redact: None, inspect: None }))
     }
 
-    /// Dead-letters to `destination` instead, unless that leads back to the message's own queue.
+    /// Dead-letters to `destination` instead. The consumer ignores one that leads back to the message's own queue.
     #[must_use]
     pub fn destination(mut self, destination: Destination) -> Self {
         Arc::make_mut(&mut self.0).destination = destination;
@@ -66,19 +66,21 @@ impl DeadLetterLayer {
     }
 
     /// Calls `inspect` for each dead letter, before it is forwarded. If the forward fails and the
-    /// message runs again, so does this.
+    /// message runs again, so does this. It runs on the consumer's own task, so it must not block.
     #[must_use]
     pub fn inspect(mut self, inspect: impl Fn(&Message, &Outcome) + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).inspect = Some(Arc::new(inspect));
         self
     }
 
+    /// The message keeps the function, and whatever words a reason or logs an error applies it.
     fn share_redaction(&self, message: &Message) {
         if let Some(redact) = &self.0.redact {
             message.add_redaction(redact.clone());
         }
     }
 
+    /// A failure that is not yet final gets no destination, since a layer further out may still retry it.
     /// A destination that the handler or a layer further in has chosen stays.
     fn address(&self, outcome: Outcome) -> Outcome {
         if outcome.is_final() && outcome.is_dead_letter() && outcome.destination().is_none() {
@@ -114,12 +116,12 @@ impl Decide for DeadLetterLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
         self.share_redaction(message);
         // Only the consumer knows whether the message ends as a dead letter, since layers further out may
-        // still retry it or give it up.
+        // still retry it or give it up. It calls this hook for a dead letter and for a parked message.
         let layer = self.clone();
         hooks::on_set_aside(message, move |failure, message| {
             layer.address_and_inspect(failure, message)
         });
-        None
+        None // The inner service is always called.
     }
 
     /// So that the layers further out see where a dead letter goes.
@@ -156,6 +158,7 @@ where
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.inner.poll_ready(cx).map_err(|error| {
             // Whoever asked will log this error and make no call, so this is the only chance to redact it.
+            // It is asked on behalf of the current message, if there is one.
             if let Some(message) = Message::current() {
                 self.layer.share_redaction(&message);
             }

@@ -2,7 +2,7 @@
 
 use tower::ServiceExt;
 
-use crate::{Message, Observation, Outcome, Stack, format::describe, handler::box_error};
+use crate::{Message, Observation, Outcome, Stack, format::describe, hooks};
 
 /// Waits for `service` and calls it, unless the message is withdrawn first.
 pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outcome {
@@ -23,7 +23,7 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
     }
     let response = service.call(message.clone());
     drop(service);
-    Outcome::from_result(response.await.map_err(box_error), message)
+    hooks::outcome_of(Box::pin(response), message).await
 }
 
 /// Implements `Service` for a type with `fn respond(&mut self, Message) -> impl Future<Output = Outcome>`.

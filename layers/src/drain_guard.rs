@@ -24,8 +24,11 @@ use crate::{
     release_readiness,
 };
 
-/// Answers with a requeue, and does not call the inner service, for a message that
-/// [may not start](Message::may_start): in the drain, in a pause, or past its time to live.
+/// Answers with a requeue, and does not run the inner service, for a message that
+/// [may not start](Message::may_start).
+///
+/// In the drain the consumer then hands that message back, and in a pause it keeps it in line. One that
+/// is past its time to live is dead-lettered.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DrainGuardLayer {
     interrupt: bool,
@@ -51,15 +54,13 @@ impl DrainGuardLayer {
 pub struct DrainGuard<S> {
     inner: S,
     layer: DrainGuardLayer,
-    /// Whether the inner service has ever been unready, which shows that it has permits to give.
-    is_limited: bool,
 }
 
 impl<S> Layer<S> for DrainGuardLayer {
     type Service = DrainGuard<S>;
 
     fn layer(&self, inner: S) -> DrainGuard<S> {
-        DrainGuard { inner, layer: *self, is_limited: false }
+        DrainGuard { inner, layer: *self }
     }
 }
 
@@ -76,16 +77,14 @@ where
     type Future = ResponseFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        let ready = self.inner.poll_ready(cx);
-        self.is_limited |= ready.is_pending();
-        ready.map_err(Into::into)
+        self.inner.poll_ready(cx).map_err(Into::into)
     }
 
     fn call(&mut self, message: Message) -> Self::Future {
         let is_held_back = !message.may_start();
-        // The inner service is ready, so it may hold a permit. In the drain it is about to be dropped,
-        // which frees that too.
-        if is_held_back && self.is_limited && !message.source().shutdown().is_draining() {
+        // The inner service is ready, so it may hold a permit, which only a call or a drop frees. In the
+        // drain it is about to be dropped. Otherwise it gets a call with a stand-in, which is never polled.
+        if is_held_back && !message.source().shutdown().is_draining() {
             release_readiness(&mut self.inner, &message);
         }
         ResponseFuture {
@@ -104,8 +103,10 @@ where
 pub struct ResponseFuture<F> {
     #[pin]
     inner: Option<F>,
+    /// Resolves when the drain begins.
     #[pin]
     interrupt: Option<WaitForCancellationFutureOwned>,
+    /// Until the first poll.
     unstarted: Option<Message>,
 }
 

@@ -2,21 +2,17 @@
 //! An application needs none of this.
 
 use std::{
-    panic::AssertUnwindSafe,
     sync::Weak,
     task::{Context, Poll},
     time::Duration,
 };
 
-use futures_util::FutureExt;
 use tokio::time::Instant;
 use tokio_util::sync::WaitForCancellationFutureOwned;
 use tower::BoxError;
 
 use crate::{
-    Message, Outcome, Outgoing, Shutdown, Source, Stack, catch_panic,
-    error::{Panicked, box_error},
-    hooks,
+    Message, Outcome, Outgoing, Shutdown, Source, Stack, catch_panic, hooks,
     message::CURRENT,
     settle::{Settlement, conclude},
 };
@@ -108,17 +104,16 @@ impl Driver {
         stack: &mut S,
         message: &Message,
     ) -> impl Future<Output = Outcome> + Send + use<S> {
+        message.set_with_the_stack(true);
+        let running = Running(message.clone());
         // A stack's future is large, and each wrapper around it would copy it again.
         let call = || Box::pin(stack.call(message.clone()));
         let called = CURRENT.sync_scope(message.clone(), || catch_panic(call));
-        let running = Running(message.clone());
         CURRENT.scope(message.clone(), async move {
             let Running(message) = &running;
-            let answering =
-                async { Ok::<Outcome, BoxError>(called?.await.map_err(box_error)?.into()) };
-            let answer = match AssertUnwindSafe(answering).catch_unwind().await {
-                Ok(result) => Outcome::from_result(result, message),
-                Err(payload) => Outcome::retry(Panicked::new(payload)),
+            let answer = match called {
+                Ok(response) => hooks::outcome_of(response, message).await,
+                Err(panic) => Outcome::retry(panic),
             };
             conclude(answer, message).await
         })
@@ -173,6 +168,7 @@ struct Running(Message);
 
 impl Drop for Running {
     fn drop(&mut self) {
+        self.0.set_with_the_stack(false);
         hooks::drop_commits(&self.0);
     }
 }

@@ -8,7 +8,9 @@ use tower::{BoxError, Service};
 use crate::{
     Message, Outcome,
     accessors::{layer_and_accessors, opaque_debug},
-    handler::{HandlerOutput, box_error},
+    catch_panic,
+    handler::HandlerOutput,
+    hooks,
 };
 
 /// Makes a layer of an async function, which may look at the message, call the rest of the stack
@@ -77,12 +79,17 @@ where
         let next = Next(Box::new(move |message| {
             // The services further in may queue it, and only they can tell when that is over.
             message.mark_unstarted();
-            let response = ready.call(message.clone()).map(move |result| {
-                let outcome = Outcome::from_result(result.map_err(box_error), &message);
+            let called = catch_panic(|| Box::pin(ready.call(message.clone())));
+            Box::pin(async move {
+                let outcome = match called {
+                    Ok(response) => hooks::outcome_of(response, &message).await,
+                    Err(panic) => {
+                        Outcome::from_result(Ok::<_, BoxError>(Outcome::retry(panic)), &message)
+                    }
+                };
                 let _ = message.try_start();
                 outcome
-            });
-            response.boxed()
+            })
         }));
         let response = (self.layer.0)(message.clone(), next);
         async move {

@@ -20,14 +20,19 @@
 
 use std::{
     any::{Any, TypeId},
+    collections::HashSet,
+    future::{poll_fn, ready},
+    pin::Pin,
     sync::Arc,
+    task::Poll,
 };
 
+use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tower::BoxError;
 
-use crate::{Message, Outcome, Outgoing, Verdict, catch_panic, outcome::bounded};
+use crate::{Message, Outcome, Outgoing, Verdict, catch_panic, error::box_error, outcome::bounded};
 
 type Amend = Arc<dyn Fn(Outcome, &Message) -> Outcome + Send + Sync>;
 type Commit = Box<dyn FnOnce(Outcome) -> BoxFuture<'static, Result<Outcome, BoxError>> + Send>;
@@ -43,7 +48,7 @@ type HookId = (usize, TypeId);
 
 enum Hook {
     Amend(Occasion, Amend, Message),
-    Hold { _held: Box<dyn Send> },
+    Hold(Box<dyn Any + Send>),
 }
 
 /// Its entries hold clones of the message that owns it, so it must be emptied: `commits` when the stack
@@ -69,8 +74,8 @@ pub fn on_failure(
     });
 }
 
-/// Has `amend` called once if the delivery ends dead-lettered or parked, before the copy is made. Call
-/// it on the way in, and pass `message` on.
+/// Has `amend` called once if the delivery ends dead-lettered or parked, before the copy is made. It runs
+/// on the consumer's own task, so it must not block. Call it on the way in, and pass `message` on.
 pub fn on_set_aside(
     message: &mut Message,
     amend: impl Fn(Outcome, &Message) -> Outcome + Send + Sync + 'static,
@@ -80,9 +85,18 @@ pub fn on_set_aside(
     });
 }
 
-/// Keeps `held` until the delivery is settled. Call it on the way in, and pass `message` on.
-pub fn hold(message: &mut Message, held: impl Send + 'static) {
-    add(message, held.type_id(), |_| Hook::Hold { _held: Box::new(held) });
+/// Keeps `held` until the delivery is settled, and gives a clone of it. If the consumer runs the delivery
+/// again in place, the first run's value stays and is given. Call it on the way in, and pass `message` on.
+pub fn hold<T: Clone + Send + 'static>(message: &mut Message, held: T) -> T {
+    let id = (message.trail.hooks, TypeId::of::<T>());
+    let of_an_earlier_run = |(known, hook): &(HookId, Hook)| match hook {
+        Hook::Hold(earlier) if *known == id => earlier.downcast_ref::<T>().cloned(),
+        _ => None,
+    };
+    let earlier = record_of(message).lock().way_in.iter().find_map(of_an_earlier_run);
+    let held = earlier.unwrap_or(held);
+    add(message, id.1, |_| Hook::Hold(Box::new(held.clone())));
+    held
 }
 
 /// Has `commit` awaited if the whole stack answers with an ack, before anything is published. Otherwise
@@ -99,12 +113,47 @@ where
     F: Future<Output = Result<Outcome, BoxError>> + Send + 'static,
 {
     if !message.source().has_driver() {
-        let outcome = sealed(outcome, 0, message).with_derived_ids(message);
+        let outcome = sealed(outcome, &[], message).with_derived_ids(message);
         return Outcome::from_result(commit(outcome).await, message);
     }
-    let commit = Box::new(|outcome| commit(outcome).boxed());
-    record_of(message).lock().commits.push((commit, message.clone()));
+    add_commit(message, Box::new(|outcome| commit(outcome).boxed()));
     outcome
+}
+
+/// Awaits an inner service's `response`, and [reads](Outcome::from_result) its result or its panic.
+/// Dropping the future drops `response`.
+///
+/// A response may hold a permit, as that of tower's concurrency limit does. This keeps it until the
+/// [`on_ack`] hooks further in have run, so that the limit covers a handler's commit too.
+pub async fn outcome_of<F, T, E>(mut response: Pin<Box<F>>, message: &Message) -> Outcome
+where
+    F: Future<Output = Result<T, E>> + Send + ?Sized + 'static,
+    T: Into<Outcome>,
+    E: Into<BoxError> + 'static,
+{
+    let answer = poll_fn(|cx| {
+        let poll = || response.as_mut().poll(cx).map_ok(Into::into).map_err(box_error);
+        catch_panic(poll).unwrap_or_else(|panic| Poll::Ready(Ok(Outcome::retry(panic))))
+    });
+    let outcome = Outcome::from_result(answer.await, message);
+    let has_commits =
+        || message.hooks().get().is_some() && !record_of(message).lock().commits.is_empty();
+    if outcome.verdict() == Verdict::Ack && has_commits() {
+        let release = move |outcome| {
+            drop(response);
+            ready(Ok(outcome)).boxed()
+        };
+        add_commit(message, Box::new(release));
+    }
+    outcome
+}
+
+fn add_commit(message: &Message, commit: Commit) {
+    let mut hooks = record_of(message).lock();
+    // A task that a layer spawned may come here after the stack has answered, when nothing empties the list.
+    if message.is_with_the_stack() {
+        hooks.commits.push((commit, message.clone()));
+    }
 }
 
 /// Passes each publish that a hook further in adds through `seal`, which may drop it. It is for a
@@ -164,7 +213,7 @@ fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
     hooks.into_iter().fold(outcome.screened(message), |outcome, (amend, seen)| {
         let seen = seen.caught_up_with(message);
         match catch_panic(|| amend(outcome.clone(), &seen)) {
-            Ok(amended) => sealed(amended, outcome.publishes().len(), &seen).screened(message),
+            Ok(amended) => sealed(amended, &bodies(&outcome), &seen).screened(message),
             Err(_) => outcome,
         }
     })
@@ -174,9 +223,9 @@ fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
 pub(crate) async fn commit(mut outcome: Outcome, message: &Message) -> Result<Outcome, BoxError> {
     for (commit, seen) in take(message, |record| &mut record.commits) {
         if outcome.verdict() == Verdict::Ack {
-            let known = outcome.publishes().len();
+            let known = bodies(&outcome);
             let committing = async { commit(outcome.with_derived_ids(message)).await };
-            outcome = sealed(Box::pin(bounded(committing)).await?, known, &seen);
+            outcome = sealed(Box::pin(bounded(committing)).await?, &known, &seen);
         }
     }
     Ok(outcome)
@@ -191,11 +240,18 @@ pub(crate) fn release(message: &Message) {
     take(message, |record| &mut record.way_in);
 }
 
-/// Seals the publishes from the index `first` on.
-fn sealed(mut outcome: Outcome, first: usize, seen: &Message) -> Outcome {
-    if let Some(Seal(seal)) = seen.extension().filter(|_| outcome.publishes().len() > first) {
-        let added = outcome.publishes_mut().split_off(first);
-        outcome.publishes_mut().extend(added.into_iter().filter_map(|outgoing| seal(outgoing)));
+fn bodies(outcome: &Outcome) -> Vec<Bytes> {
+    outcome.publishes().iter().map(|outgoing| outgoing.body().clone()).collect()
+}
+
+/// Seals each publish whose body the outcome did not have before a hook.
+fn sealed(mut outcome: Outcome, known: &[Bytes], seen: &Message) -> Outcome {
+    if let Some(Seal(seal)) = seen.extension().filter(|_| !outcome.publishes().is_empty()) {
+        let known: HashSet<&[u8]> = known.iter().map(AsRef::as_ref).collect();
+        let seal_if_new =
+            |it: Outgoing| if known.contains(&**it.body()) { Some(it) } else { seal(it) };
+        let publishes = std::mem::take(outcome.publishes_mut());
+        *outcome.publishes_mut() = publishes.into_iter().filter_map(seal_if_new).collect();
     }
     outcome
 }

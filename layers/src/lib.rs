@@ -1,7 +1,7 @@
 //! The request, the response and the layers of `tower-rabbitmq`, without an AMQP client.
 //!
 //! Depend on this crate to publish a layer of your own. Applications use `tower-rabbitmq`, which
-//! re-exports all of it.
+//! re-exports what they need of it.
 //!
 //! A stack is any `Service<`[`Message`]`>` whose response converts into an [`Outcome`] and whose
 //! error converts into a [`BoxError`]. Layers decide; the consumer settles.

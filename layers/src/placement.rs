@@ -18,6 +18,7 @@ pub enum Kind {
     OrderByKey,
     Reply,
     Router,
+    /// Any layer that gives the handler a transaction.
     Transaction,
 }
 
@@ -46,14 +47,14 @@ const HARMFUL: [(Kind, Kind, &str); 6] = {
             "outside OrderByKeyLayer, a Router defers messages out of their order; put OrderByKeyLayer outside the Router",
         ),
         (
-            Hop,
+            Transaction,
             OrderByKey,
-            "outside OrderByKeyLayer, a SlipLayer can fail a step that is recorded as done; put OrderByKeyLayer outermost",
+            "outside OrderByKeyLayer, all attempts would share one transaction; put OrderByKeyLayer outermost",
         ),
         (
             Transaction,
-            OrderByKey,
-            "outside OrderByKeyLayer, a TransactionLayer gives all attempts one transaction; put OrderByKeyLayer outermost",
+            Dedup,
+            "inside another layer's transaction, a DedupLayer could record work that is then rolled back; put that DedupLayer outside it",
         ),
     ]
 };

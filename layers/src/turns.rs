@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::coop::unconstrained};
 
 use crate::{
-    Message, Outcome, Stack,
+    Message, Outcome, Stack, Verdict,
     dispatch::dispatch,
+    hooks,
     placement::{self, Kind},
 };
 
@@ -18,7 +19,7 @@ pub(crate) const DEFAULT_PATIENCE: Duration = Duration::from_millis(100);
 /// Runs `message` in its turn, or defers it, which frees its prefetch slot for other keys.
 pub(crate) async fn run_in_turn(
     kind: Kind,
-    turn: impl Future,
+    turn: impl Future<Output: Send + 'static>,
     patience: Duration,
     service: impl Stack,
     mut message: Message,
@@ -28,7 +29,18 @@ pub(crate) async fn run_in_turn(
     }
     // The backoff is spent waiting in line, not after leaving it, so that no turn goes unused.
     match message.wait(tokio::time::timeout(message.backed_off(patience), turn)).await {
-        Some(Ok(_turn)) => dispatch(service, &message).await,
+        Some(Ok(turn)) => {
+            let outcome = dispatch(service, &message).await;
+            if outcome.verdict() != Verdict::Ack {
+                return outcome;
+            }
+            // The key's next message must see what the layers further in have yet to commit.
+            let end_turn = move |outcome| {
+                drop(turn);
+                std::future::ready(Ok(outcome))
+            };
+            hooks::on_ack(outcome, &message, end_turn).await
+        }
         Some(Err(_)) => Outcome::defer().with_delay(Duration::ZERO),
         None => Outcome::requeue(),
     }

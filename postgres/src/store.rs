@@ -7,6 +7,7 @@ use tower_rabbitmq::{
     BoxError, Message,
     dedup::{Claim, DedupStore, Unpublished},
 };
+use tower_rabbitmq_layers::placement::{self, Kind};
 
 use crate::{
     Transaction,
@@ -140,6 +141,8 @@ impl DedupStore for PgStore {
         let found = <(Option<String>, bool, Option<String>)>::from_row(&row)?;
         Ok(match found {
             (Some(claim), ..) => {
+                // No order is refused for entering a transaction, only for what then stands inside it.
+                drop(placement::enter(message, Kind::Transaction));
                 let transaction = Transaction::new(self.pool.clone());
                 message.insert_extension(transaction.clone());
                 Claim::Granted(PgClaim { queue, key, claim, transaction, unpublished: None })

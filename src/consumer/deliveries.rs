@@ -8,11 +8,11 @@ use tracing::Span;
 
 use super::{
     orphans::Likeness,
-    settle::Hold,
+    settle::StuckTracker,
     state::{ledger::Ledger, line::Waiter, suspects::is_suspect},
 };
 
-pub(super) struct Held {
+pub(super) struct OpenDelivery {
     pub(super) message: Message,
     pub(super) arrived: Instant,
     /// How often the broker has had this very copy back.
@@ -22,13 +22,13 @@ pub(super) struct Held {
     /// Whether the stack has it.
     pub(super) is_running: bool,
     /// Set while it runs in place, which is a way of being stuck.
-    pub(super) hold: Option<Hold>,
+    pub(super) hold: Option<StuckTracker>,
     /// How it ends if it is still open when the channel closes.
     pub(super) at_close: Settlement,
     likeness: OnceCell<Likeness>,
 }
 
-impl Held {
+impl OpenDelivery {
     pub(super) fn new(message: Message, returns: u32, arrived: Instant) -> Self {
         Self {
             message,
@@ -60,7 +60,7 @@ impl Held {
     }
 }
 
-pub(super) struct Deliveries(pub(super) Ledger<Held>);
+pub(super) struct Deliveries(pub(super) Ledger<OpenDelivery>);
 
 impl Drop for Deliveries {
     fn drop(&mut self) {

@@ -6,6 +6,7 @@ use std::{
     task::{self, Poll},
 };
 
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
     Stack,
@@ -50,7 +51,11 @@ impl<S: Stack> Drain<S> {
         Self { context, intake, handlers, session, unasked, gathering, may_repeat }
     }
 
-    pub(super) async fn run(mut self) -> QueueReport {
+    /// `closing` is the close of a session that had ended just before.
+    pub(super) async fn run(
+        mut self,
+        closing: Option<BoxFuture<'static, LastAcks>>,
+    ) -> QueueReport {
         let start = Instant::now();
         let context = self.context.clone();
         // This consumer's own bound, if it has one, starts to count here.
@@ -84,6 +89,12 @@ impl<S: Stack> Drain<S> {
             requeued = session.handed_back() - handed_back_before;
             requeued += session.unsettled().saturating_sub(stranded);
             in_doubt |= session.close().await == LastAcks::InDoubt;
+        } else if let Some(closing) = closing {
+            tokio::select! {
+                biased;
+                last_acks = closing => in_doubt |= last_acks == LastAcks::InDoubt,
+                () = reached(context.source().shutdown(), Stage::Closed) => in_doubt = true,
+            }
         }
 
         context.metrics.drained(start.elapsed(), stranded);
@@ -127,6 +138,10 @@ impl<S: Stack> Drain<S> {
                 session.flush_together();
             }
             is_done &= !session.is_open() || (session.forwarding() == 0 && !intake.is_cancelling());
+        }
+        // A handler may be waiting to learn that its delivery is lost.
+        if let Some(closed) = self.session.as_mut().filter(|session| !session.is_open()) {
+            closed.withdraw_running();
         }
         let (waiting, unsettled) =
             self.session.as_ref().map_or((0, 0), |it| (it.waiting(), it.unsettled()));

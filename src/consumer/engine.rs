@@ -9,6 +9,7 @@ use std::{
     task::{self, Poll},
 };
 
+use futures_util::future::{BoxFuture, select};
 use tokio::time::{Instant, sleep};
 use tower_rabbitmq_layers::{Stack, Verdict};
 
@@ -28,6 +29,7 @@ use crate::{
     backoff::Backoff,
     broker::registry::Activity,
     hand_over,
+    transport::LastAcks,
     wire::{Error, ErrorKind, Obstacle, Report, Reports, Result},
 };
 
@@ -38,6 +40,8 @@ struct Engine {
     intake: Intake,
     handlers: Handlers,
     session: Option<Session>,
+    /// The close of the session before, which a drain must see through.
+    closing: Option<BoxFuture<'static, LastAcks>>,
     paused_acks: Gathering,
     /// How many it has begun.
     sessions: u64,
@@ -79,6 +83,7 @@ impl Engine {
             context,
             subscriber,
             session: None,
+            closing: None,
             paused_acks: Gathering::default(),
             sessions: 0,
         }
@@ -99,8 +104,11 @@ impl Engine {
         }
         // Dropping the service gives up its place in line at any shared limit.
         let unasked = Some(admission).filter(|admission| !admission.has_been_asked());
-        let Self { intake, handlers, session, .. } = self;
-        reports.add(Ok(Drain::new(context, intake, handlers, session, unasked).run().await.into()));
+        let Self { intake, handlers, session, closing, .. } = self;
+        reports.add(Ok(Drain::new(context, intake, handlers, session, unasked)
+            .run(closing)
+            .await
+            .into()));
         reports.into_result()
     }
 
@@ -175,11 +183,14 @@ impl Engine {
             self.handlers.note_orphans(session.running());
             if session.closes_after_its_handlers() {
                 session.withdraw();
-                admission.while_idle(self.handlers.all_finished()).await?;
+                session.cancel();
+                let lingering = poll_fn(|cx| session.poll_linger(cx));
+                admission.while_idle(select(pin!(self.handlers.all_finished()), lingering)).await?;
             }
         }
         if let Some(session) = self.session.take() {
-            admission.while_idle(session.close()).await?;
+            admission.while_idle(self.closing.insert(session.close())).await?;
+            self.closing = None;
         }
         Ok(ended)
     }

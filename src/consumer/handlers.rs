@@ -47,7 +47,7 @@ impl Drop for TaskEnd {
     }
 }
 
-/// Dropping it aborts them. It is no `JoinSet`, since a task may be spawned later and by another.
+/// Dropping it aborts them. It is no `JoinSet`, since `hand_over` spawns each task, perhaps later.
 pub(super) struct Handlers {
     context: Arc<Context>,
     running: usize,
@@ -116,7 +116,7 @@ impl Handlers {
                 biased;
                 () = abort.cancelled() => return,
                 outcome = outcome => outcome,
-                () = hangs_as_an_orphan(&message, arrived, longest_wait) => Outcome::requeue(),
+                () = orphan_deadline(&message, arrived, longest_wait) => Outcome::requeue(),
             };
             // Earlier runs in place have been counted with their own times.
             let began = Driver::rerun_began(&message).map_or(start, |rerun| rerun.max(start));
@@ -162,7 +162,7 @@ impl Handlers {
 
 /// The redelivery of an orphan's message waits for it, and is handed back after `longest_wait`, which is
 /// half the consumer timeout. So an orphan of that timeout is given up on well before then.
-async fn hangs_as_an_orphan(message: &Message, arrived: Instant, longest_wait: Duration) {
+async fn orphan_deadline(message: &Message, arrived: Instant, longest_wait: Duration) {
     message.settlement().await;
     let limit = longest_wait.saturating_mul(5) / 2;
     Box::pin(sleep(limit.saturating_sub(arrived.elapsed()))).await;

@@ -20,9 +20,9 @@ use tracing::{Instrument, Span};
 
 use super::{
     Context,
-    deliveries::{Deliveries, Held},
+    deliveries::{Deliveries, OpenDelivery},
     handlers::Finished,
-    settle::{Ending, Forward, Forwarded, Hold, Standing, is_on_a_stream},
+    settle::{Ending, Forward, Forwarded, Standing, StuckTracker, is_on_a_stream},
     state::{
         holdings::{CancelCost, Holdings},
         intake::{Intake, Ticket},
@@ -147,7 +147,7 @@ impl Session {
     }
 
     fn receive(&mut self, Arrival { tag, message, returns, defect }: Arrival, arrived: Instant) {
-        let held = Held::new(message, returns, arrived);
+        let held = OpenDelivery::new(message, returns, arrived);
         let plan = match defect {
             Some(defect) => Some(park_unreadable(&held.message, defect)),
             None if held.message.delivery_count() >= CULPRIT
@@ -155,11 +155,12 @@ impl Session {
             {
                 Some(park_culprit(&held.message))
             }
-            // One that has come back is not held for its wait, since only a copy stops its count.
-            None if returns > 0 => Plan::if_early(&held.message, Duration::ZERO),
-            None => Plan::if_early(&held.message, self.context.options.longest_wait),
+            // Held for its wait, a redelivery could come back again and reach the delivery limit.
+            None if returns > 0 => self.plan_if_early(&held.message, Duration::ZERO),
+            None => self.plan_if_early(&held.message, self.context.options.longest_wait),
         };
         let mut waiter = held.as_waiter(tag, self.number);
+        // Large suspects are thinned out by closing the channel, and this one has no return left for that.
         if self.returns().are_used_up(returns) {
             waiter.body_size = 0;
         }
@@ -169,8 +170,21 @@ impl Session {
         self.line_up(waiter, plan);
     }
 
-    /// Puts a delivery whose queue has refused its copy back in line.
-    fn keep(&mut self, tag: u64, rerun: Message, counts_as: Option<Disposition>, hold: Hold) {
+    /// No copy of ours goes to a stream, so there the headers that ask for a wait are a publisher's.
+    fn plan_if_early(&self, message: &Message, longest_hold: Duration) -> Option<Plan> {
+        let is_a_reader = self.context.options.on_stream_failure.is_some();
+        if is_a_reader { None } else { Plan::if_early(message, longest_hold) }
+    }
+
+    /// Puts a delivery back in line, to run again in place.
+    fn keep(
+        &mut self,
+        tag: u64,
+        rerun: Message,
+        counts_as: Option<Disposition>,
+        hold: StuckTracker,
+    ) {
+        let plan = self.plan_if_early(&rerun, self.context.options.longest_wait);
         let Some(held) = self.deliveries.0.get_mut(tag) else { return };
         let mut waiter = Waiter { may_go_back: false, ..held.as_waiter(tag, self.number) };
         if let Some(disposition) = counts_as {
@@ -178,7 +192,6 @@ impl Session {
             // It has had its run, and the process is still here.
             waiter = Waiter { has_returned: false, is_suspect: false, ..waiter };
         }
-        let plan = Plan::if_early(&rerun, self.context.options.longest_wait);
         held.message = rerun;
         held.hold = Some(hold);
         self.line_up(waiter, plan);
@@ -299,7 +312,7 @@ impl Session {
     }
 
     fn carry_out(&mut self, tag: u64, plan: Plan) {
-        // A stream takes a requeue for an ack.
+        // A stream treats a requeue as an ack, so it is never sent one.
         let may_requeue = || {
             self.deliveries.0.get(tag).is_some_and(|held| {
                 !is_on_a_stream(&self.context, &held.message)
@@ -315,19 +328,19 @@ impl Session {
         }
     }
 
-    fn hands_back_by_copy(&self, held: &Held, keeps_order: bool) -> bool {
+    fn hands_back_by_copy(&self, held: &OpenDelivery, keeps_order: bool) -> bool {
         self.returns().hands_back_by_copy(held.message.delivery_count(), keeps_order)
     }
 
     /// A waiting message that an ordered consumer would hand back in another way than this one.
     pub(super) fn at_risk_of_losing_its_place(&self) -> Option<&Message> {
-        let is_worn = |held: &Held, keeps_order| {
+        let is_near_the_limit = |held: &OpenDelivery, keeps_order| {
             self.returns()
                 .replaced_from(keeps_order)
                 .is_some_and(|from| u64::from(held.returns) >= from)
         };
         let way_back = |held, keeps_order| {
-            (self.hands_back_by_copy(held, keeps_order), is_worn(held, keeps_order))
+            (self.hands_back_by_copy(held, keeps_order), is_near_the_limit(held, keeps_order))
         };
         let mut waiting = self.line.iter().filter_map(|waiter| self.deliveries.0.get(waiter.tag));
         Some(&waiting.find(|held| way_back(held, false) != way_back(held, true))?.message)
@@ -338,7 +351,7 @@ impl Session {
         let keeps_order = self.keeps_order();
         for waiter @ Waiter { tag, .. } in self.line.take(selection) {
             let Some(held) = self.deliveries.0.get(tag) else { continue };
-            if matches!(selection, Selection::Worn(_)) {
+            if matches!(selection, Selection::NearTheLimit(_)) {
                 self.replacements.begin(waiter, Instant::now());
                 self.settle_later(tag, Forward::replace);
             } else if self.hands_back_by_copy(held, keeps_order) {
@@ -355,7 +368,8 @@ impl Session {
     {
         let (returns, keeps_order) = (self.returns(), self.keeps_order());
         if let Some(held) = self.deliveries.0.get_mut(tag) {
-            let hold = held.hold.take().unwrap_or_else(|| Hold::new(self.context.clone(), tag));
+            let hold =
+                held.hold.take().unwrap_or_else(|| StuckTracker::new(self.context.clone(), tag));
             let standing = Standing { arrived: held.arrived, returns, keeps_order };
             let forward = Forward::new(self.context.clone(), held.message.clone(), hold, standing);
             let work = Box::pin(work(forward)).instrument(held.span.clone());
@@ -463,6 +477,12 @@ impl Session {
         self.failure.take()
     }
 
+    /// Keeps a withdrawn subscription alive, and so a reader's lease, and drops what it has to tell.
+    pub(super) fn poll_linger(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+        while self.subscription.poll_event(cx).is_ready() {}
+        Poll::Pending
+    }
+
     pub(super) fn closes_after_its_handlers(&self) -> bool {
         self.subscription.closes_after_its_handlers()
     }
@@ -474,6 +494,13 @@ impl Session {
         self.line = Line::default();
         self.forwards.clear();
         self.kept_for_close = 0;
+    }
+
+    /// Tells the layers that the deliveries which they have are lost, newest first as in a withdrawal.
+    pub(super) fn withdraw_running(&mut self) {
+        for (_, held) in self.deliveries.0.iter().rev().filter(|(_, held)| held.is_running) {
+            Driver::settle(&held.message, Settlement::Lost);
+        }
     }
 
     /// Sends what has finished and closes the subscription, which hands back the rest.

@@ -1,7 +1,9 @@
 //! A wrong order of our layers is harmless, or is refused before a handler runs.
 
 use tower::{Layer, ServiceBuilder, util::BoxCloneSyncService};
-use tower_rabbitmq::{body::BodyLayer, dedup::MemoryStore, slip::*, *};
+use tower_rabbitmq::{body::BodyLayer, dedup::MemoryStore, *};
+
+use tower_rabbitmq_layers::placement::{self, Kind};
 
 use crate::support::*;
 
@@ -10,10 +12,15 @@ on_both!(
     an_order_layer_inside_the_retry_layer_keeps_order,
 );
 
+async fn in_a_transaction(mut message: Message, next: Next) -> Outcome {
+    placement::enter(&mut message, Kind::Transaction).unwrap();
+    next.run(message).await
+}
+
 async fn a_harmful_order_stops_the_consumer_with_its_remedy_and_keeps_the_message(world: &World) {
     let (service, mut calls) = scripted();
     let ordered = || OrderByKeyLayer::new(|_| ()).layer(service.clone());
-    let slip = SlipLayer::for_pipeline(&Pipeline::new("p", ["a", "b"]).unwrap());
+    let deduplicated = DedupLayer::new(MemoryStore::new()).layer(service.clone());
     let stacks: [(Scripted, _); 5] = [
         (BoxCloneSyncService::new(BodyLayer::new().layer(ordered())), "BodyLayer"),
         (
@@ -28,7 +35,7 @@ async fn a_harmful_order_stops_the_consumer_with_its_remedy_and_keeps_the_messag
             BoxCloneSyncService::new(RateLimitByKeyLayer::new(1, secs(1), |_| ()).layer(ordered())),
             "limit",
         ),
-        (BoxCloneSyncService::new(slip.layer(ordered())), "SlipLayer"),
+        (BoxCloneSyncService::new(from_fn(in_a_transaction).layer(deduplicated)), "DedupLayer"),
     ];
     world.with(Topology::new().queue("p.a")).await;
     world.send_numbers("p.a", 1).await;

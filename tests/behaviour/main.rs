@@ -8,6 +8,7 @@ mod batches;
 mod breaker;
 mod by_key;
 mod combinations;
+mod commits;
 mod connecting;
 mod control;
 mod credentials;

@@ -235,7 +235,7 @@ async fn a_wrong_order_on_the_way_in_says_so() {
     let small = encoded(&encrypting(), Json("a")).await;
     let (outcome, _) = run(gzip.layer(encryption().layer(work)), &small).await;
     assert_eq!(outcome.verdict(), Verdict::Requeue);
-    assert_says(&outcome.error_text(), "wrong order");
+    assert_says(&outcome.error_text(), "put the steps in one BodyLayer");
 }
 
 #[tokio::test]
@@ -272,7 +272,7 @@ async fn an_order_layer_inside_is_refused() {
     let order = OrderByKeyLayer::new(|_| ());
     let (outcome, _) = run(encrypting().layer(order.layer(handler(|| async {}))), &sent).await;
     assert_eq!(outcome.verdict(), Verdict::Requeue);
-    assert_says(&outcome.error_text(), "put OrderByKeyLayer outermost");
+    assert_says(&outcome.error().unwrap().to_string(), "put OrderByKeyLayer outermost");
     let (outcome, _) = run(order.layer(encrypting().layer(handler(|| async {}))), &sent).await;
     assert_eq!(outcome.verdict(), Verdict::Ack);
 }

@@ -148,15 +148,6 @@ impl Generator {
         if let Some((queueing, shared)) = queueing.zip(shared).filter(|(one, other)| one < other) {
             layers.swap(queueing, shared);
         }
-        // A guard can keep a place in a buffer inside it, which under a limit is for good.
-        let buffers = |layer: &Layer| matches!(layer, Buffer(_) | RateLimit);
-        while let Some(limit) = layers.iter().position(|it| matches!(it, Limit(_) | SharedLimit(_)))
-            && let Some(buffer) = layers.iter().rposition(buffers)
-            && let Some(guard) = (limit..buffer)
-                .find(|&at| matches!(layers[at], DrainGuard | InterruptingDrainGuard))
-        {
-            layers[guard..=buffer].rotate_left(1);
-        }
         if self.one_in(5) {
             layers.insert(0, Order);
         }

@@ -13,8 +13,8 @@ use super::{
     publishes::{Scope, encode_publishes, report, report_outage},
 };
 use crate::{
-    Message, Outcome, Outgoing, Stack, accessors::layer_and_accessors, handler::box_error,
-    quotes_no_body, unreadable,
+    Message, Outcome, Outgoing, Stack, accessors::layer_and_accessors, hooks, quotes_no_body,
+    unreadable,
 };
 
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ async fn handle(layer: BodyLayer, mut ready: impl Stack, mut message: Message) -
         None => return Outcome::requeue(),
     };
     drop(ready);
-    let outcome = Outcome::from_result(response.await.map_err(box_error), &message);
+    let outcome = hooks::outcome_of(Box::pin(response), &message).await;
     encode_publishes(outcome, &scope, &message).await
 }
 

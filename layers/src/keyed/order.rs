@@ -90,14 +90,17 @@ async fn run_in_order(
     if let Err(refusal) = placement::enter(&mut message, Kind::OrderByKey) {
         return refusal;
     }
-    // This comes before the wait, to free the turn that an earlier run of this delivery had.
-    let turn = Arc::new(Mutex::new(None));
-    hooks::hold(&mut message, turn.clone());
-    // A message leaves its line early only when it is withdrawn, and then so are those behind it.
-    let Some(granted) = message.wait(at_rest(place_in_line, &message)).await else {
-        return Outcome::requeue();
-    };
-    *turn.lock() = Some(granted);
+    // When the consumer runs a delivery again, as after a failed commit, that still has its turn.
+    let turn = hooks::hold(&mut message, Arc::new(Mutex::new(None)));
+    if turn.lock().is_some() {
+        drop(place_in_line);
+    } else {
+        // A message leaves its line early only when it is withdrawn, and then so are those behind it.
+        let Some(granted) = message.wait(at_rest(place_in_line, &message)).await else {
+            return Outcome::requeue();
+        };
+        *turn.lock() = Some(granted);
+    }
 
     let run = move |message| {
         let inner = inner.clone();

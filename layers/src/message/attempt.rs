@@ -5,8 +5,8 @@
 
 use std::{
     sync::atomic::{
-        AtomicU8,
-        Ordering::{AcqRel, Acquire, Release},
+        AtomicBool, AtomicU8,
+        Ordering::{AcqRel, Acquire, Release, SeqCst},
     },
     time::Duration,
 };
@@ -32,6 +32,8 @@ pub(crate) enum AttemptState {
 pub(super) struct Attempt {
     /// A [`AttemptState`].
     progress: AtomicU8,
+    /// From the consumer's call until the stack has answered or been dropped.
+    is_with_the_stack: AtomicBool,
     /// When the latest run in place began, if there has been one.
     rerun_began: Mutex<Option<Instant>>,
 }
@@ -150,6 +152,14 @@ impl Message {
     pub(crate) fn caught_up_with(mut self, other: &Self) -> Self {
         self.envelope.attempt = self.envelope.attempt.max(other.envelope.attempt);
         self
+    }
+
+    pub(crate) fn is_with_the_stack(&self) -> bool {
+        self.attempt().is_with_the_stack.load(SeqCst)
+    }
+
+    pub(crate) fn set_with_the_stack(&self, is_with_the_stack: bool) {
+        self.attempt().is_with_the_stack.store(is_with_the_stack, SeqCst);
     }
 
     pub(crate) fn rerun_began(&self) -> Option<Instant> {

@@ -116,7 +116,7 @@ impl Outcome {
         }
     }
 
-    /// Has its words follow what `message` says is secret.
+    /// Takes on the redactions of `message`, and withholds its error's text if the message says so.
     pub(crate) fn screened(mut self, message: &Message) -> Self {
         let is_ack = self.verdict() == Verdict::Ack;
         if let Some(detail) = &mut self.detail {

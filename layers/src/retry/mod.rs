@@ -1,7 +1,8 @@
 //! Retries, with short waits in the consumer and long ones on rung queues.
 //!
 //! It only chooses the wait and the destination of a failed message. The consumer then makes the copy,
-//! which carries the next attempt. Put it outside concurrency limits and timeouts.
+//! which carries the next attempt. A *rung* is a queue that sends each message back after a fixed time.
+//! Waits take one from the policy's [threshold](RetryPolicy::rung_threshold) on, which is 30 s by default.
 //!
 //! ```
 //! # use std::time::Duration;
@@ -37,7 +38,7 @@ use crate::{
 /// [`Outcome::defer`]) is kept as it is under the policy's threshold. From there on it is rounded
 /// up to one of the policy's rungs, so that computed waits make no new queues. If it is longer than
 /// the longest rung, the message takes that rung as often as it needs to, at the cost of one
-/// attempt. If the policy has no rungs, a wait of 30 s or more takes one of a few standard ones.
+/// attempt. If the policy has no rungs, the consumer gives a wait of 30 s or more a standard one.
 ///
 /// When retry layers are nested, as with a route that has a policy of its own, the innermost decides.
 #[derive(Clone)]
@@ -64,7 +65,8 @@ impl RetryRungLayer {
         self
     }
 
-    /// Any other outcome passes unchanged, and so does one that a retry layer further in has decided on.
+    /// It acts on a failure that no layer has yet retried or given up on, and on a deferral that asks for a
+    /// wait. Any other outcome passes unchanged.
     fn decide(&self, outcome: Outcome, message: &Message) -> Outcome {
         match (outcome.verdict(), outcome.destination(), outcome.delay()) {
             _ if outcome.is_undecided() => self.retry(outcome, message),
@@ -98,7 +100,8 @@ impl RetryRungLayer {
         }
     }
 
-    /// A rung may be shorter than the wait, so the wait is also set as the least before the next run.
+    /// A rung may be shorter than the wait. So the copy also carries the wait, and goes round again if it
+    /// comes back early.
     fn wait_as_asked(&self, outcome: Outcome, delay: Duration) -> Outcome {
         let outcome = match self.0.policy.rung_for(delay) {
             // The rung does the waiting, so the consumer does none.
@@ -109,6 +112,7 @@ impl RetryRungLayer {
     }
 }
 
+/// A final failure is dead-lettered, and no retry layer further out gives it another attempt.
 fn give_up(outcome: Outcome, why: fmt::Arguments<'_>) -> Outcome {
     let reason = format!("{why}: {}", outcome.error_text());
     outcome.with_reason(reason).into_final()
@@ -116,12 +120,14 @@ fn give_up(outcome: Outcome, why: fmt::Arguments<'_>) -> Outcome {
 
 impl Decide for RetryRungLayer {
     fn before(&self, message: &mut Message) -> Option<Outcome> {
-        // A failure can also arise where this layer does not see it: in a timeout further out, or in a commit.
+        // A failure can also arise where `after` does not see it: in a timeout further out, or when a
+        // store commits the work. The consumer then calls this hook.
         let layer = self.clone();
         hooks::on_failure(message, move |failure, message| layer.decide(failure, message));
-        None
+        None // The inner service is always called.
     }
 
+    /// An error or a panic of the inner service arrives here as a failed outcome.
     fn after(&self, outcome: Outcome, message: &Message) -> Outcome {
         self.decide(outcome, message)
     }

@@ -4,17 +4,16 @@ use tower::BoxError;
 
 use crate::{Message, Outcome, Verdict, hooks};
 
-/// Commits an ack, and lets the layers decide on a failure that none of them has seen.
+/// Runs the `on_ack` hooks for an ack, and the `on_failure` hooks for a failure that no layer has decided on.
 pub(crate) async fn conclude(answer: Outcome, message: &Message) -> Outcome {
     match hooks::commit(unless_expired(answer, message), message).await {
-        // It arose outside the order layer, which alone can retry it without costing it its place.
-        Ok(outcome) if message.source().is_ordered() => outcome,
         Ok(outcome) => hooks::decide(outcome, message),
         Err(error) => after_failed_commit(error, message),
     }
 }
 
-/// A service refuses an expired message with a requeue. That could make a copy, which never expires.
+/// A service answers an expired message with a requeue. A requeue may be carried out by a copy, which
+/// has no time to live and would run, so the message is dead-lettered instead.
 pub(super) fn unless_expired(answer: Outcome, message: &Message) -> Outcome {
     if answer.verdict() == Verdict::Requeue && message.has_expired() && !message.is_withdrawn() {
         let why = "its time to live ended before it could start";
@@ -24,8 +23,5 @@ pub(super) fn unless_expired(answer: Outcome, message: &Message) -> Outcome {
 }
 
 pub(super) fn after_failed_commit(error: BoxError, message: &Message) -> Outcome {
-    let failure = hooks::decide(Outcome::from_result(Err::<(), _>(error), message), message);
-    let comes_back = !failure.is_undecided() && !failure.is_final();
-    // A requeue takes the messages behind it back to the queue too, and a retry would not.
-    if comes_back && message.source().is_ordered() { Outcome::requeue() } else { failure }
+    hooks::decide(Outcome::from_result(Err::<(), _>(error), message), message)
 }

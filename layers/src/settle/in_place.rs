@@ -24,7 +24,7 @@ where
             return Outcome::requeue();
         }
         let began = Instant::now();
-        let outcome = finish(run(message.clone()).await, &message).await;
+        let outcome = hooks::decide(unless_expired(run(message.clone()).await, &message), &message);
         let attempt = message.envelope().attempt();
         let (plan, wait) = match in_place(outcome, &message) {
             Ok(_) if message.is_withdrawn() => return Outcome::requeue(),
@@ -59,20 +59,6 @@ async fn rest(message: &Message, until: impl Future<Output = ()>) -> Option<()> 
     message.wait(until).await
 }
 
-/// An ack that waits for no confirm is committed here, where a failure can still be retried in place.
-async fn finish(answer: Outcome, message: &Message) -> Outcome {
-    let answer = unless_expired(answer, message);
-    let owes_a_confirm = answer.destination().is_some() || !answer.publishes().is_empty();
-    if answer.verdict() == Verdict::Ack && owes_a_confirm {
-        return answer;
-    }
-    let committing = async {
-        let outcome = hooks::commit(answer, message).await?;
-        outcome.work_before_ack().await.map(|()| outcome)
-    };
-    hooks::decide(Outcome::from_result(committing.await, message), message)
-}
-
 /// The plan and its wait if all that `outcome` does is to bring the message back. Otherwise the outcome.
 fn in_place(outcome: Outcome, message: &Message) -> Result<(Plan, Duration), Outcome> {
     // A plan for a failure that is set aside would run its hooks, which is for the consumer to do.
@@ -82,6 +68,7 @@ fn in_place(outcome: Outcome, message: &Message) -> Result<(Plan, Duration), Out
     }
     let plan = Plan::of(outcome.clone(), message);
     let wait = plan.wait_in_place().ok_or(outcome)?;
+    // A layer may have overturned an ack, whose claim the next run needs.
     hooks::drop_commits(message);
     Ok((plan, wait))
 }

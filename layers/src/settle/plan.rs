@@ -139,7 +139,7 @@ impl Plan {
             (destination, _) => (destination, delay, None),
         };
 
-        let mut header_edits = counts(purpose, &destination, message);
+        let mut header_edits = counter_edits(purpose, &destination, message);
         header_edits
             .extend(long_wait.into_iter().flat_map(|wait| not_before(wait, &destination, message)));
         header_edits
@@ -296,7 +296,7 @@ impl Plan {
 }
 
 /// The edits that keep the copy's attempt and its record of waiting true.
-fn counts(
+fn counter_edits(
     purpose: Purpose,
     destination: &Destination,
     message: &Message,

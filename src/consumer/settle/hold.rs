@@ -16,14 +16,14 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 /// One delivery's run of failed tries, which goes on through its runs in place. Dropping it ends the
 /// delivery's part in health.
-pub(in crate::consumer) struct Hold {
+pub(in crate::consumer) struct StuckTracker {
     context: Arc<Context>,
     tag: u64,
     first_try: Option<Instant>,
     is_stuck: bool,
 }
 
-impl Hold {
+impl StuckTracker {
     pub(in crate::consumer) fn new(context: Arc<Context>, tag: u64) -> Self {
         Self { context, tag, first_try: None, is_stuck: false }
     }
@@ -68,7 +68,7 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for StuckTracker {
     fn drop(&mut self) {
         self.succeeded();
     }

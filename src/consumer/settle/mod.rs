@@ -20,7 +20,7 @@ use tower_rabbitmq_layers::{
 pub use self::on_stream::{OnFailure, Stopped};
 use self::send::{SendError, leads_back, note_failed_publish, note_unsent, send};
 pub(super) use self::{
-    hold::Hold,
+    hold::StuckTracker,
     on_stream::{is_on_a_stream, offset_of},
     rungs::{Rungs, make_rung},
     send::{Copying, zero_failure_counters},
@@ -82,7 +82,7 @@ pub(super) enum Forwarded {
         rerun: Message,
         /// What the run before counts as, if there was one.
         counts_as: Option<Disposition>,
-        hold: Hold,
+        hold: StuckTracker,
     },
     /// It has failed for good, and that stops the reader of its stream.
     Stopped(Error),
@@ -111,24 +111,24 @@ pub(super) struct Standing {
 pub(super) struct Forward {
     context: Arc<Context>,
     message: Message,
-    hold: Hold,
+    hold: StuckTracker,
     standing: Standing,
-    /// When to stop holding it for a queue that takes no copy.
-    give_way_at: Option<Instant>,
+    /// When a fresh copy in its own queue replaces it, if its destination still takes nothing.
+    replace_at: Option<Instant>,
 }
 
 impl Forward {
     pub(super) fn new(
         context: Arc<Context>,
         message: Message,
-        hold: Hold,
+        hold: StuckTracker,
         standing: Standing,
     ) -> Self {
         // At the consumer timeout the broker would take back all that the channel holds, and count a return.
         let longest_hold = context.options.longest_wait.saturating_mul(3) / 2;
-        let may_give_way = !standing.keeps_order && standing.returns != Returns::Harmless;
-        let give_way_at = standing.arrived.checked_add(longest_hold).filter(|_| may_give_way);
-        Self { context, message, hold, standing, give_way_at }
+        let may_be_replaced = !standing.keeps_order && standing.returns != Returns::Harmless;
+        let replace_at = standing.arrived.checked_add(longest_hold).filter(|_| may_be_replaced);
+        Self { context, message, hold, standing, replace_at }
     }
 
     pub(super) async fn carry_out(mut self, mut plan: Plan) -> Forwarded {
@@ -203,6 +203,14 @@ impl Forward {
             pause(&self.message, plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
+        // A failure that arose outside the order layer, as in a commit, must not lose its place by a copy.
+        if self.message.source().is_ordered()
+            && plan.outcome().verdict() == Verdict::Retry
+            && let Some(wait) = plan.wait_in_place()
+        {
+            pause(&self.message, wait, Stage::Draining).await?;
+            return Err(Halt::RunInPlace);
+        }
         if self.context.side.is_temporary
             && matches!(
                 plan.then(),
@@ -240,7 +248,10 @@ impl Forward {
             let sending = send_once(outgoing, publisher.send_patiently(outgoing.clone()));
             let note =
                 |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
-            let Err(cause) = self.however_late(sending, &destination, note).await? else { break };
+            let Err(cause) = self.await_confirm_past_timeout(sending, &destination, note).await?
+            else {
+                break;
+            };
             note_failed_publish(&self.context, &self.message, &cause);
             let (tried_for, stuck) =
                 (self.hold.tried_for(), self.context.member.stuck.count_from(0));
@@ -329,12 +340,17 @@ impl Forward {
         let note = |context: &_, message: &_, cause| {
             note_unsent(context, message, plan, copy, &SendError::Publish(cause));
         };
-        self.however_late(send(&context, &message, plan, copy), &copy.destination, note).await
+        self.await_confirm_past_timeout(
+            send(&context, &message, plan, copy),
+            &copy.destination,
+            note,
+        )
+        .await
     }
 
     /// Awaits a publish past its confirm timeout, while the delivery shows as stuck. On a link that is
     /// only slow, a second copy would come later still, and both would arrive.
-    async fn however_late<T>(
+    async fn await_confirm_past_timeout<T>(
         &mut self,
         sending: impl Future<Output = T>,
         destination: &Destination,
@@ -358,12 +374,11 @@ impl Forward {
 
     /// Pauses before the next try. Before the consumer timeout it tries once to go back as a fresh copy.
     async fn hold_on(&mut self, wait: Duration) -> Result<(), Halt> {
-        let until_giving_way =
-            self.give_way_at.map(|at| at.saturating_duration_since(Instant::now()));
-        pause(&self.message, until_giving_way.map_or(wait, |left| left.min(wait)), Stage::Draining)
+        let until_replaced = self.replace_at.map(|at| at.saturating_duration_since(Instant::now()));
+        pause(&self.message, until_replaced.map_or(wait, |left| left.min(wait)), Stage::Draining)
             .await?;
         let plan = Plan::of(fresh_copy(), &self.message);
-        if self.give_way_at.take_if(|at| *at <= Instant::now()).is_some()
+        if self.replace_at.take_if(|at| *at <= Instant::now()).is_some()
             && let Then::Republish(copy) = plan.then()
             && let sending = send(&self.context, &self.message, &plan, copy)
             && let Ok(Ok(())) = timeout_at(self.context.broker.outbound().deadline(), sending).await
@@ -401,7 +416,7 @@ impl Forward {
         let mut backoff = Backoff::new();
         self.hold.trying();
         // This is the copy that it would give way to.
-        self.give_way_at = None;
+        self.replace_at = None;
         while let Then::Republish(copy) = plan.then() {
             let error = match self.send_copy(&plan, copy).await {
                 Ok(Ok(())) => return Ok(Ending::after(copy)),

@@ -40,7 +40,7 @@ pub(in crate::consumer) struct Rung {
 pub(in crate::consumer) struct Rungs {
     found: Mutex<BTreeMap<Duration, Rung>>,
     last_bound: Mutex<Option<Instant>>,
-    /// Held while the broker is asked anything.
+    /// OpenDelivery while the broker is asked anything.
     last_search: tokio::sync::Mutex<Option<Search>>,
 }
 
@@ -65,8 +65,8 @@ impl Rungs {
     }
 }
 
-/// The rung for `delay`, once its way back has been seen to. `is_missing` if a copy has just
-/// come back from the one that this gave before.
+/// The rung for `delay`, with its binding back to the queue. `is_missing` says that a copy has just found
+/// the remembered one gone, so that it is looked for again.
 pub(super) async fn rung(
     context: &Context,
     delay: Duration,

@@ -60,7 +60,7 @@ impl CancelCost {
 impl Holdings<'_> {
     /// The waiters that have come back too often to run as they are, if there are any.
     pub(super) fn worn(&self) -> Option<Selection> {
-        let selection = Selection::Worn(self.returns.replaced_from(self.keeps_order())?);
+        let selection = Selection::NearTheLimit(self.returns.replaced_from(self.keeps_order())?);
         self.line.has(selection).then_some(selection)
     }
 

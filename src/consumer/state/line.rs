@@ -27,7 +27,7 @@ pub(crate) enum Selection {
     ArrivedBy(Instant),
     BehindTheFirst,
     /// Those with at least so many returns. They keep their counts.
-    Worn(u64),
+    NearTheLimit(u64),
 }
 
 impl Selection {
@@ -37,7 +37,7 @@ impl Selection {
             _ if !waiter.may_go_back => false,
             Self::ArrivedBy(time) => waiter.arrived <= time,
             Self::BehindTheFirst => place > 0,
-            Self::Worn(returns) => u64::from(waiter.returns) >= returns,
+            Self::NearTheLimit(returns) => u64::from(waiter.returns) >= returns,
         }
     }
 }
@@ -114,7 +114,8 @@ impl Line {
     }
 
     pub(crate) fn has(&self, selection: Selection) -> bool {
-        if matches!(selection, Selection::Worn(returns) if returns > self.most_returns.into()) {
+        if matches!(selection, Selection::NearTheLimit(returns) if returns > self.most_returns.into())
+        {
             return false;
         }
         self.waiters.iter().enumerate().any(|(place, waiter)| selection.includes(place, waiter))

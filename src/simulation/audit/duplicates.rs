@@ -98,7 +98,10 @@ fn check_copies(delivery: &Delivery, findings: &mut Findings) {
         }
         let ack_is_lost =
             delivery.end != End::Acked && (delivery.lost_its_channel || delivery.is_stranded());
-        if !ack_is_lost && !delivery.timed_out(forward) {
+        if !ack_is_lost
+            && !delivery.timed_out(forward)
+            && !delivery.is_replaced_for_an_overdue_confirm(forward)
+        {
             let what = format_args!("left an extra copy in {:?}, with no fault", forward.place);
             findings.blame(delivery, Breach::ExtraCopy, what);
         }

@@ -36,6 +36,21 @@ impl Delivery {
         forward.reply == Reply::Missing && (waited >= CONFIRM_TIMEOUT || self.could_not_publish)
     }
 
+    /// Whether `copy` is the one with which the consumer, near the consumer timeout, gives up on a publish
+    /// that is long unconfirmed. If that confirm comes after all, both have arrived.
+    pub(crate) fn is_replaced_for_an_overdue_confirm(&self, copy: &Forward) -> bool {
+        let is_overdue = |earlier: &Forward| {
+            earlier.sent.at + CONFIRM_TIMEOUT <= copy.sent.at && copy.sent < earlier.replied
+        };
+        let is_uncounted = copy.message.envelope().attempt() == self.message.envelope().attempt();
+        let mut unconfirmed =
+            self.forwards.iter().filter(|it| it.sent < copy.sent && copy.sent < it.replied);
+        copy.place == Place::Back
+            && is_uncounted
+            && unconfirmed.next().is_some_and(is_overdue)
+            && unconfirmed.next().is_none()
+    }
+
     /// Whether the drain began while it was held for a wait, which hands it back as it came.
     pub(crate) fn is_drained_in_a_wait(&self) -> bool {
         let Some(outcome) = &self.outcome else { return false };
