@@ -13,7 +13,7 @@ use tower::BoxError;
 
 use crate::{
     Message, Outcome, Outgoing, Shutdown, Source, Stack, catch_panic, hooks,
-    message::CURRENT,
+    message::{CURRENT, Rerun},
     settle::{Settlement, conclude},
 };
 pub use crate::{
@@ -105,6 +105,7 @@ impl Driver {
         message: &Message,
     ) -> impl Future<Output = Outcome> + Send + use<S> {
         message.set_with_the_stack(true);
+        message.set_rerun(None);
         let running = Running(message.clone());
         // A stack's future is large, and each wrapper around it would copy it again.
         let call = || Box::pin(stack.call(message.clone()));
@@ -119,9 +120,14 @@ impl Driver {
         })
     }
 
-    /// When the latest [run in place](crate::settle::run_in_place) of `message` began, if it has had one.
-    pub fn rerun_began(message: &Message) -> Option<Instant> {
-        message.rerun_began()
+    /// How long the last run of a call that `began` then took. Earlier
+    /// [runs in place](crate::settle::run_in_place) have been reported with their own times.
+    pub fn last_run_took(message: &Message, began: Instant) -> Duration {
+        match message.rerun() {
+            None => began.elapsed(),
+            Some(Rerun::Began(rerun)) => rerun.elapsed(),
+            Some(Rerun::Awaited) => Duration::ZERO,
+        }
     }
 
     /// Sets the time from which `message` [may not start](Message::may_start), and is dead-lettered instead.

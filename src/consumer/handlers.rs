@@ -118,9 +118,7 @@ impl Handlers {
                 outcome = outcome => outcome,
                 () = orphan_deadline(&message, arrived, longest_wait) => Outcome::requeue(),
             };
-            // Earlier runs in place have been counted with their own times.
-            let began = Driver::rerun_began(&message).map_or(start, |rerun| rerun.max(start));
-            end.finish(Finished { ticket, outcome, took: began.elapsed() });
+            end.finish(Finished { ticket, outcome, took: Driver::last_run_took(&message, start) });
         };
         hand_over::spawn(task.instrument(span).boxed(), start);
         self.running += 1;

@@ -41,23 +41,26 @@ async fn a_duplicate_is_deferred_while_claimed_and_acked_unrun_once_handled(worl
 async fn a_message_is_recorded_only_once_its_copy_is_confirmed(world: &World) {
     let (queue, (service, mut calls)) = (world.unique("q"), scripted());
     let broker = world.with(Topology::new().queue(&queue)).await;
-    let stack = ServiceBuilder::new().layer(DedupLayer::new(MemoryStore::new())).service(service);
+    let stack = ServiceBuilder::new()
+        .layer(DedupLayer::new(MemoryStore::new()).defer_for(ms(50)))
+        .service(service);
     let consumer = start(&broker, Consumer::new(&broker, &queue), stack);
     let message = Outgoing::to_queue(&queue, "body");
     let archive = || Outcome::ack().with_destination(Destination::Queue("archive".into()));
 
-    // There is no archive yet, so the first copy is returned.
+    // There is no archive yet, so the first copy is returned, and its duplicate is not acked meanwhile.
     world.send([message.clone()]).await;
     calls.next().await.answer(archive());
-    let again = calls.next().await;
+    world.send([message.clone()]).await;
+    eventually("the duplicate waits", async || {
+        metric("acemq_consume_total", &[&queue, "deferred"]) > 0.0
+    })
+    .await;
     broker.declare(Topology::new().queue("archive")).await.unwrap();
-    again.answer(archive());
     world.wait_for_depth("archive", 1).await;
 
     let acked = || metric("acemq_consume_total", &[&queue, "acked"]);
-    eventually("it is acked", async || acked() == 1.0).await;
-    world.send([message]).await;
-    eventually("its duplicate is acked", async || acked() == 2.0).await;
+    eventually("both are acked", async || acked() == 2.0).await;
     consumer.stop().await;
     calls.assert_none();
     assert_eq!(world.depth("archive").await, 1);

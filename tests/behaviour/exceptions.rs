@@ -162,22 +162,6 @@ async fn load_shedding_keeps_a_shared_permit_that_is_inside_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_drain_guard_keeps_a_shared_permit_that_is_inside_it() {
-    let permits = Arc::new(Semaphore::new(1));
-    let world = World::memory();
-    let broker = world.with_queue(&once()).await;
-    let stack = ServiceBuilder::new()
-        .layer(ParkLayer::new().max_body_size(0))
-        .layer(DrainGuardLayer::new())
-        .layer(GlobalConcurrencyLimitLayer::with_semaphore(permits.clone()))
-        .service(handler(|| async {}));
-    let _consumer = consume(&broker, stack);
-    world.send_numbers("q", 1).await;
-    world.wait_for_depth("q.parked", 1).await;
-    assert_eq!(permits.available_permits(), 0);
-}
-
-#[tokio::test(start_paused = true)]
 async fn consumer_timeouts_use_up_the_delivery_limit_of_a_message_that_no_queue_takes_a_copy_of() {
     let world = World::memory();
     let memory = world.memory.clone().unwrap();

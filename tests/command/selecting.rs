@@ -191,7 +191,8 @@ async fn discard_deletes_only_what_it_asked_about(world: &World) {
     let (input, mut keyboard) = std::io::pipe().unwrap();
     let (screen, question) = std::io::pipe().unwrap();
     let mut discard = command(world, "discard q").stdin(input).stderr(question).spawn().unwrap();
-    let asked = move || (std::io::Read::read_exact(&mut &screen, &mut [0]).unwrap(), screen);
+    let mut screen = std::io::BufReader::new(screen);
+    let asked = move || (std::io::BufRead::skip_until(&mut screen, b'?').unwrap(), screen);
     let _screen = tokio::task::spawn_blocking(asked).await.unwrap();
 
     world.send([with_headers("q.dlq", "later", &[])]).await;

@@ -34,8 +34,14 @@ pub(super) struct Attempt {
     progress: AtomicU8,
     /// From the consumer's call until the stack has answered or been dropped.
     is_with_the_stack: AtomicBool,
-    /// When the latest run in place began, if there has been one.
-    rerun_began: Mutex<Option<Instant>>,
+    rerun: Mutex<Option<Rerun>>,
+}
+
+/// The latest run in place within one call of the stack.
+#[derive(Clone, Copy)]
+pub(crate) enum Rerun {
+    Awaited,
+    Began(Instant),
 }
 
 /// Waiting and starting.
@@ -162,12 +168,12 @@ impl Message {
         self.attempt().is_with_the_stack.store(is_with_the_stack, SeqCst);
     }
 
-    pub(crate) fn rerun_began(&self) -> Option<Instant> {
-        *self.attempt().rerun_began.lock()
+    pub(crate) fn rerun(&self) -> Option<Rerun> {
+        *self.attempt().rerun.lock()
     }
 
-    pub(crate) fn note_rerun_begins(&self) {
-        *self.attempt().rerun_began.lock() = Some(Instant::now());
+    pub(crate) fn set_rerun(&self, rerun: Option<Rerun>) {
+        *self.attempt().rerun.lock() = rerun;
     }
 
     pub(crate) fn progress(&self) -> AttemptState {

@@ -20,7 +20,10 @@ use parking_lot::Mutex;
 use tokio::{sync::SetOnce, time::Instant};
 
 use self::{adoption::Adopted, attempt::Attempt, redaction::Secrecy};
-pub(crate) use self::{attempt::AttemptState, redaction::Redactions};
+pub(crate) use self::{
+    attempt::{AttemptState, Rerun},
+    redaction::Redactions,
+};
 pub use self::{
     builder::MessageBuilder,
     envelope::Envelope,

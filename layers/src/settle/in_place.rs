@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{conclusion::unless_expired, plan::Plan};
-use crate::{Message, Observation, Outcome, Verdict, format::names, hooks};
+use crate::{Message, Observation, Outcome, Verdict, format::names, hooks, message::Rerun};
 
 /// Awaits `run` until its outcome no longer sends the message back to its queue. Each wait that a
 /// retry, a deferral or a requeue would have made is made here instead, and the next run sees the
@@ -45,11 +45,11 @@ where
         plan.prepare_rerun(&mut message);
         drop(plan);
 
-        let waited = rest(&message, sleep(wait)).await;
-        message.note_rerun_begins();
-        if waited.is_none() {
+        message.set_rerun(Some(Rerun::Awaited));
+        if rest(&message, sleep(wait)).await.is_none() {
             return Outcome::requeue();
         }
+        message.set_rerun(Some(Rerun::Began(Instant::now())));
         message.source().report(Observation::RunsAgain { message: &message });
     }
 }
