@@ -5,7 +5,13 @@ use jiff::{Span, SpanRelativeTo};
 /// Reads seconds (`20`, `0.5`), units (`20s`, `1m 30s`, `2 days`) or ISO 8601 (`PT20S`).
 pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
+    // A comma may mark a fraction or thousands, and `M` minutes or months.
+    let has_comma_in_a_number =
+        text.split(',').skip(1).any(|rest| rest.starts_with(|it: char| it.is_ascii_digit()));
+    let is_ambiguous = has_comma_in_a_number
+        || text.strip_suffix('M').is_some_and(|number| number.trim().parse::<f64>().is_ok());
     let duration = match text.parse::<f64>() {
+        _ if is_ambiguous => None,
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => text
             .parse::<Span>()

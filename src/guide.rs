@@ -22,6 +22,9 @@ pub mod connecting {}
 #[doc = include_str!("../docs/credentials.md")]
 pub mod credentials {}
 
+#[doc = include_str!("../docs/secrets.md")]
+pub mod secrets {}
+
 #[doc = include_str!("../docs/control.md")]
 pub mod control {}
 
@@ -52,6 +55,7 @@ pub mod delays {}
 #[doc = include_str!("../docs/other-producers.md")]
 pub mod other_producers {}
 
+#[cfg(any(not(doctest), feature = "compression"))]
 #[doc = include_str!("../docs/celery.md")]
 pub mod celery {}
 

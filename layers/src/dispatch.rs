@@ -17,8 +17,8 @@ pub(crate) async fn dispatch(mut service: impl Stack, message: &Message) -> Outc
             error = cause,
             "a service failed, so its message is handed back"
         );
-        let reason = format!("a service failed, so its messages are handed back: {cause:.200}");
-        message.source().report(Observation::Trouble(&reason));
+        let reason = "a service failed, so its messages are handed back; the cause is in the log";
+        message.source().report(Observation::Trouble(reason));
         return Outcome::requeue().with_error(error);
     }
     let response = service.call(message.clone());

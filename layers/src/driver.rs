@@ -65,6 +65,11 @@ impl Driver {
         self.source.set_max_message_size(bytes);
     }
 
+    /// Sets the source's [virtual host](Source::virtual_host). Only the first call counts.
+    pub fn set_virtual_host(&self, name: impl Into<String>) {
+        self.source.set_virtual_host(name.into());
+    }
+
     /// Sets the source's [scope](Source::scope). Only the first call counts.
     pub fn set_scope(&self, scope: impl Into<String>) {
         self.source.set_scope(scope.into());
@@ -179,9 +184,9 @@ impl Drop for Running {
     }
 }
 
-/// `outgoing` as it is sent. One with a delay goes to the delay queues, and has its target in headers.
+/// `outgoing` as it is sent, and so [sealed](Outgoing::seal). One with a delay goes to the delay queues, and has its target in headers.
 pub fn as_sent(outgoing: Outgoing) -> Outgoing {
-    outgoing.addressed_to_the_relay()
+    outgoing.as_sent()
 }
 
 /// Awaits `sending`, unless `outgoing` is [shared](Outgoing::shared) and one of its clones is confirmed.

@@ -40,7 +40,7 @@ const PLAUSIBLE_TIMES: Range<Duration> =
 /// The places that you add are tried first, in order, and the property last. What is found
 /// [is adopted](Message::adopt_id), and overrules the `x-acemq-` header, which on a replayed message
 /// may hold only a default. Where nothing is found, the envelope stays as it was. A function of yours
-/// that panics has found nothing.
+/// that panics has found nothing. A [hop](crate::slip) keeps the id that it was given.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct EnvelopeLayer(Arc<Places>);
@@ -117,7 +117,10 @@ impl Places {
     fn fill_in(&self, message: &Message) {
         let properties = message.properties();
         let find = |places: &[Read<String>]| found(places, message).find(|text| !text.is_empty());
-        if let Some(id) = find(&self.id) {
+        // A hop carries the headers of its run's first message, and perhaps its body. An id from there
+        // would be the same for all forks of the run, and the one that the hop was given is not.
+        let is_a_hop = properties.headers.contains_key(names::IS_HOP);
+        if let Some(id) = find(&self.id).filter(|_| !is_a_hop) {
             message.adopt_id(&id);
         }
         if let Some(kind) = find(&self.message_type).as_ref().or(properties.kind.as_ref()) {

@@ -20,19 +20,22 @@
 
 use std::{
     any::{Any, TypeId},
-    collections::HashSet,
     future::{poll_fn, ready},
     pin::Pin,
     sync::Arc,
     task::Poll,
 };
 
-use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tower::BoxError;
 
-use crate::{Message, Outcome, Outgoing, Verdict, catch_panic, error::box_error, outcome::bounded};
+use crate::{
+    Message, Outcome, Outgoing, Verdict, catch_panic,
+    error::box_error,
+    outcome::bounded,
+    outgoing::seal::{BORROWED, Seal},
+};
 
 type Amend = Arc<dyn Fn(Outcome, &Message) -> Outcome + Send + Sync>;
 type Commit = Box<dyn FnOnce(Outcome) -> BoxFuture<'static, Result<Outcome, BoxError>> + Send>;
@@ -57,11 +60,8 @@ enum Hook {
 struct Hooks {
     /// Outermost first.
     way_in: Vec<(HookId, Hook)>,
-    commits: Vec<(Commit, Message)>,
+    commits: Vec<Commit>,
 }
-
-#[derive(Clone)]
-struct Seal(Arc<dyn Fn(Outgoing) -> Option<Outgoing> + Send + Sync>);
 
 /// Has `decide` amend a failure that is still [undecided](Outcome::is_undecided) in the end. Call it on
 /// the way in, and pass `message` on.
@@ -113,7 +113,7 @@ where
     F: Future<Output = Result<Outcome, BoxError>> + Send + 'static,
 {
     if !message.source().has_driver() {
-        let outcome = sealed(outcome, &[], message).with_derived_ids(message);
+        let outcome = outcome.with_derived_ids(message);
         return Outcome::from_result(commit(outcome).await, message);
     }
     add_commit(message, Box::new(|outcome| commit(outcome).boxed()));
@@ -152,17 +152,27 @@ fn add_commit(message: &Message, commit: Commit) {
     let mut hooks = record_of(message).lock();
     // A task that a layer spawned may come here after the stack has answered, when nothing empties the list.
     if message.is_with_the_stack() {
-        hooks.commits.push((commit, message.clone()));
+        hooks.commits.push(commit);
     }
 }
 
-/// Passes each publish that a hook further in adds through `seal`, which may drop it. It is for a
-/// layer that encrypts, and would otherwise never see those.
+/// Has `seal` called on whatever is published for this delivery and not marked as
+/// [plaintext](Outgoing::plaintext), just before it is sent or stored. It is for a layer that encrypts, and
+/// must leave alone what is encrypted already. If it fails, the publish is invalid.
 pub fn seal_publishes(
-    message: &mut Message,
-    seal: impl Fn(Outgoing) -> Option<Outgoing> + Send + Sync + 'static,
+    message: &Message,
+    seal: impl Fn(&mut Outgoing) -> Result<(), BoxError> + Send + Sync + 'static,
 ) {
-    message.insert_extension(Seal(Arc::new(seal)));
+    message.set_seal(Arc::new(Seal(Box::new(seal))));
+}
+
+/// Runs `work` so that what it publishes is [encrypted](Outgoing::plaintext) as it would be in the
+/// handlers of `messages`. It is for a task that a handler spawns. Dropping the future drops `work`.
+pub fn sealed_like<F: Future>(
+    messages: &[Message],
+    work: F,
+) -> impl Future<Output = F::Output> + use<F> {
+    BORROWED.scope(messages.iter().find_map(Seal::of), work)
 }
 
 fn add(message: &mut Message, kind: TypeId, make: impl FnOnce(&Message) -> Hook) {
@@ -213,7 +223,7 @@ fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
     hooks.into_iter().fold(outcome.screened(message), |outcome, (amend, seen)| {
         let seen = seen.caught_up_with(message);
         match catch_panic(|| amend(outcome.clone(), &seen)) {
-            Ok(amended) => sealed(amended, &bodies(&outcome), &seen).screened(message),
+            Ok(amended) => amended.screened(message),
             Err(_) => outcome,
         }
     })
@@ -221,11 +231,10 @@ fn amend(occasion: Occasion, outcome: Outcome, message: &Message) -> Outcome {
 
 /// Runs the [`on_ack`] hooks if `outcome` is an ack, and otherwise drops them.
 pub(crate) async fn commit(mut outcome: Outcome, message: &Message) -> Result<Outcome, BoxError> {
-    for (commit, seen) in take(message, |record| &mut record.commits) {
+    for commit in take(message, |record| &mut record.commits) {
         if outcome.verdict() == Verdict::Ack {
-            let known = bodies(&outcome);
             let committing = async { commit(outcome.with_derived_ids(message)).await };
-            outcome = sealed(Box::pin(bounded(committing)).await?, &known, &seen);
+            outcome = Box::pin(bounded(committing)).await?;
         }
     }
     Ok(outcome)
@@ -238,20 +247,4 @@ pub(crate) fn drop_commits(message: &Message) {
 /// For a delivery that is settled.
 pub(crate) fn release(message: &Message) {
     take(message, |record| &mut record.way_in);
-}
-
-fn bodies(outcome: &Outcome) -> Vec<Bytes> {
-    outcome.publishes().iter().map(|outgoing| outgoing.body().clone()).collect()
-}
-
-/// Seals each publish whose body the outcome did not have before a hook.
-fn sealed(mut outcome: Outcome, known: &[Bytes], seen: &Message) -> Outcome {
-    if let Some(Seal(seal)) = seen.extension().filter(|_| !outcome.publishes().is_empty()) {
-        let known: HashSet<&[u8]> = known.iter().map(AsRef::as_ref).collect();
-        let seal_if_new =
-            |it: Outgoing| if known.contains(&**it.body()) { Some(it) } else { seal(it) };
-        let publishes = std::mem::take(outcome.publishes_mut());
-        *outcome.publishes_mut() = publishes.into_iter().filter_map(seal_if_new).collect();
-    }
-    outcome
 }

@@ -44,6 +44,7 @@ pub mod settle;
 pub mod slip;
 
 mod accessors;
+mod caller;
 mod codec;
 mod decide;
 mod dispatch;

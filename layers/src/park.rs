@@ -21,7 +21,6 @@ use tower::{BoxError, Layer, Service};
 use crate::{
     Destination, Message, Outcome, Verdict,
     accessors::{accessors, opaque_debug},
-    catch_panic,
     decide::{Decide, Deciding},
     format::limits::DEFAULT_MAX_BODY_SIZE,
     hooks,
@@ -179,11 +178,7 @@ impl Decide for ParkLayer {
         if outcome.destination().is_none() {
             outcome = outcome.with_destination(self.0.destination.clone());
         }
-        let Some(redact) = &self.0.redact else { return outcome };
-        let reason = catch_panic(|| redact(&outcome.reason()));
-        outcome.with_reason(
-            reason.unwrap_or_else(|_| "left out, because the redaction panicked".into()),
-        )
+        self.0.redact.clone().into_iter().fold(outcome, Outcome::with_redaction)
     }
 }
 

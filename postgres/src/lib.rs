@@ -32,6 +32,7 @@
 pub mod outbox;
 
 mod checkpoints;
+mod pruning;
 mod schema;
 mod sql;
 mod store;

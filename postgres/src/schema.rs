@@ -8,12 +8,13 @@ use crate::sql::{INSUFFICIENT_PRIVILEGE, has_code};
 const APPLIED: &str = "SELECT version, checksum FROM tower_rabbitmq_migrations WHERE success";
 
 /// A released file never changes: its checksum is in users' databases.
-const MIGRATIONS: [(&str, &str); 5] = [
+const MIGRATIONS: [(&str, &str); 6] = [
     ("dedup", include_str!("../migrations/0001_dedup.sql")),
     ("outbox", include_str!("../migrations/0002_outbox.sql")),
     ("unpublished", include_str!("../migrations/0003_unpublished.sql")),
     ("mandatory", include_str!("../migrations/0004_mandatory.sql")),
     ("checkpoints", include_str!("../migrations/0005_checkpoints.sql")),
+    ("identity", include_str!("../migrations/0006_identity.sql")),
 ];
 
 /// Creates or upgrades the tables, in the first schema of the search path. Replicas may call it at

@@ -12,6 +12,8 @@ use sqlx::{
 pub(crate) const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
+pub(crate) const UNIQUE_VIOLATION: &str = "23505";
+pub(crate) const UNDEFINED_COLUMN: &str = "42703";
 pub(crate) const UNDEFINED_TABLE: &str = "42P01";
 const SERIALIZATION_FAILURE: &str = "40001";
 

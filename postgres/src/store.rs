@@ -1,49 +1,55 @@
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
-use parking_lot::Mutex;
 use sqlx::{FromRow, PgPool};
-use tokio::time::Instant;
 use tower_rabbitmq::{
     BoxError, Message,
-    dedup::{Claim, DedupStore, Unpublished},
+    dedup::{Claim, DedupStore, Unpublished, unqualified},
 };
 use tower_rabbitmq_layers::placement::{self, Kind};
 
 use crate::{
     Transaction,
-    sql::{PRUNE_EVERY, run_alone, seconds},
+    pruning::Pruning,
+    sql::{UNIQUE_VIOLATION, has_code, run_alone, seconds},
 };
 
+/// `$2` is the key, and `$3` the same without its virtual host and type. A row takes the slot of the
+/// second, where earlier releases look, unless that belongs to another message. The unique index on
+/// `identity` keeps one message from getting both.
+///
 /// A handled key does not expire while it has publishes that were never confirmed.
 const CLAIM: &str = "
-    WITH granted AS (
-        INSERT INTO tower_rabbitmq_dedup AS record (queue, key_hash, claim, expires_at)
-        VALUES ($1, sha256($2), gen_random_uuid(), clock_timestamp() + make_interval(secs => $3))
-        ON CONFLICT (queue, key_hash) DO UPDATE SET claim = excluded.claim, expires_at = excluded.expires_at
+    WITH slot AS (
+        SELECT coalesce(
+            (SELECT key_hash FROM tower_rabbitmq_dedup WHERE queue = $1 AND identity = sha256($2)),
+            (SELECT sha256($2) FROM tower_rabbitmq_dedup WHERE queue = $1 AND key_hash = sha256($3) AND identity IS NOT NULL),
+            sha256($3)
+        ) AS key_hash
+    ), granted AS (
+        INSERT INTO tower_rabbitmq_dedup AS record (queue, key_hash, identity, claim, expires_at)
+        SELECT $1, key_hash, sha256($2), gen_random_uuid(), clock_timestamp() + make_interval(secs => $4) FROM slot
+        ON CONFLICT (queue, key_hash) DO UPDATE
+        SET identity = excluded.identity, claim = excluded.claim, expires_at = excluded.expires_at
         WHERE record.expires_at <= clock_timestamp()
             AND (record.claim IS NOT NULL OR record.unpublished IS NULL)
         RETURNING claim
     )
-    SELECT (SELECT claim::text FROM granted), handled.queue IS NOT NULL, handled.unpublished
-    FROM (SELECT) AS one_row
+    SELECT (SELECT claim::text FROM granted), handled.queue IS NOT NULL, handled.unpublished, handled.answer
+    FROM slot
     LEFT JOIN tower_rabbitmq_dedup AS handled
-        ON handled.queue = $1 AND handled.key_hash = sha256($2) AND handled.claim IS NULL";
+        ON handled.queue = $1 AND handled.key_hash = slot.key_hash AND handled.claim IS NULL
+            AND (handled.expires_at > clock_timestamp() OR handled.unpublished IS NOT NULL)";
 
 const RECORD: &str = "
     UPDATE tower_rabbitmq_dedup
-    SET claim = NULL, expires_at = clock_timestamp() + make_interval(secs => $4), unpublished = $5
-    WHERE queue = $1 AND key_hash = sha256($2) AND claim = $3::uuid";
+    SET claim = NULL, expires_at = clock_timestamp() + make_interval(secs => $4), unpublished = $5, answer = $6
+    WHERE queue = $1 AND identity = sha256($2) AND claim = $3::uuid";
 
-const FORGET: &str =
-    "UPDATE tower_rabbitmq_dedup SET unpublished = NULL WHERE queue = $1 AND key_hash = sha256($2)";
+const FORGET: &str = "
+    UPDATE tower_rabbitmq_dedup SET unpublished = NULL
+    WHERE queue = $1 AND (identity = sha256($2) OR (identity IS NULL AND key_hash = sha256($3)))";
 
-const RELEASE: &str = "DELETE FROM tower_rabbitmq_dedup WHERE queue = $1 AND key_hash = sha256($2) AND claim = $3::uuid";
-
-/// A lapsed claim stays a day, since its handler may yet finish.
-const PRUNE: &str = "
-    DELETE FROM tower_rabbitmq_dedup
-    WHERE expires_at < now() AND unpublished IS NULL
-        AND (claim IS NULL OR expires_at < now() - interval '1 day')";
+const RELEASE: &str = "DELETE FROM tower_rabbitmq_dedup WHERE queue = $1 AND identity = sha256($2) AND claim = $3::uuid";
 
 /// A [`DedupStore`] that all replicas share. Leases run on the database's clock.
 ///
@@ -57,7 +63,7 @@ const PRUNE: &str = "
 pub struct PgStore {
     pool: PgPool,
     retention: Duration,
-    pruned_at: Arc<Mutex<Option<Instant>>>,
+    pruning: Pruning,
 }
 
 /// A claim in a [`PgStore`]. Dropped unused, it lapses with its lease.
@@ -68,12 +74,13 @@ pub struct PgClaim {
     claim: String,
     transaction: Transaction,
     unpublished: Option<Unpublished>,
+    answer: Option<Unpublished>,
 }
 
 impl PgStore {
     /// A store that keeps a handled key for 24 hours, and prunes once a minute while it is in use.
     pub fn new(pool: PgPool) -> Self {
-        Self { pool, retention: Duration::from_secs(24 * 3600), pruned_at: Arc::default() }
+        Self { pool, retention: Duration::from_secs(24 * 3600), pruning: Pruning::default() }
     }
 
     /// How long a handled key is kept. A duplicate that comes later runs again. A key is kept
@@ -86,9 +93,10 @@ impl PgStore {
 
     async fn record(
         &self,
-        PgClaim { queue, key, claim, transaction, unpublished }: &PgClaim,
+        PgClaim { queue, key, claim, transaction, unpublished, answer }: &PgClaim,
     ) -> Result<(), BoxError> {
         let unpublished = unpublished.as_ref().map(serde_json::to_string).transpose()?;
+        let answer = answer.as_ref().map(serde_json::to_string).transpose()?;
         let record = || {
             sqlx::query(RECORD)
                 .bind(queue)
@@ -96,6 +104,7 @@ impl PgStore {
                 .bind(claim)
                 .bind(seconds(self.retention))
                 .bind(&unpublished)
+                .bind(&answer)
         };
         let Some(mut transaction) = transaction.end().await else {
             return Ok(run_alone(&self.pool, record).await.map(drop)?);
@@ -106,22 +115,6 @@ impl PgStore {
             );
         }
         Ok(transaction.commit().await?)
-    }
-
-    fn prune_if_due(&self) {
-        let mut pruned_at = self.pruned_at.lock();
-        if pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY) {
-            *pruned_at = Some(Instant::now());
-            let pool = self.pool.clone();
-            tokio::spawn(async move {
-                if let Err(error) = run_alone(&pool, || sqlx::query(PRUNE)).await {
-                    tracing::warn!(
-                        error = error.to_string(),
-                        "old deduplication keys were not pruned"
-                    );
-                }
-            });
-        }
     }
 }
 
@@ -134,22 +127,34 @@ impl DedupStore for PgStore {
         lease: Duration,
         message: &mut Message,
     ) -> Result<Claim<PgClaim>, BoxError> {
-        self.prune_if_due();
+        self.pruning.start_if_due(&self.pool);
+        let bare = unqualified(key).as_bytes();
         let (queue, key) = (message.source().scope().to_owned(), key.as_bytes().to_vec());
-        let query = || sqlx::query(CLAIM).bind(&queue).bind(&key).bind(seconds(lease));
-        let row = run_alone(&self.pool, query).await?.ok_or(sqlx::Error::RowNotFound)?;
-        let found = <(Option<String>, bool, Option<String>)>::from_row(&row)?;
+        let query = || sqlx::query(CLAIM).bind(&queue).bind(&key).bind(bare).bind(seconds(lease));
+        let row = match run_alone(&self.pool, query).await {
+            Err(error) if has_code(&error, UNIQUE_VIOLATION) => return Ok(Claim::Held),
+            row => row?.ok_or(sqlx::Error::RowNotFound)?,
+        };
+        let found = <(Option<String>, bool, Option<String>, Option<String>)>::from_row(&row)?;
         Ok(match found {
             (Some(claim), ..) => {
                 // No order is refused for entering a transaction, only for what then stands inside it.
                 drop(placement::enter(message, Kind::Transaction));
                 let transaction = Transaction::new(self.pool.clone());
                 message.insert_extension(transaction.clone());
-                Claim::Granted(PgClaim { queue, key, claim, transaction, unpublished: None })
+                Claim::Granted(PgClaim {
+                    queue,
+                    key,
+                    claim,
+                    transaction,
+                    unpublished: None,
+                    answer: None,
+                })
             }
-            (None, true, Some(kept)) => Claim::Unpublished(serde_json::from_str(&kept)?),
-            (None, true, None) => Claim::Done,
-            (None, false, _) => Claim::Held,
+            (None, true, Some(kept), _) => Claim::Unpublished(serde_json::from_str(&kept)?),
+            (None, true, None, Some(answer)) => Claim::Answered(serde_json::from_str(&answer)?),
+            (None, true, None, None) => Claim::Done,
+            (None, false, ..) => Claim::Held,
         })
     }
 
@@ -172,6 +177,10 @@ impl DedupStore for PgStore {
         Ok(())
     }
 
+    fn remember(&self, claim: &mut PgClaim, answer: &Unpublished) {
+        claim.answer = Some(answer.clone());
+    }
+
     fn keep(&self, claim: &mut PgClaim, unpublished: &Unpublished) -> bool {
         claim.unpublished = Some(unpublished.clone());
         true
@@ -179,7 +188,10 @@ impl DedupStore for PgStore {
 
     async fn forget(&self, key: &str, message: &Message) -> Result<(), BoxError> {
         let queue = message.source().scope();
-        run_alone(&self.pool, || sqlx::query(FORGET).bind(queue).bind(key.as_bytes())).await?;
+        run_alone(&self.pool, || {
+            sqlx::query(FORGET).bind(queue).bind(key.as_bytes()).bind(unqualified(key).as_bytes())
+        })
+        .await?;
         Ok(())
     }
 }

@@ -37,6 +37,7 @@ pub struct Broker(Arc<BrokerInner>);
 
 struct BrokerInner {
     name: String,
+    virtual_host: String,
     shutdown: Shutdown,
     consuming: Link,
     outbound: Outbound,
@@ -85,6 +86,7 @@ impl Broker {
         let publishing = link(ConnectionRole::Publishing, None).await?;
         Ok(Self(Arc::new(BrokerInner {
             name: options.connection.name.clone(),
+            virtual_host: transport.virtual_host().to_owned(),
             shutdown: shutdown.clone(),
             consuming,
             outbound: Outbound::new(publishing, &options.connection.name, &options.limits),
@@ -95,6 +97,11 @@ impl Broker {
             #[cfg(feature = "simulation")]
             witness: Default::default(),
         })))
+    }
+
+    /// The virtual host that it is connected to.
+    pub fn virtual_host(&self) -> &str {
+        &self.0.virtual_host
     }
 
     /// Resolves once every [`Consumer`](crate::Consumer) made so far has subscribed. Dropping the

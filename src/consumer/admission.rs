@@ -179,7 +179,7 @@ impl<S: Stack> Admission<S> {
         });
         polled.unwrap_or_else(|panic| Poll::Ready(Err(panic))).map_err(|error| {
             let queue = self.context.source().queue();
-            Error::caused_by(
+            Error::of_the_application(
                 ErrorKind::Service,
                 format_args!("the service of {queue:?} failed"),
                 error,

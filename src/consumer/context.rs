@@ -49,6 +49,7 @@ impl Context {
         let driver =
             Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
         driver.set_max_message_size(broker.outbound().max_message_size);
+        driver.set_virtual_host(broker.virtual_host());
         if let Some(scope) = &options.scope {
             broker.registry().forget_failures(scope);
             driver.set_scope(scope);

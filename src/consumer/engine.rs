@@ -30,7 +30,7 @@ use crate::{
     broker::registry::Activity,
     hand_over,
     transport::LastAcks,
-    wire::{Error, ErrorKind, Obstacle, Report, Reports, Result},
+    wire::{Error, ErrorKind, Obstacle, Report, Reports, Result, said::Said},
 };
 
 /// The intake and the handlers outlive sessions.
@@ -154,7 +154,7 @@ impl Engine {
         let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
         // The exclusive consumer that is in the way may be our own, on a connection that the broker
         // still takes to be alive.
-        let awaits_its_turn = has_subscribed && cause.is_exclusive_use();
+        let awaits_its_turn = has_subscribed && cause.said() == Some(&Said::InExclusiveUse);
         let is_one_too_many =
             cause.obstacle() == Some(Obstacle::NoChannel) && self.context.is_being_added();
         is_missing_at_start

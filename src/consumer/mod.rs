@@ -20,6 +20,7 @@ mod idle;
 mod options;
 mod orphans;
 mod queue;
+mod screening;
 mod session;
 mod settle;
 mod state;

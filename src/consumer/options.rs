@@ -29,6 +29,7 @@ pub(super) struct Options {
     pub(super) reject_uncopyable: bool,
     pub(super) check_at_start: bool,
     pub(super) parks_culprits: bool,
+    pub(super) accepts_replies: bool,
     pub(super) must_be_alone: bool,
     pub(super) stop_when_idle: Option<Duration>,
     pub(super) shutdown: Option<Shutdown>,
@@ -59,6 +60,7 @@ impl Default for Options {
             reject_uncopyable: false,
             check_at_start: true,
             parks_culprits: true,
+            accepts_replies: false,
             must_be_alone: false,
             stop_when_idle: None,
             shutdown: None,
@@ -184,6 +186,13 @@ impl Consumer {
     /// **If the queue has none, the message is dropped.**
     pub fn reject_uncopyable(mut self, reject: bool) -> Self {
         self.options.reject_uncopyable = reject;
+        self
+    }
+
+    /// Whether it runs messages that a [`ReplyLayer`](crate::reply::ReplyLayer) sent. By default it parks
+    /// them, since a caller may name any queue for its reply, and could so have a reply taken for work.
+    pub fn accept_replies(mut self, accept: bool) -> Self {
+        self.options.accepts_replies = accept;
         self
     }
 

@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    Message, Observation, Outcome, Verdict,
+    Message, Verdict,
     driver::{Driver, Plan, Then},
     settle::Settlement,
 };
@@ -22,6 +22,7 @@ use super::{
     Context,
     deliveries::{Deliveries, OpenDelivery},
     handlers::Finished,
+    screening::plan_to_park,
     settle::{Ending, Forward, Forwarded, Standing, StuckTracker, is_on_a_stream},
     state::{
         holdings::{CancelCost, Holdings},
@@ -30,7 +31,6 @@ use super::{
         line::{Line, Selection, Waiter},
         replacements::Replacements,
         returns::Returns,
-        suspects::CULPRIT,
     },
     subscription::{Arrival, Event, Subscription, SubscriptionState},
 };
@@ -148,17 +148,11 @@ impl Session {
 
     fn receive(&mut self, Arrival { tag, message, returns, defect }: Arrival, arrived: Instant) {
         let held = OpenDelivery::new(message, returns, arrived);
-        let plan = match defect {
-            Some(defect) => Some(park_unreadable(&held.message, defect)),
-            None if held.message.delivery_count() >= CULPRIT
-                && self.context.options.parks_culprits =>
-            {
-                Some(park_culprit(&held.message))
-            }
-            // Held for its wait, a redelivery could come back again and reach the delivery limit.
-            None if returns > 0 => self.plan_if_early(&held.message, Duration::ZERO),
-            None => self.plan_if_early(&held.message, self.context.options.longest_wait),
-        };
+        // Held for its wait, a redelivery could come back again and reach the delivery limit.
+        let longest_hold =
+            if returns > 0 { Duration::ZERO } else { self.context.options.longest_wait };
+        let plan = plan_to_park(&self.context, &held.message, defect)
+            .or_else(|| self.plan_if_early(&held.message, longest_hold));
         let mut waiter = held.as_waiter(tag, self.number);
         // Large suspects are thinned out by closing the channel, and this one has no return left for that.
         if self.returns().are_used_up(returns) {
@@ -508,17 +502,4 @@ impl Session {
         self.withdraw();
         self.subscription.close()
     }
-}
-
-fn park_unreadable(message: &Message, defect: String) -> Plan {
-    message.source().report(Observation::Damage(&format!("parked a message with {defect}")));
-    let reason = format!("could not be decoded: {defect}");
-    Plan::of(Outcome::park(defect).with_reason(reason), message)
-}
-
-fn park_culprit(message: &Message) -> Plan {
-    let count = message.delivery_count();
-    let reason =
-        format!("delivered {count} times and never settled; it may be crashing the process");
-    Plan::of(Outcome::park(reason.clone()).with_reason(reason), message)
 }

@@ -46,6 +46,16 @@ impl Provider {
         Ok(credentials)
     }
 
+    /// What a file may have added to the password in `refused`, for the error that says so.
+    pub(crate) fn likely_flaw(&self, refused: &Credentials) -> Option<&'static str> {
+        match (self, refused.secret.expose()) {
+            (Self::Function(_), _) => None,
+            (_, password) if password.contains('\n') => Some("the password file has several lines"),
+            (_, password) => (password.trim() != password)
+                .then_some("the password in the file begins or ends with a space"),
+        }
+    }
+
     async fn provide(self: Arc<Self>) -> Result<Credentials> {
         match &*self {
             Self::PasswordFile(path) => {
@@ -54,7 +64,11 @@ impl Provider {
                 reading.await.map_err(failure)?
             }
             Self::Function(provide) => provide.0().await.map_err(|cause| {
-                Error::caused_by(ErrorKind::Credentials, "the credentials provider failed", cause)
+                Error::of_the_application(
+                    ErrorKind::Credentials,
+                    "the credentials provider failed",
+                    cause,
+                )
             }),
         }
     }
@@ -66,10 +80,14 @@ fn failure(what: impl fmt::Display) -> Error {
 
 /// No error quotes the path, since the password itself is easily given in its place.
 pub(crate) fn read_password_file(path: &Path) -> Result<Credentials> {
-    let text = std::fs::read_to_string(path).map_err(|cause| {
+    let bytes = std::fs::read(path).map_err(|cause| {
         Error::caused_by(ErrorKind::Credentials, "cannot read the password file", cause)
     })?;
-    match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    match text.trim_end_matches(['\r', '\n']) {
+        _ if is_malformed => {
+            Err(Error::new(ErrorKind::Credentials, "the password file is not in UTF-8"))
+        }
         "" => Err(Error::new(ErrorKind::Credentials, "the password file is empty")),
         password => Ok(Credentials::new(password)),
     }

@@ -103,6 +103,7 @@ fn forget_the_relays_queue(headers: &mut Headers) {
         headers.remove(names::FIRST_EXCHANGE);
         headers.remove(names::FIRST_ROUTING_KEY);
     }
+    headers.remove(names::WRITTEN_ON);
     if names_the_queue(headers.get(names::TYPE)) {
         headers.remove(names::TYPE);
     }

@@ -84,6 +84,7 @@ impl Relay {
             .side_names(self.0.side.names.clone())
             .declare(false)
             .parking_no_culprit()
+            .accept_replies(true)
             .prefetch(PREFETCH)
     }
 }

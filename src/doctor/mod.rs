@@ -50,6 +50,11 @@ impl Doctor {
         Ok(Self { settings: settings.clone(), login, management })
     }
 
+    /// The management API that the environment or `.env` names.
+    pub fn management_url(settings: &Settings) -> Option<&str> {
+        settings.management_url()
+    }
+
     /// The hosts of the broker's URLs.
     pub fn hosts(&self) -> &[String] {
         &self.login.hosts

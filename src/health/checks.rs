@@ -15,7 +15,7 @@ const BLOCKED: &str = "the broker has blocked this connection; publishing is pau
 pub(super) async fn broker(broker: &Broker) -> HealthReport {
     let down = |why: String| HealthReport::new(HealthStatus::Down, why).with_fact("blocked", ());
     let report = match broker.consuming().current().and(broker.outbound().link.current()) {
-        Err(cause) => down(format!("not connected: {cause}")),
+        Err(cause) => down(format!("not connected: {}", cause.public_text())),
         Ok(connection) => {
             let start = Instant::now();
             tokio::select! {
@@ -47,8 +47,10 @@ pub(super) fn consumers(broker: &Broker, when_stalled: HealthStatus) -> HealthRe
         let activity = match entry.activity {
             Activity::Starting | Activity::Subscribed => None,
             Activity::Paused => Some("paused until its service is ready".to_owned()),
-            Activity::Resubscribing(cause) => Some(format!("subscribing again: {cause}")),
-            Activity::Failed(cause) => Some(format!("stopped: {cause}")),
+            Activity::Resubscribing(cause) => {
+                Some(format!("subscribing again: {}", cause.public_text()))
+            }
+            Activity::Failed(cause) => Some(format!("stopped: {}", cause.public_text())),
         };
         is_stalled |= entry.stuck.is_stalled();
         let pause = entry

@@ -78,12 +78,15 @@ impl HealthReport {
     }
 }
 
-/// `Ok` is up, and an error is down.
+/// `Ok` is up, and an error is down. Its text may hold a secret, so it goes to the log and not to the report.
 impl<T, E: Into<BoxError>> From<Result<T, E>> for HealthReport {
     fn from(result: Result<T, E>) -> Self {
         match result {
             Ok(_) => Self::new(HealthStatus::Up, ""),
-            Err(error) => Self::new(HealthStatus::Down, describe(&*error.into())),
+            Err(error) => {
+                tracing::warn!(error = describe(&*error.into()), "a health check failed");
+                Self::new(HealthStatus::Down, "it failed; the cause is in the log")
+            }
         }
     }
 }

@@ -9,7 +9,10 @@ use tower_rabbitmq_layers::HeaderValue;
 use crate::{
     topology::{DELIVERY_LIMIT, Declaration, QUEUE_TYPE, Queue},
     transport::Connection,
-    wire::{Error, ErrorKind, Result},
+    wire::{
+        Error, ErrorKind, Result,
+        said::{Current, Difference, Said},
+    },
 };
 
 /// Each question has an invalid value for this argument, so that it can never make a queue. The
@@ -26,21 +29,9 @@ pub(crate) enum Inspected {
     },
 }
 
-/// An argument, or `durable` or `auto_delete`, in which a declaration differs from the queue.
-pub(super) struct Difference {
-    argument: String,
-    current: Current,
-}
-
-enum Current {
-    Absent,
-    Value(String),
-    CutOff,
-}
-
 /// The type that an exchange has, if a declaration of it was refused for having another.
 pub(crate) fn found_type(refusal: &Error) -> Option<String> {
-    match Difference::of(refusal)? {
+    match refusal.difference()?.clone() {
         Difference { argument, current: Current::Value(kind) } if argument == "type" => Some(kind),
         _ => None,
     }
@@ -72,9 +63,9 @@ pub(super) async fn compare(
 ) -> Result<Option<Difference>> {
     let question = Declaration::Queue(queue.clone().argument(GUARD, "only-asking"));
     let Err(refusal) = connection.declare(&question).await else { return Ok(None) };
-    match Difference::of(&refusal) {
+    match refusal.difference().cloned() {
         Some(difference) => Ok(Some(difference).filter(|it| it.argument != GUARD)),
-        None if refusal.to_string().starts_with("PRECONDITION_FAILED - invalid arg") => {
+        None if matches!(refusal.said(), Some(Said::InvalidArgument { .. })) => {
             Err(Error::new(ErrorKind::NotFound, format_args!("there is no queue {:?}", queue.name)))
         }
         None => Err(refusal),
@@ -82,22 +73,6 @@ pub(super) async fn compare(
 }
 
 impl Difference {
-    /// Reads `… inequivalent arg 'NAME' for queue …: received … but current is VALUE`, where VALUE
-    /// is `none`, `'5'` or `the value '5' of type 'long'`.
-    pub(super) fn of(refusal: &Error) -> Option<Self> {
-        let words = refusal.to_string();
-        let (argument, rest) =
-            words.split_once("PRECONDITION_FAILED - inequivalent arg '")?.1.split_once('\'')?;
-        let current = match rest.rsplit_once(" but current is ") {
-            Some((_, "none")) => Current::Absent,
-            Some((_, current)) => {
-                unquote(current).map_or(Current::CutOff, |it| Current::Value(it.to_owned()))
-            }
-            None => Current::CutOff,
-        };
-        Some(Self { argument: argument.to_owned(), current })
-    }
-
     /// Where the value was cut off, this tries the likeliest. The next answer shows if that was wrong.
     fn correct(&self, queue: &mut Queue) {
         let argument = self.argument.as_str();
@@ -114,13 +89,6 @@ impl Difference {
             }
             _ => {}
         }
-    }
-}
-
-fn unquote(current: &str) -> Option<&str> {
-    match current.strip_prefix("the value '") {
-        Some(rest) => rest.rsplit_once("' of type").map(|(value, _)| value),
-        None => current.strip_prefix('\'')?.strip_suffix('\''),
     }
 }
 

@@ -142,7 +142,14 @@ impl Dialer {
         let credentials = login.as_ref().map(|login| &login.credentials);
         let connecting = self.transport.connect(self.role, credentials);
         let connection = connecting.await.map_err(|cause| match cause.kind() {
-            ErrorKind::AccessRefused => cause.with_obstacle(Obstacle::Login),
+            ErrorKind::AccessRefused => {
+                let flaw = self
+                    .provider
+                    .as_ref()
+                    .zip(credentials)
+                    .and_then(|(it, used)| it.likely_flaw(used));
+                flaw.into_iter().fold(cause, Error::with_hint).with_obstacle(Obstacle::Login)
+            }
             _ => cause,
         })?;
         if let Some(declared) = &self.restores {

@@ -3,7 +3,7 @@
 
 use super::{
     declared::declare_available,
-    inspect::{Difference, Inspected, compare, inspect},
+    inspect::{Inspected, compare, inspect},
     rungs::declare_rung,
 };
 use crate::{
@@ -59,7 +59,7 @@ enum Made {
 async fn declare_or_accept(connection: &dyn Connection, wanted: &Queue) -> Result<Made> {
     let sent = as_sent_to(connection.version(), wanted);
     let refusal = match connection.declare(&Declaration::Queue(sent.clone())).await {
-        Err(refusal) if Difference::of(&refusal).is_some() => refusal,
+        Err(refusal) if refusal.difference().is_some() => refusal,
         Err(crash)
             if !connection.can_refuse(&wanted.name) && crash.to_string() == "INTERNAL_ERROR" =>
         {

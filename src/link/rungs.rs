@@ -2,7 +2,7 @@
 //! queue has taken that.
 
 use super::{
-    inspect::{Difference, Inspected, inspect},
+    inspect::{Inspected, inspect},
     queues::as_sent_to,
 };
 use crate::{
@@ -41,7 +41,7 @@ async fn declare_as(
     match connection.declare(&step).await {
         Ok(()) => Ok(Ok(wanted.clone())),
         Err(refusal) if refusal.is_of_a_dead_node() => Ok(Err("is on a node that is down")),
-        Err(refusal) if Difference::of(&refusal).is_some() => judge(connection, wanted).await,
+        Err(refusal) if refusal.difference().is_some() => judge(connection, wanted).await,
         Err(error) => Err(error),
     }
 }

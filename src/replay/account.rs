@@ -29,6 +29,9 @@ impl<'a> Account<'a> {
             .or_else(|| by_spring(headers))
             .or_else(|| by_the_broker(headers))
             .unwrap_or_default();
+        if is_outdated(headers) {
+            return Self { time: account.time.or_else(|| time_of_death(headers)), ..account };
+        }
         let number = |name| u64::try_from(headers.get(name)?.as_i64()?).ok();
         Self {
             queue: text(headers, names::FAILED_ON).or(account.queue),
@@ -36,6 +39,14 @@ impl<'a> Account<'a> {
             ..account
         }
     }
+}
+
+/// Whether our record is of an earlier failure. Another library's replay counts itself, and leaves our
+/// headers on the message.
+pub(super) fn is_outdated(headers: &Headers) -> bool {
+    let count = |name| headers.get(name).and_then(HeaderValue::as_i64);
+    count(names::FAILED_AFTER)
+        .is_some_and(|replays| replays < count(names::REPLAY_COUNT).unwrap_or(0))
 }
 
 /// Makes the headers say that the message failed on `queue`.
@@ -51,8 +62,10 @@ pub(super) fn reassign(headers: &mut Headers, queue: &str) {
 
 /// Removes what would pass for the account of the message's next failure.
 pub(super) fn erase(headers: &mut Headers) {
-    const NAMES: [&str; 7] = [
+    const NAMES: [&str; 9] = [
         names::ERROR,
+        names::WRITTEN_ON,
+        names::FAILED_AFTER,
         names::FAILED_AT,
         names::FAILED_ON,
         "MT-Reason",

@@ -108,11 +108,15 @@ impl Failure {
     ) -> Content {
         let mut properties = republishable(self.message.properties());
         let headers = &mut properties.headers;
-        if let Some((exchange, key)) = self.first_route() {
+        let first_route = self.first_route().filter(|_| !self.was_recorded_elsewhere_than(to));
+        account::erase(headers);
+        headers
+            .retain(|name, _| ![names::FIRST_EXCHANGE, names::FIRST_ROUTING_KEY].contains(&name));
+        if let Some((exchange, key)) = first_route {
             headers.insert(names::FIRST_EXCHANGE, exchange);
             headers.insert(names::FIRST_ROUTING_KEY, key);
+            headers.insert(names::WRITTEN_ON, to);
         }
-        account::erase(headers);
         headers.retain(|name, _| !names::OF_WAITING.contains(&name));
         headers.insert(names::ATTEMPT, 1);
         headers.insert(
@@ -129,12 +133,21 @@ impl Failure {
             properties.headers.remove(names::ATTEMPT);
         }
         let content = Content::to_queue(to, properties, self.message.body().clone());
-        match self.first_route().filter(|(_, key)| has_inlet && check_name(key).is_ok()) {
+        match first_route.filter(|(_, key)| has_inlet && check_name(key).is_ok()) {
             Some((_, key)) => {
                 Content { exchange: inlet_of(to), routing_key: key.to_owned(), ..content }
             }
             None => content,
         }
+    }
+
+    /// Whether another library has carried our headers on from another queue, before it failed.
+    fn was_recorded_elsewhere_than(&self, queue: &str) -> bool {
+        let recorded_on = match account::text(self.headers(), names::FAILED_ON) {
+            Some(_) if !account::is_outdated(self.headers()) => return false,
+            failed_on => account::text(self.headers(), names::WRITTEN_ON).or(failed_on),
+        };
+        recorded_on.is_some_and(|recorded_on| recorded_on != queue)
     }
 
     /// As we recorded it, or else as whoever set the message aside did.

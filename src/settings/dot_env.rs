@@ -1,6 +1,8 @@
 //! The `.env` file, which other programs share. No error here quotes a value.
 //!
 //! adotenv reads it by python-dotenv's rules, under which one program's line does not disturb the next.
+//! It expands a document as a whole or not at all, so each statement is expanded by itself: another
+//! program's `${NAME:?}` must not stop ours.
 
 use std::{collections::BTreeMap, fmt::Display, io::ErrorKind, path::Path};
 
@@ -77,7 +79,10 @@ impl Statement<'_> {
     /// Fails if one of our names is in `names`.
     fn refuse_if_ours<T>(&self, names: &str, why: impl Display) -> Result<Option<T>> {
         let words = names.split(|character| !is_name_character(character));
-        match words.map(str::to_uppercase).find(|word| word.starts_with(PREFIX)) {
+        match words
+            .map(str::to_uppercase)
+            .find(|word| word.starts_with(PREFIX) || word == super::MANAGEMENT_URL)
+        {
             Some(name) => {
                 Err(Error::invalid(format_args!("{name}: line {} of .env {why}", self.line)))
             }

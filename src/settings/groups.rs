@@ -35,9 +35,9 @@ impl Default for ConsumerGroup {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct RetryGroup {
-    enabled: bool,
+    enabled: Option<bool>,
     #[serde(deserialize_with = "word")]
-    kind: RetryKind,
+    kind: Option<RetryKind>,
     max_attempts: Option<NonZeroU32>,
     initial_delay: Option<Seconds>,
     max_delay: Option<Seconds>,
@@ -55,16 +55,15 @@ enum RetryKind {
 
 impl RetryGroup {
     pub(super) fn policy(&self) -> RetryPolicy {
-        if !self.enabled && self.max_attempts.is_some() {
-            static ONCE: std::sync::Once = std::sync::Once::new();
-            ONCE.call_once(|| {
-                tracing::warn!("retries are off until ACEMQ_CONSUMER__RETRY__ENABLED is true")
-            });
-        }
+        let waits =
+            [self.initial_delay, self.max_delay, self.give_up_after, self.wait_in_broker_from];
+        let is_described =
+            self.kind.is_some() || self.max_attempts.is_some() || waits.iter().any(Option::is_some);
+        let is_enabled = self.enabled.unwrap_or(is_described);
         let or = |value: Option<Seconds>, default| value.unwrap_or(Seconds::new(default)).0;
-        let attempts = if self.enabled { self.max_attempts.map_or(3, NonZeroU32::get) } else { 1 };
+        let attempts = if is_enabled { self.max_attempts.map_or(3, NonZeroU32::get) } else { 1 };
         let delay = or(self.initial_delay, 1);
-        let policy = match self.kind {
+        let policy = match self.kind.unwrap_or_default() {
             RetryKind::Exponential => {
                 RetryPolicy::exponential(attempts, delay).max_delay(or(self.max_delay, 60))
             }
@@ -102,6 +101,15 @@ enum Verification {
 }
 
 impl TlsGroup {
+    /// A setting that would be passed over in silence, and why.
+    pub(super) fn flaw(&self) -> Option<(&'static str, &'static str)> {
+        if self.client_key.is_some() && self.client_certificate.is_none() {
+            return Some(("TLS__CLIENT_KEY", "there is no client certificate to go with it"));
+        }
+        let is_ignored = cfg!(not(feature = "tls")) && self.applies_to("");
+        is_ignored.then_some(("TLS", "these settings need tower-rabbitmq's `tls` feature"))
+    }
+
     pub(super) fn for_another_server(self) -> Self {
         Self { server_name: None, verification: Verification::Certificate, ..self }
     }

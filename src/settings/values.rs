@@ -34,7 +34,10 @@ pub(super) struct Size(pub(super) usize);
 
 impl<'de> Deserialize<'de> for Size {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let size = text(deserializer)?.trim().parse::<ByteSize>().ok();
+        let text = text(deserializer)?;
+        // With no unit, a dot may mark thousands.
+        let is_ambiguous = text.contains('.') && text.trim().parse::<f64>().is_ok();
+        let size = text.trim().parse::<ByteSize>().ok().filter(|_| !is_ambiguous);
         size.and_then(|size| usize::try_from(size.as_u64()).ok())
             .filter(|&bytes| bytes > 0)
             .map(Self)

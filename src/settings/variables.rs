@@ -1,10 +1,28 @@
-//! Picks our variables out of an environment, and reads them into a type.
+//! Reads variables into a type. A settings file is made into variables first, so both are read alike.
 
 use std::collections::BTreeMap;
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::wire::{Error, Result};
+
+/// Where settings are written, which decides how an error names one.
+#[derive(Clone, Copy)]
+pub(super) enum Spelling {
+    Variable,
+    File,
+}
+
+impl Spelling {
+    pub(super) fn refuse(self, variable: &str, why: &str) -> Error {
+        let name = match self {
+            Self::Variable => variable.to_owned(),
+            Self::File => variable.trim_start_matches(PREFIX).to_lowercase().replace("__", "."),
+        };
+        Error::invalid(format_args!("{}: {why}", name.escape_debug()))
+    }
+}
 
 pub(super) const PREFIX: &str = "ACEMQ_";
 
@@ -12,8 +30,40 @@ pub(super) fn is_name_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || matches!(character, '_' | '.' | '-')
 }
 
+/// Adds the variables that `value` stands for. `name` is its own, or the start of theirs.
+pub(super) fn flatten(
+    name: &str,
+    value: Value,
+    variables: &mut Vec<(String, String)>,
+) -> Result<()> {
+    let text = match value {
+        Value::Null => return Ok(()),
+        Value::Object(group) => {
+            let separator = if name == PREFIX { "" } else { "__" };
+            return group.into_iter().try_for_each(|(key, value)| {
+                flatten(&format!("{name}{separator}{}", key.to_uppercase()), value, variables)
+            });
+        }
+        _ if name == PREFIX => {
+            return Err(Error::invalid("the settings must be a map of names to values"));
+        }
+        Value::String(text) => text,
+        // YAML has read `0123` or `1e3` as a number by now, and how it was written is lost.
+        _ if name.ends_with("PASSWORD") => {
+            return Err(Spelling::File.refuse(name, "write it in quotes"));
+        }
+        Value::Array(_) if !name.starts_with("ACEMQ_TOPOLOGY__") => {
+            return Err(Spelling::File.refuse(name, "it takes no list"));
+        }
+        other => other.to_string(),
+    };
+    variables.push((name.to_owned(), text));
+    Ok(())
+}
+
 pub(super) fn read<T: DeserializeOwned>(
     variables: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    spelling: Spelling,
 ) -> Result<T> {
     let mut ours = BTreeMap::new();
     for (name, value) in variables {
@@ -43,8 +93,7 @@ pub(super) fn read<T: DeserializeOwned>(
             .keys()
             .find(|name| **name == path || name.starts_with(&format!("{path}__")))
             .unwrap_or(&path);
-        let complaint = without_the_value(&error.inner().to_string());
-        Error::invalid(format_args!("{}: {complaint}", variable.escape_debug()))
+        spelling.refuse(variable, &without_the_value(&error.inner().to_string()))
     })
 }
 

@@ -165,7 +165,7 @@ impl Supervisor {
                 }
             };
             shutdown.trigger();
-            Err(Error::caused_by(
+            Err(Error::of_the_application(
                 ErrorKind::Service,
                 format_args!("the task {name:?} failed"),
                 error,

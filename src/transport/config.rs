@@ -2,8 +2,8 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{credentials::provider::Provider, secret::Secret};
 
-/// Where the broker is, and how to log in. The memory broker reads only the URL, the name and the
-/// password.
+/// Where the broker is, and how to log in. The memory broker reads only the URL, the name, the
+/// password and the virtual host.
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "amqp"), allow(dead_code))]
 pub(crate) struct Config {

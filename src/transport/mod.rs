@@ -52,6 +52,8 @@ impl fmt::Display for ConnectionRole {
 }
 
 pub(crate) trait Transport: Send + Sync {
+    fn virtual_host(&self) -> &str;
+
     /// Tries each address once. `credentials` take the place of those in the [`Config`].
     fn connect<'a>(
         &'a self,

@@ -3,7 +3,10 @@ use std::{error::Error as StdError, fmt, sync::Arc};
 use tower::BoxError;
 use tower_rabbitmq_layers::format::describe;
 
-use super::Report;
+use super::{
+    Report,
+    said::{Difference, Said},
+};
 
 /// Why connecting, declaring or consuming failed. Its text names the cause, in the broker's own
 /// words where there are any, and never holds a password.
@@ -14,6 +17,9 @@ pub struct Error {
     source: Option<Arc<dyn StdError + Send + Sync>>,
     report: Option<Report>,
     obstacle: Option<Obstacle>,
+    said: Option<Arc<Said>>,
+    /// In place of `text` for those outside the process, if that quotes the application's own error.
+    public_text: Option<Arc<str>>,
 }
 
 /// A failure that is usually a mistake, but can also be a moment in a change that is under way.
@@ -65,7 +71,40 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, text: impl fmt::Display) -> Self {
-        Self { kind, text: text.to_string().into(), source: None, report: None, obstacle: None }
+        Self {
+            kind,
+            text: text.to_string().into(),
+            source: None,
+            report: None,
+            obstacle: None,
+            said: None,
+            public_text: None,
+        }
+    }
+
+    /// For a refusal in the broker's own words.
+    pub(crate) fn of_the_broker(kind: ErrorKind, words: impl fmt::Display) -> Self {
+        let error = Self::new(kind, words);
+        Self { said: Said::parse(&error.text).map(Arc::new), ..error }
+    }
+
+    /// For an error of the application's code, which may hold a secret. Whoever gets it must log it.
+    pub(crate) fn of_the_application(
+        kind: ErrorKind,
+        what: impl fmt::Display,
+        source: impl Into<BoxError>,
+    ) -> Self {
+        Self::caused_by(kind, &what, source)
+            .publicly(format_args!("{what}; the cause is in the log"))
+    }
+
+    pub(crate) fn publicly(self, text: impl fmt::Display) -> Self {
+        Self { public_text: Some(text.to_string().into()), ..self }
+    }
+
+    /// What health may show of it.
+    pub(crate) fn public_text(&self) -> &str {
+        self.public_text.as_ref().unwrap_or(&self.text)
     }
 
     pub(crate) fn invalid(text: impl fmt::Display) -> Self {
@@ -96,27 +135,41 @@ impl Error {
     }
 
     pub(crate) fn context(self, what: impl fmt::Display) -> Self {
-        Self { text: format!("{what}: {}", self.text).into(), ..self }
+        self.reworded(|text| format!("{what}: {text}"))
+    }
+
+    pub(crate) fn with_hint(self, hint: impl fmt::Display) -> Self {
+        self.reworded(|text| format!("{text}; {hint}"))
+    }
+
+    fn reworded(self, reword: impl Fn(&str) -> String) -> Self {
+        let public_text = self.public_text.as_deref().map(|text| reword(text).into());
+        Self { text: reword(&self.text).into(), public_text, ..self }
     }
 
     pub(crate) fn with_report(self, report: Report) -> Self {
         Self { report: Some(report), ..self }
     }
 
-    /// Whether a subscription was refused because it, or another, is exclusive. RabbitMQ gives this
-    /// the code of a missing permission, so only the words tell.
-    pub(crate) fn is_exclusive_use(&self) -> bool {
-        self.kind == ErrorKind::AccessRefused && self.text.ends_with("in exclusive use")
+    pub(crate) fn said(&self) -> Option<&Said> {
+        self.said.as_deref()
     }
 
     /// Whether a subscription was refused because it names an offset, and its queue is no stream.
     pub(crate) fn is_of_no_stream(&self) -> bool {
-        self.text.starts_with("PRECONDITION_FAILED - invalid arg 'x-stream-offset'")
+        matches!(self.said(), Some(Said::InvalidArgument { name, .. }) if name == "x-stream-offset")
     }
 
-    /// Whether a queue exists, and only its node is away. RabbitMQ gives this the code of a missing one.
     pub(crate) fn is_of_a_dead_node(&self) -> bool {
-        self.kind == ErrorKind::NotFound && self.text.ends_with("is down or inaccessible")
+        self.said() == Some(&Said::NodeIsDown)
+    }
+
+    /// How a declaration differs from what exists, if it was refused for that.
+    pub(crate) fn difference(&self) -> Option<&Difference> {
+        match self.said()? {
+            Said::Differs(difference) => Some(difference),
+            _ => None,
+        }
     }
 
     /// Whether trying again is pointless until a person changes something.

@@ -6,6 +6,7 @@ mod error;
 pub(crate) mod refusal;
 mod report;
 mod republish;
+pub(crate) mod said;
 mod version;
 
 use std::time::SystemTime;
@@ -14,7 +15,7 @@ pub(crate) use self::{
     content::Content,
     error::{Obstacle, Result},
     report::Reports,
-    republish::{bare, republishable, restore_held_back},
+    republish::{bare, forget_foreign_record, last_death, republishable, restore_held_back},
     version::BrokerVersion,
 };
 pub use self::{

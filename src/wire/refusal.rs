@@ -32,7 +32,7 @@ pub(crate) fn not_sent(why: impl fmt::Display) -> PublishError {
 pub(crate) fn before_sending(error: &Error) -> PublishError {
     match error.kind() {
         ErrorKind::NotFound => PublishError::new(PublishErrorKind::Unroutable, error),
-        _ => not_sent(error),
+        _ => not_sent(error.public_text()),
     }
 }
 

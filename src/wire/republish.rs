@@ -1,7 +1,7 @@
 //! Makes the properties of a delivery safe to publish again.
 
 use tower_rabbitmq_layers::{
-    HeaderValue, Message, Properties,
+    HeaderValue, Headers, Message, Properties,
     format::{PERSISTENT, limits::properties_size, names},
 };
 
@@ -36,6 +36,27 @@ pub(crate) fn republishable(original: &Properties) -> Properties {
             || name.starts_with("x-last-death-"))
     });
     copy
+}
+
+/// Removes what we recorded of a message on another queue than `queue`. Another library's step carries all
+/// headers on, and they would then pass for this delivery's route and waits.
+pub(crate) fn forget_foreign_record(headers: &mut Headers, queue: &str) {
+    let text = |name| headers.get(name).and_then(HeaderValue::as_str);
+    // A dead letter is meant to be read elsewhere, and so is what the broker has dead-lettered.
+    let replayed_to = || text(names::FAILED_ON).filter(|_| text(names::ERROR).is_none());
+    let Some(written_on) = text(names::WRITTEN_ON).or_else(replayed_to) else { return };
+    let died_on = last_death(headers).and_then(|death| death.get("queue")?.as_str());
+    if written_on != queue && died_on != Some(written_on) {
+        headers.retain(|name, _| {
+            !names::OF_ONE_QUEUE.contains(&name) && !names::OF_WAITING.contains(&name)
+        });
+    }
+}
+
+pub(crate) fn last_death(headers: &Headers) -> Option<&Headers> {
+    let HeaderValue::Array(deaths) = headers.get(names::DEATH)? else { return None };
+    let HeaderValue::Table(death) = deaths.first()? else { return None };
+    Some(death)
 }
 
 /// Puts back what a copy could carry only in a header of ours.

@@ -204,3 +204,83 @@ async fn a_lower_size_limit_parks_nothing_that_is_already_queued() {
     assert_eq!(world.depth("q.parked").await, 0);
     consumer.stop().await;
 }
+
+#[test]
+fn any_retry_setting_turns_retries_on_unless_they_are_turned_off() {
+    let attempts = ("CONSUMER__RETRY__MAX_ATTEMPTS", "5");
+    let policy = |vars: &[_]| read(vars).unwrap().retry_policy();
+    assert_eq!(policy(&[attempts]), RetryPolicy::exponential(5, secs(1)).max_delay(secs(60)));
+    assert_eq!(policy(&[("CONSUMER__RETRY__KIND", "fixed")]), RetryPolicy::fixed(3, secs(1)));
+    assert_eq!(policy(&[attempts, ("CONSUMER__RETRY__ENABLED", "false")]).delay_after(1), None);
+}
+
+#[tokio::test]
+async fn a_file_is_read_as_the_environment_is() {
+    let memory = MemoryBroker::new();
+    let file = serde_json::json!({
+        "url": memory.url(),
+        "prefetch": "10",
+        "tls": null,
+        "password_file": "",
+        "max_message_size": " 1 MiB ",
+        "consumer": {"concurrency": " 4", "auto_start": "no", "retry": {"enabled": 1, "initial_delay": null}},
+        "topology": {"queues": null, "bindings": []},
+    });
+    let settings: Settings = serde_json::from_value(file).unwrap();
+    assert_eq!((settings.concurrency(), settings.auto_start()), (4, false));
+    assert_eq!(settings.retry_policy(), RetryPolicy::exponential(3, secs(1)).max_delay(secs(60)));
+    let broker = settings.broker().connect(&Shutdown::new()).await.unwrap();
+    assert_eq!(settings.consumer(&broker, "q").handle().status().prefetch, 10);
+
+    for (file, named) in [
+        (r#"{"consumer": {"prefetch": "many"}}"#, "consumer.prefetch: "),
+        (r#"{"password": 739104}"#, "password: "),
+        (r#"{"tls": {"client_key": "a.key"}}"#, "tls.client_key: "),
+    ] {
+        let error = serde_json::from_str::<Settings>(file).unwrap_err().to_string();
+        assert!(error.starts_with(named), "{error}");
+    }
+}
+
+#[test]
+fn a_duration_or_a_size_that_could_mean_two_things_is_refused() {
+    for (name, values) in [
+        ("CONFIRM_TIMEOUT", &["1,500", "1,500s", "1M", "1:30", "1 month", "inf", "NaN"][..]),
+        ("MAX_MESSAGE_SIZE", &["1,500", "16 Mbit", "1.500", "-1", "0"]),
+    ] {
+        let accepted: Vec<_> =
+            values.iter().filter(|value| read(&[(name, value)]).is_ok()).collect();
+        assert!(accepted.is_empty(), "{name}: {accepted:?}");
+    }
+    for (name, values) in [
+        (
+            "CONFIRM_TIMEOUT",
+            &["90", "1.5m", "1m30s", "1 min 30 sec", "PT1M30S", "00:01:30", "90 Seconds"][..],
+        ),
+        ("MAX_MESSAGE_SIZE", &["16777216", "16MiB", "16 mib", "16Mi", "16MB", "1.5 MB"]),
+    ] {
+        values.iter().for_each(|value| drop(read(&[(name, value)]).expect(value)));
+    }
+}
+
+#[tokio::test]
+async fn a_password_file_is_read_as_it_was_saved_or_the_cause_is_named() {
+    let (memory, file) = (MemoryBroker::new(), tempfile::NamedTempFile::new().unwrap());
+    memory.set_password("pässword");
+    let connect = async |content: Vec<u8>| {
+        std::fs::write(&file, content).unwrap();
+        let builder = Broker::builder(memory.url()).password_file(file.path());
+        builder.login_wait(ms(0)).startup_wait(ms(0)).connect(&Shutdown::new()).await
+    };
+    let utf16 = || "\u{feff}pässword\r\n".encode_utf16();
+    connect(utf16().flat_map(u16::to_le_bytes).collect()).await.unwrap();
+    connect(utf16().flat_map(u16::to_be_bytes).collect()).await.unwrap();
+    for (content, cause) in [
+        ("pässword  \n".as_bytes(), "ends with a space"),
+        ("pässword\nanother\n".as_bytes(), "several lines"),
+        (b"p\xe4ssword", "UTF-8"),
+    ] {
+        let error = connect(content.to_vec()).await.unwrap_err().to_string();
+        assert!(error.contains(cause) && !error.contains("ssword\n"), "{error}");
+    }
+}

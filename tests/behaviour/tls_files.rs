@@ -204,17 +204,44 @@ async fn the_urls_tls_parameters_are_used_where_the_settings_have_none() {
     let query = |rest: &str| format!("{identity}&password=sesame&{rest}");
 
     server.handshake(&query(&format!("cacertfile={ours}&verify=verify_peer")), &[]).await.unwrap();
-    server.handshake(&query("verify=verify_none&fail_if_no_peer_cert=true"), &[]).await.unwrap();
+    let unchecked = [("VERIFICATION", "nothing-at-all")];
+    server
+        .handshake(&query("verify=verify_none&fail_if_no_peer_cert=true"), &unchecked)
+        .await
+        .unwrap();
     let password = [("CLIENT_KEY_PASSWORD", "sesame")];
     server.handshake(&format!("{identity}&cacertfile={ours}"), &password).await.unwrap();
 
     let distrusting = [("CERTIFICATE_AUTHORITY", &*other)];
-    for (rest, vars) in [
-        (format!("cacertfile={other}"), &[][..]),
-        (format!("cacertfile={ours}"), &distrusting),
-        ("verify=verify_none".to_owned(), &distrusting),
-    ] {
+    for (rest, vars) in
+        [(format!("cacertfile={other}"), &[][..]), (format!("cacertfile={ours}"), &distrusting)]
+    {
         let error = server.handshake(&query(&rest), vars).await.unwrap_err();
         assert!(error.contains("UnknownIssuer"), "{rest}: {error}");
     }
+}
+
+#[tokio::test]
+async fn a_certificate_that_rustls_refuses_comes_with_its_remedy() {
+    let mut server = Server::new();
+    let (ours, key) = (server.file(&server.authority), server.file(KEY));
+    let version_1 = server.file(include_str!("../fixtures/keys/version-1.pem"));
+    let error = server.with(&ours, &version_1, &key, "").await.unwrap_err();
+    assert!(error.contains("version 3"), "{error}");
+
+    let self_signed = authority("broker.test");
+    #[allow(deprecated, reason = "the library uses ring too")]
+    let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(
+            vec![self_signed.der().clone()],
+            PrivatePkcs8KeyDer::from(self_signed.key().serialize_der()).into(),
+        );
+    server.acceptor = Arc::new(config.unwrap()).into();
+    let error =
+        server.with(&server.file(self_signed.pem()), &server.client, KEY, "").await.unwrap_err();
+    assert!(error.contains("CA:FALSE"), "{error}");
 }

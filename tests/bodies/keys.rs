@@ -97,3 +97,11 @@ async fn the_longest_id_fits_the_frame() {
     let bodies = with_bytes(&"k".repeat(255), &[1; 24]);
     assert_eq!(read(&bodies, &encoded(&bodies, "hello").await).await.body(), "hello");
 }
+
+#[test]
+fn a_keyring_may_have_a_comment_after_a_key() {
+    let (new, old) = ("ab".repeat(32), "cd".repeat(32));
+    format!("2026={new}  # since July, for now\n2025={old}\t# only read")
+        .parse::<Keyring>()
+        .unwrap();
+}

@@ -16,6 +16,7 @@ on_rabbitmq!(
     what_is_imported_into_another_queue_replays_to_that_queue,
     an_import_reads_a_pipe_and_still_checks_every_line_first,
     another_encoding_is_named,
+    only_its_owner_can_read_an_export,
 );
 
 const FIXTURE: &str = include_str!("../fixtures/v1/export.jsonl");
@@ -87,4 +88,14 @@ fn bash_completes_a_flag_with_no_broker_or_valid_settings() {
         .output()
         .unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout), "--dry-run\n", "{output:?}");
+}
+
+async fn only_its_owner_can_read_an_export(world: &World) {
+    use std::os::unix::fs::PermissionsExt;
+    world.with_queue(&once()).await;
+    world.send_numbers("q.dlq", 1).await;
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("export.jsonl");
+    expect(world, &format!("export q -o {}", path.display()), 0, &["exported 1"]).await;
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }

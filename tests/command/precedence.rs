@@ -9,6 +9,8 @@ on_rabbitmq!(
     a_url_takes_no_virtual_host_from_further_away,
     a_url_takes_no_password_from_further_away,
     a_url_takes_no_management_api_of_another_host,
+    the_management_api_may_be_named_in_the_file,
+    a_nearer_password_wins_over_a_password_file,
 );
 
 async fn a_url_takes_no_virtual_host_from_further_away(test: &World) {
@@ -63,4 +65,32 @@ async fn a_url_takes_no_management_api_of_another_host(world: &World) {
         let (code, output) = finish(Process::spawn(&mut doctor)).await;
         assert_eq!(code, expected, "{output}");
     }
+}
+
+async fn the_management_api_may_be_named_in_the_file(world: &World) {
+    world.with_queue(&once()).await;
+    world.set_policy("expiring", "^q.dlq$", serde_json::json!({"message-ttl": 2000})).await;
+    let folder = tempfile::tempdir().unwrap();
+    let file =
+        format!("ACEMQ_URL={}\nRABBITMQ_MANAGEMENT_URL={}", world.url, world.administrator_url());
+    std::fs::write(folder.path().join(".env"), file).unwrap();
+    let mut doctor = command(world, "doctor q");
+    doctor.env_remove("ACEMQ_URL").env("RABBITMQ_MANAGEMENT_URL", "").current_dir(&folder);
+    let (code, output) = finish(Process::spawn(&mut doctor)).await;
+    assert_eq!(code, 6, "{output}");
+}
+
+async fn a_nearer_password_wins_over_a_password_file(world: &World) {
+    world.with_queue(&once()).await;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("stale"), "another").unwrap();
+    std::fs::write(
+        folder.path().join(".env"),
+        format!("ACEMQ_URL={}\nACEMQ_PASSWORD_FILE=stale", world.url),
+    )
+    .unwrap();
+    let mut status = command(world, "status q");
+    status.env_remove("ACEMQ_URL").env("ACEMQ_PASSWORD", PASSWORD).current_dir(&folder);
+    let (code, output) = finish(Process::spawn(&mut status)).await;
+    assert_eq!(code, 0, "{output}");
 }

@@ -17,6 +17,7 @@ on_both!(
     a_made_up_direct_address_closes_no_connection,
     a_request_that_names_its_own_queue_starts_no_loop,
     a_full_reply_queue_holds_up_no_other_caller,
+    an_address_with_a_slash_is_a_queue_or_else_an_exchange_and_a_key,
     a_reply_that_is_too_large_is_answered_with_an_error,
     no_success_is_told_that_another_publish_undoes,
     a_long_or_empty_reason_is_still_an_error,
@@ -323,4 +324,20 @@ async fn a_hook_that_panics_does_not_keep_a_message_from_being_set_aside() {
     assert_eq!(plan.publishes().len(), 1);
     assert_eq!(plan.publishes()[0].body(), "the handler rejected it: no");
     assert!(plan_for(answering(Outcome::defer()), Message::builder()).await.publishes().is_empty());
+}
+
+/// The second is Spring AMQP's form.
+async fn an_address_with_a_slash_is_a_queue_or_else_an_exchange_and_a_key(world: &World) {
+    let topology = Topology::new()
+        .work_queue("q", &once())
+        .queue("team/replies")
+        .queue("plain")
+        .queue("spring");
+    let broker = world.with(topology.bind("spring", "amq.direct", "a/b")).await;
+    let addresses = ["team/replies", "amq.direct/a/b", "/plain", "gone/too"];
+    world.send(addresses.map(|address| request(1).header("acemq-reply-to", address))).await;
+    Consumer::new(&broker, "q").stop_when_empty().run(doubler()).await.unwrap();
+    for (queue, depth) in [("team/replies", 1), ("spring", 1), ("plain", 1), ("q.dlq", 0)] {
+        assert_eq!(world.depth(queue).await, depth, "{queue}");
+    }
 }

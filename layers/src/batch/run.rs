@@ -10,7 +10,7 @@ use tokio::{
 use tower::{BoxError, timeout::error::Elapsed};
 
 use super::{BatchOutput, Options, outer_timeout::OuterTimeout};
-use crate::{Message, Outcome, catch_panic};
+use crate::{Message, Outcome, catch_panic, hooks};
 
 pub(super) struct Member {
     pub(super) message: Message,
@@ -91,9 +91,10 @@ where
         }
 
         let start = Instant::now();
+        let messages: Vec<_> = members.iter().map(|member| member.message.clone()).collect();
         let results = tokio::select! {
             biased;
-            results = self.call_function(values) => Some(results),
+            results = hooks::sealed_like(&messages, self.call_function(values)) => Some(results),
             () = callers_leave(&mut members) => None,
         };
         match results {

@@ -113,6 +113,8 @@ impl BodyLayer {
     pub async fn encode(&self, mut outgoing: Outgoing) -> Result<Outgoing, BodyError> {
         if self.applies_to(&outgoing) {
             self.steps.encode(&mut outgoing, &self.order_warning).await?;
+        } else if self.steps.encrypts() {
+            outgoing = outgoing.plaintext();
         }
         Ok(outgoing)
     }

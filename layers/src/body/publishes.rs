@@ -36,22 +36,21 @@ impl Scope {
         }
         let scope = Self { innermost: layer, others };
         message.insert_extension(scope.clone());
-        let sealing = scope.clone();
-        hooks::seal_publishes(message, move |outgoing| sealing.encrypt(outgoing));
+        if scope.innermost.steps.encrypts() {
+            let sealing = scope.clone();
+            hooks::seal_publishes(message, move |outgoing| Ok(sealing.encrypt(outgoing)?));
+        }
         Ok(scope)
     }
 
-    /// For a publish that a hook adds. A hook cannot wait, so its publish is neither compressed nor stored.
-    fn encrypt(&self, mut outgoing: Outgoing) -> Option<Outgoing> {
+    /// For a publish that has not passed the layer. Its sender cannot wait, so it is neither compressed nor stored.
+    fn encrypt(&self, outgoing: &mut Outgoing) -> Result<(), BodyError> {
         // By its format, an error reply has no body.
         let is_error_reply = outgoing.properties().headers.contains_key(names::REPLY_ERROR);
-        if !(is_error_reply && outgoing.body().is_empty())
-            && let Err(error) = self.steps_for(&outgoing).encode_at_once(&mut outgoing)
-        {
-            tracing::warn!(cause = describe(&error), "a publish of a hook was not sent");
-            return None;
+        if is_error_reply && outgoing.body().is_empty() {
+            return Ok(());
         }
-        Some(outgoing)
+        self.steps_for(outgoing).encode_at_once(outgoing)
     }
 
     fn layers(&self) -> impl Iterator<Item = &BodyLayer> {

@@ -72,7 +72,11 @@ impl Steps {
             });
         }
         for (step, codec) in self.iter() {
-            if Some(step) > last {
+            // A layer with no key of its own may be used in the handler of an encrypted message.
+            if step == Step::ClaimCheck && last.is_none() && !self.encrypts() {
+                outgoing.seal();
+            }
+            if Some(step) > last && !(step == Step::Encryption && outgoing.is_plaintext()) {
                 codec.encode(outgoing).await?;
             }
         }
@@ -102,12 +106,16 @@ impl Steps {
         if !form::is_claim_checked(outgoing) {
             return Ok(is_encrypted.then_some(Step::Encryption));
         }
-        if self.has(Step::Encryption) && !is_encrypted {
+        if self.encrypts() && !is_encrypted && !outgoing.is_plaintext() {
             let detail = "the claim check came before encryption, so its store may hold plaintext; \
                           put the steps in one BodyLayer, which takes them in the right order";
             return Err(BodyError::new(BodyErrorKind::WrongOrder, detail));
         }
         Ok(Some(Step::ClaimCheck))
+    }
+
+    pub(super) fn encrypts(&self) -> bool {
+        self.has(Step::Encryption)
     }
 
     fn has(&self, step: Step) -> bool {

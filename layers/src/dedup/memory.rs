@@ -1,16 +1,22 @@
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use super::{Claim, DedupStore};
+use super::{Claim, DedupStore, Unpublished};
 use crate::Message;
 
 type Key = (String, String);
 
+const MOST_ANSWER_BYTES: usize = 64 << 20;
+
 /// A [`DedupStore`] in this process, for tests and for a service with one replica that can bear a
-/// duplicate after a restart. Clones share it.
+/// duplicate after a restart. Clones share it. Of the answers to requests it keeps the latest 64 MiB.
 #[derive(Clone, Debug)]
 pub struct MemoryStore {
     records: Arc<Mutex<Records>>,
@@ -22,6 +28,22 @@ struct Records {
     by_key: HashMap<Key, Record>,
     claims: u64,
     sweep_at: usize,
+    /// The keys that were given an answer, oldest first, each with that answer's size.
+    answered: VecDeque<(Key, usize)>,
+    answer_bytes: usize,
+}
+
+impl Records {
+    fn count_answer(&mut self, key: Key, size: usize) {
+        self.answered.push_back((key, size));
+        self.answer_bytes += size;
+        while self.answer_bytes > MOST_ANSWER_BYTES
+            && let Some((oldest, size)) = self.answered.pop_front()
+        {
+            self.answer_bytes -= size;
+            self.by_key.entry(oldest).and_modify(|record| record.answer = None);
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -30,6 +52,7 @@ struct Record {
     claim: Option<u64>,
     since: Instant,
     lasts: Duration,
+    answer: Option<Box<Unpublished>>,
 }
 
 impl Record {
@@ -44,6 +67,7 @@ pub struct MemoryClaim {
     records: Arc<Mutex<Records>>,
     key: Key,
     number: u64,
+    answer: Option<Box<Unpublished>>,
 }
 
 impl MemoryStore {
@@ -83,24 +107,35 @@ impl DedupStore for MemoryStore {
             records.sweep_at = 2 * records.by_key.len() + 64;
         }
         if let Some(record) = records.by_key.get(&key).filter(|record| record.is_live()) {
-            return Ok(if record.claim.is_some() { Claim::Held } else { Claim::Done });
+            return Ok(match (record.claim, &record.answer) {
+                (Some(_), _) => Claim::Held,
+                (None, Some(answer)) => Claim::Answered((**answer).clone()),
+                (None, None) => Claim::Done,
+            });
         }
         records.claims += 1;
         let number = records.claims;
         records.by_key.insert(
             key.clone(),
-            Record { claim: Some(number), since: Instant::now(), lasts: lease },
+            Record { claim: Some(number), since: Instant::now(), lasts: lease, answer: None },
         );
-        Ok(Claim::Granted(MemoryClaim { records: self.records.clone(), key, number }))
+        Ok(Claim::Granted(MemoryClaim { records: self.records.clone(), key, number, answer: None }))
     }
 
     /// The handler's effects are not the store's to undo, so a lapsed claim is recorded all the same.
-    async fn commit(&self, claim: MemoryClaim) -> Result<(), BoxError> {
-        self.records.lock().by_key.insert(
-            claim.key.clone(),
-            Record { claim: None, since: Instant::now(), lasts: self.retention },
-        );
+    async fn commit(&self, mut claim: MemoryClaim) -> Result<(), BoxError> {
+        let (answer, mut records) = (claim.answer.take(), self.records.lock());
+        let size = answer.as_deref().map(Unpublished::size);
+        let record = Record { claim: None, since: Instant::now(), lasts: self.retention, answer };
+        records.by_key.insert(claim.key.clone(), record);
+        if let Some(size) = size {
+            records.count_answer(claim.key.clone(), size);
+        }
         Ok(())
+    }
+
+    fn remember(&self, claim: &mut MemoryClaim, answer: &Unpublished) {
+        claim.answer = Some(Box::new(answer.clone()));
     }
 
     async fn release(&self, _: MemoryClaim) -> Result<(), BoxError> {

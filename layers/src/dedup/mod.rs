@@ -8,16 +8,14 @@
 //! let dedup = DedupLayer::new(MemoryStore::new());
 //! ```
 
+mod key;
 mod memory;
 mod open_claim;
 mod store;
 mod unpublished;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -25,24 +23,32 @@ use std::{
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{BoxError, Service};
 
-use self::open_claim::{OpenClaim, warn_of};
 pub use self::{
+    key::unqualified,
     memory::{MemoryClaim, MemoryStore},
     store::{Claim, DedupStore},
     unpublished::Unpublished,
+};
+use self::{
+    open_claim::{OpenClaim, warn_of},
+    unpublished::is_a_reply,
 };
 pub use crate::Duplicate;
 use crate::{
     Message, Observation, Outcome, Outgoing, Stack, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
+    caller::Caller,
     handler::box_error,
     hooks,
     placement::{self, Kind},
 };
 
+const NO_ID: &str = "it has no id, so its duplicates could not be recognised; have its producer set `message_id`, \
+    read the id with an EnvelopeLayer further out, or set `DedupLayer::key` or `allow_missing_id`";
+
 /// Claims each message's id before the handler, and records it once the whole stack has answered with an ack.
 ///
-/// A recorded id is acked unrun. One claimed elsewhere is deferred, as is every message while the
+/// A recorded id is acked unrun, and if it is a request, it gets its first answer again. One claimed elsewhere is deferred, as is every message while the
 /// store is away. If the record cannot be written, the message is retried. An ack that has a
 /// destination or publishes gets them published at least once, through a crash too.
 pub struct DedupLayer<D> {
@@ -50,21 +56,20 @@ pub struct DedupLayer<D> {
     key_of: Option<Arc<KeyOf>>,
     lease: Duration,
     pause: Duration,
-    has_warned_of_no_id: Arc<AtomicBool>,
+    allows_missing_id: bool,
 }
 
 type KeyOf = dyn Fn(&Message) -> String + Send + Sync;
 
 impl<D: DedupStore> DedupLayer<D> {
-    /// Deduplicates by [id](crate::Envelope::id), in `store`. A message that [has none](crate::Envelope::has_id)
-    /// runs on every delivery, and the first of those is warned of.
+    /// Deduplicates by [id](crate::Envelope::id) and type, in `store`. Each queue and virtual host is apart.
     pub fn new(store: D) -> Self {
         Self {
             store: Arc::new(store),
             key_of: None,
             lease: Duration::from_secs(300),
             pause: Duration::from_secs(5),
-            has_warned_of_no_id: Arc::default(),
+            allows_missing_id: false,
         }
     }
 
@@ -72,6 +77,13 @@ impl<D: DedupStore> DedupLayer<D> {
     #[must_use]
     pub fn key(mut self, key_of: impl Fn(&Message) -> String + Send + Sync + 'static) -> Self {
         self.key_of = Some(Arc::new(key_of));
+        self
+    }
+
+    /// Whether a message that [has no id](crate::Envelope::has_id) runs, on every delivery. By default it is parked.
+    #[must_use]
+    pub fn allow_missing_id(mut self, is_allowed: bool) -> Self {
+        self.allows_missing_id = is_allowed;
         self
     }
 
@@ -90,37 +102,35 @@ impl<D: DedupStore> DedupLayer<D> {
         self
     }
 
-    fn key_for(&self, message: &Message) -> String {
-        if let Some(key_of) = &self.key_of {
-            return key_of(message);
+    fn key_for(&self, message: &Message) -> Option<String> {
+        match &self.key_of {
+            Some(key_of) => Some(key::of_choice(message, &key_of(message))),
+            None => {
+                (message.envelope().has_id() || self.allows_missing_id).then(|| key::of_id(message))
+            }
         }
-        if !message.envelope().has_id() && !self.has_warned_of_no_id.swap(true, Relaxed) {
-            tracing::warn!(
-                queue = message.source().queue(),
-                "a message has no id, so its duplicates will run too; have its producer set \
-                 `message_id`, read the id with an EnvelopeLayer further out, or set `DedupLayer::key`"
-            );
-        }
-        message.envelope().id().to_owned()
     }
 
     async fn run(self, mut ready: impl Stack, mut message: Message) -> Outcome {
         if let Err(refusal) = placement::enter(&mut message, Kind::Dedup) {
             return refusal;
         }
-        let key = self.key_for(&message);
+        let Some(key) = self.key_for(&message) else {
+            return Outcome::park(NO_ID).with_reason(NO_ID);
+        };
         let deferred = || Outcome::defer().with_delay(self.pause);
         let claiming =
             OpenClaim::take(self.store.clone(), key.clone(), self.lease, message.clone());
         let Some(claim) = message.wait(claiming).await else { return Outcome::requeue() };
-        if matches!(claim, Ok(Claim::Done | Claim::Unpublished(_))) {
+        if matches!(claim, Ok(Claim::Done | Claim::Answered(_) | Claim::Unpublished(_))) {
             message.source().report(Observation::Duplicate);
         }
         let claim = match claim {
             Ok(Claim::Granted(claim)) => claim,
-            Ok(Claim::Done) => return as_duplicate(Outcome::ack()),
+            Ok(Claim::Done) => return as_duplicate(Outcome::ack(), &message),
+            Ok(Claim::Answered(answer)) => return as_duplicate(answer.into(), &message),
             Ok(Claim::Unpublished(kept)) => {
-                return self.then_forget(as_duplicate(kept.into()), key, message);
+                return self.then_forget(as_duplicate(kept.into(), &message), key, message);
             }
             Ok(Claim::Held) => return deferred(),
             Err(error) => {
@@ -144,6 +154,9 @@ impl<D: DedupStore> DedupLayer<D> {
         outcome: Outcome,
         key: String,
     ) -> Result<Outcome, BoxError> {
+        if let Some(answer) = Unpublished::answer_in(&outcome, claim.message()) {
+            claim.remember(&answer);
+        }
         // A copy that comes straight back to this queue would only be acked as a duplicate.
         let owes_a_copy = outcome.destination().is_some_and(|to| !to.leads_back());
         if !owes_a_copy && outcome.publishes().is_empty() && !outcome.has_work_before_ack() {
@@ -172,7 +185,13 @@ impl<D: DedupStore> DedupLayer<D> {
     }
 }
 
-fn as_duplicate(mut outcome: Outcome) -> Outcome {
+/// A request that is sent again has another correlation id, and may come from another caller.
+fn as_duplicate(mut outcome: Outcome, request: &Message) -> Outcome {
+    if let Ok(Some(caller)) = Caller::of(request) {
+        let readdress = |it| if is_a_reply(&it) { caller.reply_with(it) } else { it };
+        let publishes = std::mem::take(outcome.publishes_mut());
+        *outcome.publishes_mut() = publishes.into_iter().map(readdress).collect();
+    }
     if outcome.publishes().iter().all(Outgoing::is_addressed) {
         outcome.extensions_mut().insert(Duplicate);
     }
@@ -181,12 +200,7 @@ fn as_duplicate(mut outcome: Outcome) -> Outcome {
 
 impl<D> Clone for DedupLayer<D> {
     fn clone(&self) -> Self {
-        Self {
-            store: self.store.clone(),
-            key_of: self.key_of.clone(),
-            has_warned_of_no_id: self.has_warned_of_no_id.clone(),
-            ..*self
-        }
+        Self { store: self.store.clone(), key_of: self.key_of.clone(), ..*self }
     }
 }
 

@@ -30,6 +30,7 @@ impl<D: DedupStore> OpenClaim<D> {
                 }
                 Claim::Held => Claim::Held,
                 Claim::Done => Claim::Done,
+                Claim::Answered(answer) => Claim::Answered(answer),
                 Claim::Unpublished(kept) => Claim::Unpublished(kept),
             })
         };
@@ -38,6 +39,12 @@ impl<D: DedupStore> OpenClaim<D> {
 
     pub(super) fn message(&self) -> &Message {
         &self.message
+    }
+
+    pub(super) fn remember(&mut self, answer: &Unpublished) {
+        if let Some(token) = &mut self.token {
+            self.store.remember(token, answer);
+        }
     }
 
     pub(super) fn keep(&mut self, owed: &Unpublished) -> bool {

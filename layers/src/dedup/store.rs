@@ -15,6 +15,8 @@ pub enum Claim<T> {
     Held,
     /// It has been handled.
     Done,
+    /// It has been handled, and was a request, whose answer is [remembered](DedupStore::remember).
+    Answered(Unpublished),
     /// It has been handled, and what its outcome was to publish is [kept](DedupStore::keep).
     Unpublished(Unpublished),
 }
@@ -24,7 +26,8 @@ pub trait DedupStore: Send + Sync + 'static {
     /// Proof of a granted claim. If it is dropped unused, the claim must lapse with its lease.
     type Token: Send;
 
-    /// Claims `key` in the message's [scope](crate::Source::scope), for `lease`. The store may attach an
+    /// Claims `key` in the message's [scope](crate::Source::scope), for `lease`. The key is already
+    /// apart from those of other virtual hosts and types. The store may attach an
     /// extension to the message, such as a transaction for the handler.
     fn claim(
         &self,
@@ -39,6 +42,12 @@ pub trait DedupStore: Send + Sync + 'static {
 
     /// Gives the claim up, so that the next delivery can have it.
     fn release(&self, token: Self::Token) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// Has the commit write a request's `answer` with the record, for [`Claim::Answered`]. By default it is
+    /// not, and a request that is sent again gets no reply.
+    fn remember(&self, token: &mut Self::Token, answer: &Unpublished) {
+        let _ = (token, answer);
+    }
 
     /// Whether the store keeps `unpublished` with the record, which by default it does not.
     ///

@@ -7,8 +7,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Destination, HeaderValue, Outcome, Outgoing, Properties,
-    format::{binary, limits::entry_size},
+    Destination, HeaderValue, Message, Outcome, Outgoing, Properties,
+    caller::Caller,
+    format::{
+        binary, delay,
+        limits::{entry_size, properties_size},
+        names,
+    },
 };
 
 /// The copy and the publishes that an ack still owes, for a store to [keep](super::DedupStore::keep).
@@ -39,7 +44,35 @@ struct Publish {
     due: Option<SystemTime>,
 }
 
+/// A record may be kept for a day, so its answer is limited.
+const LARGEST_ANSWER: usize = 1 << 20;
+
+/// Whether it goes straight to a caller. A delayed reply that is on its way to the relay does not.
+pub(super) fn is_a_reply(outgoing: &Outgoing) -> bool {
+    outgoing.properties().headers.contains_key(names::IS_REPLY)
+        && outgoing.routing_key() != delay::QUEUE
+}
+
 impl Unpublished {
+    /// The replies to `request` among the outcome's publishes, if there are any.
+    pub(super) fn answer_in(outcome: &Outcome, request: &Message) -> Option<Self> {
+        let replies = outcome.publishes().iter().filter(|it| is_a_reply(it) && it.due().is_none());
+        let answer = replies.cloned().fold(Outcome::ack(), Outcome::and_publish);
+        answer.publishes().first()?;
+        Self::of(&answer, LARGEST_ANSWER).or_else(|| {
+            let why = "it has been handled, and its answer was too large to keep".to_owned();
+            let apology = Caller::of(request).ok()??.reply_to_failure(why, request);
+            Self::of(&Outcome::ack().and_publish(apology), LARGEST_ANSWER)
+        })
+    }
+
+    /// About how many bytes it takes.
+    pub(super) fn size(&self) -> usize {
+        let size_of =
+            |it: &Publish| it.body.len() + properties_size(&it.properties).unwrap_or_default();
+        self.publishes.iter().map(size_of).sum()
+    }
+
     /// `None` if the outcome owes work that cannot be written down. Also if one of its publishes is
     /// invalid or too large, since the ack is then about to turn into a dead letter.
     pub(super) fn of(outcome: &Outcome, max_message_size: usize) -> Option<Self> {
@@ -103,7 +136,8 @@ impl From<Publish> for Outgoing {
         } else {
             Self::raw(kept.exchange, kept.routing_key, kept.properties, kept.body)
         };
-        outgoing.mandatory(kept.mandatory)
+        // It was encrypted before it was kept, if it was to be.
+        outgoing.mandatory(kept.mandatory).plaintext()
     }
 }
 

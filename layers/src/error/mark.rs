@@ -2,6 +2,8 @@ use std::{error::Error, fmt, time::Duration};
 
 use tower::BoxError;
 
+use super::boxed;
+
 /// Marks an error as one that no retry will cure: the message goes straight to the dead-letter queue.
 ///
 /// ```
@@ -12,17 +14,17 @@ use tower::BoxError;
 /// }
 /// ```
 pub fn fatal(error: impl Into<BoxError>) -> MarkedError {
-    MarkedError(Marker { mark: Mark::Fatal, error: error.into() })
+    MarkedError(Marker { mark: Mark::Fatal, error: boxed(error) })
 }
 
 /// Marks an error as "this message cannot be read": the message is parked.
 pub fn unreadable(error: impl Into<BoxError>) -> MarkedError {
-    MarkedError(Marker { mark: Mark::Unreadable, error: error.into() })
+    MarkedError(Marker { mark: Mark::Unreadable, error: boxed(error) })
 }
 
 /// Marks an error with the wait before the next attempt, in place of the policy's.
 pub fn retry_after(error: impl Into<BoxError>, delay: Duration) -> MarkedError {
-    MarkedError(Marker { mark: Mark::RetryAfter(delay), error: error.into() })
+    MarkedError(Marker { mark: Mark::RetryAfter(delay), error: boxed(error) })
 }
 
 /// An error from [`fatal`], [`unreadable`] or [`retry_after`].

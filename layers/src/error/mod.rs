@@ -1,5 +1,6 @@
 //! Errors: the marks that choose a verdict, panics, and how an error is put into words.
 
+mod given;
 mod json;
 mod mark;
 mod panic;
@@ -15,6 +16,7 @@ use std::{
 use tower::BoxError;
 
 pub(crate) use self::{
+    given::{boxed, public_text},
     json::JsonError,
     mark::{Mark, Marker},
     withheld::{StillEncoded, WITHHELD, without_secrets},

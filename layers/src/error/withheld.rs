@@ -13,7 +13,7 @@ pub(crate) fn without_secrets(error: &DynError) -> Option<String> {
     chain(error).filter_map(harmless_text).reduce(|text, link| format!("{text}: {link}"))
 }
 
-fn harmless_text(link: &DynError) -> Option<String> {
+pub(super) fn harmless_text(link: &DynError) -> Option<String> {
     let is_harmless = link.is::<JsonError>()
         || link.is::<StillEncoded>()
         || link.is::<Utf8Error>()

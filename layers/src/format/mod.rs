@@ -9,6 +9,7 @@ pub mod names;
 pub mod trace;
 
 mod clock;
+mod derived;
 mod header_value;
 mod headers;
 mod labels;
@@ -17,10 +18,12 @@ mod properties;
 mod repeatable;
 mod topic;
 
+pub(crate) use self::derived::is_derived_id;
 #[cfg(feature = "simulation")]
 pub use self::repeatable::make_repeatable;
 pub use self::{
     clock::{epoch_millis, now},
+    derived::derived_id,
     labels::ByRoute,
     topic::topic_matches,
 };

@@ -29,6 +29,9 @@ pub const IS_REPLY: &str = "tower-rabbitmq-reply";
 pub const FIRST_EXCHANGE: &str = "tower-rabbitmq-exchange";
 pub const FIRST_ROUTING_KEY: &str = "tower-rabbitmq-routing-key";
 pub const FAILED_ON: &str = "tower-rabbitmq-failed-on";
+pub const FAILED_AFTER: &str = "tower-rabbitmq-failed-after";
+pub const WRITTEN_ON: &str = "tower-rabbitmq-queue";
+pub const IS_HOP: &str = "tower-rabbitmq-hop";
 pub const READER: &str = "tower-rabbitmq-reader";
 pub const FAILED_AT: &str = "tower-rabbitmq-failed-at";
 pub const USER_ID: &str = "tower-rabbitmq-user-id";
@@ -45,8 +48,14 @@ pub const RETURNED_TO: &str = "tower-rabbitmq-returned-to";
 pub const PRIORITY: &str = "tower-rabbitmq-priority";
 pub const DEATHS: &str = "tower-rabbitmq-deaths";
 
+/// What records how a message came to one queue, and how it failed there.
+pub const OF_ONE_QUEUE: [&str; 7] =
+    [WRITTEN_ON, FIRST_EXCHANGE, FIRST_ROUTING_KEY, FAILED_ON, FAILED_AFTER, FAILED_AT, READER];
+
 /// What records a message's waits on one queue, and means nothing once it has left that queue.
 pub const OF_WAITING: [&str; 5] = [DEFERRALS, TIMEOUTS, NOT_BEFORE, DUE_ON, RUNG];
+
+pub const CELERY_COMPRESSION: &str = "compression";
 
 pub const DEATH: &str = "x-death";
 pub const DELIVERY_COUNT: &str = "x-delivery-count";

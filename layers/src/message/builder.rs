@@ -6,7 +6,7 @@ use super::{Delivery, Envelope, Message, Source, Trail};
 use crate::{HeaderValue, Properties, Shutdown, format::names};
 
 /// Builds a [`Message`] without a broker. See [`Message::builder`].
-#[derive(Debug, Default)]
+#[derive(Default)]
 #[must_use]
 pub struct MessageBuilder {
     exchange: String,
@@ -97,5 +97,14 @@ impl MessageBuilder {
             expires_at: None,
             trail: Trail::default(),
         }
+    }
+}
+
+impl std::fmt::Debug for MessageBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("MessageBuilder")
+            .field("routing_key", &self.routing_key)
+            .field("body_len", &self.body.len())
+            .finish_non_exhaustive()
     }
 }

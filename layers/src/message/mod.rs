@@ -29,7 +29,11 @@ pub use self::{
     envelope::Envelope,
     source::{Degradation, Observation, Observer, Source},
 };
-use crate::{HeaderValue, Properties, format::names, verdict::Settlement};
+use crate::{
+    HeaderValue, Properties,
+    format::{derived_id, is_derived_id, names},
+    verdict::Settlement,
+};
 
 tokio::task_local! {
     /// The message whose stack this task runs.
@@ -148,6 +152,27 @@ impl Message {
             None if self.redelivered() => self.envelope.count(names::DELIVERY_COUNT, 0),
             None => 0,
         }
+    }
+
+    /// A hash that is the same for each delivery of this message to this consumer, and for no other message.
+    ///
+    /// An id does not tell that alone, since producers give several events the id of one order. So it also
+    /// covers the virtual host, the [scope](Source::scope), the type and the body as it arrived. An id that
+    /// this library derived is unique by itself, and there the body is left out: a second run may have
+    /// encrypted it anew.
+    pub fn fingerprint(&self) -> u128 {
+        let (arrived, source) = (self.as_arrived(), self.source());
+        let (id, kind) = (arrived.envelope.id(), arrived.properties().kind.as_deref());
+        let body = if is_derived_id(id) { &[] } else { &arrived.body()[..] };
+        let [host, scope, id, message_type, kind] = [
+            source.virtual_host(),
+            source.scope(),
+            id,
+            arrived.envelope.message_type(),
+            kind.unwrap_or_default(),
+        ]
+        .map(str::as_bytes);
+        derived_id(0, &[host, scope, id, message_type, kind, body]).as_u128()
     }
 
     /// The value of type `T` that a layer further out attached.

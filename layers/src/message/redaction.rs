@@ -1,6 +1,6 @@
 //! Keeps what the user redacts out of log lines, whichever layer writes them.
 
-use std::{error::Error, sync::Arc};
+use std::{any::Any, error::Error, sync::Arc};
 
 use super::Message;
 use crate::error::{WITHHELD, catch_panic, without_secrets};
@@ -12,6 +12,8 @@ pub(super) struct Secrecy {
     redactions: Redactions,
     /// Set while errors' text is withheld: the latest that was found harmless, which may be logged.
     harmless: Option<Arc<str>>,
+    /// Of a type that is not named here, since it takes publishes, which are made from messages.
+    seal: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// Outermost first.
@@ -19,6 +21,14 @@ pub(super) struct Secrecy {
 pub(crate) struct Redactions(Vec<Redaction>);
 
 impl Redactions {
+    pub(crate) fn of(redaction: Redaction) -> Self {
+        Self(vec![redaction])
+    }
+
+    pub(crate) fn add_further_out(&mut self, outer: &Self) {
+        self.0.splice(..0, outer.0.iter().cloned());
+    }
+
     pub(crate) fn apply(&self, text: String) -> String {
         catch_panic(|| self.0.iter().rev().fold(text, |text, redact| redact(&text)))
             .unwrap_or_else(|_| "left out, because the redaction panicked".to_owned())
@@ -34,6 +44,14 @@ impl Message {
         if !known.iter().any(|known| Arc::ptr_eq(known, &redact)) {
             known.push(redact);
         }
+    }
+
+    pub(crate) fn seal(&self) -> Option<Arc<dyn Any + Send + Sync>> {
+        self.delivery().secrecy.lock().seal.clone()
+    }
+
+    pub(crate) fn set_seal(&self, seal: Arc<dyn Any + Send + Sync>) {
+        self.delivery().secrecy.lock().seal = Some(seal);
     }
 
     pub(crate) fn redactions(&self) -> Redactions {

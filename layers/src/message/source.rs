@@ -67,6 +67,7 @@ pub struct Source(Arc<SourceInner>);
 #[derive(Debug)]
 struct SourceInner {
     queue: String,
+    virtual_host: OnceLock<String>,
     scope: OnceLock<String>,
     prefetch: AtomicU16,
     subscriptions: usize,
@@ -108,6 +109,7 @@ impl Source {
     ) -> Self {
         Self(Arc::new(SourceInner {
             queue,
+            virtual_host: OnceLock::new(),
             scope: OnceLock::new(),
             prefetch: prefetch.into(),
             subscriptions,
@@ -129,6 +131,15 @@ impl Source {
     /// The queue's name.
     pub fn queue(&self) -> &str {
         &self.0.queue
+    }
+
+    /// The virtual host of the queue. It is `/` for a message that a test built.
+    pub fn virtual_host(&self) -> &str {
+        self.0.virtual_host.get().map_or("/", String::as_str)
+    }
+
+    pub(crate) fn set_virtual_host(&self, name: String) {
+        let _ = self.0.virtual_host.set(name);
     }
 
     /// The name under which to record that a message has been handled. That is the queue's, but each

@@ -34,8 +34,7 @@ pub(super) fn classify(error: BoxError, message: &Message) -> Outcome {
         _ if buffer_failed => failure.with_verdict(Verdict::Requeue),
         Some(Mark::Fatal) => failure.into_fatal(),
         Some(Mark::Unreadable) => {
-            let reason = format!("could not be decoded: {}", failure.error_text());
-            failure.with_verdict(Verdict::Park).with_reason(reason)
+            failure.with_verdict(Verdict::Park).with_preface("could not be decoded")
         }
         _ if message.source().shutdown().is_cancelled() => failure.with_verdict(Verdict::Requeue),
         Some(Mark::RetryAfter(delay)) => failure.with_delay(delay),

@@ -1,7 +1,8 @@
 //! What an outcome has the consumer do before the ack.
 
 use std::{
-    collections::HashMap, error::Error, fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration,
+    cell::LazyCell, collections::HashMap, error::Error, fmt, panic::AssertUnwindSafe, sync::Arc,
+    time::Duration,
 };
 
 use futures_util::{
@@ -63,7 +64,9 @@ impl Effects {
     pub(super) fn derive_ids(&mut self, end: &str, message: &Message) {
         // Counted by route, so that a run which also publishes elsewhere gives the same ids.
         let mut counts: HashMap<(String, String), usize> = HashMap::new();
-        let derive = |outgoing: Outgoing| {
+        let fingerprint = LazyCell::new(|| message.fingerprint());
+        let derive = |mut outgoing: Outgoing| {
+            outgoing.seal_like(message);
             // A store gives back what it kept as raw messages, which must not shift the others' ids.
             if outgoing.is_raw() {
                 return outgoing;
@@ -72,7 +75,7 @@ impl Effects {
             let count = counts.entry(route).or_default();
             let place = format!("{count} {end}");
             *count += 1;
-            outgoing.derived_from(message, &place)
+            outgoing.derived_from(message, *fingerprint, &place)
         };
         self.publishes = std::mem::take(&mut self.publishes).into_iter().map(derive).collect();
     }

@@ -22,7 +22,7 @@ use self::{
 };
 use crate::{
     HeaderValue, Message, Outgoing, Verdict,
-    error::{NO_REASON, WITHHELD, chain, describe},
+    error::{NO_REASON, WITHHELD, boxed, chain, describe, public_text},
     message::Redactions,
 };
 
@@ -54,6 +54,10 @@ struct Detail {
     /// Stands in for the error's own text, where that is [withheld](Message::withhold_error_text).
     harmless_text: Option<String>,
     reason: Option<String>,
+    preface: Option<String>,
+    /// These apply whatever the verdict.
+    own_redactions: Redactions,
+    /// Those of the message, which are for dead letters.
     redactions: Redactions,
 }
 
@@ -140,6 +144,8 @@ impl Outcome {
                 error: None,
                 harmless_text: None,
                 reason: None,
+                preface: None,
+                own_redactions: Redactions::default(),
                 redactions: Redactions::default(),
             })
         })
@@ -247,9 +253,10 @@ impl Outcome {
     fn change_fate(mut self, change: impl FnOnce(Fate) -> Fate) -> Self {
         let (was, was_final) = (self.verdict(), self.is_final());
         let fate = change(self.fate().clone());
-        // A parked message's reason is not redacted again, so a dead letter takes its own along.
+        // The message's redactions do not apply to a parked one, so a dead letter takes them along.
         if was_final && was != Verdict::Park && fate.verdict() == Verdict::Park {
-            self.detail_mut().reason = Some(self.reason());
+            let detail = self.detail_mut();
+            detail.own_redactions.add_further_out(&detail.redactions);
         }
         let detail = self.detail_mut();
         if (was == Verdict::Ack) != (fate.verdict() == Verdict::Ack) {
@@ -290,26 +297,61 @@ impl Outcome {
     /// The text that a dead-lettered or parked copy carries in `x-acemq-error`. That of a dead letter is
     /// [redacted](Message::add_redaction).
     pub fn reason(&self) -> String {
-        let Some(detail) = &self.detail else { return self.error_text() };
-        let reason = detail.reason.clone().unwrap_or_else(|| {
-            let opening = match self.verdict() {
-                Verdict::Retry => "exhausted 1 attempt: ",
-                Verdict::Reject if self.is_fatal() => {
-                    "the handler reported an unprocessable message: "
-                }
-                Verdict::Reject => "the handler rejected it: ",
-                Verdict::Park => "the handler parked it: ",
-                _ => "",
-            };
-            format!("{opening}{}", self.error_text())
-        });
-        if self.verdict() == Verdict::Park { reason } else { detail.redactions.apply(reason) }
+        match self.detail.as_deref() {
+            Some(Detail { reason: Some(given), preface: None, .. }) => self.redacted(given.clone()),
+            _ => self.redacted(self.opening() + &self.error_text()),
+        }
+    }
+
+    /// The [reason](Self::reason) as it may be told to a request's caller, or shown in health.
+    ///
+    /// It has what was set [with_reason](Self::with_reason), a string literal that was given as the
+    /// error, and the library's own words. In place of any other error it names the id of `message`,
+    /// under which the log has the whole reason.
+    pub fn public_reason(&self, message: &Message) -> String {
+        let Some(detail) = self.detail.as_deref() else { return self.reason() };
+        let cause = match (&detail.reason, self.error()) {
+            (Some(given), _) if detail.preface.is_none() => return self.redacted(given.clone()),
+            (Some(given), _) => Some(given.clone()),
+            (None, Some(error)) if detail.harmless_text.is_none() => public_text(error),
+            (None, _) => Some(self.error_text()),
+        };
+        match cause {
+            Some(cause) => self.redacted(self.opening() + &cause),
+            None => {
+                let id = message.envelope().id();
+                format!(
+                    "{}the cause is in the log, under the id {id:.200}",
+                    self.redacted(self.opening())
+                )
+            }
+        }
+    }
+
+    fn opening(&self) -> String {
+        if let Some(preface) = self.detail.as_ref().and_then(|detail| detail.preface.as_ref()) {
+            return format!("{preface}: ");
+        }
+        let opening = match self.verdict() {
+            Verdict::Retry => "exhausted 1 attempt: ",
+            Verdict::Reject if self.is_fatal() => "the handler reported an unprocessable message: ",
+            Verdict::Reject => "the handler rejected it: ",
+            Verdict::Park => "the handler parked it: ",
+            _ => "",
+        };
+        opening.to_owned()
+    }
+
+    fn redacted(&self, text: String) -> String {
+        let Some(detail) = &self.detail else { return text };
+        let text = detail.own_redactions.apply(text);
+        if self.verdict() == Verdict::Park { text } else { detail.redactions.apply(text) }
     }
 
     /// Sets the error.
     pub fn with_error(mut self, error: impl Into<BoxError>) -> Self {
         let detail = self.detail_mut();
-        detail.error = Some(error.into().into());
+        detail.error = Some(boxed(error).into());
         // The message is still the same, so this error may quote its body too.
         if let Some(text) = &mut detail.harmless_text {
             WITHHELD.clone_into(text);
@@ -317,9 +359,24 @@ impl Outcome {
         self
     }
 
-    /// Sets the [`reason`](Self::reason). At most 4,096 bytes of it are stored.
+    /// Sets the [`reason`](Self::reason), which a request's caller is [told](Self::public_reason) too. At
+    /// most 4,096 bytes of it are stored.
     pub fn with_reason(mut self, reason: impl Into<String>) -> Self {
-        self.detail_mut().reason = Some(reason.into());
+        let detail = self.detail_mut();
+        (detail.reason, detail.preface) = (Some(reason.into()), None);
+        self
+    }
+
+    /// Makes the [`reason`](Self::reason) `preface`, a colon and the error's text. Unlike a reason that
+    /// quotes the error, this does not make that text [public](Self::public_reason).
+    pub fn with_preface(mut self, preface: impl Into<String>) -> Self {
+        self.detail_mut().preface = Some(preface.into());
+        self
+    }
+
+    /// Passes the [`reason`](Self::reason) through `redact`. If that panics, none of the text is kept.
+    pub fn with_redaction(mut self, redact: Arc<dyn Fn(&str) -> String + Send + Sync>) -> Self {
+        self.detail_mut().own_redactions.add_further_out(&Redactions::of(redact));
         self
     }
 }

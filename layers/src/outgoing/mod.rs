@@ -1,8 +1,10 @@
 //! A message to publish, through a publisher or as part of an outcome.
 
 mod delay;
+pub(crate) mod seal;
 
 use std::{
+    fmt,
     sync::{Arc, LazyLock},
     time::{Duration, SystemTime},
 };
@@ -11,9 +13,10 @@ use bytes::Bytes;
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
+use self::seal::Sealing;
 use crate::{
     Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
-    format::{PERSISTENT, epoch_millis, limits, names, new_id, now, trace},
+    format::{PERSISTENT, derived_id, epoch_millis, limits, names, new_id, now, trace},
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -29,7 +32,7 @@ use crate::{
 /// # use tower_rabbitmq_layers::{Json, Outgoing};
 /// let placed = Outgoing::to_exchange("shop", "order.placed", Json(&[7, 8])).header("tenant", "north");
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Outgoing {
     exchange: String,
@@ -45,6 +48,7 @@ pub struct Outgoing {
     default_id: Option<Uuid>,
     /// For one that is [shared](Self::shared): set once a clone has been confirmed.
     confirmed: Option<Arc<OnceCell<()>>>,
+    sealing: Sealing,
     mistake: Option<PublishError>,
 }
 
@@ -109,6 +113,7 @@ impl Outgoing {
             due: None,
             default_id: None,
             confirmed: None,
+            sealing: Sealing::ambient(),
             mistake: None,
         }
     }
@@ -145,9 +150,10 @@ impl Outgoing {
         self.set(names::CAUSATION, id.into()).unless_empty(names::CAUSATION)
     }
 
-    /// Carries on the correlation, causation and trace of `cause`. Needed only outside its
+    /// Carries on the correlation, causation, trace and [encryption](Self::plaintext) of `cause`. Needed only outside its
     /// handler's own task: in a task that the handler spawned, or in a batch.
     pub fn caused_by(mut self, cause: &Message) -> Self {
+        self.seal_like(cause);
         trace::copy(&cause.properties().headers, &mut self.properties.headers);
         self.set(names::CAUSATION, cause.envelope().id())
             .correlation_id(cause.envelope().correlation_id())
@@ -261,14 +267,20 @@ impl Outgoing {
     /// # Errors
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
     pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
-        let sent = self.addressed_to_the_relay();
+        let sent = self.as_sent();
         sent.mistake().cloned().map_or(Ok(()), Err)?;
         limits::check(&sent.exchange, &sent.routing_key, &sent.properties, usize::MAX)?;
         Ok((sent.exchange, sent.routing_key, *sent.properties, sent.body))
     }
 
-    /// Makes it the same message in every run of `cause`. `place` tells it from the others of that run.
-    pub(crate) fn derived_from(mut self, cause: &Message, place: &str) -> Self {
+    pub(crate) fn as_sent(mut self) -> Self {
+        self.seal();
+        self.addressed_to_the_relay()
+    }
+
+    /// Makes it the same message in every run of `cause`, which has that `fingerprint`. `place` tells it from
+    /// the others of that run.
+    pub(crate) fn derived_from(mut self, cause: &Message, fingerprint: u128, place: &str) -> Self {
         // A raw message has no envelope to fill in.
         let Some(default_id) = self.default_id.take() else { return self };
         let headers = &self.properties.headers;
@@ -290,17 +302,9 @@ impl Outgoing {
         if !has_default_id || self.confirmed.is_some() {
             return self;
         }
-        // Two queues may each get the same message, and what they publish must not look alike.
-        let parts = [
-            cause.source().scope(),
-            cause.envelope().id(),
-            place,
-            &self.exchange,
-            &self.routing_key,
-        ];
-        // No UTF-8 text holds this byte, so different parts never join to the same name.
-        let name = parts.map(str::as_bytes).join(&0xff);
-        self.id(Uuid::new_v5(&Uuid::nil(), &name))
+        let id =
+            derived_id(fingerprint, &[place, &self.exchange, &self.routing_key].map(str::as_bytes));
+        self.id(id)
     }
 
     /// Sets a header, and the standard property that repeats it, unless the user has changed that.
@@ -326,6 +330,19 @@ impl Outgoing {
     fn invalid(mut self, why: impl std::fmt::Display) -> Self {
         self.mistake.get_or_insert_with(|| PublishError::new(PublishErrorKind::Invalid, why));
         self
+    }
+}
+
+/// A body or a header's value may be a secret.
+impl fmt::Debug for Outgoing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outgoing")
+            .field("exchange", &self.exchange)
+            .field("routing_key", &self.routing_key)
+            .field("id", &self.properties.message_id)
+            .field("body_len", &self.body.len())
+            .field("mistake", &self.mistake.as_ref().map(PublishError::kind))
+            .finish_non_exhaustive()
     }
 }
 

@@ -13,8 +13,6 @@
 //! }
 //! ```
 
-mod caller;
-
 use std::{
     pin::Pin,
     sync::{
@@ -27,11 +25,11 @@ use std::{
 use pin_project::pin_project;
 use tower::{BoxError, Service};
 
-use self::caller::Caller;
-pub use self::caller::{BadAddress, address_of};
+pub use crate::caller::{BadAddress, address_of};
 use crate::{
     Message, Outcome, Outgoing, Verdict,
     accessors::{layer_and_accessors, opaque_debug},
+    caller::Caller,
     decide::{Decide, Deciding},
     format::names,
     hooks,
@@ -41,8 +39,8 @@ use crate::{
 /// Sends a handler's value to the request's [reply address](address_of). The request is acked once
 /// the broker has confirmed the reply.
 ///
-/// - A request that is dead-lettered or parked is answered with the reason, as the dead-letter or
-///   park layer has redacted it. One that will run again is not answered yet.
+/// - A request that is dead-lettered or parked is answered with its [public reason](Outcome::public_reason).
+///   One that will run again is not answered yet.
 /// - An ack with no value sends no reply. Return `Json(())` to say only that the work is done.
 /// - A message with no reply address is handled, and its value is dropped. The first is warned of.
 /// - One whose address cannot be a queue's name is parked unrun, with a [`BadAddress`].
@@ -80,7 +78,7 @@ impl Decide for ReplyLayer {
                 let caller = caller.filter(|_| !is_nested)?;
                 // Only the consumer knows whether a failure is final, and what its reason comes to.
                 hooks::on_set_aside(message, move |failure, request| {
-                    let reply = caller.reply_to_failure(&failure, request.envelope().id());
+                    let reply = caller.reply_to_failure(failure.public_reason(request), request);
                     failure.and_publish(reply)
                 });
                 None

@@ -114,8 +114,7 @@ impl RetryRungLayer {
 
 /// A final failure is dead-lettered, and no retry layer further out gives it another attempt.
 fn give_up(outcome: Outcome, why: fmt::Arguments<'_>) -> Outcome {
-    let reason = format!("{why}: {}", outcome.error_text());
-    outcome.with_reason(reason).into_final()
+    outcome.with_preface(why.to_string()).into_final()
 }
 
 impl Decide for RetryRungLayer {

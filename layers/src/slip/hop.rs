@@ -62,6 +62,7 @@ impl Hop {
             }
         }
         headers.insert(names::FIRST_SEEN, epoch_millis(handled.envelope().first_seen()));
+        headers.insert(names::IS_HOP, true);
         headers.extend(self.slip.clone());
         output
     }

@@ -29,6 +29,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct SlipLayer {
     pipeline: Option<Pipeline>,
+    allows_itineraries: bool,
 }
 
 impl SlipLayer {
@@ -38,15 +39,31 @@ impl SlipLayer {
     }
 
     /// For any step of `pipeline`; the consumer's queue says which. A message that arrives with no
-    /// slip starts a run at that step, and one with an itinerary follows that.
+    /// slip starts a run at that step.
     pub fn for_pipeline(pipeline: &Pipeline) -> Self {
-        Self { pipeline: Some(pipeline.clone()) }
+        Self { pipeline: Some(pipeline.clone()), allows_itineraries: false }
+    }
+
+    /// Whether a step of a pipeline follows an itinerary that leads out of that pipeline. By default it
+    /// dead-letters such a message, since its sender could have the step publish anywhere.
+    #[must_use]
+    pub fn allow_itineraries(mut self, is_allowed: bool) -> Self {
+        self.allows_itineraries = is_allowed;
+        self
     }
 
     /// `None` if this is the last step.
     fn next_hop(&self, message: &Message) -> Result<Option<Hop>, String> {
         if let Some(json) = text_header(message, names::ROUTING_SLIP)? {
-            return Ok(Travels::read(json)?.into_hop());
+            let hop = Travels::read(json)?.into_hop();
+            let leaves = hop
+                .as_ref()
+                .zip(self.pipeline.as_ref())
+                .is_some_and(|(hop, own)| hop.exchange != own.name());
+            if leaves && !self.allows_itineraries {
+                return Err("its itinerary leads out of the pipeline, which takes `SlipLayer::allow_itineraries`".into());
+            }
+            return Ok(hop);
         }
         match (text_header(message, names::ROUTE)?, &self.pipeline) {
             (Some(list), Some(pipeline)) => {

@@ -14,3 +14,5 @@ mod decide;
 mod dispatch;
 #[path = "../../src/turns.rs"]
 mod turns;
+#[path = "../../src/caller.rs"]
+mod caller;

@@ -7,19 +7,20 @@ mod metrics;
 mod relay;
 
 use sqlx::PgExecutor;
-use tower_rabbitmq::Outgoing;
+use tower_rabbitmq::{Broker, Message, Outgoing};
 
 pub use self::relay::Relay;
 
 const RECORD: &str = "
-    INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, mandatory)
-    VALUES ($1, $2, $3, $4, $5)";
+    INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, mandatory, virtual_host)
+    VALUES ($1, $2, $3, $4, $5, $6)";
 
 /// Stores `message` for the relay. Pass it the transaction that does the work. An event that may
 /// have no subscriber should not be [mandatory](Outgoing::mandatory).
 ///
-/// The body is stored as it is, whatever layers the stack has. To have it compressed or encrypted,
-/// [encode](tower_rabbitmq::body::BodyLayer::encode) the message first.
+/// In a handler, the row is for the virtual host of the handled message, and is encrypted if that
+/// [came encrypted](Outgoing::plaintext). Elsewhere it is for the one virtual host that has relays, and
+/// its body is stored as it is. If several share the table, use [`record_for`] there.
 ///
 /// If the future is dropped the row may have been written, and goes the way of the transaction.
 ///
@@ -28,6 +29,27 @@ const RECORD: &str = "
 pub async fn record(
     transaction: impl PgExecutor<'_>,
     message: Outgoing,
+) -> Result<(), sqlx::Error> {
+    let handled = Message::current();
+    insert(transaction, message, handled.as_ref().map(|it| it.source().virtual_host())).await
+}
+
+/// As [`record`], for the relays of `broker`'s virtual host.
+///
+/// # Errors
+/// As [`record`].
+pub async fn record_for(
+    broker: &Broker,
+    transaction: impl PgExecutor<'_>,
+    message: Outgoing,
+) -> Result<(), sqlx::Error> {
+    insert(transaction, message, Some(broker.virtual_host())).await
+}
+
+async fn insert(
+    transaction: impl PgExecutor<'_>,
+    message: Outgoing,
+    virtual_host: Option<&str>,
 ) -> Result<(), sqlx::Error> {
     let is_mandatory = message.is_mandatory();
     let (exchange, routing_key, properties, body) =
@@ -40,6 +62,7 @@ pub async fn record(
         .bind(properties)
         .bind(&body[..])
         .bind(is_mandatory)
+        .bind(virtual_host)
         .execute(transaction)
         .await
         .map(drop)

@@ -6,10 +6,21 @@ use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind, Shutdown};
 
 use super::metrics::Metrics;
 use crate::sql::{
-    PRUNE_EVERY, UNDEFINED_TABLE, begin_read_committed, has_code, run_alone, seconds,
+    PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE, begin_read_committed, has_code, run_alone,
+    seconds,
 };
 
 const BATCH: usize = 100;
+
+const REGISTER: &str = "INSERT INTO tower_rabbitmq_relays VALUES ($1) ON CONFLICT DO NOTHING";
+
+/// A row that no relay may take.
+const STRANDED: &str = "
+    SELECT id, virtual_host FROM tower_rabbitmq_outbox
+    WHERE published_at IS NULL AND coalesce(
+        virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays),
+        (SELECT count(*) > 1 FROM tower_rabbitmq_relays))
+    LIMIT 1";
 
 /// The locks keep other relays off these rows, and go with the connection if this one dies.
 const TAKE: &str = "
@@ -17,6 +28,7 @@ const TAKE: &str = "
         extract(epoch FROM now() - created_at)::float8
     FROM tower_rabbitmq_outbox
     WHERE published_at IS NULL AND attempts < 10 AND next_attempt_at <= now()
+        AND coalesce(virtual_host = $2, NOT EXISTS (SELECT FROM tower_rabbitmq_relays AS other WHERE other.virtual_host <> $2))
     ORDER BY id LIMIT $1
     FOR UPDATE SKIP LOCKED";
 
@@ -45,7 +57,7 @@ type Row = (i64, String, String, String, Vec<u8>, bool, f64);
 
 /// Publishes what [`record`](super::record) stored, oldest first, and marks a row only once the
 /// broker has confirmed it, and routed it if it is [mandatory](Outgoing::mandatory). Run one in each
-/// replica.
+/// replica. It takes only the rows that are for its broker's virtual host.
 ///
 /// A row that fails waits, from a second to some minutes, while later rows go ahead. After ten
 /// failures it is kept with its `last_error` and no longer offered; set its `attempts` to 0 to
@@ -101,7 +113,7 @@ impl Relay {
     /// either server. If the future is dropped, that batch is published again by the next relay.
     ///
     /// # Errors
-    /// If the table does not exist, or the pool has been closed.
+    /// If the tables are missing or [out of date](crate::migrate), or the pool has been closed.
     pub async fn run(mut self) -> Result<(), sqlx::Error> {
         let shutdown = self.shutdown.clone();
         let _hold = shutdown.hold();
@@ -127,8 +139,18 @@ impl Relay {
             transaction = begin_read_committed(&self.pool) => transaction?,
             () = self.shutdown.draining() => return Ok(0),
         };
-        let rows: Vec<Row> =
-            sqlx::query_as(TAKE).bind(BATCH as i64).fetch_all(&mut *transaction).await?;
+        let is_upkeep_due = self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY);
+        if is_upkeep_due {
+            sqlx::query(REGISTER)
+                .bind(self.broker.virtual_host())
+                .execute(&mut *transaction)
+                .await?;
+        }
+        let rows: Vec<Row> = sqlx::query_as(TAKE)
+            .bind(BATCH as i64)
+            .bind(self.broker.virtual_host())
+            .fetch_all(&mut *transaction)
+            .await?;
 
         let (mut offered, mut messages, mut failed) = (Vec::new(), Vec::new(), Vec::new());
         for (id, exchange, routing_key, properties, body, is_mandatory, lag) in rows {
@@ -175,16 +197,38 @@ impl Relay {
         }
         transaction.commit().await?;
 
-        if self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY) {
+        if is_upkeep_due {
             self.pruned_at = Some(Instant::now());
+            self.tell_of_a_stranded_row().await?;
             run_alone(&self.pool, || sqlx::query(PRUNE).bind(seconds(self.retention))).await?;
         }
         Ok(published.len() + failed.len())
     }
+
+    async fn tell_of_a_stranded_row(&self) -> Result<(), sqlx::Error> {
+        match sqlx::query_as::<_, (i64, Option<String>)>(STRANDED)
+            .fetch_optional(&self.pool)
+            .await?
+        {
+            Some((id, Some(virtual_host))) => tracing::error!(
+                id,
+                virtual_host,
+                "a row of the outbox is for a virtual host that has no relay; run one, or use `outbox::record_for`"
+            ),
+            Some((id, None)) => tracing::error!(
+                id,
+                "a row of the outbox names no virtual host, and several have relays; use `outbox::record_for`, \
+                 or delete those that are gone from tower_rabbitmq_relays"
+            ),
+            None => {}
+        }
+        Ok(())
+    }
 }
 
 fn is_permanent(error: &sqlx::Error) -> bool {
-    matches!(error, sqlx::Error::PoolClosed) || has_code(error, UNDEFINED_TABLE)
+    matches!(error, sqlx::Error::PoolClosed)
+        || [UNDEFINED_TABLE, UNDEFINED_COLUMN].iter().any(|code| has_code(error, code))
 }
 
 impl fmt::Debug for Relay {

@@ -156,7 +156,7 @@ impl Session {
             let result = failures.export(SafeJson::new(BufWriter::new(io::stdout()))).await;
             return Ok(conclude(self.review(selection, result).await?));
         };
-        let file = File::create_new(path).map_err(about(path))?;
+        let file = create_private(path).map_err(about(path))?;
         let result = with_bar(failures).export(SafeJson::new(BufWriter::new(&file))).await;
         // The next command may well be `discard`.
         file.sync_all().map_err(about(path))?;
@@ -238,6 +238,14 @@ fn fingerprint(failure: &Failure) -> u64 {
     let mut hasher = DefaultHasher::new();
     (failure.state(), failure.id()).hash(&mut hasher);
     hasher.finish()
+}
+
+/// An export holds bodies, so only its owner may read it.
+fn create_private(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(path)
 }
 
 /// An import reads its input twice, so a pipe is first copied to a file that has no name.

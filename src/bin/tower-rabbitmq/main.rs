@@ -19,7 +19,7 @@ use std::{
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use tower_rabbitmq::{Error, ErrorKind, Settings, Shutdown};
+use tower_rabbitmq::{__doctor::Doctor, Error, ErrorKind, Settings, Shutdown};
 
 use self::{
     args::{Cli, Request},
@@ -85,7 +85,7 @@ async fn run(Cli { url, management, json, request }: Cli) -> Result<Exit, Failed
     };
     let settings = url.as_deref().into_iter().fold(Settings::from_env()?, Settings::with_url);
     let is_management_inherited = url.is_some() && management.is_none();
-    let management = management.or_else(|| std::env::var("RABBITMQ_MANAGEMENT_URL").ok());
+    let management = management.or_else(|| Doctor::management_url(&settings).map(str::to_owned));
     let management = management.filter(|url| !url.trim().is_empty());
     let broker = settings
         .broker()

@@ -17,7 +17,7 @@ use crate::{
     },
     topology::SideQueues,
     transport::RawDelivery,
-    wire::{BrokerVersion, restore_held_back},
+    wire::{BrokerVersion, forget_foreign_record, last_death, restore_held_back},
 };
 
 /// It lasts as long as a channel, since the queue may be made again with another type.
@@ -42,6 +42,9 @@ impl Reception {
         let queue = self.source.queue();
         restore_held_back(&mut content.properties);
         let headers = &mut content.properties.headers;
+        if !SideQueues::is_for_set_aside(queue) {
+            forget_foreign_record(headers, queue);
+        }
         if was_moved_back(headers, queue) {
             headers.remove(names::ATTEMPT);
         }
@@ -110,10 +113,4 @@ fn was_moved_back(headers: &Headers, queue: &str) -> bool {
         // AceMQ does not say where a message failed.
         None => !SideQueues::is_for_set_aside(queue),
     }
-}
-
-fn last_death(headers: &Headers) -> Option<&Headers> {
-    let HeaderValue::Array(deaths) = headers.get(names::DEATH)? else { return None };
-    let HeaderValue::Table(death) = deaths.first()? else { return None };
-    Some(death)
 }

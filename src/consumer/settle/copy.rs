@@ -42,10 +42,18 @@ pub(super) fn annotated(
     }
     pin_first_route(&mut copy.headers, message);
     if republish.purpose != Purpose::Requeue {
-        copy.headers.remove(names::ERROR);
+        copy.headers.retain(|name, _| {
+            ![names::ERROR, names::FAILED_ON, names::FAILED_AFTER].contains(&name)
+        });
+    }
+    if republish.destination.leads_back() {
+        copy.headers.insert(names::WRITTEN_ON, message.source().queue());
+    } else {
+        copy.headers.remove(names::WRITTEN_ON);
     }
     if republish.purpose.sets_aside() {
         copy.headers.insert(names::FAILED_ON, message.source().queue());
+        copy.headers.insert(names::FAILED_AFTER, i64::from(message.envelope().replay_count()));
         if message.source().scope() != message.source().queue() {
             copy.headers.insert(names::READER, message.source().scope());
         }

@@ -4,6 +4,7 @@
 mod copy;
 mod hold;
 mod on_stream;
+mod reply;
 mod rungs;
 mod send;
 
@@ -245,7 +246,7 @@ impl Forward {
         self.hold.trying();
         let (publisher, destination) = (self.context.broker.publisher(), destination_of(outgoing));
         loop {
-            let sending = send_once(outgoing, publisher.send_patiently(outgoing.clone()));
+            let sending = send_once(outgoing, reply::send(&publisher, outgoing.clone()));
             let note =
                 |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
             let Err(cause) = self.await_confirm_past_timeout(sending, &destination, note).await?
@@ -482,8 +483,7 @@ fn forget_destination(plan: &mut Plan, message: &Message) {
 /// The handler has done its work, so running it again would cure nothing.
 fn unpublished(cause: PublishError, message: &Message) -> Plan {
     let failure = Outcome::from_result(Err::<(), _>(cause), message).into_fatal();
-    let reason = format!("it was handled, but its publish failed: {}", failure.error_text());
-    Plan::of(failure.with_reason(reason), message)
+    Plan::of(failure.with_preface("it was handled, but its publish failed"), message)
 }
 
 fn fresh_copy() -> Outcome {

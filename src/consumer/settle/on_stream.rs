@@ -4,7 +4,7 @@
 use std::{error::Error as StdError, fmt, time::Duration};
 
 use tower_rabbitmq_layers::{
-    Message, Outcome, Verdict,
+    Message, Verdict,
     driver::{Plan, Stage, Then},
     format::names,
 };
@@ -81,10 +81,7 @@ pub(super) async fn keep_out_of_the_stream(
         Then::Republish(copy) => copy,
     };
     if copy.purpose.sets_aside() && on_failure == Some(OnFailure::Stop) {
-        let offset = offset_of(message).unwrap_or_default();
-        let stopped = Stopped { offset, reason: plan.outcome().reason() };
-        let what = format_args!("cannot read on in {:?}", message.source().queue());
-        return Err(Halt::Stop(Error::caused_by(ErrorKind::Service, what, stopped)));
+        return Err(Halt::Stop(stopped_by(message, plan)));
     }
     if !leads_back(context, message, &copy.destination) {
         return Ok(());
@@ -105,12 +102,21 @@ pub(super) async fn keep_out_of_the_stream(
     {
         return Err(Halt::RunInPlace);
     }
-    let error = plan.outcome().error_text();
-    let reason = format!("its stream's consumer could not wait to run it again: {error}");
-    Err(Halt::Replan(Box::new(Plan::of(
-        Outcome::reject("").into_fatal().with_reason(reason),
-        message,
-    ))))
+    let given_up = plan
+        .outcome()
+        .clone()
+        .into_fatal()
+        .with_preface("its stream's consumer could not wait to run it again");
+    Err(Halt::Replan(Box::new(Plan::of(given_up, message))))
+}
+
+fn stopped_by(message: &Message, plan: &Plan) -> Error {
+    let (queue, offset) = (message.source().queue(), offset_of(message).unwrap_or_default());
+    let stopped = Stopped { offset, reason: plan.outcome().reason() };
+    tracing::warn!(queue, id = message.envelope().id(), "{stopped}");
+    let public = Stopped { offset, reason: plan.outcome().public_reason(message) };
+    Error::caused_by(ErrorKind::Service, format_args!("cannot read on in {queue:?}"), stopped)
+        .publicly(format_args!("cannot read on in {queue:?}: {public}"))
 }
 
 async fn wait_to_run_again(message: &Message, wait: Duration) -> Halt {

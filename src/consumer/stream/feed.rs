@@ -35,7 +35,7 @@ use crate::{
         Acknowledgement, Channel, ChannelEvent, RawDelivery, SettleFrame,
         memory::{MemoryBroker, UnfinishedRead},
     },
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Result, forget_foreign_record, said::Said},
 };
 
 const ANCHOR_OVERDUE_AFTER: Duration = Duration::from_secs(5);
@@ -114,7 +114,11 @@ impl Feed {
                 Err(cause) if cause.is_of_no_stream() => {
                     return cause.context("it is not a stream");
                 }
-                Err(cause) if cause.is_permanent() && !lacks_local_copy(&cause) => return cause,
+                Err(cause)
+                    if cause.is_permanent() && cause.said() != Some(&Said::NoLocalReplica) =>
+                {
+                    return cause;
+                }
                 Err(cause) => cause,
             };
             let activity = context.member.registration.activity();
@@ -229,6 +233,7 @@ impl Feed {
         let context = &self.context;
         let RawDelivery { mut content, defect, .. } = delivery;
         let properties = &mut content.properties;
+        forget_foreign_record(&mut properties.headers, context.source().queue());
         let header = properties.headers.get(names::ID).and_then(HeaderValue::as_str);
         if header.into_iter().chain(properties.message_id.as_deref()).all(str::is_empty) {
             properties.message_id = Some(id_at(context.source().queue(), after));
@@ -267,9 +272,4 @@ async fn find_gone(context: &Context, awaited: Option<Cursor>) -> Error {
 fn id_at(stream: &str, after: Checkpoint) -> String {
     let place = Uuid::from_u64_pair(after.next_offset, after.fingerprint.unwrap_or_default());
     Uuid::new_v5(&place, stream.as_bytes()).to_string()
-}
-
-/// Over AMQP a stream is read from the copy on the connection's own node, which may be starting.
-fn lacks_local_copy(refusal: &Error) -> bool {
-    refusal.to_string().contains("does not have a running replica")
 }

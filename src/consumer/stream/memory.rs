@@ -8,7 +8,7 @@ use super::store::{Checkpoint, CheckpointStore, Claim, Lease, Saved};
 
 /// A [`CheckpointStore`] that lasts as long as the process, as for a test. Clones share it.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryCheckpoints(Arc<Mutex<BTreeMap<(String, String), Record>>>);
+pub struct MemoryCheckpoints(Arc<Mutex<BTreeMap<[String; 3], Record>>>);
 
 #[derive(Debug, Default)]
 struct Record {
@@ -33,13 +33,14 @@ impl MemoryCheckpoints {
         Self::default()
     }
 
-    /// The checkpoint that the reader of this name last saved.
+    /// The checkpoint that the reader of this name last saved, in the first virtual host that has one.
     pub fn get(&self, stream: &str, reader: &str) -> Option<Checkpoint> {
-        self.0.lock().get(&(stream.to_owned(), reader.to_owned()))?.checkpoint
+        self.0.lock().iter().find(|(key, _)| key[1..] == [stream, reader])?.1.checkpoint
     }
 
     fn change<T>(&self, lease: &Lease, change: impl FnOnce(&mut Record) -> T) -> T {
-        change(self.0.lock().entry((lease.stream.clone(), lease.reader.clone())).or_default())
+        let key = [&lease.virtual_host, &lease.stream, &lease.reader].map(String::clone);
+        change(self.0.lock().entry(key).or_default())
     }
 }
 

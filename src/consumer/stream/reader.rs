@@ -101,6 +101,12 @@ impl Reader {
         self
     }
 
+    /// As [`Consumer::accept_replies`].
+    pub fn accept_replies(mut self, accept: bool) -> Self {
+        self.consumer = self.consumer.accept_replies(accept);
+        self
+    }
+
     /// As [`Consumer::drain_bound`].
     pub fn drain_bound(mut self, bound: Duration) -> Self {
         self.consumer = self.consumer.drain_bound(bound);

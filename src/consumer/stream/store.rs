@@ -32,6 +32,8 @@ impl Checkpoint {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Lease {
+    /// The stream's virtual host. Streams of one name in two of them have nothing to do with each other.
+    pub virtual_host: String,
     /// The stream's name.
     pub stream: String,
     /// The reader's name.

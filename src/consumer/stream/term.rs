@@ -66,6 +66,7 @@ impl Term {
         let term = Self {
             store: settings.store.clone(),
             lease: Lease {
+                virtual_host: source.virtual_host().to_owned(),
                 stream: source.queue().to_owned(),
                 reader: settings.name().to_owned(),
                 holder: new_id().to_string(),
@@ -184,7 +185,8 @@ impl Term {
             let Lease { stream, reader, .. } = &self.lease;
             tracing::warn!(queue = stream, reader, error, "the checkpoint store is away");
         }
-        state.outage = Some(self.source.degrade(format!("the checkpoint store is away: {error}")));
+        state.outage =
+            Some(self.source.degrade("the checkpoint store is away; the cause is in the log"));
         self.metrics.store_failures.increment(1);
         answer
     }

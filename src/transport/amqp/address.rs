@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lapin::uri::{AMQPScheme, AMQPUri};
+use lapin::uri::{AMQPScheme, AMQPUri, SASLMechanism};
 use tower_rabbitmq_layers::format::limits::check_name;
 
 use super::parameters::Parameters;
@@ -14,6 +14,8 @@ use crate::{
 
 /// Finds a dead link in about 30 s. RabbitMQ's own proposal takes two minutes.
 const HEARTBEAT_SECONDS: u16 = 15;
+/// Before the login a frame holds 4,096 bytes, or 8,192 from RabbitMQ 4.0.8 on, and the client's properties go in it too.
+const LONGEST_SAFE_PASSWORD: usize = 3500;
 
 /// One URL, with what the builder says in the place of what the URL does.
 #[derive(Clone)]
@@ -36,6 +38,18 @@ impl Address {
         self
     }
 
+    /// Why the broker may have closed the socket during the login, which it does without a word.
+    pub(super) fn likely_cause_of_a_cut_login(&self) -> Option<String> {
+        let length = self.uri.authority.userinfo.password.len();
+        if self.uri.query.auth_mechanism == Some(SASLMechanism::External) {
+            Some("for auth_mechanism=external the broker needs the plugin rabbitmq_auth_mechanism_ssl, and EXTERNAL among its auth_mechanisms".to_owned())
+        } else {
+            (length > LONGEST_SAFE_PASSWORD).then(|| {
+                format!("the password or token has {length} bytes, and may not fit the broker's first frame; shorten it, or raise initial_frame_max there")
+            })
+        }
+    }
+
     pub(super) fn describe(&self) -> String {
         let AMQPUri { scheme, authority, .. } = &self.uri;
         format!("{scheme}://{}:{}", authority.host.escape_debug(), authority.port)
@@ -48,10 +62,17 @@ pub(super) fn parse_all(options: &Config) -> Result<Vec<Address>> {
         1 => Error::invalid(format_args!("the broker URL is not valid: {why}")),
         _ => Error::invalid(format_args!("broker URL number {} is not valid: {why}", index + 1)),
     };
-    urls.iter()
+    let parsed = urls
+        .iter()
         .enumerate()
-        .map(|(index, url)| parse(url, options).map_err(|why| explain(index, why)))
-        .collect()
+        .map(|(index, url)| parse(url, options).map_err(|why| explain(index, why)));
+    let addresses = parsed.collect::<Result<Vec<_>>>()?;
+    match addresses.iter().position(|address| address.uri.vhost != addresses[0].uri.vhost) {
+        Some(index) => {
+            Err(explain(index, "it names another virtual host than the first".to_owned()))
+        }
+        None => Ok(addresses),
+    }
 }
 
 /// A comma starts a new URL only before a scheme, so a password may hold one.
@@ -111,7 +132,7 @@ fn parse(url: &str, options: &Config) -> Result<Address, String> {
     }
     uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
 
-    let asks_for_tls = parameters.names_tls_files();
+    let asks_for_tls = parameters.ask_for_tls();
     #[cfg(feature = "tls")]
     let asks_for_tls = asks_for_tls || options.tls.is_some();
     match uri.scheme {
@@ -120,6 +141,14 @@ fn parse(url: &str, options: &Config) -> Result<Address, String> {
         }
         AMQPScheme::AMQPS if cfg!(not(feature = "tls")) => {
             Err("amqps:// needs tower-rabbitmq's `tls` feature".to_owned())
+        }
+        // A URL is copied from place to place, and must not take the check with it.
+        #[cfg(feature = "tls")]
+        AMQPScheme::AMQPS
+            if parameters.ask_for_no_verification() && !options.tls.as_ref().is_some_and(super::Tls::skips_verification) =>
+        {
+            Err("verify=verify_none alone does not turn off the check of the broker's certificate; remove it, \
+                 or also set ACEMQ_TLS__VERIFICATION=nothing-at-all or `Tls::danger_skip_verification`".to_owned())
         }
         _ => Ok(Address {
             connect_timeout: options

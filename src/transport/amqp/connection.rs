@@ -23,7 +23,7 @@ use crate::{
     topology::{Declaration, QueueStatus, Removal},
     transport::{Channel, Connection, PublishRequest, Status},
     watched::Watched,
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Result, said::Said},
 };
 
 /// Only the handshake's frames and heartbeats pass between lapin and the driver.
@@ -47,6 +47,7 @@ impl AmqpConnection {
     ) -> Result<Self> {
         let socket = socket::open(&address).await?;
         let virtual_host = address.uri.vhost.clone();
+        let hint = address.likely_cause_of_a_cut_login();
         let shared = Arc::<SharedMultiplexer>::default();
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
@@ -57,7 +58,10 @@ impl AmqpConnection {
         // lapin sees only the end of its pipe where the driver saw why.
         let lapin =
             handshake(lapins_end, address.uri, properties, runtime).await.map_err(|error| {
-                shared.inspect(|it| it.ended().cloned()).unwrap_or_else(|| from_lapin(&error))
+                let cause =
+                    shared.inspect(|it| it.ended().cloned()).unwrap_or_else(|| from_lapin(&error));
+                let hint = hint.filter(|_| cause.kind() == ErrorKind::Connection);
+                hint.into_iter().fold(cause, Error::with_hint)
             })?;
 
         let agreed = lapin.configuration();
@@ -148,9 +152,10 @@ impl Connection for AmqpConnection {
             return std::future::ready(Ok(false)).boxed();
         }
         let read = |answer: Result<Method>| match answer {
-            Err(refusal) if refusal.kind() == ErrorKind::Conflict => {
-                Ok(refusal.to_string().ends_with("of queue type rabbit_classic_queue"))
-            }
+            Err(refusal) if refusal.kind() == ErrorKind::Conflict => Ok(matches!(
+                refusal.said(),
+                Some(Said::InvalidArgument { is_of_a_classic_queue: true, .. })
+            )),
             other => other.map(|_| false),
         };
         self.call(Command::reveal_queue_type(queue)).map(read).boxed()

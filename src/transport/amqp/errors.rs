@@ -4,12 +4,12 @@ use std::io;
 
 use super::{
     protocol::{
-        ACCESS_REFUSED, COMMAND_INVALID, INTERNAL_ERROR, NOT_ALLOWED, NOT_FOUND, NOT_IMPLEMENTED,
+        ACCESS_REFUSED, COMMAND_INVALID, NOT_ALLOWED, NOT_FOUND, NOT_IMPLEMENTED,
         PRECONDITION_FAILED, RESOURCE_LOCKED,
     },
     read::Close,
 };
-use crate::wire::{Error, ErrorKind, refusal};
+use crate::wire::{Error, ErrorKind, refusal, said::Said};
 
 pub(super) fn from_close(close: &Close) -> Error {
     from_reply(close.code, &close.text)
@@ -26,8 +26,11 @@ pub(super) fn from_lapin(error: &lapin::Error) -> Error {
 
 pub(super) fn from_io(error: &io::Error) -> Error {
     #[cfg(feature = "tls")]
-    if error.get_ref().is_some_and(|inner| inner.is::<tokio_rustls::rustls::Error>()) {
-        return Error::new(ErrorKind::Tls, format_args!("TLS failed: {error}"));
+    if let Some(cause) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        return Error::new(
+            ErrorKind::Tls,
+            format_args!("TLS failed: {}", super::tls::explain(cause)),
+        );
     }
     Error::connection(error)
 }
@@ -38,20 +41,19 @@ pub(super) fn connection_closed() -> Error {
 
 fn from_reply(code: u16, words: &str) -> Error {
     let words = words.replace(char::is_control, " ");
-    let kind = match code {
-        RESOURCE_LOCKED => return Error::locked(words),
-        INTERNAL_ERROR if words.contains("transient_nonexcl_queues") => {
+    let kind = match (code, Said::parse(&words)) {
+        (RESOURCE_LOCKED, _) => return Error::locked(words),
+        (_, Some(Said::Deprecated { feature })) if feature == "transient_nonexcl_queues" => {
             return refusal::transient_queue(&words);
         }
-        // Other internal errors, such as a timeout within the cluster, may pass.
-        INTERNAL_ERROR if words.contains("deprecated") => ErrorKind::InvalidInput,
-        ACCESS_REFUSED => ErrorKind::AccessRefused,
-        NOT_FOUND => ErrorKind::NotFound,
-        PRECONDITION_FAILED => ErrorKind::Conflict,
-        // The same code refuses a virtual host, for good, and one connection too many, for now.
-        NOT_ALLOWED if !words.contains("limit") => ErrorKind::AccessRefused,
-        COMMAND_INVALID | NOT_IMPLEMENTED => ErrorKind::InvalidInput,
+        (_, Some(Said::Deprecated { .. })) => ErrorKind::InvalidInput,
+        (_, Some(Said::LimitIsReached)) => ErrorKind::Connection,
+        (ACCESS_REFUSED | NOT_ALLOWED, _) => ErrorKind::AccessRefused,
+        (NOT_FOUND, _) => ErrorKind::NotFound,
+        (PRECONDITION_FAILED, _) => ErrorKind::Conflict,
+        (COMMAND_INVALID | NOT_IMPLEMENTED, _) => ErrorKind::InvalidInput,
+        // An internal error, such as a timeout within the cluster, may pass.
         _ => ErrorKind::Connection,
     };
-    Error::new(kind, words)
+    Error::of_the_broker(kind, words)
 }

@@ -78,6 +78,11 @@ impl Amqp {
 }
 
 impl Transport for Amqp {
+    /// All addresses have the same.
+    fn virtual_host(&self) -> &str {
+        self.addresses.first().map_or("/", |address| &address.uri.vhost)
+    }
+
     fn connect<'a>(
         &'a self,
         role: ConnectionRole,

@@ -58,8 +58,15 @@ impl Parameters {
         Ok(Self(parameters))
     }
 
-    pub(super) fn names_tls_files(&self) -> bool {
+    pub(super) fn ask_for_tls(&self) -> bool {
         FILES.iter().any(|name| self.0.contains_key(*name))
+            || self.0.get("server_name_indication").is_some_and(|name| name != "disable")
+            || self.0.get("verify").is_some_and(|verify| verify == "verify_peer")
+    }
+
+    #[cfg(feature = "tls")]
+    pub(super) fn ask_for_no_verification(&self) -> bool {
+        self.0.get("verify").is_some_and(|verify| verify == "verify_none")
     }
 
     #[cfg(feature = "tls")]
@@ -76,9 +83,6 @@ impl Parameters {
         }
         if let Some(name) = self.0.get("server_name_indication").filter(|name| *name != "disable") {
             tls = tls.server_name(name);
-        }
-        if self.0.get("verify").is_some_and(|verify| verify == "verify_none") {
-            tls = tls.danger_skip_verification();
         }
         tls
     }

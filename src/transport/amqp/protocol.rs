@@ -62,7 +62,6 @@ pub(super) const PRECONDITION_FAILED: u16 = 406;
 pub(super) const COMMAND_INVALID: u16 = 503;
 pub(super) const NOT_ALLOWED: u16 = 530;
 pub(super) const NOT_IMPLEMENTED: u16 = 540;
-pub(super) const INTERNAL_ERROR: u16 = 541;
 
 /// The length of the frame that `input` starts with, once its head is there.
 pub(super) fn frame_length(input: &[u8]) -> Option<usize> {

@@ -77,5 +77,5 @@ fn refusal(fault: &str, argument: &str, queue: &Queue, detail: impl fmt::Display
     let name = queue.name.escape_debug();
     let text =
         format_args!("PRECONDITION_FAILED - {fault} arg '{argument}' for queue '{name}': {detail}");
-    Error::new(ErrorKind::Conflict, text)
+    Error::of_the_broker(ErrorKind::Conflict, text)
 }

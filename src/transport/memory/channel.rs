@@ -162,7 +162,7 @@ impl VirtualHost {
         if queue.consumers.iter().any(|other| is_exclusive(other) || is_exclusive(&channel)) {
             let text =
                 format_args!("ACCESS_REFUSED - queue '{}' in exclusive use", name.escape_debug());
-            return Err(Error::new(ErrorKind::AccessRefused, text));
+            return Err(Error::of_the_broker(ErrorKind::AccessRefused, text));
         }
         Ok(())
     }

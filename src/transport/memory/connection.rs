@@ -33,6 +33,8 @@ pub(crate) struct Client {
     broker: MemoryBroker,
     id: u64,
     password: Option<Secret>,
+    /// Only its name: a memory broker has one set of queues.
+    virtual_host: String,
 }
 
 impl MemoryBroker {
@@ -43,11 +45,16 @@ impl MemoryBroker {
             state.clients.insert(id, config.name.clone());
             id
         });
-        Client { broker: self.clone(), id, password: config.password.clone() }
+        let virtual_host = config.virtual_host.clone().unwrap_or_else(|| "/".to_owned());
+        Client { broker: self.clone(), id, password: config.password.clone(), virtual_host }
     }
 }
 
 impl Transport for Client {
+    fn virtual_host(&self) -> &str {
+        &self.virtual_host
+    }
+
     fn connect<'a>(
         &'a self,
         role: ConnectionRole,

@@ -154,7 +154,7 @@ impl MemoryQueue {
             let text = format_args!(
                 "PRECONDITION_FAILED - invalid arg 'x-stream-offset' for queue '{name}'"
             );
-            Error::new(ErrorKind::Conflict, text)
+            Error::of_the_broker(ErrorKind::Conflict, text)
         })
     }
 

@@ -35,7 +35,7 @@ impl VirtualHost {
                         exchange.kind,
                         existing.kind
                     );
-                    Err(Error::new(ErrorKind::Conflict, text))
+                    Err(Error::of_the_broker(ErrorKind::Conflict, text))
                 } else {
                     Err(inequivalent(Declaration::Exchange(existing.clone())))
                 }
@@ -80,7 +80,7 @@ impl VirtualHost {
         let name = queue.escape_debug();
         let text =
             format_args!("NOT_FOUND - home node of durable queue '{name}' is down or inaccessible");
-        Err(Error::new(ErrorKind::NotFound, text))
+        Err(Error::of_the_broker(ErrorKind::NotFound, text))
     }
 
     pub(super) fn find_exchange(&self, name: &str) -> Result<()> {

@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::Value;
-use tower_rabbitmq::{Json, Router, dedup::MemoryStore, prelude::*};
+use serde_json::{Value, json};
+use tower_rabbitmq::{Json, Router, body::CompressionLayer, dedup::MemoryStore, prelude::*};
 
 /// A task's positional arguments, its keyword arguments, and the tasks that should follow it.
 type Task<Args, Keywords> = Json<(Args, Keywords, BTreeMap<String, Value>)>;
@@ -19,10 +19,9 @@ async fn charge(Json(((order,), amount, _)): Task<(u64,), Amount>) -> Outcome {
 /// Schedules and workflows are the work of Celery's own worker.
 fn needs_celery(message: &Message) -> bool {
     let is_set = |name| message.header(name).is_some_and(|value| value.as_str().is_some());
+    let has_tasks = |next: &Value| !next.is_null() && *next != json!([]);
     let task = serde_json::from_slice::<(Value, Value, BTreeMap<String, Value>)>(message.body());
-    is_set("eta")
-        || is_set("expires")
-        || task.is_ok_and(|(_, _, next)| next.values().any(|tasks| !tasks.is_null()))
+    is_set("eta") || is_set("expires") || task.is_ok_and(|(.., next)| next.values().any(has_tasks))
 }
 
 pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
@@ -35,6 +34,7 @@ pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
                 .correlation_id_header("root_id"),
         )
         .layer(RetryRungLayer::new(policy))
+        .layer(CompressionLayer::gzip()) // It reads what Celery compresses.
         .layer(DedupLayer::new(MemoryStore::new()))
         .service(Router::new().by_fn(needs_celery, park).by_type("billing.charge", handler(charge)))
 }

@@ -19,7 +19,7 @@ use tower_rabbitmq::{replay::Failures, *};
 use crate::support::*;
 
 on_both!(spring_amqp, mass_transit_envelope);
-on_rabbitmq!(@with_celery celery_task, celery_schedules_and_workflows_are_parked);
+on_rabbitmq!(@with_celery celery_task, celery_compresses_and_chains_a_single_task, celery_schedules_and_workflows_are_parked);
 
 const ID: &str = "0b8c51de-3c0e-4a56-9d1b-6f2f1c7a9e01";
 const CONVERSATION: &str = "5f0d7a42-91b3-4c8e-8a77-2d4e6b1c3f02";
@@ -95,6 +95,15 @@ async fn celery_task(world: &World) {
 
     let dead = fail_then_replay(world, &queue, celery::stack(policy()), send).await;
     assert_eq!(dead.envelope().message_type(), "billing.charge");
+}
+
+async fn celery_compresses_and_chains_a_single_task(world: &World) {
+    let broker = world.with(Topology::new().queue("receipts")).await;
+    for options in [json!({"compression": "gzip"}), json!({"chain": []})] {
+        send_task(world, "q", options).await;
+    }
+    Consumer::new(&broker, "q").stop_when_empty().run(celery::stack(policy())).await.unwrap();
+    assert_eq!(world.depth("receipts").await, 2);
 }
 
 async fn celery_schedules_and_workflows_are_parked(world: &World) {

@@ -1,8 +1,12 @@
-//! The two formats.
+//! The formats.
 
 use std::io::{self, Read, Write};
 
-use flate2::{Compression, bufread::GzDecoder, write::GzEncoder};
+use flate2::{
+    Compression,
+    bufread::{GzDecoder, ZlibDecoder},
+    write::GzEncoder,
+};
 
 use crate::body::{BodyError, BodyErrorKind};
 
@@ -18,6 +22,8 @@ const MOST_WINDOW_LOG: u32 = 30;
 pub(super) enum Algorithm {
     Gzip,
     Zstd,
+    /// Only read, for Celery, which calls it gzip.
+    Zlib,
 }
 
 impl Algorithm {
@@ -25,12 +31,14 @@ impl Algorithm {
         match self {
             Self::Gzip => "gzip",
             Self::Zstd => "zstd",
+            Self::Zlib => "zlib",
         }
     }
 
     pub(super) fn begins(self, bytes: &[u8]) -> bool {
         match self {
             Self::Gzip => matches!(bytes, [0x1F, 0x8B, ..]),
+            Self::Zlib => matches!(bytes, [0x78, 0x01 | 0x5E | 0x9C | 0xDA, ..]),
             // The second is a frame that readers skip.
             Self::Zstd => {
                 matches!(bytes, [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..])
@@ -45,6 +53,7 @@ impl Algorithm {
                 encoder.write_all(body)?;
                 encoder.finish()
             }
+            Self::Zlib => Err(io::ErrorKind::Unsupported.into()),
             Self::Zstd => {
                 let mut encoder = zstd::Encoder::new(Vec::new(), zstd::DEFAULT_COMPRESSION_LEVEL)?;
                 // Without the checksum, a damaged body can decompress to other bytes. Without the
@@ -95,7 +104,7 @@ impl Algorithm {
 
     fn declared_size(self, input: &[u8]) -> Option<u64> {
         match self {
-            Self::Gzip => None,
+            Self::Gzip | Self::Zlib => None,
             Self::Zstd => zstd::zstd_safe::get_frame_content_size(input).ok().flatten(),
         }
     }
@@ -104,6 +113,7 @@ impl Algorithm {
     fn part<'a>(self, input: &'a mut &[u8], window: usize) -> io::Result<Box<dyn Read + 'a>> {
         match self {
             Self::Gzip => Ok(Box::new(GzDecoder::new(input))),
+            Self::Zlib => Ok(Box::new(ZlibDecoder::new(input))),
             Self::Zstd => {
                 let window_log = window.checked_next_power_of_two().map_or(u32::MAX, usize::ilog2);
                 let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();

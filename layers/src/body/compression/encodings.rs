@@ -1,7 +1,17 @@
 //! `content_encoding`, as producers write it.
 
 use super::algorithm::Algorithm;
-use crate::Properties;
+use crate::{Message, Properties, format::names};
+
+/// Celery names its compression in a header. Any producer may use that name, so the body must agree.
+pub(super) fn of_celery(message: &Message) -> Option<Algorithm> {
+    let algorithm = match message.header(names::CELERY_COMPRESSION)?.as_str()? {
+        "application/x-gzip" => Algorithm::Zlib,
+        "application/zstd" => Algorithm::Zstd,
+        _ => return None,
+    };
+    algorithm.begins(message.body()).then_some(algorithm)
+}
 
 /// A list of names in any case, between commas or, as Spring AMQP has it, colons.
 pub(super) struct Encodings {

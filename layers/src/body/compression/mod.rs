@@ -17,7 +17,7 @@ use super::{
     form,
     steps::{Codec, Coding},
 };
-use crate::{Message, Outgoing};
+use crate::{Message, Outgoing, format::names};
 
 /// Each may unpack to the limit, so their number bounds the work that one message can cause.
 const MOST_COMPRESSIONS: usize = 2;
@@ -94,6 +94,8 @@ impl CompressionLayer {
 
     async fn decompress(&self, message: &mut Message) -> Result<(), BodyError> {
         let mut encodings = Encodings::of(message.properties());
+        let by_celery = encodings::of_celery(message);
+        encodings.compressions.extend(by_celery);
         if encodings.compressions.is_empty() {
             return Ok(());
         }
@@ -108,6 +110,9 @@ impl CompressionLayer {
             body = self.unpack(outermost, body).await?.into();
         }
         message.set_body(body);
+        if by_celery.is_some() {
+            message.properties_mut().headers.remove(names::CELERY_COMPRESSION);
+        }
         message.properties_mut().content_encoding = encodings.rest();
         Ok(())
     }

@@ -5,7 +5,7 @@ use super::key::{Key, KeyError, unwrapped};
 /// The key that writes, and any others that only read.
 ///
 /// It also parses from entries of the form `id=key`, between commas or on lines of their own. The
-/// first writes, and a line that starts with `#` is a comment.
+/// first writes, and a `#` at the start of a line or after a space begins a comment.
 ///
 /// ```
 /// # use tower_rabbitmq_layers::body::{KeyError, Keyring};
@@ -49,7 +49,8 @@ impl FromStr for Keyring {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
-        let lines = text.lines().map(unwrapped).filter(|line| !line.starts_with('#'));
+        let lines =
+            text.lines().map(without_comment).map(unwrapped).filter(|line| !line.starts_with('#'));
         let entries = lines.flat_map(|line| line.split(',')).map(unwrapped);
         let mut keyring: Option<Self> = None;
         for (entry, number) in entries.filter(|entry| !entry.is_empty()).zip(1..) {
@@ -62,6 +63,12 @@ impl FromStr for Keyring {
         }
         keyring.ok_or_else(|| KeyError::new("the keyring is empty; write it as `id=key,id=key`"))
     }
+}
+
+fn without_comment(line: &str) -> &str {
+    let start =
+        line.match_indices('#').map(|(at, _)| at).find(|&at| line[..at].ends_with([' ', '\t']));
+    &line[..start.unwrap_or(line.len())]
 }
 
 fn key_of(entry: &str) -> Result<Key, KeyError> {

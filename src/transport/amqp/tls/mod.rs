@@ -77,12 +77,14 @@ impl Tls {
         self
     }
 
-    /// Takes from `other` what this does not say. An authority here also says that it is checked.
+    pub(super) fn skips_verification(&self) -> bool {
+        self.skip_verification
+    }
+
+    /// Takes from `other` what this does not say.
     pub(super) fn or(self, other: Self) -> Self {
-        let is_check_asked_for = self.certificate_authority.is_some();
         Self {
-            skip_verification: self.skip_verification
-                || (other.skip_verification && !is_check_asked_for),
+            skip_verification: self.skip_verification,
             certificate_authority: self.certificate_authority.or(other.certificate_authority),
             identity: self.identity.or(other.identity),
             key_password: self.key_password.or(other.key_password),
@@ -140,7 +142,7 @@ impl Tls {
                 rustls::Error::InconsistentKeys(_) => {
                     key.unusable(format_args!("it does not belong to {chain:?}"))
                 }
-                rustls::Error::InvalidCertificate(_) => chain.unusable(error),
+                rustls::Error::InvalidCertificate(_) => chain.unusable(explain(&error)),
                 _ => key.unusable(error),
             })
     }
@@ -155,6 +157,29 @@ impl Tls {
             (0, _) => Err(authority.unusable("none of its certificates is valid")),
             _ => Ok(roots),
         }
+    }
+}
+
+/// rustls's words, with the remedy for those that people meet. It gives some only as text.
+pub(super) fn explain(error: &rustls::Error) -> String {
+    let words = error.to_string();
+    let remedies = [
+        (
+            "UnknownIssuer",
+            "no trusted authority signed it; name the broker's as the certificate authority",
+        ),
+        (
+            "CaUsedAsEndEntity",
+            "the broker presents an authority's certificate, as `openssl req -x509` makes; give it one with `basicConstraints=CA:FALSE`",
+        ),
+        (
+            "UnsupportedCertVersion",
+            "the certificate is of X.509 version 1; sign it again with an extension, as by `openssl x509 -extfile`, to get version 3",
+        ),
+    ];
+    match remedies.iter().find(|(name, _)| words.contains(name)) {
+        Some((_, remedy)) => format!("{words}: {remedy}"),
+        None => words,
     }
 }
 

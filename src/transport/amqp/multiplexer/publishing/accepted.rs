@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use tower_rabbitmq_layers::{PublishError, PublishErrorKind};
 
+use crate::wire::said::Said;
 use crate::{
     transport::{
         amqp::{
@@ -66,12 +67,11 @@ impl Accepted {
     }
 }
 
-/// The limit in `message size 9 is larger than configured max size 8`. Some versions leave out
-/// `configured`.
 pub(super) fn size_limit(close: &Close) -> Option<usize> {
-    let text = close.text.strip_prefix("PRECONDITION_FAILED - message size ")?;
-    let (_, limit) = text.split_once("max size ")?;
-    limit.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+    match Said::parse(&close.text)? {
+        Said::SizeLimit(bytes) => Some(bytes),
+        _ => None,
+    }
 }
 
 /// The answer for the publish that caused `close`, if the broker checks for that before routing.

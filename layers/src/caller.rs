@@ -5,7 +5,7 @@ use std::{error::Error, fmt};
 use bytes::Bytes;
 
 use crate::{
-    HeaderValue, Message, Outcome, Outgoing,
+    HeaderValue, Message, Outgoing,
     format::{NO_REASON, limits::check_name, names},
 };
 
@@ -32,7 +32,7 @@ pub fn address_of(request: &Message) -> Result<Option<&str>, BadAddress> {
     Ok(address)
 }
 
-/// A request's reply address cannot be the name of a queue. [`Outcome::find_error`] finds it.
+/// A request's reply address cannot be the name of a queue. [`Outcome::find_error`](crate::Outcome::find_error) finds it.
 #[derive(Clone, Debug)]
 pub struct BadAddress(String);
 
@@ -44,7 +44,7 @@ impl fmt::Display for BadAddress {
 
 impl Error for BadAddress {}
 
-pub(super) struct Caller {
+pub(crate) struct Caller {
     address: String,
     /// AceMQ pairs a reply with its request by this.
     correlation_header: String,
@@ -53,7 +53,7 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    pub(super) fn of(request: &Message) -> Result<Option<Self>, BadAddress> {
+    pub(crate) fn of(request: &Message) -> Result<Option<Self>, BadAddress> {
         let Some(address) = address_of(request)? else { return Ok(None) };
         // Not the envelope's: a layer may have adopted one that the caller does not go by.
         let properties = request.properties();
@@ -71,7 +71,7 @@ impl Caller {
         }))
     }
 
-    pub(super) fn reply_with(&self, mut value: Outgoing) -> Outgoing {
+    pub(crate) fn reply_with(&self, mut value: Outgoing) -> Outgoing {
         value.set_address("", &self.address);
         let properties = value.properties_mut();
         // A value that copies its request's properties would ask for a reply in turn.
@@ -84,8 +84,7 @@ impl Caller {
         value.mandatory(false)
     }
 
-    pub(super) fn reply_to_failure(&self, failure: &Outcome, request_id: &str) -> Outgoing {
-        let reason = failure.reason();
+    pub(crate) fn reply_to_failure(&self, reason: String, request: &Message) -> Outgoing {
         let error = match reason.as_str() {
             // A caller would read an empty error as a success.
             "" => NO_REASON.to_owned(),
@@ -94,7 +93,7 @@ impl Caller {
                 format!("{}…", &long[..long.floor_char_boundary(LONGEST_ERROR - '…'.len_utf8())])
             }
         };
-        let reply = Outgoing::unaddressed(Bytes::new()).causation_id(request_id);
+        let reply = Outgoing::unaddressed(Bytes::new()).causation_id(request.envelope().id());
         self.reply_with(reply.header(names::REPLY_ERROR, error))
     }
 }
