@@ -34,7 +34,7 @@ async fn quote(envelope: Envelope, Json(order): Json<Order>) -> Result<Json<Quot
         "tea" => 250,
         "coffee" if envelope.attempt() == 1 => Err("the roaster is not answering")?,
         "coffee" => 300,
-        other => Err(fatal(format!("we sell no {other:?}")))?,
+        _ => Err(fatal("we do not sell that"))?,
     };
     Ok(Json(Quote { cents: each * u64::from(order.quantity) }))
 }

@@ -308,7 +308,11 @@ async fn a_renewal_is_tried_again_and_a_consumer_outlasts_an_expiry() {
         let kinds: Vec<_> = disconnects(&mut events).iter().map(Error::kind).collect();
         assert_eq!(kinds, [ErrorKind::Credentials; 2]);
         assert_eq!(memory.connections(), 0);
-        down_with(&Health::new(&broker), cause).await;
+        down_with(
+            &Health::new(&broker),
+            &cause.replace(": the vault is sealed", "; the cause is in the log"),
+        )
+        .await;
 
         issuer.set(Answer::Token("token"));
         broker.publisher().send(Outgoing::to_queue("q", "body")).await.unwrap();

@@ -53,7 +53,7 @@ async fn a_message_is_recorded_only_once_its_copy_is_confirmed(world: &World) {
     calls.next().await.answer(archive());
     world.send([message.clone()]).await;
     eventually("the duplicate waits", async || {
-        metric("acemq_consume_total", &[&queue, "deferred"]) > 0.0
+        metric("acemq_consume_total", &[&queue, "in_progress"]) > 0.0
     })
     .await;
     broker.declare(Topology::new().queue("archive")).await.unwrap();

@@ -8,17 +8,24 @@ use crate::support::*;
 
 on_both!(
     an_export_opens_whole_also_when_edited_by_hand,
-    stored_messages_open_and_are_still_written_so,
+    stored_messages_open_and_are_written_in_the_latest_format,
     queues_and_waiting_messages_of_earlier_releases_are_taken_over,
     acemq_may_declare_its_layout_before_and_after_a_work_queue,
 );
 
 const EXPORT: &str = include_str!("../fixtures/v1/export.jsonl");
 
-fn stored(name: &str) -> Properties {
-    let all: serde_json::Value =
-        serde_json::from_str(include_str!("../fixtures/v1/messages.json")).unwrap();
+/// Oldest first. The second format changed none of these.
+const MESSAGES: [&str; 2] =
+    [include_str!("../fixtures/v1/messages.json"), include_str!("../fixtures/v3/messages.json")];
+
+fn stored_in(format: &str, name: &str) -> Properties {
+    let all: serde_json::Value = serde_json::from_str(format).unwrap();
     serde_json::from_value(all[name].clone()).unwrap()
+}
+
+fn stored(name: &str) -> Properties {
+    stored_in(MESSAGES[0], name)
 }
 
 const FIRST_TOPOLOGY: &str = include_str!("../fixtures/v1/topology.txt");
@@ -151,7 +158,13 @@ async fn an_export_opens_whole_also_when_edited_by_hand(world: &World) {
     }
 }
 
-async fn stored_messages_open_and_are_still_written_so(world: &World) {
+async fn stored_messages_open_and_are_written_in_the_latest_format(world: &World) {
+    for format in MESSAGES {
+        open_and_write(world, |name| stored_in(format, name)).await;
+    }
+}
+
+async fn open_and_write(world: &World, stored: impl Fn(&str) -> Properties) {
     let (policy, (service, mut calls)) = (RetryPolicy::fixed(2, secs(3600)), scripted());
     let broker =
         world.with(Topology::new().work_queue("q", &policy).bind("q", "amq.topic", "#")).await;
@@ -174,7 +187,7 @@ async fn stored_messages_open_and_are_still_written_so(world: &World) {
             (seen.envelope().id(), seen.envelope().routing_key()),
             ("order-7", "order.placed")
         );
-        assert_eq!(world.take_one(queue).await.properties(), &stored(after));
+        assert_eq!(world.take_one(queue).await.properties(), &stored_in(MESSAGES[1], after));
     }
 
     world

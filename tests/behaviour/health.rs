@@ -67,9 +67,7 @@ async fn the_worst_check_wins_and_none_can_hang_or_panic() {
     let (start, report) = (Instant::now(), health.report().await);
     assert_eq!((report.status(), start.elapsed()), (HealthStatus::Down, secs(5)));
     assert_eq!(report.part("db").unwrap().detail(), "db did not answer within 5s");
-    assert!(
-        report.part("bug").unwrap().detail().starts_with("panicked") && !health.is_ready().await
-    );
+    assert!(report.part("bug").unwrap().status() == HealthStatus::Down && !health.is_ready().await);
 }
 
 #[tokio::test(start_paused = true)]

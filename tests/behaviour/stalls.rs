@@ -200,7 +200,7 @@ async fn a_route_that_fails_shows_in_health(world: &World) {
     let broker = world.with_queue(&once()).await;
     world.send_numbers("q", 1).await;
     let consumer = consume(&broker, Router::new().fallback(Broken));
-    degraded_with(&Health::new(&broker), &[r#""q""#, "the pool is closed"]).await;
+    degraded_with(&Health::new(&broker), &[r#""q""#, "a service failed"]).await;
     consumer.stop().await;
     assert_eq!(world.resting_depth("q").await, 1);
 }

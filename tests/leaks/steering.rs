@@ -58,6 +58,17 @@ async fn a_step_of_a_pipeline_follows_no_itinerary_out_of_it(world: &World) {
     assert!(
         world.take_one("p.a.dlq").await.envelope().error().unwrap().contains("allow_itineraries")
     );
+
+    let allowing = SlipLayer::for_pipeline(&pipeline)
+        .allow_itineraries(true)
+        .layer(handler(|| async { Json(900) }));
+    world.send([via(Stop::queue("payouts"))]).await;
+    Consumer::new(&world.connect(Shutdown::new()).await, "p.a")
+        .stop_when_empty()
+        .run(allowing)
+        .await
+        .unwrap();
+    assert_eq!(world.depth("payouts").await, 1);
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,7 +3,7 @@
 use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{dedup::MemoryStore, *};
 
-use crate::support::{logs::with_warnings, *};
+use crate::support::*;
 
 on_both!(a_type_property_alone_has_no_route_and_the_reason_names_the_layer);
 
@@ -25,32 +25,22 @@ async fn a_type_property_alone_has_no_route_and_the_reason_names_the_layer(world
     consumer.stop().await;
 }
 
-async fn warnings_of(dedup: DedupLayer<MemoryStore>, message: impl Fn() -> Message) -> String {
-    let stack = ServiceBuilder::new().layer(dedup).service(handler(|| async {}));
-    let run_three = async {
-        for _ in 0..3 {
-            assert_eq!(stack.clone().oneshot(message()).await.unwrap().verdict(), Verdict::Ack);
-        }
-    };
-    with_warnings(run_three).await.1
-}
-
 #[tokio::test]
-async fn deduplicating_messages_with_no_id_is_warned_of_once() {
+async fn deduplication_parks_a_message_with_no_id_unless_that_is_allowed() {
     let dedup = || DedupLayer::new(MemoryStore::new());
     let with_message_id = |id: &str| {
         let mut properties = Properties::default();
         properties.message_id = Some(id.into());
-        Message::builder().properties(properties).build()
+        Message::builder().properties(properties)
     };
-
-    let warnings = warnings_of(dedup(), || Message::builder().build()).await;
-    assert_eq!(warnings.matches("has no id").count(), 1, "{warnings}");
-    assert!(warnings.contains("EnvelopeLayer") && warnings.contains(r#"queue="test""#));
-    assert!(warnings_of(dedup(), || with_message_id("")).await.contains("has no id"));
-
-    assert_eq!(warnings_of(dedup(), || with_message_id("7")).await, "");
-    assert_eq!(warnings_of(dedup(), || Message::builder().id("7").build()).await, "");
-    let by_body = dedup().key(|message| text(message).to_owned());
-    assert_eq!(warnings_of(by_body, || Message::builder().build()).await, "");
+    for (layer, message, verdict) in [
+        (dedup(), Message::builder(), Verdict::Park),
+        (dedup(), with_message_id(""), Verdict::Park),
+        (dedup(), with_message_id("7"), Verdict::Ack),
+        (dedup().allow_missing_id(true), Message::builder(), Verdict::Ack),
+        (dedup().key(|message| text(message).to_owned()), Message::builder(), Verdict::Ack),
+    ] {
+        let stack = ServiceBuilder::new().layer(layer).service(handler(|| async {}));
+        assert_eq!(stack.oneshot(message.build()).await.unwrap().verdict(), verdict);
+    }
 }

@@ -22,7 +22,7 @@ on_both!(
     no_success_is_told_that_another_publish_undoes,
     a_long_or_empty_reason_is_still_an_error,
     a_request_with_no_room_to_count_attempts_is_answered,
-    a_duplicate_is_answered_once_on_either_side_of_deduplication,
+    a_duplicate_is_answered_again_on_either_side_of_deduplication,
     each_member_of_a_batch_gets_its_own_answer,
     routes_answer_once_under_nested_layers,
 );
@@ -158,7 +158,7 @@ async fn a_request_that_names_its_own_queue_starts_no_loop(world: &World) {
     let mut echo = Outgoing::unaddressed(call.body().clone());
     *echo.properties_mut() = call.properties().clone();
     call.answer(Outcome::ack().and_publish(echo));
-    let reply = calls.next().await.answer(value(7));
+    let reply = world.take_one("q.parked").await;
     assert_eq!(address_of(&reply).unwrap(), None);
     running.stop().await;
     assert_eq!(world.resting_depth("q").await, 0);
@@ -242,7 +242,7 @@ async fn a_request_with_no_room_to_count_attempts_is_answered(world: &World) {
     running.stop().await;
 }
 
-async fn a_duplicate_is_answered_once_on_either_side_of_deduplication(world: &World) {
+async fn a_duplicate_is_answered_again_on_either_side_of_deduplication(world: &World) {
     let broker = with_reply_queue(world, &once()).await;
     let dedup = || DedupLayer::new(MemoryStore::new()).defer_for(ms(10));
     let double = handler(|Json(number): Json<u64>| async move { Json(number * 2) });
@@ -255,15 +255,17 @@ async fn a_duplicate_is_answered_once_on_either_side_of_deduplication(world: &Wo
     }
 
     Consumer::new(&broker, "q").prefetch(1).stop_when_empty().run(router).await.unwrap();
-    let replies = world.take("replies", 2).await;
+    let replies = world.take("replies", 4).await;
     assert!(replies.iter().all(|reply| text(reply) == "8"));
+    assert_eq!(replies[0].envelope().id(), replies[1].envelope().id());
     assert_eq!((world.resting_depth("q").await, world.depth("q.dlq").await), (0, 0));
 }
 
 async fn each_member_of_a_batch_gets_its_own_answer(world: &World) {
     let broker = world.with_queue(&once()).await;
     let halve_all = batch(|numbers: Vec<Json<u64>>| async move {
-        let halve = |Json(n): Json<u64>| if n % 2 == 0 { Ok(Json(n / 2)) } else { Err("odd") };
+        let halve =
+            |Json(n): Json<u64>| if n % 2 == 0 { Ok(Json(n / 2)) } else { Err(fatal("odd")) };
         numbers.into_iter().map(halve).collect::<Vec<_>>()
     });
     let running = consume(&broker, ReplyLayer::new().layer(halve_all.max_size(3)));
@@ -271,7 +273,10 @@ async fn each_member_of_a_batch_gets_its_own_answer(world: &World) {
 
     let [two, three, eight] = [2, 3, 8].map(|number| ask(&requester, request(number)));
     assert_eq!((number(two).await, number(eight).await), (1, 4));
-    assert_eq!(error(three).await.reason(), Some("exhausted 1 attempt: odd"));
+    assert_eq!(
+        error(three).await.reason(),
+        Some("the handler reported an unprocessable message: odd")
+    );
     running.stop().await;
 }
 

@@ -62,7 +62,7 @@ fn permutations(parts: &[Part]) -> Vec<Vec<Part>> {
     parts.iter().flat_map(starting_with).collect()
 }
 
-/// Each request gets one reply: its value, or else the very reason that its copy has.
+/// Each request gets one reply: its value, or else the reason that its copy has, but for an internal error.
 async fn check(outermost_first: &[Part]) {
     let memory = MemoryBroker::new();
     let builder = Broker::builder(memory.url()).max_message_size(1000);
@@ -95,7 +95,14 @@ async fn check(outermost_first: &[Part]) {
             continue;
         }
         assert_eq!(own.len(), 1, "{what} in {outermost_first:?}");
-        assert_eq!(error_header(own[0]), reason, "{what} in {outermost_first:?}");
+        let told = match (what, reason) {
+            ("fail" | "panic" | "fall back", Some(reason)) => {
+                let preface = reason.split(": ").next().unwrap();
+                Some(format!("{preface}: the cause is in the log, under the id {what}"))
+            }
+            _ => reason.map(str::to_owned),
+        };
+        assert_eq!(error_header(own[0]), told.as_deref(), "{what} in {outermost_first:?}");
         assert_eq!(text(own[0]), if successes.contains(&what) { "7" } else { "" });
         assert!(!reason.is_some_and(|it| it.contains("secret")), "{what} in {outermost_first:?}");
     }

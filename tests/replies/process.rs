@@ -19,7 +19,7 @@ async fn tour(args: &[&str]) {
     let mut tour = Process::spawn(example("replies").args(args));
     assert!(tour.exit().await.success(), "{}", tour.err.text());
     let lines = tour.out.all();
-    let ends = [": 500 cents", ": 600 cents", r#"we sell no "piano" (Failed)"#, "(Unroutable)"];
+    let ends = [": 500 cents", ": 600 cents", "we do not sell that (Failed)", "(Unroutable)"];
     assert_eq!(lines.len(), ends.len(), "{lines:?}");
     assert!(lines.iter().zip(ends).all(|(line, end)| line.ends_with(end)), "{lines:?}");
 }

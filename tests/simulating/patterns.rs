@@ -115,7 +115,7 @@ fn retries_deduplication_and_side_queues_of_any_name_pass() {
             let stack = ServiceBuilder::new()
                 .layer(DeadLetterLayer::new())
                 .layer(RetryRungLayer::new(policy.clone()))
-                .layer(DedupLayer::new(store.with(|store| store.clone())))
+                .layer(DedupLayer::new(store.with(|store| store.clone())).allow_missing_id(true))
                 .service(handler(|Json(number): Json<u32>| async move {
                     if number == 2 { Ok(()) } else { Err("no stock") }
                 }));

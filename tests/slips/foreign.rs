@@ -80,7 +80,9 @@ async fn an_itinerary_goes_on_as_it_came(world: &World) {
 async fn hops_for(headers: &[(&str, HeaderValue)]) -> Vec<String> {
     let message = Message::builder().source(Source::new("p.a", 1, &Shutdown::new()));
     let message = headers.iter().fold(message, |it, (name, value)| it.header(name, value.clone()));
-    let stack = SlipLayer::for_pipeline(&abc()).layer(handler(|| async { Json(1) }));
+    let stack = SlipLayer::for_pipeline(&abc())
+        .allow_itineraries(true)
+        .layer(handler(|| async { Json(1) }));
     let outcome = stack.oneshot(message.build()).await.unwrap();
     assert_eq!(outcome.verdict(), Verdict::Ack, "{}", outcome.reason());
     outcome.publishes().iter().map(|hop| hop.routing_key().to_owned()).collect()

@@ -113,7 +113,7 @@ async fn a_reader_whose_store_is_away_stops_starting_and_is_fenced(world: &World
     world.send_numbers("s", 4).await;
     let slow = expect(&mut calls, 0).await;
     remote.is_away.store(true, SeqCst);
-    degraded_with(&Health::new(&cut_off.broker), &["the checkpoint store is away: no route"]).await;
+    degraded_with(&Health::new(&cut_off.broker), &["the checkpoint store is away"]).await;
 
     let (other, mut other_calls) =
         replica(world, |it| from_first(it).checkpoint("r", remote.store.clone())).await;

@@ -195,7 +195,8 @@ impl World {
                 move |message: Message| async move { sender.send(message).map_err(|_| "too many") },
             );
         let broker = self.connect(Shutdown::new()).await;
-        let consumer = Consumer::new(&broker, queue).declare(false).check_at_start(false);
+        let consumer =
+            Consumer::new(&broker, queue).declare(false).check_at_start(false).accept_replies(true);
         let consumer =
             tokio::spawn(consumer.run(ServiceBuilder::new().concurrency_limit(1).service(keep)));
         let mut messages = Vec::new();

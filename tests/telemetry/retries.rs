@@ -133,7 +133,7 @@ async fn a_failed_service_is_logged_redacted(world: &World) {
         let queue = world.unique(&format!("q{index}"));
         let consumer = run_one(world, &queue, stack).await;
         assert_logged_redacted(&queue, "a service failed").await;
-        degraded_with(&Health::new(&consumer.broker), &[REDACTED]).await;
+        degraded_with(&Health::new(&consumer.broker), &["the cause is in the log"]).await;
         consumer.stop().await;
     }
 }

@@ -60,13 +60,14 @@ impl Effects {
         Ok(())
     }
 
-    /// Gives each publish the id that it has in every run of `message` that comes to this `end`.
+    /// Seals each publish, and gives it the id that it has in every run of `message` that comes to this `end`.
     pub(super) fn derive_ids(&mut self, end: &str, message: &Message) {
         // Counted by route, so that a run which also publishes elsewhere gives the same ids.
         let mut counts: HashMap<(String, String), usize> = HashMap::new();
         let fingerprint = LazyCell::new(|| message.fingerprint());
         let derive = |mut outgoing: Outgoing| {
             outgoing.seal_like(message);
+            outgoing.seal();
             // A store gives back what it kept as raw messages, which must not shift the others' ids.
             if outgoing.is_raw() {
                 return outgoing;

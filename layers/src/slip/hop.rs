@@ -1,5 +1,6 @@
 //! Makes a step's output into the message for the next step.
 
+use super::Pipeline;
 use crate::{
     HeaderValue, Headers, Message, Outgoing,
     format::{epoch_millis, names},
@@ -35,6 +36,12 @@ pub(super) struct Hop {
 }
 
 impl Hop {
+    pub(super) fn stays_in(&self, pipeline: &Pipeline) -> bool {
+        let is_to_a_steps_queue =
+            self.exchange.is_empty() && pipeline.step_of(&self.routing_key).is_some();
+        is_to_a_steps_queue || self.exchange == pipeline.name()
+    }
+
     /// What the step has set on `output` wins over what `handled` carried. The id stays the
     /// default, which the plan derives from that of `handled`.
     pub(super) fn address(&self, mut output: Outgoing, handled: &Message) -> Outgoing {

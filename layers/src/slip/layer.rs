@@ -59,7 +59,7 @@ impl SlipLayer {
             let leaves = hop
                 .as_ref()
                 .zip(self.pipeline.as_ref())
-                .is_some_and(|(hop, own)| hop.exchange != own.name());
+                .is_some_and(|(hop, own)| !hop.stays_in(own));
             if leaves && !self.allows_itineraries {
                 return Err("its itinerary leads out of the pipeline, which takes `SlipLayer::allow_itineraries`".into());
             }
