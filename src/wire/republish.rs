@@ -46,7 +46,9 @@ pub(crate) fn forget_foreign_record(headers: &mut Headers, queue: &str) {
     let replayed_to = || text(names::FAILED_ON).filter(|_| text(names::ERROR).is_none());
     let Some(written_on) = text(names::WRITTEN_ON).or_else(replayed_to) else { return };
     let died_on = last_death(headers).and_then(|death| death.get("queue")?.as_str());
-    if written_on != queue && died_on != Some(written_on) {
+    let is_its_rung =
+        queue.strip_prefix(written_on).is_some_and(|rest| rest.starts_with(".retry."));
+    if written_on != queue && !is_its_rung && died_on != Some(written_on) {
         headers.retain(|name, _| {
             !names::OF_ONE_QUEUE.contains(&name) && !names::OF_WAITING.contains(&name)
         });

@@ -63,7 +63,7 @@ async fn a_replayed_request_is_answered_again(world: &World) {
     let broker = with_reply_queue(world, &once()).await;
     let (running, mut calls) = respond(&broker, once());
     world.send([request_to_count(1).correlation_id("talk")]).await;
-    calls.next().await.fail("broken");
+    calls.next().await.answer(Outcome::retry("broken"));
     world.wait_for_depth("q.dlq", 1).await;
     Failures::of(&broker, "q").replay().await.unwrap();
     calls.next().await.answer(value(7));
@@ -119,7 +119,7 @@ async fn a_caller_that_has_gone_costs_nothing(world: &World) {
         calls.next().await.answer(value(7));
     }
     world.send([request(1).header("acemq-reply-to", "gone")]).await;
-    calls.next().await.fail("broken");
+    calls.next().await.answer(Outcome::retry("broken"));
 
     world.wait_for_depth("q.dlq", 1).await;
     running.stop().await;
@@ -235,7 +235,7 @@ async fn a_request_with_no_room_to_count_attempts_is_answered(world: &World) {
     properties.reply_to = Some("replies".to_owned());
     properties.headers.insert("padding", "x".repeat(131_072 - 150));
     world.send([Outgoing::raw("", "q", properties, "1")]).await;
-    calls.next().await.fail("broken");
+    calls.next().await.answer(Outcome::retry("broken"));
 
     let reply = world.take_one("replies").await;
     assert_eq!(error_header(&reply), Some("its headers leave no room to count attempts"));

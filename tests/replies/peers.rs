@@ -120,7 +120,7 @@ async fn a_caller_with_direct_reply_to_is_answered_after_a_rung_and_a_replay(wor
         let request = request.with_reply_to(DIRECT.into()).with_correlation_id("call".into());
         caller.send("q", request, "1").await;
         calls.next().await.fail("once");
-        calls.next().await.fail("twice");
+        calls.next().await.answer(Outcome::retry("twice"));
         let reply = caller.next().await;
         assert_eq!(header(&reply, "acemq-error").unwrap(), "exhausted 2 attempts: twice");
         assert_eq!(property(reply.properties.correlation_id()), Some("call"));
