@@ -186,7 +186,7 @@ impl Drop for Running {
 
 /// `outgoing` as it is sent, and so [sealed](Outgoing::seal). One with a delay goes to the delay queues, and has its target in headers.
 pub fn as_sent(outgoing: Outgoing) -> Outgoing {
-    outgoing.as_sent()
+    outgoing.into_sent()
 }
 
 /// Awaits `sending`, unless `outgoing` is [shared](Outgoing::shared) and one of its clones is confirmed.

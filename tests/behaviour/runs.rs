@@ -53,7 +53,8 @@ fn counting(runs: &Count, outcome: Outcome) -> impl Stack<Response = Outcome> + 
 async fn a_failure_that_is_made_fatal_further_out_runs_once(world: &World) {
     let in_process = RetryPolicy::fixed(5, ms(1));
     let on_a_rung = RetryPolicy::fixed(5, secs(1)).rung_threshold(secs(1));
-    let changes: [(fn(Outcome) -> Outcome, _); 3] = [
+    type Change = fn(Outcome) -> Outcome;
+    let changes: [(Change, _); 3] = [
         (Outcome::into_fatal, "q.dlq"),
         (|it| it.with_verdict(Verdict::Reject), "q.dlq"),
         (|it| it.with_verdict(Verdict::Park), "q.parked"),

@@ -267,13 +267,13 @@ impl Outgoing {
     /// # Errors
     /// If a mistake was made in building it, or AMQP cannot carry one of its names or headers.
     pub fn into_parts(self) -> Result<(String, String, Properties, Bytes), PublishError> {
-        let sent = self.as_sent();
+        let sent = self.into_sent();
         sent.mistake().cloned().map_or(Ok(()), Err)?;
         limits::check(&sent.exchange, &sent.routing_key, &sent.properties, usize::MAX)?;
         Ok((sent.exchange, sent.routing_key, *sent.properties, sent.body))
     }
 
-    pub(crate) fn as_sent(mut self) -> Self {
+    pub(crate) fn into_sent(mut self) -> Self {
         self.seal();
         self.addressed_to_the_relay()
     }

@@ -7,7 +7,9 @@ use tower::BoxError;
 use super::Outgoing;
 use crate::{Message, format::describe, message::CURRENT};
 
-pub(crate) struct Seal(pub(crate) Box<dyn Fn(&mut Outgoing) -> Result<(), BoxError> + Send + Sync>);
+type Encrypt = dyn Fn(&mut Outgoing) -> Result<(), BoxError> + Send + Sync;
+
+pub(crate) struct Seal(pub(crate) Box<Encrypt>);
 
 tokio::task_local! {
     /// For work that is done for messages, and outside their own tasks.
