@@ -46,6 +46,8 @@ impl Error for BadAddress {}
 
 pub(crate) struct Caller {
     address: String,
+    /// Spring AMQP writes `exchange/key`, and only in the property.
+    may_name_an_exchange: bool,
     /// AceMQ pairs a reply with its request by this.
     correlation_header: String,
     /// Everyone else does by this.
@@ -64,6 +66,10 @@ impl Caller {
         let fits_a_property = check_name(correlation).is_ok();
         Ok(Some(Self {
             address: address.to_owned(),
+            // A direct reply-to address is in base64, which has slashes.
+            may_name_an_exchange: address.contains('/')
+                && !address.starts_with(DIRECT_REPLY_TO)
+                && !properties.headers.contains_key(names::REPLY_TO),
             correlation_header: correlation.to_owned(),
             correlation_property: property
                 .or(fits_a_property.then_some(correlation))
@@ -80,8 +86,9 @@ impl Caller {
         properties.headers.insert(names::IS_REPLY, true);
         properties.headers.insert(names::CORRELATION, self.correlation_header.as_str());
         properties.correlation_id.clone_from(&self.correlation_property);
-        // The caller may have gone, and the request has been handled all the same.
-        value.mandatory(false)
+        // The caller may have gone, and the request has been handled all the same. But where the
+        // address may be an exchange's, the consumer must learn that no queue has it.
+        value.mandatory(self.may_name_an_exchange)
     }
 
     pub(crate) fn reply_to_failure(&self, reason: String, request: &Message) -> Outgoing {

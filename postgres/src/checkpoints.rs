@@ -185,13 +185,9 @@ impl CheckpointStore for PgCheckpoints {
         let transaction = Transaction::new(self.pool.clone());
         message.insert_extension(transaction.clone());
         self.pruning.start_if_due(&self.pool);
-        let is_the_first = sqlx::query(IS_THE_FIRST)
-            .bind(message.source().scope())
-            .bind(message.fingerprint().to_be_bytes())
-            .bind(checkpoint.next_offset.cast_signed() - 1);
         Some(Box::pin(commit(
             Owned(transaction),
-            is_the_first,
+            message.clone(),
             self.pool.clone(),
             lease.clone(),
             checkpoint,
@@ -201,27 +197,29 @@ impl CheckpointStore for PgCheckpoints {
 
 async fn commit(
     owned: Owned,
-    is_the_first: Statement,
+    message: Message,
     pool: PgPool,
     lease: Lease,
     checkpoint: Checkpoint,
 ) -> Result<Saved, BoxError> {
     let advance = || about_checkpoint(ADVANCE, &lease, Some(checkpoint));
-    let mut transaction = owned.0.end().await;
-    if let Some(open) = &mut transaction
-        && is_the_first.fetch_optional(&mut **open).await?.is_none()
-    {
-        // It is twice in the stream, so what its handler wrote is rolled back.
-        transaction = None;
+    if let Some(mut transaction) = owned.0.end().await {
+        // This comes first, since it limits how long the transaction can keep its locks.
+        if advance().fetch_optional(&mut *transaction).await?.is_none() {
+            return Ok(Saved::Fenced);
+        }
+        let is_the_first = sqlx::query(IS_THE_FIRST)
+            .bind(message.source().scope())
+            .bind(message.fingerprint().to_be_bytes())
+            .bind(checkpoint.next_offset.cast_signed() - 1);
+        if is_the_first.fetch_optional(&mut *transaction).await?.is_some() {
+            transaction.commit().await?;
+            return Ok(Saved::Done);
+        }
+        // It is in the stream twice, so only the checkpoint moves.
+        transaction.rollback().await?;
     }
-    let Some(mut transaction) = transaction else {
-        return Ok(run_alone(&pool, advance).await?.map_or(Saved::Fenced, |_| Saved::Done));
-    };
-    if advance().fetch_optional(&mut *transaction).await?.is_none() {
-        return Ok(Saved::Fenced);
-    }
-    transaction.commit().await?;
-    Ok(Saved::Done)
+    Ok(run_alone(&pool, advance).await?.map_or(Saved::Fenced, |_| Saved::Done))
 }
 
 impl fmt::Debug for PgCheckpoints {

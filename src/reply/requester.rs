@@ -163,11 +163,11 @@ impl Requester {
             biased;
             inbox = self.listener.inbox() => match inbox {
                 Ok(inbox) => return Ok(inbox.take_slot()),
-                Err(cause) => not_sent(cause),
+                Err(cause) => not_sent(cause.public_text()),
             },
             () = deadline => match self.broker.consuming().current() {
                 Ok(_) => not_sent("no reply queue could be made in time"),
-                Err(outage) => not_sent(outage),
+                Err(outage) => not_sent(outage.public_text()),
             },
         };
         Err(refusal.into())

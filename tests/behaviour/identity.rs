@@ -121,6 +121,24 @@ async fn different_messages_with_one_id_publish_different_ids(world: &World) {
     consumer.stop().await;
 }
 
+#[tokio::test]
+async fn a_derived_id_stands_for_its_message_until_a_handler_reuses_it() {
+    let publishes = handler(async || Outcome::ack().and_publish(Outgoing::to_queue("next", "")));
+    let plan = plan_for(publishes, Message::builder().id("7")).await;
+    let derived = plan.publishes()[0].properties();
+    let fingerprint = |properties: &Properties, body: &'static str| {
+        Message::builder().properties(properties.clone()).body(body).build().fingerprint()
+    };
+    assert_eq!(fingerprint(derived, "at 10:00"), fingerprint(derived, "at 10:01"));
+
+    let id = derived.message_id.as_deref().unwrap();
+    let reused = Outgoing::to_queue("next", "").id(id).causation_id(id);
+    assert_ne!(
+        fingerprint(reused.properties(), "paid"),
+        fingerprint(reused.properties(), "shipped")
+    );
+}
+
 async fn the_forks_of_a_step_have_ids_of_their_own_under_an_id_header(world: &World) {
     let pipeline = Pipeline::new("p", ["a", "b"]).unwrap();
     let broker = world.with(Topology::new().pipeline(&pipeline, &once())).await;

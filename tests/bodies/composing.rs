@@ -303,3 +303,18 @@ async fn the_example_needs_no_set_up() {
         assert_says(&example.out.text(), part);
     }
 }
+
+#[tokio::test]
+async fn a_message_that_is_encoded_anew_keeps_its_fingerprint() {
+    let store = TestStore::default();
+    for bodies in
+        [encrypting(), BodyLayer::new().claim_check(storing_all(&store)), all_three(&store)]
+    {
+        let fingerprint = async |body: String| {
+            let sent = bodies.encode(Outgoing::to_queue("q", body).id(7)).await.unwrap();
+            read(&bodies, &sent).await.fingerprint()
+        };
+        assert_eq!(fingerprint(long_secret()).await, fingerprint(long_secret()).await);
+        assert_ne!(fingerprint(long_secret()).await, fingerprint(long_secret() + "!").await);
+    }
+}

@@ -392,10 +392,12 @@ async fn a_url_alone_never_turns_a_check_of_the_broker_off() {
     let host = listener.local_addr().unwrap();
     for (url, remedy) in [
         (format!("amqps://{host}?verify=verify_none"), "danger_skip_verification"),
+        (format!("amqps://{host}?verify=verify_peer"), "disagrees"),
         (format!("amqp://{host}?verify=verify_peer"), "amqps://"),
         (format!("amqp://{host}?server_name_indication=broker.test"), "amqps://"),
     ] {
-        let vars = [("ACEMQ_URL", &*url), ("ACEMQ_TLS__VERIFICATION", "certificate")];
+        let setting = if remedy == "disagrees" { "nothing-at-all" } else { "certificate" };
+        let vars = [("ACEMQ_URL", &*url), ("ACEMQ_TLS__VERIFICATION", setting)];
         let (builder, shutdown) = (Settings::from_vars(vars).unwrap().broker(), Shutdown::new());
         tokio::select! {
             _ = listener.accept() => panic!("{url} connects"),

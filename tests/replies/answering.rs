@@ -340,7 +340,13 @@ async fn an_address_with_a_slash_is_a_queue_or_else_an_exchange_and_a_key(world:
         .queue("spring");
     let broker = world.with(topology.bind("spring", "amq.direct", "a/b")).await;
     let addresses = ["team/replies", "amq.direct/a/b", "/plain", "gone/too"];
-    world.send(addresses.map(|address| request(1).header("acemq-reply-to", address))).await;
+    let by_property = |address: &str| {
+        let mut request = request(1);
+        request.properties_mut().reply_to = Some(address.into());
+        request
+    };
+    world.send(addresses.map(by_property)).await;
+    world.send([request(1).header("acemq-reply-to", "amq.direct/a/b")]).await;
     Consumer::new(&broker, "q").stop_when_empty().run(doubler()).await.unwrap();
     for (queue, depth) in [("team/replies", 1), ("spring", 1), ("plain", 1), ("q.dlq", 0)] {
         assert_eq!(world.depth(queue).await, depth, "{queue}");

@@ -1,9 +1,9 @@
 //! What deduplication takes for the same message.
 
-use crate::{Message, format::derived_id};
+use crate::{Message, format::hash_of};
 
-/// A UUID and a colon.
-const PREFIX_LENGTH: usize = 37;
+/// A hash in hex, and a colon.
+const PREFIX_LENGTH: usize = 33;
 
 /// An id is unique only within its virtual host and its type, since a payment and its refund may share
 /// one. The `type` property counts too, for a producer whose type no layer has read. The store adds the queue.
@@ -19,7 +19,7 @@ pub(super) fn of_choice(message: &Message, key: &str) -> String {
 
 fn qualified(message: &Message, kinds: &[&str], key: &str) -> String {
     let parts = [message.source().virtual_host()].into_iter().chain(kinds.iter().copied());
-    format!("{}:{key}", derived_id(0, &parts.map(str::as_bytes).collect::<Vec<_>>()))
+    format!("{:032x}:{key}", hash_of(0, &parts.map(str::as_bytes).collect::<Vec<_>>()))
 }
 
 /// The message's own id or [key](super::DedupLayer::key), without the hash of its virtual host and type that

@@ -31,13 +31,14 @@ pub(super) fn harmless_text(link: &DynError) -> Option<String> {
 }
 
 /// Vouches that neither `error` nor its sources quote a body, so that it keeps its words where those of
-/// others are [withheld](crate::Message::withhold_error_text).
+/// others are [withheld](crate::Message::withhold_error_text). Its own words, and not its sources', are
+/// also [public](crate::Outcome::public_reason).
 pub fn quotes_no_body(error: impl Into<BoxError>) -> BoxError {
     Box::new(QuotesNoBody(error.into()))
 }
 
 #[derive(Debug)]
-struct QuotesNoBody(BoxError);
+pub(super) struct QuotesNoBody(BoxError);
 
 impl fmt::Display for QuotesNoBody {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

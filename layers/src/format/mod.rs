@@ -18,12 +18,12 @@ mod properties;
 mod repeatable;
 mod topic;
 
-pub(crate) use self::derived::is_derived_id;
+pub(crate) use self::derived::{derived_id, is_derived_id};
 #[cfg(feature = "simulation")]
 pub use self::repeatable::make_repeatable;
 pub use self::{
     clock::{epoch_millis, now},
-    derived::derived_id,
+    derived::hash_of,
     labels::ByRoute,
     topic::topic_matches,
 };

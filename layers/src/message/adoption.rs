@@ -2,6 +2,8 @@
 
 use std::{sync::OnceLock, time::SystemTime};
 
+use parking_lot::Mutex;
+
 use super::Message;
 use crate::{
     HeaderValue,
@@ -18,6 +20,7 @@ pub(super) struct Adopted {
     message_type: OnceLock<HeaderValue>,
     correlation_id: OnceLock<HeaderValue>,
     first_seen: OnceLock<HeaderValue>,
+    content_hash: Mutex<Option<u128>>,
 }
 
 impl Adopted {
@@ -60,6 +63,16 @@ impl Message {
     /// Makes `time` the one when the message was [first seen](crate::Envelope::first_seen).
     pub fn adopt_first_seen(&self, time: SystemTime) {
         self.adopt(names::FIRST_SEEN, epoch_millis(time).into());
+    }
+
+    /// Makes `hash` stand for the body in the [fingerprint](Self::fingerprint). It is for a layer that undoes
+    /// an encoding which is new each time that a message is sent. The last call counts.
+    pub fn adopt_content_hash(&self, hash: u128) {
+        *self.delivery().adopted.get_or_init(Box::default).content_hash.lock() = Some(hash);
+    }
+
+    pub(super) fn adopted_content_hash(&self) -> Option<u128> {
+        *self.delivery().adopted.get()?.content_hash.lock()
     }
 
     fn adopt_text(&self, header: &str, text: &str) {

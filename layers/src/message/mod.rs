@@ -31,7 +31,7 @@ pub use self::{
 };
 use crate::{
     HeaderValue, Properties,
-    format::{derived_id, is_derived_id, names},
+    format::{hash_of, is_derived_id, names},
     verdict::Settlement,
 };
 
@@ -157,22 +157,24 @@ impl Message {
     /// A hash that is the same for each delivery of this message to this consumer, and for no other message.
     ///
     /// An id does not tell that alone, since producers give several events the id of one order. So it also
-    /// covers the virtual host, the [scope](Source::scope), the type and the body as it arrived. An id that
-    /// this library derived is unique by itself, and there the body is left out: a second run may have
-    /// encrypted it anew.
+    /// covers the virtual host, the [scope](Source::scope), the type and the [content](Self::adopt_content_hash).
+    /// An id that this library derived is unique by itself, and there the content is left out, since a
+    /// second run of its handler may have written another.
     pub fn fingerprint(&self) -> u128 {
         let (arrived, source) = (self.as_arrived(), self.source());
-        let (id, kind) = (arrived.envelope.id(), arrived.properties().kind.as_deref());
-        let body = if is_derived_id(id) { &[] } else { &arrived.body()[..] };
-        let [host, scope, id, message_type, kind] = [
+        let (envelope, kind) = (&arrived.envelope, arrived.properties().kind.as_deref());
+        let content = match envelope.causation_id() {
+            Some(cause) if is_derived_id(envelope.id(), cause) => 0,
+            _ => self.adopted_content_hash().unwrap_or_else(|| hash_of(0, &[arrived.body()])),
+        };
+        let names = [
             source.virtual_host(),
             source.scope(),
-            id,
-            arrived.envelope.message_type(),
+            envelope.id(),
+            envelope.message_type(),
             kind.unwrap_or_default(),
-        ]
-        .map(str::as_bytes);
-        derived_id(0, &[host, scope, id, message_type, kind, body]).as_u128()
+        ];
+        hash_of(content, &names.map(str::as_bytes))
     }
 
     /// The value of type `T` that a layer further out attached.

@@ -305,7 +305,7 @@ impl Outcome {
 
     /// The [reason](Self::reason) as it may be told to a request's caller, or shown in health.
     ///
-    /// It has what was set [with_reason](Self::with_reason), a string literal that was given as the
+    /// It has what was set [with_reason](Self::with_reason), a `&str` that was given as the
     /// error, and the library's own words. In place of any other error it names the id of `message`,
     /// under which the log has the whole reason.
     pub fn public_reason(&self, message: &Message) -> String {
@@ -313,8 +313,8 @@ impl Outcome {
         let cause = match (&detail.reason, self.error()) {
             (Some(given), _) if detail.preface.is_none() => return self.redacted(given.clone()),
             (Some(given), _) => Some(given.clone()),
-            (None, Some(error)) if detail.harmless_text.is_none() => public_text(error),
-            (None, _) => Some(self.error_text()),
+            (None, Some(error)) => public_text(error, detail.harmless_text.is_some()),
+            (None, None) => Some(self.error_text()),
         };
         match cause {
             Some(cause) => self.redacted(self.opening() + &cause),

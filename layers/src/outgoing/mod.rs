@@ -16,7 +16,7 @@ use uuid::Uuid;
 use self::seal::Sealing;
 use crate::{
     Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
-    format::{PERSISTENT, derived_id, epoch_millis, limits, names, new_id, now, trace},
+    format::{PERSISTENT, derived_id, epoch_millis, hash_of, limits, names, new_id, now, trace},
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -302,8 +302,10 @@ impl Outgoing {
         if !has_default_id || self.confirmed.is_some() {
             return self;
         }
-        let id =
-            derived_id(fingerprint, &[place, &self.exchange, &self.routing_key].map(str::as_bytes));
+        let hash =
+            hash_of(fingerprint, &[place, &self.exchange, &self.routing_key].map(str::as_bytes));
+        let causation = self.properties.headers.get(names::CAUSATION).and_then(HeaderValue::as_str);
+        let id = derived_id(hash, causation.unwrap_or_default());
         self.id(id)
     }
 

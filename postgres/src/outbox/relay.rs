@@ -134,18 +134,20 @@ impl Relay {
 
     /// Returns how many rows it dealt with.
     async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
+        let is_upkeep_due = self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY);
+        let beginning = async {
+            // By itself, so that other relays see it before this one takes a row.
+            if is_upkeep_due {
+                run_alone(&self.pool, || sqlx::query(REGISTER).bind(self.broker.virtual_host()))
+                    .await?;
+            }
+            begin_read_committed(&self.pool).await
+        };
         let mut transaction = tokio::select! {
             biased;
-            transaction = begin_read_committed(&self.pool) => transaction?,
+            transaction = beginning => transaction?,
             () = self.shutdown.draining() => return Ok(0),
         };
-        let is_upkeep_due = self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY);
-        if is_upkeep_due {
-            sqlx::query(REGISTER)
-                .bind(self.broker.virtual_host())
-                .execute(&mut *transaction)
-                .await?;
-        }
         let rows: Vec<Row> = sqlx::query_as(TAKE)
             .bind(BATCH as i64)
             .bind(self.broker.virtual_host())

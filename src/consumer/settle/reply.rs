@@ -13,12 +13,12 @@ pub(super) async fn send(
     let Some((exchange, key)) = as_exchange_and_key(&outgoing) else {
         return publisher.send_patiently(outgoing).await;
     };
-    match publisher.send_patiently(outgoing.clone().mandatory(true)).await {
+    match publisher.send_patiently(outgoing.clone()).await {
         Err(error) if error.kind() == PublishErrorKind::Unroutable => {}
         sent => return sent,
     }
     outgoing.set_address(exchange, key);
-    match publisher.send_patiently(outgoing).await {
+    match publisher.send_patiently(outgoing.mandatory(false)).await {
         // There is no such exchange either, so the caller has gone.
         Err(error) if error.kind() == PublishErrorKind::Unroutable => Ok(()),
         // The broker has just answered, so the login may not write there. That is not waited for without end.
@@ -30,11 +30,9 @@ pub(super) async fn send(
 }
 
 fn as_exchange_and_key(outgoing: &Outgoing) -> Option<(String, String)> {
-    let address = outgoing.routing_key();
-    let (exchange, key) = address.split_once('/')?;
+    let (exchange, key) = outgoing.routing_key().split_once('/')?;
     let is_a_reply = outgoing.exchange().is_empty()
         && outgoing.properties().headers.contains_key(names::IS_REPLY);
-    // A direct reply-to address is in base64, which has slashes.
-    (is_a_reply && !address.starts_with("amq.rabbitmq.reply-to"))
-        .then(|| (exchange.to_owned(), key.to_owned()))
+    // The reply layer makes only such a reply mandatory.
+    (is_a_reply && outgoing.is_mandatory()).then(|| (exchange.to_owned(), key.to_owned()))
 }

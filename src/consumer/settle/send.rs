@@ -58,7 +58,7 @@ impl fmt::Display for SendError {
         match self {
             Self::Publish(cause) => cause.fmt(f),
             Self::NoRoom => f.write_str("the message's headers leave no room for ours"),
-            Self::NoSafeRung(cause) => cause.fmt(f),
+            Self::NoSafeRung(cause) => f.write_str(cause.public_text()),
         }
     }
 }

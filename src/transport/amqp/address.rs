@@ -135,6 +135,8 @@ fn parse(url: &str, options: &Config) -> Result<Address, String> {
     let asks_for_tls = parameters.ask_for_tls();
     #[cfg(feature = "tls")]
     let asks_for_tls = asks_for_tls || options.tls.is_some();
+    #[cfg(feature = "tls")]
+    let is_check_off = options.tls.as_ref().is_some_and(super::Tls::skips_verification);
     match uri.scheme {
         AMQPScheme::AMQP if asks_for_tls => {
             Err("TLS is configured, so it must start with amqps://".to_owned())
@@ -142,13 +144,11 @@ fn parse(url: &str, options: &Config) -> Result<Address, String> {
         AMQPScheme::AMQPS if cfg!(not(feature = "tls")) => {
             Err("amqps:// needs tower-rabbitmq's `tls` feature".to_owned())
         }
-        // A URL is copied from place to place, and must not take the check with it.
+        // A URL is copied from place to place, so it can only agree with what the program has chosen.
         #[cfg(feature = "tls")]
-        AMQPScheme::AMQPS
-            if parameters.ask_for_no_verification() && !options.tls.as_ref().is_some_and(super::Tls::skips_verification) =>
-        {
-            Err("verify=verify_none alone does not turn off the check of the broker's certificate; remove it, \
-                 or also set ACEMQ_TLS__VERIFICATION=nothing-at-all or `Tls::danger_skip_verification`".to_owned())
+        AMQPScheme::AMQPS if parameters.skip_verification().is_some_and(|skips| skips != is_check_off) => {
+            Err("its verify disagrees with whether the broker's certificate is checked, which only \
+                 ACEMQ_TLS__VERIFICATION or `Tls::danger_skip_verification` decides".to_owned())
         }
         _ => Ok(Address {
             connect_timeout: options

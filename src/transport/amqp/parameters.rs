@@ -64,9 +64,10 @@ impl Parameters {
             || self.0.get("verify").is_some_and(|verify| verify == "verify_peer")
     }
 
+    /// Whether they say to skip the check of the certificate, if they say.
     #[cfg(feature = "tls")]
-    pub(super) fn ask_for_no_verification(&self) -> bool {
-        self.0.get("verify").is_some_and(|verify| verify == "verify_none")
+    pub(super) fn skip_verification(&self) -> Option<bool> {
+        self.0.get("verify").map(|verify| verify == "verify_none")
     }
 
     #[cfg(feature = "tls")]

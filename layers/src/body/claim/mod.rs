@@ -19,10 +19,11 @@ pub use self::{
 };
 use super::{
     Body, BodyError, BodyErrorKind, BodyLayer, DEFAULT_MAX_SIZE,
+    blocking::by_size,
     form::{FRAMED_HEADER, INLINE, STORED, starts_as_claim_check},
     steps::{Codec, Coding},
 };
-use crate::{Message, Outgoing};
+use crate::{Message, Outgoing, format::hash_of};
 
 /// Puts a large body in a store, and sends its key in its place.
 ///
@@ -93,7 +94,14 @@ impl<D: ClaimStore> ClaimCheckLayer<D> {
             return Ok(());
         }
         let payload = match body.strip_prefix(STORED) {
-            Some(key) => self.fetch(&ClaimKey::from_bytes(key)?).await?,
+            Some(key) => {
+                let stored = self.fetch(&ClaimKey::from_bytes(key)?).await?;
+                let hashed = stored.clone();
+                message.adopt_content_hash(
+                    by_size(stored.len(), move || hash_of(0, &[&hashed])).await,
+                );
+                stored
+            }
             None => body.slice(INLINE.len()..),
         };
         message.set_body(payload);

@@ -11,6 +11,8 @@ use base64::{
 };
 use zeroize::Zeroizing;
 
+use crate::format::hash_of;
+
 pub(super) type Nonce = aes_gcm::Nonce<U12>;
 pub(super) type Tag = aes_gcm::Tag;
 
@@ -27,6 +29,8 @@ const BASE64_URL: GeneralPurpose = GeneralPurpose::new(&alphabet::URL_SAFE, ANY_
 pub struct Key {
     id: String,
     cipher: Arc<Cipher>,
+    /// It follows from the key, so that nobody else can test a guess against a hash of plaintext.
+    salt: u128,
 }
 
 #[allow(clippy::large_enum_variant, reason = "it is only ever behind an `Arc`")]
@@ -84,7 +88,7 @@ impl Key {
                 "a key has 16, 24 or 32 bytes, and this has {size}{about_the_size}"
             ))
         })?;
-        Ok(Self { id, cipher: Arc::new(cipher) })
+        Ok(Self { id, cipher: Arc::new(cipher), salt: hash_of(0, &[b"content", bytes]) })
     }
 
     /// The id.
@@ -103,6 +107,10 @@ impl Key {
             Cipher::Aes192(cipher) => cipher.encrypt_inout_detached(nonce, header, text.into()),
             Cipher::Aes256(cipher) => cipher.encrypt_inout_detached(nonce, header, text.into()),
         }
+    }
+
+    pub(super) fn hash_of(&self, plaintext: &[u8]) -> u128 {
+        hash_of(self.salt, &[plaintext])
     }
 
     pub(super) fn decrypt(

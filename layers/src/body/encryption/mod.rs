@@ -99,8 +99,14 @@ impl EncryptionLayer {
         }
         let keyring = self.keyring.clone();
         let body = message.body().clone();
-        let open = move || Frame::parse(&body)?.open(&keyring);
-        message.set_body(by_size(message.body().len(), open).await?);
+        let open = move || {
+            let frame = Frame::parse(&body)?;
+            let plaintext = frame.open(&keyring)?;
+            Ok((frame.key_in(&keyring).map(|key| key.hash_of(&plaintext)), plaintext))
+        };
+        let (hash, plaintext) = by_size(message.body().len(), open).await?;
+        hash.into_iter().for_each(|hash| message.adopt_content_hash(hash));
+        message.set_body(plaintext);
         message.properties_mut().content_type.clone_from(&self.content_type);
         message.insert_extension(Decrypted);
         Ok(())
