@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::runtime::Handle;
 use tower::BoxError;
 use tracing::Instrument;
 
@@ -58,17 +60,19 @@ impl<D: DedupStore> OpenClaim<D> {
         }
     }
 
-    /// The release goes on if the future is dropped.
+    /// The release goes on if the future is dropped. It begins in this task, since a timeout further out
+    /// could strike while another was started, and take the place of the handler's outcome.
     pub(super) async fn release(mut self) {
-        if let Some(releasing) = self.begin_release() {
-            let _ = releasing.await;
+        let Some(mut releasing) = self.releasing() else { return };
+        if (&mut releasing).now_or_never().is_none() {
+            let _ = tokio::spawn(releasing).await;
         }
     }
 
-    fn begin_release(&mut self) -> Option<tokio::task::JoinHandle<()>> {
-        let (token, runtime) = (self.token.take()?, tokio::runtime::Handle::try_current().ok()?);
-        let (store, message) = (self.store.clone(), self.message.clone());
-        Some(runtime.spawn(async move {
+    fn releasing(&mut self) -> Option<BoxFuture<'static, ()>> {
+        let (token, store, message) =
+            (self.token.take()?, self.store.clone(), self.message.clone());
+        Some(Box::pin(async move {
             if let Err(error) = store.release(token).await {
                 warn_of(&error, &message, "a claim was not released, and will lapse");
             }
@@ -78,7 +82,9 @@ impl<D: DedupStore> OpenClaim<D> {
 
 impl<D: DedupStore> Drop for OpenClaim<D> {
     fn drop(&mut self) {
-        self.begin_release();
+        if let Some((releasing, runtime)) = self.releasing().zip(Handle::try_current().ok()) {
+            runtime.spawn(releasing);
+        }
     }
 }
 
