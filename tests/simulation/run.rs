@@ -31,8 +31,8 @@ pub(crate) const QUEUE: &str = "q";
 const NEIGHBOUR_QUEUE: &str = "neighbour";
 const NEIGHBOUR_POLICY: Policy = Policy { max_attempts: 2, first_wait: 1000, rung_threshold: 1000 };
 const KEYS: usize = 3;
-/// A message is parked at 15 returns, and so is each duplicate of it that a fault has made.
-const MOST_CRASHES: usize = 100;
+/// A message is parked at 15 returns, and so is each duplicate of it that a fault has made. They take turns.
+const MOST_CRASHES: usize = 300;
 /// The last process is given up if no work starts for this long.
 const PATIENCE: Duration = duration(2 * LONGEST_WAIT);
 

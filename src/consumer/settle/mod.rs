@@ -295,7 +295,14 @@ impl Forward {
             let destination = copy.destination.clone();
             match remedy::for_copy(error.failure(), plan, self.history()) {
                 CopyRemedy::WaitHere => {
-                    plan.wait_here(&self.message, self.context.options.longest_wait);
+                    // A redelivery may have no return left, so a fresh copy does its waiting.
+                    let has_come_back = plan.is_early() && self.message.redelivered();
+                    let longest_hold = if has_come_back {
+                        Duration::ZERO
+                    } else {
+                        self.context.options.longest_wait
+                    };
+                    plan.wait_here(&self.message, longest_hold);
                     self.note_held(&destination, &error, plan.wait());
                     self.wait(plan).await?;
                 }

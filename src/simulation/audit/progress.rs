@@ -14,11 +14,13 @@ use crate::{
 
 /// A forward that still fails after this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
+const NOT_BEFORE_HEADER: &str = "tower-rabbitmq-not-before";
 
 /// What only waits for its start goes back before the consumer timeout.
 pub(super) fn check_timeout(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    let copy_failed =
-        !delivery.forwards.is_empty() || (delivery.returns > 0 && delivery.could_not_publish);
+    let needs_a_copy = delivery.returns > 0
+        || delivery.message.properties().headers.contains_key(NOT_BEFORE_HEADER);
+    let copy_failed = !delivery.forwards.is_empty() || (needs_a_copy && delivery.could_not_publish);
     let only_waited = delivery.call.is_none() && !copy_failed;
     if delivery.timed_out && only_waited && promises.order_by.is_none() {
         findings.blame(delivery, Breach::TimedOutWaiting, "waited past the consumer timeout");

@@ -29,8 +29,10 @@ pub(super) fn read(timeline: &Timeline) -> History {
         let gaps = process.map_or(&[][..], |it| &it.publishing_gaps);
         delivery.could_not_publish =
             gaps.iter().any(|gap| gap.start < delivery.ended && from < gap.end);
-        delivery.came_while_unable_to_publish =
-            gaps.iter().any(|gap| gap.contains(&delivery.delivered));
+        // The broker blocks a connection only at its next publish, which may be for the delivery before.
+        delivery.came_while_unable_to_publish = gaps
+            .iter()
+            .any(|gap| gap.start.at <= delivery.delivered.at && delivery.delivered < gap.end);
     }
     reader.history
 }
