@@ -369,6 +369,10 @@ impl Forward {
         if let Ok(answer) = timeout(patience, &mut sending).await {
             return Ok(answer);
         }
+        // A replacement would go to the very queue that does not answer, and both might arrive.
+        if *destination == Destination::Source {
+            self.replace_at = None;
+        }
         loop {
             note_overdue(&self.context, &self.message, overdue());
             self.note_held(destination, &overdue().into(), Duration::ZERO);

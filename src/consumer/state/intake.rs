@@ -234,7 +234,13 @@ impl Intake {
 
         let is_still_paused = why == Why::Unready
             && (holdings.line.len() > 0 || matches!(self.gate, Gate::Behind { .. }));
-        if is_still_paused || holdings.taking_slots() >= self.window.full().into() {
+        // A new subscription's window comes on top of what the channel holds. Were more than one window handed
+        // back, a quorum queue would put the surplus in front at the next return.
+        let has_room = match holdings.is_ordered {
+            true => holdings.unsettled == 0,
+            false => holdings.taking_slots() < self.window.full().into(),
+        };
+        if is_still_paused || !has_room {
             return None;
         }
         if self.gate == Gate::Paused {

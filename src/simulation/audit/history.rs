@@ -272,11 +272,17 @@ impl Delivery {
         })
     }
 
+    /// The forward that the consumer last acted on. A replacement may have been sent since, and be unanswered.
+    pub(crate) fn deciding_forward(&self) -> Option<&Forward> {
+        let is_answered = |it: &&Forward| it.reply != Reply::Missing && it.replied <= self.ended;
+        self.forwards.iter().rfind(is_answered).or(self.forwards.last())
+    }
+
     /// Whether the copy that would have brought it back certainly did not arrive.
     pub(crate) fn may_run_in_place(&self) -> bool {
         use PublishErrorKind::{Nacked, TooLarge};
         let refusal =
-            self.forwards.last().filter(|it| it.place == Place::Back).and_then(|it| it.refusal);
+            self.deciding_forward().filter(|it| it.place == Place::Back).and_then(|it| it.refusal);
         match self.verdict() {
             None | Some(Verdict::Requeue) => refusal.is_some() || self.could_not_publish,
             Some(_) => matches!(refusal, Some(Nacked | TooLarge)),

@@ -18,7 +18,7 @@ const NOT_BEFORE_HEADER: &str = "tower-rabbitmq-not-before";
 
 /// What only waits for its start goes back before the consumer timeout.
 pub(super) fn check_timeout(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
-    let needs_a_copy = delivery.returns > 0
+    let needs_a_copy = delivery.count() > 0
         || delivery.message.properties().headers.contains_key(NOT_BEFORE_HEADER);
     let copy_failed = !delivery.forwards.is_empty() || (needs_a_copy && delivery.could_not_publish);
     let only_waited = delivery.call.is_none() && !copy_failed;

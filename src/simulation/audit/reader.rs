@@ -255,9 +255,9 @@ impl Reader {
     fn call(&mut self, number: u64, attempt: u32, now: Moment) {
         let last = self.delivery(number);
         if last.call.is_some() || !last.forwards.is_empty() {
-            let message = last.forwards.last().map_or(&last.message, |forward| &forward.message);
+            let message = last.deciding_forward().map_or(&last.message, |forward| &forward.message);
             let refused_for =
-                last.forwards.last().filter(|it| it.refusal.is_some()).map(|refused| {
+                last.deciding_forward().filter(|it| it.refusal.is_some()).map(|refused| {
                     let earlier = last.refused_for.as_ref().map(|span| span.start);
                     earlier.unwrap_or(refused.sent.at)..refused.replied.at
                 });
