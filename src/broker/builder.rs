@@ -116,8 +116,8 @@ impl BrokerBuilder {
         self
     }
 
-    /// How long a publish or a forward may wait for a connection and its confirm. The default is
-    /// 30 s, and the most a day.
+    /// How long a publish or a forward may wait in all, for room, a connection and its confirm. The
+    /// default is 30 s, and the most a day.
     pub fn confirm_timeout(mut self, timeout: Duration) -> Self {
         self.limits.confirm_timeout = timeout.min(Duration::from_secs(24 * 3600));
         self

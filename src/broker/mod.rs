@@ -20,7 +20,7 @@ pub use self::builder::BrokerBuilder;
 use self::registry::Registry;
 use crate::{
     backoff::Backoff,
-    link::{Announcer, Blocked, Declared, Dialer, Events, Link},
+    link::{Announcer, Blocked, Declared, Dialer, Events, Link, Restorer},
     outbound::Outbound,
     transport::{Connection, ConnectionRole, Transport, memory::MemoryBroker},
     wire::{Error, ErrorKind, Obstacle, Result},
@@ -41,7 +41,7 @@ struct BrokerInner {
     shutdown: Shutdown,
     consuming: Link,
     outbound: Outbound,
-    declared: Arc<Declared>,
+    restorer: Arc<Restorer>,
     registry: Registry,
     events: Announcer,
     memory: Option<MemoryBroker>,
@@ -70,19 +70,19 @@ impl Broker {
         memory: Option<MemoryBroker>,
         shutdown: &Shutdown,
     ) -> Result<Self> {
-        let (events, declared) = (Announcer::new(), Arc::<Declared>::default());
-        let link = |role, restores| {
+        let (events, restorer) = (Announcer::new(), Arc::<Restorer>::default());
+        let link = |role, restorer| {
             let dialer = Dialer {
                 transport: transport.clone(),
                 role,
                 provider: options.connection.provider.clone(),
                 patience: options.patience(),
-                restores,
+                restorer,
                 events: events.clone(),
             };
             until(shutdown, Stage::Triggered, dialer.connect())
         };
-        let consuming = link(ConnectionRole::Consuming, Some(declared.clone())).await?;
+        let consuming = link(ConnectionRole::Consuming, Some(restorer.clone())).await?;
         let publishing = link(ConnectionRole::Publishing, None).await?;
         Ok(Self(Arc::new(BrokerInner {
             name: options.connection.name.clone(),
@@ -90,7 +90,7 @@ impl Broker {
             shutdown: shutdown.clone(),
             consuming,
             outbound: Outbound::new(publishing, &options.connection.name, &options.limits),
-            declared,
+            restorer,
             registry: Registry::default(),
             events,
             memory,
@@ -189,8 +189,12 @@ impl Broker {
         &self.0.outbound
     }
 
-    pub(crate) fn declared(&self) -> &Arc<Declared> {
-        &self.0.declared
+    pub(crate) fn declared(&self) -> &Declared {
+        &self.0.restorer.declared
+    }
+
+    pub(crate) fn restorer(&self) -> &Restorer {
+        &self.0.restorer
     }
 
     pub(crate) fn registry(&self) -> &Registry {

@@ -25,7 +25,7 @@ impl Broker {
     /// # Errors
     /// If a name is not valid, the broker refuses a step, or the shutdown's bound passes first.
     pub async fn declare(&self, topology: impl Borrow<Topology>) -> Result<()> {
-        let steps = topology.borrow().checked_steps()?;
+        let steps = &topology.borrow().checked_steps()?;
         // A lost connection takes its exclusive queues with it, so a new one starts from the top.
         self.call(|connection| async move {
             for step in steps {
@@ -34,7 +34,7 @@ impl Broker {
             Ok(())
         })
         .await?;
-        self.0.declared.remember(steps);
+        self.declared().remember(steps);
         Ok(())
     }
 
@@ -139,17 +139,17 @@ impl Broker {
     async fn remove(&self, removal: &Removal) -> Result<u32> {
         removal.check()?;
         // First, or a consumer that loses its queue would have it declared again.
-        let forgotten = self.0.declared.forget(removal);
+        let forgotten = self.declared().forget(removal);
         let removed = self.call(|connection| async move { connection.remove(removal).await }).await;
         if removed.is_err() && !forgotten.is_empty() {
-            self.0.declared.remember(&forgotten);
+            self.declared().remember(&forgotten);
         }
         removed.map_err(|error| error.context(format_args!("cannot {removal}")))
     }
 
     pub(super) async fn delete_temporary_queues(&self) {
         let Ok(connection) = self.0.consuming.current() else { return };
-        let queues = self.0.declared.queues_that(|queue| queue.role == Role::Temporary);
+        let queues = self.declared().queues_that(|queue| queue.role == Role::Temporary);
         let delete = async |name| connection.remove(&Removal::Queue(name)).await;
         let _ = timeout(LAST_DELETES, join_all(queues.into_iter().map(|queue| delete(queue.name))))
             .await;

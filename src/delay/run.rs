@@ -160,6 +160,10 @@ impl Run<'_> {
     }
 
     async fn send_declaring(&self, queue: &str) -> Result<(), PublishError> {
+        // Another queue has taken its name, and may never give the message back.
+        if let Some(refusal) = self.relay.broker.restorer().refusal_of(queue) {
+            return Err(PublishError::new(PublishErrorKind::Unroutable, refusal));
+        }
         let send =
             || self.relay.broker.outbound().send(true, |_| Ok(self.delayed.waiting_in(queue)));
         let sent: Result<(), PublishError> = send().await;

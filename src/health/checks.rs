@@ -26,7 +26,7 @@ pub(super) async fn broker(broker: &Broker) -> HealthReport {
                         .with_fact("blockedReason", reason)
                 }
                 answer = timeout(PROBE_BOUND, connection.ping()) => match answer {
-                    Ok(Ok(())) => HealthReport::new(HealthStatus::Up, "")
+                    Ok(Ok(())) => topology(broker)
                         .with_fact("blocked", false)
                         .with_fact("roundTripMillis", start.elapsed().as_millis() as u64),
                     Ok(Err(cause)) => down(format!("the probe failed: {cause}")),
@@ -36,6 +36,18 @@ pub(super) async fn broker(broker: &Broker) -> HealthReport {
         }
     };
     report.with_fact("consumers", broker.registry().entries().len())
+}
+
+/// A restart would not help, since it would meet the same refusal.
+fn topology(broker: &Broker) -> HealthReport {
+    let detail = match &*broker.restorer().refusals() {
+        [] => return HealthReport::new(HealthStatus::Up, ""),
+        [(_, only)] => only.public_text().to_owned(),
+        [(_, first), rest @ ..] => {
+            format!("{}; and {} more, which are in the log", first.public_text(), rest.len())
+        }
+    };
+    HealthReport::new(HealthStatus::Degraded, detail)
 }
 
 /// Not down unless `when_stalled` says so: an outage that every replica shares must not take them

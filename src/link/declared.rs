@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use parking_lot::Mutex;
 use tower_rabbitmq_layers::format::topic_matches;
 
@@ -13,6 +15,8 @@ use crate::{
 pub(crate) struct Declared {
     /// The steps of each call.
     calls: Mutex<Vec<Vec<Declaration>>>,
+    /// Rises whenever steps are forgotten.
+    edition: AtomicUsize,
 }
 
 impl Declared {
@@ -41,6 +45,7 @@ impl Declared {
             let has_shrunk = steps.extract_if(.., is_its_own).count() > 0;
             !has_shrunk || steps.iter().any(|step| !matches!(step, Declaration::Exchange(_)))
         });
+        self.edition.fetch_add(1, Relaxed);
     }
 
     /// Forgets, and returns, what `removal` takes off the broker.
@@ -50,12 +55,22 @@ impl Declared {
             forgotten.extend(steps.extract_if(.., |step| removal.undoes(step)));
             !steps.is_empty()
         });
+        self.edition.fetch_add(1, Relaxed);
         forgotten
     }
 
-    pub(crate) async fn restore(&self, connection: &dyn Connection) -> Result<()> {
-        let topology = Topology::new().with(self.calls.lock().concat());
-        declare_available(connection, topology.checked_steps()?).await
+    /// Each step once, in the order in which they are declared. One that is forgotten before its turn is
+    /// passed over, or it would undo the application's delete.
+    pub(super) fn steps(&self) -> Result<impl Iterator<Item = Declaration>> {
+        let edition = self.edition.load(Relaxed);
+        let steps = Topology::new().with(self.calls.lock().concat()).checked_steps()?;
+        Ok(steps
+            .into_iter()
+            .filter(move |step| self.edition.load(Relaxed) == edition || self.has(step)))
+    }
+
+    pub(super) fn has(&self, step: &Declaration) -> bool {
+        self.calls.lock().iter().any(|steps| steps.contains(step))
     }
 
     pub(crate) fn queue(&self, name: &str) -> Option<Queue> {

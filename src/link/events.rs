@@ -30,7 +30,7 @@ pub enum Event {
     /// A connection was lost, and is being made again.
     #[non_exhaustive]
     Disconnected { role: ConnectionRole, cause: Error },
-    /// A connection is back, with the declared topology.
+    /// A connection is back, with the declared topology. Health names any step that the broker refused.
     #[non_exhaustive]
     Reconnected { role: ConnectionRole },
     /// The broker refused a reconnect. Consumers and publishes fail with the cause, until a later

@@ -6,6 +6,7 @@ pub(crate) mod inspect;
 mod patience;
 pub(crate) mod queues;
 mod renewal;
+mod restorer;
 pub(crate) mod rungs;
 mod tenancy;
 
@@ -16,7 +17,7 @@ use tokio_util::task::{AbortOnDropHandle, task_tracker::TaskTrackerToken};
 
 pub use self::events::{Blocked, Event, Events};
 pub(crate) use self::{
-    declared::Declared, events::Announcer, patience::Patience, tenancy::Tenancy,
+    declared::Declared, events::Announcer, patience::Patience, restorer::Restorer, tenancy::Tenancy,
 };
 use self::{
     patience::Attempts,
@@ -51,7 +52,7 @@ pub(crate) struct Dialer {
     pub(crate) role: ConnectionRole,
     pub(crate) provider: Option<Arc<Provider>>,
     pub(crate) patience: Patience,
-    pub(crate) restores: Option<Arc<Declared>>,
+    pub(crate) restorer: Option<Arc<Restorer>>,
     pub(crate) events: Announcer,
 }
 
@@ -152,8 +153,8 @@ impl Dialer {
             }
             _ => cause,
         })?;
-        if let Some(declared) = &self.restores {
-            declared.restore(&*connection).await?;
+        if let Some(restorer) = &self.restorer {
+            restorer.restore(&*connection).await?;
         }
         Ok(Dialed { connection, login })
     }
@@ -233,6 +234,12 @@ impl Dialer {
             let _ = timeout_at(old_expiry, tenants.give_notice()).await;
             (cause, true)
         };
+        let mending = async {
+            match &self.restorer {
+                Some(restorer) => restorer.mend(connection).await,
+                None => pending().await,
+            }
+        };
         tokio::select! {
             biased;
             lost = self.watch(connection, metrics) => (lost, false),
@@ -240,6 +247,7 @@ impl Dialer {
                 connection.close().await;
                 ended
             }
+            never = mending => match never {},
         }
     }
 

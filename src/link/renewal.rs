@@ -1,8 +1,8 @@
 //! Keeps an open connection's token fresh.
 //!
-//! RabbitMQ leaves a connection open when its token expires, and refuses what it asks for. Those
-//! refusals would pass for missing permissions, which end a consumer. So a connection whose token
-//! could not be renewed is given up, and everything waits for the reconnect.
+//! Up to 4.2.5, RabbitMQ leaves a connection open when its token expires, and refuses what it asks for.
+//! Those refusals would pass for missing permissions, which end a consumer. So a connection whose token
+//! could not be renewed is given up, and everything waits for the reconnect. Later versions close it too.
 
 use std::{future::pending, sync::Arc, time::Duration};
 

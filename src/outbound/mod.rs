@@ -206,7 +206,7 @@ impl Outbound {
             Err(cause) => Box::pin(timeout_at(deadline, self.link.connected()))
                 .await
                 .unwrap_or(Err(cause))
-                .map_err(not_sent)?,
+                .map_err(|cause| not_sent(cause.public_text()))?,
         };
         unless_blocked(&*connection)?;
         Ok(connection)

@@ -166,12 +166,12 @@ impl Publisher {
         if content.body.len() > outbound.max_message_size {
             return Err(too_large(content.body.len(), outbound.max_message_size));
         }
-        let admission =
-            outbound.admit(&content, Traffic::User, reservation, outbound.deadline()).await;
+        let deadline = outbound.deadline();
+        let admission = outbound.admit(&content, Traffic::User, reservation, deadline).await;
         if stops_at_the_bound && self.broker.shutdown().is_cancelled() {
             return Err(not_sent("the shutdown's bound has passed"));
         }
-        outbound.submit(content, is_mandatory, admission?, outbound.deadline()).await
+        outbound.submit(content, is_mandatory, admission?, deadline).await
     }
 
     fn outbound(&self) -> &Outbound {

@@ -25,6 +25,15 @@ impl Declaration {
         Self::Binding(Binding::queue(queue, exchange).key(key))
     }
 
+    /// What equal steps have in common, and few others do.
+    pub(super) fn names(&self) -> [&str; 3] {
+        match self {
+            Self::Exchange(it) => [&it.name, "", ""],
+            Self::Queue(it) => ["", &it.name, ""],
+            Self::Binding(it) => [&it.exchange, &it.destination, &it.key],
+        }
+    }
+
     /// Refuses what AMQP cannot carry, before anything is sent.
     pub(crate) fn check(&self) -> Result<()> {
         let refusal = |why| Err(Error::invalid(format_args!("cannot declare {self}: {why}")));

@@ -12,7 +12,7 @@ mod side_names;
 mod side_queues;
 mod stream;
 
-use std::fmt;
+use std::{collections::HashMap, fmt};
 
 use tower_rabbitmq_layers::{RetryPolicy, slip::Pipeline};
 
@@ -49,7 +49,8 @@ use crate::wire::{Error, Result};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Topology {
-    steps: Vec<Declaration>,
+    /// In the order of the calls, and with their repeats.
+    added: Vec<Declaration>,
     error: Option<Error>,
 }
 
@@ -174,36 +175,44 @@ impl Topology {
     }
 
     pub(crate) fn with(mut self, steps: impl IntoIterator<Item = Declaration>) -> Self {
-        for step in steps {
-            if !self.steps.contains(&step) {
-                self.steps.push(step);
-            }
-        }
+        self.added.extend(steps);
+        self
+    }
+
+    /// Each step once, in the order in which they are declared.
+    fn steps(&self) -> Vec<&Declaration> {
+        let mut seen = HashMap::<_, Vec<_>>::new();
+        let mut steps: Vec<_> = self.added.iter().collect();
+        steps.retain(|&step| {
+            let namesakes = seen.entry(step.names()).or_default();
+            let is_new = !namesakes.contains(&step);
+            namesakes.extend(is_new.then_some(step));
+            is_new
+        });
         // The order of the calls must not matter. So bindings go last, and a dead-letter queue that the
         // application names comes before one that we would add.
-        self.steps.sort_by_key(|step| match step {
+        steps.sort_by_key(|step| match step {
             Declaration::Binding(_) => 2,
             Declaration::Queue(queue) if !queue.added_route.is_empty() => 1,
             _ => 0,
         });
-        self
+        steps
     }
 
-    pub(crate) fn checked_steps(&self) -> Result<&[Declaration]> {
+    pub(crate) fn checked_steps(&self) -> Result<Vec<Declaration>> {
         self.error.clone().map_or(Ok(()), Err)?;
-        self.steps.iter().try_for_each(Declaration::check)?;
-        Ok(&self.steps)
+        self.steps().into_iter().map(|step| step.check().map(|()| step.clone())).collect()
     }
 
     pub(crate) fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
-        self.steps.iter().filter_map(|step| match step {
+        self.steps().into_iter().filter_map(|step| match step {
             Declaration::Exchange(exchange) => Some(exchange),
             _ => None,
         })
     }
 
     pub(crate) fn queues(&self) -> impl Iterator<Item = &Queue> {
-        self.steps.iter().filter_map(|step| match step {
+        self.steps().into_iter().filter_map(|step| match step {
             Declaration::Queue(queue) => Some(queue),
             _ => None,
         })
@@ -213,7 +222,7 @@ impl Topology {
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let added = self.queues().flat_map(|queue| &queue.added_route).cloned();
-        self.clone().with(added).steps.iter().try_for_each(|step| writeln!(f, "{step}"))?;
+        self.clone().with(added).steps().iter().try_for_each(|step| writeln!(f, "{step}"))?;
         self.error.iter().try_for_each(|error| writeln!(f, "error: {error}"))
     }
 }

@@ -11,8 +11,10 @@ pub(crate) enum Said {
     NodeIsDown,
     /// Over AMQP a stream is read from the copy on the connection's own node, which may be starting.
     NoLocalReplica,
-    /// There are too many connections or channels for now. It has the code of a forbidden virtual host.
+    /// There are too many connections for now. It has the code of a forbidden virtual host.
     LimitIsReached,
+    /// The login, or the node, may have only this many channels, over all its connections.
+    ChannelLimit(usize),
     Deprecated {
         feature: String,
     },
@@ -66,6 +68,9 @@ impl Said {
         match code {
             // The name of a missing virtual host is the one that has no quotes.
             "NOT_ALLOWED" if text.starts_with("vhost ") => None,
+            "NOT_ALLOWED" if text.starts_with("number of channels opened ") => {
+                Some(channel_limit(end).map_or(Self::LimitIsReached, Self::ChannelLimit))
+            }
             "NOT_ALLOWED" if end.contains("limit") => Some(Self::LimitIsReached),
             "ACCESS_REFUSED" if end.ends_with("in exclusive use") => Some(Self::InExclusiveUse),
             "NOT_FOUND" if end.ends_with("is down or inaccessible") => Some(Self::NodeIsDown),
@@ -91,6 +96,11 @@ fn current(text: &str) -> Current {
 fn size_limit(text: &str) -> Option<usize> {
     let (_, limit) = text.split_once("max size ")?;
     limit.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+}
+
+/// Reads `… has reached the maximum allowed user limit of (20)`.
+fn channel_limit(text: &str) -> Option<usize> {
+    text.rsplit_once('(')?.1.strip_suffix(')')?.parse().ok()
 }
 
 #[cfg(test)]

@@ -1,3 +1,4 @@
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower_rabbitmq::*;
 
 use crate::support::{node::free_port, *};
@@ -123,6 +124,29 @@ async fn a_server_that_never_answers_is_given_up_at_the_timeout_or_the_shutdown(
     let connecting = builder.connect_timeout(forever).startup_wait(forever).connect(&shutdown);
     let (result, ()) = tokio::join!(biased; connecting, async { shutdown.trigger() });
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Shutdown);
+}
+
+#[tokio::test]
+async fn another_product_is_refused_by_name_and_is_not_sent_the_password() {
+    let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("amqp://user:hunter2@{}", server.local_addr().unwrap());
+    let properties = [("product", "LavinMQ"), ("version", "2.9.0")]
+        .map(|(name, value)| raw::entry(name, b'S', raw::long(value)));
+    let arguments = [raw::long(properties.concat()), raw::long("PLAIN"), raw::long("en_US")];
+    let start = [&[0, 10, 0, 10, 0, 9][..], &arguments.concat()].concat();
+    let serving = async {
+        let (mut socket, _) = server.accept().await.unwrap();
+        socket.read_exact(&mut [0; 8]).await.unwrap();
+        socket.write_all(&[&[1, 0, 0][..], &raw::long(start), &[0xce]].concat()).await.unwrap();
+        let mut answer = Vec::new();
+        let _ = socket.read_to_end(&mut answer).await;
+        answer
+    };
+
+    let (error, answer) = tokio::join!(failure(&url), serving);
+    assert!(error.to_string().contains("\"LavinMQ\""), "{error}");
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    assert!(!raw::contains(&answer, b"hunter2"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -22,6 +22,7 @@ on_rabbitmq!(@only_rabbitmq
     bodies_that_outgrow_the_socket_arrive_whole_between_other_channels_frames,
     a_connection_with_one_channel_takes_turns,
     consumers_never_take_the_last_channel,
+    a_logins_limit_on_channels_is_learnt,
 );
 
 /// RabbitMQ's default in a long run.
@@ -213,4 +214,18 @@ async fn consumers_never_take_the_last_channel(world: &World) {
     world.send_numbers("q", 10).await;
     world.wait_for_depth("q", 0).await;
     assert_eq!(broker.queue_status("q").await.unwrap().unwrap().consumers, 2);
+}
+
+async fn a_logins_limit_on_channels_is_learnt(world: &World) {
+    let queues: Vec<_> = (0..40).map(|number| format!("q{number}")).collect();
+    let topology = queues.iter().fold(Topology::new(), |it, name| it.queue(Queue::classic(name)));
+    let broker = world.with(topology).await;
+    world.manage(Method::PUT, "user-limits/$/max-channels", json!({"value": 20})).await;
+    let (publisher, mut events) = (broker.publisher(), broker.events());
+    let messages = || queues.iter().cycle().take(200).map(|queue| Outgoing::to_queue(queue, ""));
+
+    publisher.send_all(messages()).await;
+    let lost = next_event(&mut events, |event| matches!(event, Event::Disconnected { .. })).await;
+    assert!(format!("{lost:?}").contains("number of channels"), "{lost:?}");
+    assert_eq!(publisher.send_all(messages()).await.iter().flatten().count(), 200);
 }

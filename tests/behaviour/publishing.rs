@@ -169,6 +169,16 @@ async fn the_limit_on_outstanding_confirms_is_backpressure() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_wait_for_room_and_the_wait_for_the_confirm_share_one_timeout() {
+    let ((_memory, broker), start) = (slow_broker(secs(20)).await, Instant::now());
+    let publisher = broker.publisher();
+    let sending = numbers(11).map(|message| publisher.send(message));
+    let kinds: Vec<_> =
+        futures_util::future::join_all(sending).await.into_iter().map(kind).collect();
+    assert_eq!((start.elapsed(), &kinds[9..]), (secs(30), &[None, Some(Unknown)][..]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_batch_goes_on_until_the_bound_and_the_rest_is_not_sent() {
     let (memory, broker) = slow_broker(ms(2900)).await;
     let publisher = broker.publisher();

@@ -14,7 +14,9 @@ use crate::support::{
 
 on_both!(
     a_publisher_comes_back_after_a_refused_login,
-    a_publisher_comes_back_after_its_topology_was_refused,
+    a_declaration_that_is_refused_at_a_reconnect_stops_nothing_and_is_mended,
+    a_refused_declaration_leaves_health_once_the_application_deletes_its_queue,
+    a_consumer_that_rejects_waits_while_a_declaration_is_refused,
     a_reconnect_waits_for_the_lock_on_its_exclusive_queue,
 );
 on_rabbitmq!(@real_only
@@ -56,17 +58,69 @@ async fn a_publisher_comes_back_after_a_refused_login(world: &World) {
     assert_eq!(broker.queue_status("q").await.unwrap().unwrap().messages, 1);
 }
 
-async fn a_publisher_comes_back_after_its_topology_was_refused(world: &World) {
-    let broker = world.with(Topology::new().queue("q")).await;
-    let health = Health::new(&broker);
-    world.delete_queue("q").await;
-    world.with(Topology::new().queue(Queue::classic("q"))).await;
+/// A broker that has declared `q` and `audit`, after an operator has made `audit` again as a classic queue.
+async fn with_a_remade_queue(world: &World) -> Broker {
+    let topology = Topology::new().queue("q").queue("audit").bind("audit", "amq.topic", "#");
+    let broker = world.with(topology).await;
+    world.delete_queue("audit").await;
+    let operator = world.with(Topology::new().queue(Queue::classic("audit"))).await;
+    operator.close().await.unwrap();
+    broker
+}
+
+async fn a_declaration_that_is_refused_at_a_reconnect_stops_nothing_and_is_mended(world: &World) {
+    let (broker, (service, mut calls)) = (with_a_remade_queue(world).await, scripted());
+    let (health, mut events) = (Health::new(&broker), broker.events());
+    let consumer = consume(&broker, service);
+    broker.subscribed().await.unwrap();
 
     world.cut_connections().await;
-    down_with(&health, "PRECONDITION_FAILED").await;
-    world.delete_queue("q").await;
-    wait_until_up(&health).await;
+    let is_back =
+        |event: &Event| matches!(event, Event::Resubscribed { .. } | Event::Refused { .. });
+    let event = next_event(&mut events, is_back).await;
+    assert!(matches!(event, Event::Resubscribed { .. }), "{event:?}");
+    degraded_with(&health, &["\"audit\"", "PRECONDITION_FAILED"]).await;
     broker.publisher().send(Outgoing::to_queue("q", "body")).await.unwrap();
+    calls.next().await.ack();
+
+    // The binding goes with the operator's queue, and must come back with ours.
+    world.delete_queue("audit").await;
+    within(secs(20), "health is up", async || health.report().await.status() == HealthStatus::Up)
+        .await;
+    broker.publisher().send(Outgoing::to_exchange("amq.topic", "key", "body")).await.unwrap();
+    world.wait_for_depth("audit", 1).await;
+    consumer.stop().await;
+}
+
+async fn a_refused_declaration_leaves_health_once_the_application_deletes_its_queue(world: &World) {
+    let broker = with_a_remade_queue(world).await;
+    let health = Health::new(&broker);
+    world.cut_connections().await;
+    degraded_with(&health, &["PRECONDITION_FAILED"]).await;
+
+    broker.delete_queue("audit").await.unwrap();
+    assert_eq!(health.report().await.status(), HealthStatus::Up);
+    if world.is_paused() {
+        tokio::time::sleep(secs(60)).await;
+    }
+    assert_eq!(world.status("audit").await, None);
+}
+
+async fn a_consumer_that_rejects_waits_while_a_declaration_is_refused(world: &World) {
+    let (broker, (service, mut calls)) = (with_a_remade_queue(world).await, scripted());
+    let mut events = broker.events();
+    let consumer = start(&broker, Consumer::new(&broker, "q").reject_failures(true), service);
+    broker.subscribed().await.unwrap();
+
+    world.cut_connections().await;
+    degraded_with(&Health::new(&broker), &["its rejects may have no route"]).await;
+    world.send_numbers("q", 1).await;
+    assert_eq!(world.status("q").await.unwrap().consumers, 0);
+
+    broker.delete_queue("audit").await.unwrap();
+    next_event(&mut events, |event| matches!(event, Event::Resubscribed { .. })).await;
+    calls.next().await.ack();
+    consumer.stop().await;
 }
 
 async fn forwards_resume_after_a_login_refused_to_the_publishing_connection_alone(world: &World) {

@@ -10,6 +10,7 @@ on_both!(
     drains_lose_nothing_and_make_no_duplicate,
     lost_connections_lose_nothing,
     a_deleted_rung_is_declared_again_or_done_without,
+    a_rung_that_was_made_again_with_no_way_back_is_done_without,
     two_relays_share_the_work,
     a_relay_with_no_delay_queues_names_the_one_that_it_lacks,
 );
@@ -125,6 +126,21 @@ async fn a_deleted_rung_is_declared_again_or_done_without(world: &World) {
     let _relay = start_relay(&owner);
     world.send([to_q("second", HOUR)]).await;
     world.wait_for_depth(RUNG, 1).await;
+}
+
+async fn a_rung_that_was_made_again_with_no_way_back_is_done_without(world: &World) {
+    const RUNG: &str = "tower-rabbitmq.delay.wait.30m";
+    let broker = world.with(topology()).await;
+    let _relay = start_relay(&broker);
+    world.delete_queue(RUNG).await;
+    let lossy = Queue::classic(RUNG).argument("x-message-ttl", 1_800_000);
+    world.with(Topology::new().queue(lossy)).await.close().await.unwrap();
+
+    world.cut_connections().await;
+    degraded_with(&Health::new(&broker), &["cannot declare", RUNG]).await;
+    broker.publisher().send(to_q("body", HOUR)).await.unwrap();
+    world.wait_for_depth("tower-rabbitmq.delay.wait.8m", 1).await;
+    assert_eq!(world.depth(RUNG).await, 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -6,6 +6,7 @@ use serde_json::json;
 use tower::{Layer, ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{
     body::EncryptionLayer,
+    credentials::Credentials,
     reply::{ReplyLayer, Requester},
     stream::{Reader, Start},
     *,
@@ -290,6 +291,21 @@ async fn a_service_that_fails_under_a_router_is_named_in_health_without_its_erro
     world.send_numbers("q", 1).await;
     let detail = degraded_with(&Health::new(&broker), &["a service failed"]).await;
     assert!(!detail.contains("s3cr3t"), "{detail}");
+}
+
+/// Health quotes the error of a stuck message's publish.
+#[tokio::test(start_paused = true)]
+async fn a_publish_that_fails_for_want_of_credentials_does_not_quote_the_provider() {
+    let world = World::memory();
+    let answers = std::sync::Mutex::new(vec![Credentials::new("token"); 2]);
+    let provider = move || std::future::ready(answers.lock().unwrap().pop().ok_or("s3cr3t-vault"));
+    let builder = Broker::builder(&world.url).credentials(provider);
+    let broker = builder.connect(&Shutdown::new()).await.unwrap();
+    world.cut_connections().await;
+    down_with(&Health::new(&broker), "provider failed").await;
+
+    let error = broker.publisher().send(Outgoing::to_queue("q", "")).await.unwrap_err().to_string();
+    assert!(error.contains("provider failed") && !error.contains("s3cr3t"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]

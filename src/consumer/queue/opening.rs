@@ -27,6 +27,12 @@ pub(super) async fn open_channel(context: &Context, again: bool) -> Result<Box<d
 
     let connection = &*context.broker.consuming().connected().await?;
     find_queue(context, connection, again).await?;
+    if context.options.reject_failures
+        && let Some((_, refusal)) = context.broker.restorer().refusals().pop()
+    {
+        // A copy is confirmed, but a reject is not, and the broker drops one whose route is broken.
+        return Err(Error::connection(refusal.context("its rejects may have no route")));
+    }
     let facts =
         QueueFacts::learn(connection, queue, context.broker.declared().queue(queue)).await?;
     refuse_unfit_queue(context, &facts)?;
@@ -60,7 +66,7 @@ async fn find_queue(context: &Context, connection: &dyn Connection, again: bool)
         || context.broker.declared().queue(queue).is_some_and(|it| it.expires_soon());
     match connection.queue_status(queue).await {
         Err(missing) if missing.kind() == ErrorKind::NotFound && (again || may_have_expired()) => {
-            context.broker.declared().restore(connection).await?;
+            context.broker.restorer().restore(connection).await?;
             connection.queue_status(queue).await
         }
         found => found,

@@ -135,7 +135,7 @@ impl Feed {
         let connection = context.broker.consuming().connected().await?;
         match connection.queue_status(stream).await {
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
-                context.broker.declared().restore(&*connection).await?;
+                context.broker.restorer().restore(&*connection).await?;
             }
             found => drop(found?),
         }

@@ -53,7 +53,8 @@ pub(super) fn check_health(
         }
         // It cannot replace its subscription, which is what frees a slot.
         let keeps_its_subscription = promises.order_by.is_some();
-        let is_paused = history.pauses.iter().any(|(_, pause)| pause.contains(&now));
+        // A consumer that is resumed at this very instant has not had its turn to subscribe.
+        let is_paused = history.pauses.iter().any(|(_, it)| it.start <= now && now.at <= it.end.at);
         let are_all_stuck = held.iter().all(|delivery| is_stuck(delivery, now));
         if checked == queue
             && *waiting > 0

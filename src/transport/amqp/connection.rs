@@ -12,7 +12,7 @@ use super::{
     driver::{SharedMultiplexer, drive},
     errors::{connection_closed, from_lapin},
     handshake::handshake,
-    multiplexer::{Multiplexer, Tuning},
+    multiplexer::{ChannelAllowance, Multiplexer, Tuning},
     protocol::REPLY_SUCCESS,
     read::Method,
     socket,
@@ -43,12 +43,13 @@ impl AmqpConnection {
     pub(super) async fn open(
         address: Address,
         name: String,
+        allowance: ChannelAllowance,
         runtime: &'static Handle,
     ) -> Result<Self> {
         let socket = socket::open(&address).await?;
         let virtual_host = address.uri.vhost.clone();
         let hint = address.likely_cause_of_a_cut_login();
-        let shared = Arc::<SharedMultiplexer>::default();
+        let shared = Arc::new(SharedMultiplexer::new(Multiplexer::new(allowance)));
         let (our_end, lapins_end) = tokio::io::duplex(PIPE_SIZE);
         let lapin_done = CancellationToken::new();
         let driving = drive(socket, our_end, shared.clone(), lapin_done.clone().drop_guard());

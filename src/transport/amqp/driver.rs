@@ -48,6 +48,10 @@ pub(super) struct SharedMultiplexer {
 }
 
 impl SharedMultiplexer {
+    pub(super) fn new(multiplexer: Multiplexer) -> Self {
+        Self { multiplexer: Mutex::new(multiplexer), ..Self::default() }
+    }
+
     /// For what gives the driver nothing new to write.
     pub(super) fn inspect<T>(&self, inspect: impl FnOnce(&mut Multiplexer) -> T) -> T {
         inspect(&mut self.multiplexer.lock())
@@ -178,9 +182,26 @@ fn make_room(input: &mut BytesMut) -> usize {
 
 fn decode(reader: &mut Reader, input: &mut BytesMut, incoming: &mut Vec<Incoming>) -> Result<()> {
     while let Some(next) = reader.next(input).map_err(Error::connection)? {
+        if let Incoming::Connection(
+            _,
+            Some(Method::ConnectionStart { product: Some(product), .. }),
+        ) = &next
+        {
+            refuse_other_product(product)?;
+        }
         incoming.push(next);
     }
     Ok(())
+}
+
+/// What we do to keep messages rests on RabbitMQ's rules and its version. A vendor's build has a longer name.
+fn refuse_other_product(product: &str) -> Result<()> {
+    if product.contains("RabbitMQ") {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!(
+        "the server is {product:?}, and only RabbitMQ is supported; if it is a proxy, connect to the broker behind it"
+    )))
 }
 
 fn dispatch(
@@ -195,7 +216,7 @@ fn dispatch(
         Incoming::Connection(frame, method) => {
             for_lapin.put_slice(&frame);
             match method {
-                Some(Method::ConnectionStart { version }) => {
+                Some(Method::ConnectionStart { version, .. }) => {
                     shared.status.update(|it| it.version = BrokerVersion::parse(&version));
                 }
                 Some(Method::Blocked { reason }) => shared.set_blocked(multiplexer, Some(reason)),

@@ -47,7 +47,7 @@ fn from_reply(code: u16, words: &str) -> Error {
             return refusal::transient_queue(&words);
         }
         (_, Some(Said::Deprecated { .. })) => ErrorKind::InvalidInput,
-        (_, Some(Said::LimitIsReached)) => ErrorKind::Connection,
+        (_, Some(Said::LimitIsReached | Said::ChannelLimit(_))) => ErrorKind::Connection,
         (ACCESS_REFUSED | NOT_ALLOWED, _) => ErrorKind::AccessRefused,
         (NOT_FOUND, _) => ErrorKind::NotFound,
         (PRECONDITION_FAILED, _) => ErrorKind::Conflict,

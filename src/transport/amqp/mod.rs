@@ -35,7 +35,7 @@ use tower_rabbitmq_layers::driver::{CHANNEL_CLOSE, background};
 
 #[cfg(feature = "tls")]
 pub use self::tls::Tls;
-use self::{address::Address, connection::AmqpConnection};
+use self::{address::Address, connection::AmqpConnection, multiplexer::ChannelAllowance};
 use super::{Connection, Transport};
 use crate::{
     credentials::Credentials,
@@ -48,6 +48,7 @@ pub(crate) struct Amqp {
     /// The address that answered last, which is tried first.
     preferred: AtomicUsize,
     name: String,
+    allowance: ChannelAllowance,
     runtime: &'static Handle,
 }
 
@@ -57,6 +58,7 @@ impl Amqp {
             addresses: address::parse_all(options)?,
             preferred: AtomicUsize::new(0),
             name: options.name.clone(),
+            allowance: ChannelAllowance::default(),
             runtime: background().map_err(Error::connection)?,
         })
     }
@@ -64,8 +66,8 @@ impl Amqp {
     async fn connect_to(&self, address: Address, role: ConnectionRole) -> Result<AmqpConnection> {
         let timeout = address.connect_timeout;
         let place = address.describe();
-        let opening =
-            AmqpConnection::open(address, format!("{} ({role})", self.name), self.runtime);
+        let name = format!("{} ({role})", self.name);
+        let opening = AmqpConnection::open(address, name, self.allowance.clone(), self.runtime);
         let attempt =
             self.runtime.spawn(async move { tokio::time::timeout(timeout, opening).await });
         match AbortOnDropHandle::new(attempt).await {

@@ -13,8 +13,11 @@ use std::task::{Context, Poll, Waker};
 use bytes::BytesMut;
 use tokio::{sync::oneshot, time::Instant};
 
-pub(super) use self::consumers::{ConsumerKey, Opened};
 use self::{calls::Calls, channels::Channels, consumers::Consumers, publishing::Publishing};
+pub(super) use self::{
+    consumers::{ConsumerKey, Opened},
+    publishing::ChannelAllowance,
+};
 use super::{
     protocol::{CHANNEL_CLOSE_OK, CHANNEL_OPEN_OK, TX_SELECT_OK},
     read::{Arrived, Close, Method, Reason},
@@ -51,6 +54,10 @@ pub(super) struct Multiplexer {
 
 /// What the users of the connection ask for. After the end, each of them fails or does nothing.
 impl Multiplexer {
+    pub(super) fn new(allowance: ChannelAllowance) -> Self {
+        Self { publishing: Publishing::new(allowance), ..Self::default() }
+    }
+
     pub(super) fn call(&mut self, command: Command) -> Result<oneshot::Receiver<Result<Method>>> {
         self.unless_ended()?;
         Ok(self.calls.queue(command))
@@ -163,6 +170,7 @@ impl Multiplexer {
     pub(super) fn on_connection_close(&mut self, close: &Close) {
         self.calls.on_connection_close(close);
         self.consumers.on_connection_close(close);
+        self.publishing.on_connection_close(close);
     }
 
     /// Call this about once a second.

@@ -16,6 +16,7 @@ use super::{
 #[derive(Debug, PartialEq)]
 pub(crate) enum Method {
     ConnectionStart {
+        product: Option<String>,
         /// Empty if the broker does not say.
         version: String,
     },
@@ -65,8 +66,11 @@ impl Method {
             CONNECTION_START => {
                 let _protocol_version = arguments.try_get_u16()?;
                 let server = readable_entries(arguments);
-                let version = server.get("version").and_then(|it| it.as_str());
-                Self::ConnectionStart { version: version.unwrap_or_default().to_owned() }
+                let text = |name| server.get(name).and_then(|it| it.as_str()).map(str::to_owned);
+                Self::ConnectionStart {
+                    product: text("product"),
+                    version: text("version").unwrap_or_default(),
+                }
             }
             CONNECTION_BLOCKED => Self::Blocked { reason: text(&mut arguments)? },
             CONNECTION_CLOSE => Self::ConnectionClose(Close::read(arguments)?),

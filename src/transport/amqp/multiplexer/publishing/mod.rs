@@ -4,41 +4,49 @@
 //! It has that channel to itself unless there are too few, so that its trouble stays its own.
 
 mod accepted;
+mod allowance;
 mod channel;
 mod unconfirmed;
 
 use tokio::time::Instant;
 
+pub(in crate::transport::amqp) use self::allowance::ChannelAllowance;
 use self::{accepted::Accepted, channel::PublishChannel, unconfirmed::Window};
 use super::channels::Channels;
 use crate::{
     transport::{
         PublishRequest, Target,
-        amqp::read::{Close, Confirm, Method},
+        amqp::{
+            errors::from_close,
+            read::{Close, Confirm, Method},
+        },
     },
-    wire::{Content, Error},
+    wire::{Content, Error, said::Said},
 };
 
-/// Each channel costs the broker several processes, and some brokers limit those of a login.
-const MOST_CHANNELS: usize = 32;
 /// For how many ticks the connection counts as shared after a change of target.
 const SHARED_TICKS: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Publishing {
     channels: Vec<PublishChannel>,
+    allowance: ChannelAllowance,
     accepted: Accepted,
     last_target: Option<Target>,
     shared_ticks_left: u32,
 }
 
 impl Publishing {
+    pub(super) fn new(allowance: ChannelAllowance) -> Self {
+        Self { allowance, ..Self::default() }
+    }
+
     pub(super) fn queue(&mut self, request: PublishRequest, channels: &Channels) {
         let target = request.target;
         if self.last_target.replace(target).is_some_and(|last| last != target) {
             self.shared_ticks_left = SHARED_TICKS;
         }
-        let index = self.choose_channel(target, channels.most_to_keep().min(MOST_CHANNELS));
+        let index = self.choose_channel(target, channels.most_to_keep().min(self.allowance.get()));
         self.channels[index].queue(request);
     }
 
@@ -80,6 +88,7 @@ impl Publishing {
 
     pub(super) fn tick(&mut self, now: Instant, channels: &mut Channels) {
         self.shared_ticks_left = self.shared_ticks_left.saturating_sub(1);
+        self.allowance.recover(now);
         self.channels.iter_mut().for_each(|channel| channel.tick(now));
         let unused = self.channels.extract_if(.., |channel| channel.is_long_unused());
         for id in unused.filter_map(|channel| channel.id()) {
@@ -108,6 +117,12 @@ impl Publishing {
     pub(super) fn on_close(&mut self, id: u16, close: &Close) {
         if let Some(channel) = find(&mut self.channels, id) {
             channel.on_close(close, &mut self.accepted);
+        }
+    }
+
+    pub(super) fn on_connection_close(&self, close: &Close) {
+        if let Some(Said::ChannelLimit(limit)) = from_close(close).said() {
+            self.allowance.shrink_below(*limit, Instant::now());
         }
     }
 
