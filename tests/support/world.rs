@@ -197,6 +197,8 @@ impl World {
         let broker = self.connect(Shutdown::new()).await;
         let consumer =
             Consumer::new(&broker, queue).declare(false).check_at_start(false).accept_replies(true);
+        // What was looked at in a classic queue is copied before it runs, a prefetch for each sync of the disk.
+        let consumer = if count > 1000 { consumer.prefetch(1000) } else { consumer };
         let consumer =
             tokio::spawn(consumer.run(ServiceBuilder::new().concurrency_limit(1).service(keep)));
         let mut messages = Vec::new();
