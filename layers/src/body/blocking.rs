@@ -2,11 +2,9 @@
 
 /// Work on a body of up to this many bytes is done in place. It is over too soon to hold up other
 /// tasks, and a test under paused time then runs the same way every time.
-#[cfg(any(feature = "compression", feature = "encryption"))]
 pub(super) const SMALL: usize = 64 << 10;
 
 /// Does `work` on a body of `size` bytes, on a thread of its own unless that is [`SMALL`].
-#[cfg(any(feature = "compression", feature = "encryption"))]
 pub(super) async fn by_size<T: Send + 'static>(
     size: usize,
     work: impl FnOnce() -> T + Send + 'static,
