@@ -11,6 +11,7 @@ use crate::{
     catch_panic,
     handler::HandlerOutput,
     hooks,
+    placement::{self, Kind},
 };
 
 /// Makes a layer of an async function, which may look at the message, call the rest of the stack
@@ -73,7 +74,11 @@ where
         self.inner.poll_ready(cx).map_err(Into::into)
     }
 
-    fn call(&mut self, message: Message) -> Self::Future {
+    fn call(&mut self, mut message: Message) -> Self::Future {
+        // Each message's function runs in a task of its own, so they reach `next` in any order.
+        if let Err(refusal) = placement::enter(&mut message, Kind::FromFn) {
+            return std::future::ready(Ok(refusal)).boxed();
+        }
         let unready = self.inner.clone();
         let mut ready = std::mem::replace(&mut self.inner, unready);
         let next = Next(Box::new(move |message| {

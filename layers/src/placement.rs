@@ -12,6 +12,7 @@ use crate::{Message, Outcome};
 pub enum Kind {
     Body,
     Dedup,
+    FromFn,
     /// A slip layer that has a next step for the handler's value.
     Hop,
     LimitByKey,
@@ -23,7 +24,7 @@ pub enum Kind {
 }
 
 /// The outer layer, the inner one, and what is wrong with that.
-const HARMFUL: [(Kind, Kind, &str); 6] = {
+const HARMFUL: [(Kind, Kind, &str); 7] = {
     use Kind::*;
     [
         (
@@ -35,6 +36,11 @@ const HARMFUL: [(Kind, Kind, &str); 6] = {
             Dedup,
             OrderByKey,
             "outside OrderByKeyLayer, a DedupLayer lets messages overtake one another; put OrderByKeyLayer outermost",
+        ),
+        (
+            FromFn,
+            OrderByKey,
+            "outside OrderByKeyLayer, a from_fn layer lets messages overtake one another; put OrderByKeyLayer outermost",
         ),
         (
             LimitByKey,

@@ -47,12 +47,9 @@ async fn an_ack_that_is_overturned_outside_the_order_layer_is_not_recorded(world
     let policy = RetryPolicy::fixed(2, ms(10));
     let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
     world.send_numbers("q", 2).await;
+    let verdicts = Arc::new(Mutex::new(Some(Outcome::retry("the audit failed"))));
     let stack = ServiceBuilder::new()
-        .layer(from_fn(|message: Message, next: Next| async move {
-            let is_first = text(&message) == "0" && message.envelope().attempt() == 1;
-            let outcome = next.run(message).await;
-            if is_first { Outcome::retry("the audit failed") } else { outcome }
-        }))
+        .map_response(move |outcome: Outcome| verdicts.lock().unwrap().take().unwrap_or(outcome))
         .layer(OrderByKeyLayer::new(|_| ()))
         .layer(RetryRungLayer::new(policy))
         .layer(DedupLayer::new(MemoryStore::new()).defer_for(ms(10)));

@@ -21,7 +21,11 @@ async fn a_harmful_order_stops_the_consumer_with_its_remedy_and_keeps_the_messag
     let (service, mut calls) = scripted();
     let ordered = || OrderByKeyLayer::new(|_| ()).layer(service.clone());
     let deduplicated = DedupLayer::new(MemoryStore::new()).layer(service.clone());
-    let stacks: [(Scripted, _); 5] = [
+    let stacks: [(Scripted, _); 6] = [
+        (
+            BoxCloneSyncService::new(from_fn(|it, next: Next| next.run(it)).layer(ordered())),
+            "from_fn",
+        ),
         (BoxCloneSyncService::new(BodyLayer::new().layer(ordered())), "BodyLayer"),
         (
             BoxCloneSyncService::new(DedupLayer::new(MemoryStore::new()).layer(ordered())),

@@ -64,7 +64,7 @@ pub struct Message {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Trail {
     /// A bit for each [kind](crate::placement::Kind) of layer.
-    pub(crate) layers: u8,
+    pub(crate) layers: u16,
     /// How many of the delivery's [hooks](crate::hooks) were added further out.
     pub(crate) hooks: usize,
 }
