@@ -190,14 +190,19 @@ impl Plan {
         self.is_early
     }
 
+    /// The wait before the next run that the handler asked for. A policy's own backoff is none.
+    pub fn asked_wait(&self) -> Option<Duration> {
+        let deferral = self.outcome.delay().filter(|_| self.outcome.verdict() == Verdict::Defer);
+        self.outcome.least_wait().or(deferral).filter(|_| !self.outcome.is_final())
+    }
+
     /// Ends the [wait](Self::wait) after `waited`, and has the copy carry what is left of it. False,
     /// and nothing changes, unless the handler or a layer asked for that very wait.
     pub fn pass_wait_on(&mut self, waited: Duration, message: &Message) -> bool {
-        let deferral = self.outcome.delay().filter(|_| self.outcome.verdict() == Verdict::Defer);
         let (
             Some(asked),
             Then::Republish(copy @ Republish { destination: Destination::Source, .. }),
-        ) = (self.outcome.least_wait().or(deferral), &mut self.then)
+        ) = (self.asked_wait(), &mut self.then)
         else {
             return false;
         };

@@ -8,13 +8,21 @@ mod reply;
 mod rungs;
 mod send;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower_rabbitmq_layers::{
     Destination, Message, Outcome, Outgoing, PublishError, PublishErrorKind, Verdict,
     driver::{Plan, Purpose, Republish, Stage, Then, reached, send_once},
-    format::{delay, limits::LONG_WAIT, names},
+    format::{
+        delay, epoch_millis,
+        limits::{LONG_WAIT, LONGEST_WAIT},
+        names, now,
+    },
     settle::Settlement,
 };
 
@@ -116,6 +124,8 @@ pub(super) struct Forward {
     standing: Standing,
     /// When a fresh copy in its own queue replaces it, if its destination still takes nothing.
     replace_at: Option<Instant>,
+    /// The end of the wait that the handler asked for, which that copy must keep.
+    due: Option<SystemTime>,
 }
 
 impl Forward {
@@ -129,7 +139,7 @@ impl Forward {
         let longest_hold = context.options.longest_wait.saturating_mul(3) / 2;
         let may_be_replaced = !standing.keeps_order && standing.returns != Returns::Harmless;
         let replace_at = standing.arrived.checked_add(longest_hold).filter(|_| may_be_replaced);
-        Self { context, message, hold, standing, replace_at }
+        Self { context, message, hold, standing, replace_at, due: None }
     }
 
     pub(super) async fn carry_out(mut self, mut plan: Plan) -> Forwarded {
@@ -225,6 +235,7 @@ impl Forward {
                 self.note_held(&Destination::Source, &cause, plan.wait());
             }
         }
+        self.due = plan.asked_wait().map(|wait| now() + wait.min(LONGEST_WAIT));
         self.wait(plan).await?;
         self.publish_all(plan).await?;
         let ending = self.republish(plan).await?;
@@ -389,7 +400,13 @@ impl Forward {
         let until_replaced = self.replace_at.map(|at| at.saturating_duration_since(Instant::now()));
         pause(&self.message, until_replaced.map_or(wait, |left| left.min(wait)), Stage::Draining)
             .await?;
-        let plan = Plan::of(fresh_copy(), &self.message);
+        let replacement = match self.due.filter(|due| *due > now()) {
+            Some(due) => fresh_copy()
+                .with_header(names::NOT_BEFORE, epoch_millis(due))
+                .with_header(names::DUE_ON, self.message.source().queue()),
+            None => fresh_copy(),
+        };
+        let plan = Plan::of(replacement, &self.message);
         if self.replace_at.take_if(|at| *at <= Instant::now()).is_some()
             && let Then::Republish(copy) = plan.then()
             && let sending = send(&self.context, &self.message, &plan, copy)

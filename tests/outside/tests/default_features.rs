@@ -8,6 +8,6 @@ async fn an_encrypted_key_is_refused_with_the_feature_that_reads_it() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("amqps://{}", listener.local_addr().unwrap());
 
-    let error = Broker::builder(url).tls(tls).connect(&Shutdown::new()).await.unwrap_err();
+    let error = Broker::builder(&url).tls(tls).connect(&Shutdown::new()).await.unwrap_err();
     assert!(error.to_string().contains("the feature `encrypted-keys`"), "{error}");
 }
