@@ -108,9 +108,10 @@ async fn a_handler_outlasts_the_consumer_timeout(world: &World) {
     let lost =
         next_event(&mut events, |event| matches!(event, Event::SubscriptionLost { .. })).await;
     assert!(format!("{lost:?}").contains("timed out"), "{lost:?}");
+    // A message never runs beside itself, so the redelivery waits for this run.
+    slow.ack();
     let again = calls.next().await;
     assert_eq!((again.attempt(), again.redelivered()), (1, true));
-    slow.ack();
     again.ack();
     consumer.stop().await;
     assert_eq!(world.resting_depth("q").await, 0);
