@@ -178,7 +178,7 @@ pub(crate) enum ChannelEvent {
     Subscribed,
     Delivery(RawDelivery),
     Cancelled,
-    /// The subscription ended unasked. The channel may still take frames.
+    /// The subscription ended unasked. The channel may still take frames, and a cancel.
     Lost(Error),
 }
 
@@ -204,4 +204,10 @@ pub(crate) struct SettleFrame {
     /// Also every open tag below `tag`.
     pub(crate) multiple: bool,
     pub(crate) acknowledgement: Acknowledgement,
+}
+
+impl SettleFrame {
+    /// AMQP reads the tag 0 as every open one.
+    pub(crate) const REQUEUE_ALL: Self =
+        Self { tag: 0, multiple: true, acknowledgement: Acknowledgement::Requeue };
 }

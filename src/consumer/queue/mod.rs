@@ -4,12 +4,15 @@ mod opening;
 mod receive;
 
 use std::{
+    future::poll_fn,
     sync::Arc,
     task::{self, Poll, ready},
     time::Duration,
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::timeout;
+use tower_rabbitmq_layers::driver::CHANNEL_CLOSE;
 
 use self::receive::Reception;
 use super::{
@@ -37,7 +40,14 @@ impl Subscriber for QueueSubscriber {
             let channel = opening::open_channel(context, again).await?;
             let reception = Reception::new(context.source().clone(), &context.control.facts());
             let context = context.clone();
-            Ok(Box::new(QueueSubscription { context, channel, reception, tenancy }) as _)
+            Ok(Box::new(QueueSubscription {
+                context,
+                channel,
+                reception,
+                tenancy,
+                is_subscribed: false,
+                was_lost: false,
+            }) as _)
         })
     }
 }
@@ -47,6 +57,9 @@ struct QueueSubscription {
     channel: Box<dyn Channel>,
     reception: Reception,
     tenancy: Tenancy,
+    /// From a subscribe until the answer to a cancel.
+    is_subscribed: bool,
+    was_lost: bool,
 }
 
 impl Subscription for QueueSubscription {
@@ -59,6 +72,7 @@ impl Subscription for QueueSubscription {
     }
 
     fn consume(&mut self, prefetch: u16) {
+        self.is_subscribed = true;
         self.channel.consume(prefetch);
     }
 
@@ -77,8 +91,14 @@ impl Subscription for QueueSubscription {
                 self.context.note_subscribed();
                 Event::Subscribed
             }
-            ChannelEvent::Cancelled => Event::Cancelled,
-            ChannelEvent::Lost(cause) => Event::Lost(cause),
+            ChannelEvent::Cancelled => {
+                self.is_subscribed = false;
+                Event::Cancelled
+            }
+            ChannelEvent::Lost(cause) => {
+                self.was_lost = true;
+                Event::Lost(cause)
+            }
         })
     }
 
@@ -107,7 +127,30 @@ impl Subscription for QueueSubscription {
     }
 
     fn close(self: Box<Self>) -> BoxFuture<'static, LastAcks> {
-        let Self { channel, tenancy, .. } = *self;
-        channel.close().inspect(|_| drop(tenancy)).boxed()
+        let Self { channel, tenancy, is_subscribed, was_lost, .. } = *self;
+        let closing = if was_lost && channel.is_open() {
+            requeue_all_and_close(channel, is_subscribed).boxed()
+        } else {
+            channel.close()
+        };
+        closing.inspect(|_| drop(tenancy)).boxed()
     }
+}
+
+/// From RabbitMQ 4.3 on, a consumer timeout ends only the subscription. There a close counts against
+/// the delivery limit of all that the channel holds, and a requeue does not.
+async fn requeue_all_and_close(mut channel: Box<dyn Channel>, is_subscribed: bool) -> LastAcks {
+    // The subscription that ended may have been replaced, and the new one would get it all again.
+    if is_subscribed {
+        channel.cancel();
+        let answer = async {
+            while channel.is_open()
+                && !matches!(poll_fn(|cx| channel.poll_event(cx)).await, ChannelEvent::Cancelled)
+            {
+            }
+        };
+        let _ = timeout(CHANNEL_CLOSE, answer).await;
+    }
+    channel.settle(SettleFrame::REQUEUE_ALL);
+    channel.close().await
 }

@@ -12,12 +12,8 @@ pub(super) fn check(queue: &str, history: &History, promises: &Promises, finding
         let Some((cause, when)) = copy.taken_by_the_broker() else { continue };
         let is_listed = match cause {
             GiveUpCause::DeliveryLimit => {
-                let mut deliveries = history.deliveries.iter().rev().filter(|it| it.copy == number);
-                let last = deliveries.next();
-                // RabbitMQ 4.3 leaves the channel open at a timeout, and can deliver on it again as it closes.
-                let just_timed_out =
-                    deliveries.next().filter(|it| it.timed_out && it.ended.at == when.at);
-                last.into_iter().chain(just_timed_out).any(|it| could_not_be_copied(it, promises))
+                let last = history.deliveries.iter().rfind(|it| it.copy == number);
+                last.is_some_and(|it| could_not_be_copied(it, promises))
             }
             GiveUpCause::LengthLimit => {
                 copy.queue == queue

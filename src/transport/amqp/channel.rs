@@ -34,7 +34,7 @@ pub(super) struct AmqpChannel {
     terms: Terms,
     events: mpsc::UnboundedReceiver<ChannelEvent>,
     shared: Arc<SharedMultiplexer>,
-    /// Whether a subscription was asked for, and its end has not been told.
+    /// From a subscribe until the answer to a cancel, or the end of the channel, has been told.
     is_subscribed: bool,
     /// That of the last frame, until it is known to be written.
     unwritten: Option<Batch>,
@@ -113,7 +113,8 @@ impl Channel for AmqpChannel {
                 self.subscribed_after.push_front(self.last_tag);
                 self.backlog.note_progress();
             }
-            ChannelEvent::Cancelled | ChannelEvent::Lost(_) => self.is_subscribed = false,
+            ChannelEvent::Cancelled => self.is_subscribed = false,
+            ChannelEvent::Lost(_) => self.is_subscribed &= self.is_open(),
         }
         Poll::Ready(event)
     }

@@ -72,7 +72,11 @@ impl ChannelState {
     }
 
     fn covered_by(&self, frame: SettleFrame) -> impl Iterator<Item = (&u64, &Unacked)> {
-        self.unacked.range(if frame.multiple { 0 } else { frame.tag }..=frame.tag)
+        self.unacked.range(match frame {
+            SettleFrame { multiple: true, tag: 0, .. } => 0..=u64::MAX,
+            SettleFrame { multiple: true, tag, .. } => 0..=tag,
+            SettleFrame { tag, .. } => tag..=tag,
+        })
     }
 }
 
@@ -200,7 +204,8 @@ impl VirtualHost {
     fn settle(&mut self, id: u64, frame: SettleFrame) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
         let tag = frame.tag;
-        if !channel.unacked.contains_key(&tag) && !channel.timed_out.remove(&tag) {
+        let is_for_all = frame.multiple && tag == 0;
+        if !is_for_all && !channel.unacked.contains_key(&tag) && !channel.timed_out.remove(&tag) {
             self.unknown_tags += 1;
             let error =
                 Error::connection(format_args!("PRECONDITION_FAILED - unknown delivery tag {tag}"));

@@ -197,20 +197,21 @@ impl Consumers {
 
     pub(super) fn on_answer(&mut self, id: u16, answer: &Method, channels: &mut Channels) {
         let Some(consumer) = self.open.get_mut(&id) else { return };
-        let end = match (answer, &consumer.subscription) {
-            (Method::Other(BASIC_CONSUME_OK), _) => return consumer.on_granted(channels),
-            (Method::Other(BASIC_CANCEL_OK), _) if consumer.replaced > 0 => {
-                return consumer.replaced -= 1;
+        match (answer, &consumer.subscription) {
+            (Method::Other(BASIC_CONSUME_OK), _) => consumer.on_granted(channels),
+            (Method::Other(BASIC_CANCEL_OK), _) if consumer.replaced > 0 => consumer.replaced -= 1,
+            (Method::Other(BASIC_CANCEL_OK), ConsumeState::Cancelling) => {
+                consumer.subscription = ConsumeState::None;
+                consumer.tell(ChannelEvent::Cancelled);
             }
-            (Method::Other(BASIC_CANCEL_OK), ConsumeState::Cancelling) => ChannelEvent::Cancelled,
-            // If the broker's cancel has crossed ours, ours is still answered.
+            // It may be about a subscription that was replaced, so the latest can still be cancelled.
+            // The broker answers a cancel of one that has ended too.
             (Method::Other(BASIC_CANCEL), ConsumeState::Active { .. }) => {
-                ChannelEvent::Lost(Error::connection("the broker cancelled the subscription"))
+                let cause = Error::connection("the broker cancelled the subscription");
+                consumer.tell(ChannelEvent::Lost(cause));
             }
-            _ => return,
-        };
-        consumer.subscription = ConsumeState::None;
-        consumer.tell(end);
+            _ => {}
+        }
     }
 
     pub(super) fn on_close(&mut self, id: u16, close: &Close) {
