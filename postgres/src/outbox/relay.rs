@@ -159,7 +159,8 @@ impl Relay {
             match serde_json::from_str(&properties) {
                 Ok(properties) => {
                     let message = Outgoing::raw(&exchange, &routing_key, properties, body);
-                    messages.push(message.mandatory(is_mandatory));
+                    // It was encrypted when it was recorded, if it had to be.
+                    messages.push(message.mandatory(is_mandatory).plaintext());
                     offered.push((id, (exchange, routing_key), lag));
                 }
                 Err(error) => {

@@ -8,7 +8,7 @@ use crate::*;
 
 on_rabbitmq!(
     each_virtual_host_and_type_has_its_own_ids_and_rows,
-    a_row_that_names_no_virtual_host_waits_while_several_have_relays,
+    a_row_that_names_no_virtual_host_is_refused_or_waits_while_several_have_relays,
     an_earlier_release_and_this_one_see_what_the_other_has_done,
     each_virtual_host_has_its_own_checkpoint_and_the_first_takes_over_an_earlier_one,
     an_event_that_is_twice_in_a_stream_is_booked_once,
@@ -52,13 +52,18 @@ async fn each_virtual_host_and_type_has_its_own_ids_and_rows(first: &World) {
     World::rabbitmq().await.run(both).await;
 }
 
-async fn a_row_that_names_no_virtual_host_waits_while_several_have_relays(world: &World) {
+async fn a_row_that_names_no_virtual_host_is_refused_or_waits_while_several_have_relays(
+    world: &World,
+) {
     let (pool, broker) = (database(world).await, world.with(Topology::new().queue("events")).await);
     execute(&pool, "INSERT INTO tower_rabbitmq_relays VALUES ('another')").await;
-    outbox::record(&pool, Outgoing::to_queue("events", "for whom?")).await.unwrap();
+    let unnamed = async || outbox::record(&pool, Outgoing::to_queue("events", "for whom?")).await;
+    unnamed().await.unwrap();
     outbox::record_for(&broker, &pool, Outgoing::to_queue("events", "ours")).await.unwrap();
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
     assert_eq!(text(&world.take_one("events").await), "ours");
+    assert!(unnamed().await.unwrap_err().to_string().contains("record_for"));
+    assert_eq!(count(&pool, "tower_rabbitmq_outbox").await, 2);
 
     execute(&pool, "DELETE FROM tower_rabbitmq_relays WHERE virtual_host = 'another'").await;
     assert_eq!(text(&world.take_one("events").await), "for whom?");
