@@ -163,7 +163,7 @@ pub fn seal_publishes(
     message: &Message,
     seal: impl Fn(&mut Outgoing) -> Result<(), BoxError> + Send + Sync + 'static,
 ) {
-    message.set_seal(Arc::new(Seal(Box::new(seal))));
+    message.set_seal(Seal::new(Box::new(seal)));
 }
 
 /// Runs `work` so that what it publishes is [encrypted](Outgoing::plaintext) as it would be in the

@@ -217,33 +217,13 @@ async fn a_reject_within_the_grace_is_filed_and_a_plain_error_is_not(world: &Wor
     assert_eq!(world.take_one("q").await.envelope().attempt(), 1);
 }
 
-#[derive(Clone)]
-struct Broken;
-
-impl tower::Service<Message> for Broken {
-    type Response = ();
-    type Error = BoxError;
-    type Future = std::future::Ready<Result<(), BoxError>>;
-
-    fn poll_ready(
-        &mut self,
-        _: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Result<(), BoxError>> {
-        Err("the pool is closed")?
-    }
-
-    fn call(&mut self, _: Message) -> Self::Future {
-        unreachable!()
-    }
-}
-
 async fn a_consumer_that_fails_drains_the_others(world: &World) {
     let (broker, (service, mut calls)) =
         (world.with(Topology::new().queue("q").queue("broken")).await, scripted());
     world.send_numbers("q", 1).await;
     let supervisor = Supervisor::new(&broker).consumer(Consumer::new(&broker, "q"), service);
     let supervisor =
-        tokio::spawn(supervisor.consumer(Consumer::new(&broker, "broken"), Broken).run());
+        tokio::spawn(supervisor.consumer(Consumer::new(&broker, "broken"), POOL_CLOSED).run());
     let running = calls.next().await;
 
     world.send_numbers("broken", 1).await;
@@ -260,7 +240,7 @@ async fn a_consumer_can_fail_alone(world: &World) {
     let broker = world.with_queue(&once()).await;
     world.send_numbers("q", 1).await;
     let error =
-        Consumer::new(&broker, "q").shutdown_on_failure(false).run(Broken).await.unwrap_err();
+        Consumer::new(&broker, "q").shutdown_on_failure(false).run(POOL_CLOSED).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Service);
     assert!(!broker.shutdown().is_triggered());
     assert!(Health::new(&broker).report().await.detail().contains("stopped: the service"));

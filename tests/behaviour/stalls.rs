@@ -6,13 +6,12 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    task::{Context, Poll},
 };
 
 use reqwest::Method;
 use serde_json::json;
 use tokio::{sync::mpsc, time::Instant};
-use tower::{Service, ServiceBuilder};
+use tower::ServiceBuilder;
 use tower_rabbitmq::{memory::Access, *};
 
 use crate::support::*;
@@ -179,27 +178,10 @@ async fn the_check_names_all_that_is_missing(world: &World) {
     Consumer::new(&broker, "q").check().await.unwrap();
 }
 
-#[derive(Clone)]
-struct Broken;
-
-impl Service<Message> for Broken {
-    type Response = Outcome;
-    type Error = BoxError;
-    type Future = std::future::Ready<Result<Outcome, BoxError>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Err("the pool is closed".into()))
-    }
-
-    fn call(&mut self, _: Message) -> Self::Future {
-        unreachable!("it is never ready")
-    }
-}
-
 async fn a_route_that_fails_shows_in_health(world: &World) {
     let broker = world.with_queue(&once()).await;
     world.send_numbers("q", 1).await;
-    let consumer = consume(&broker, Router::new().fallback(Broken));
+    let consumer = consume(&broker, Router::new().fallback(POOL_CLOSED));
     degraded_with(&Health::new(&broker), &[r#""q""#, "a service failed"]).await;
     consumer.stop().await;
     assert_eq!(world.resting_depth("q").await, 1);

@@ -150,6 +150,41 @@ async fn a_body_that_came_encrypted_leaves_in_no_way_as_plaintext() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_task_that_may_work_for_an_encrypted_message_must_say_how_to_send() {
+    let world = World::memory();
+    let broker = world.with(Topology::new().queue("q").queue("plain").queue("out")).await;
+    let from_a_task = async |make: fn() -> Outgoing| {
+        let publisher = broker.publisher();
+        tokio::spawn(async move { publisher.send(make()).await }).await.unwrap()
+    };
+    from_a_task(|| Outgoing::to_queue("out", "before")).await.unwrap();
+
+    let (tell, mut told) = tokio::sync::mpsc::unbounded_channel();
+    let publisher = broker.publisher();
+    let spawning = handler(move |body: String| async move {
+        tokio::spawn(async move {
+            let careless = publisher.send(Outgoing::to_queue("out", body.clone())).await;
+            let encrypting = encryption().layer(publisher);
+            encrypting.oneshot(Outgoing::to_queue("out", body)).await.unwrap();
+            tell.send(careless).unwrap();
+        });
+    });
+    let _consumer = consume(&broker, encryption().layer(spawning));
+    send_encrypted(&broker, "q", "s3cr3t-spawned").await;
+    let refusal = told.recv().await.unwrap().unwrap_err();
+    assert_eq!(refusal.kind(), PublishErrorKind::Invalid);
+    assert!(refusal.to_string().contains("plaintext"), "{refusal}");
+
+    from_a_task(|| Outgoing::to_queue("out", "asked for").plaintext()).await.unwrap();
+    let passing_on = handler(async |body: String| Outgoing::to_queue("out", body));
+    let _other = start(&broker, Consumer::new(&broker, "plain"), passing_on);
+    world.send([Outgoing::to_queue("plain", "of another queue")]).await;
+    let sent = world.take("out", 4).await;
+    assert!(!format!("{:?}", sent[1].body()).contains("s3cr3t"));
+    assert_eq!([0, 2, 3].map(|it| text(&sent[it])), ["before", "asked for", "of another queue"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_publish_is_plaintext_when_that_is_asked_for() {
     let world = World::memory();
     let broker = world.with(Topology::new().queue("q").queue("open")).await;
@@ -211,7 +246,9 @@ fn debug_shows_no_body_and_no_value_of_a_header() {
 #[tokio::test(start_paused = true)]
 async fn an_error_reaches_only_the_log_and_the_dead_letter() {
     const SECRET: &str = "s3cr3t-error";
-    let internal = || std::io::Error::other(format!("GET /prices?key={SECRET} failed"));
+    fn internal() -> std::io::Error {
+        std::io::Error::other(format!("GET /prices?key={SECRET} failed"))
+    }
     recording();
     let world = World::memory();
     let topology =
@@ -249,7 +286,7 @@ async fn an_error_reaches_only_the_log_and_the_dead_letter() {
     let stopped = Reader::new(&broker, "s", Start::First).run(fails).await.unwrap_err();
     assert!(stopped.to_string().contains(SECRET), "the application is told all");
     let unready = Consumer::new(&broker, "unready").shutdown_on_failure(false);
-    unready.run(NeverReady(internal().to_string())).await.unwrap_err();
+    unready.run(FailsToReady(|| internal().to_string().into())).await.unwrap_err();
 
     let health =
         Health::new(&broker).check("prices", move || async move { Err::<(), _>(internal()) });
@@ -263,31 +300,12 @@ async fn an_error_reaches_only_the_log_and_the_dead_letter() {
     }
 }
 
-#[derive(Clone)]
-struct NeverReady(String);
-
-impl tower::Service<Message> for NeverReady {
-    type Response = ();
-    type Error = BoxError;
-    type Future = std::future::Ready<Result<(), BoxError>>;
-
-    fn poll_ready(
-        &mut self,
-        _: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Result<(), BoxError>> {
-        std::task::Poll::Ready(Err(self.0.clone().into()))
-    }
-
-    fn call(&mut self, _: Message) -> Self::Future {
-        unreachable!()
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_service_that_fails_under_a_router_is_named_in_health_without_its_error() {
     let world = World::memory();
     let broker = world.with_queue(&once()).await;
-    let _consumer = consume(&broker, Router::new().fallback(NeverReady("s3cr3t-route".into())));
+    let _consumer =
+        consume(&broker, Router::new().fallback(FailsToReady(|| "s3cr3t-route".into())));
     world.send_numbers("q", 1).await;
     let detail = degraded_with(&Health::new(&broker), &["a service failed"]).await;
     assert!(!detail.contains("s3cr3t"), "{detail}");
@@ -304,8 +322,14 @@ async fn a_publish_that_fails_for_want_of_credentials_does_not_quote_the_provide
     world.cut_connections().await;
     down_with(&Health::new(&broker), "provider failed").await;
 
-    let error = broker.publisher().send(Outgoing::to_queue("q", "")).await.unwrap_err().to_string();
-    assert!(error.contains("provider failed") && !error.contains("s3cr3t"), "{error}");
+    // The publishing connection asks the provider in its own time.
+    eventually("a publish names the provider", async || {
+        let sent = broker.publisher().send(Outgoing::to_queue("q", "")).await;
+        let error = sent.unwrap_err().to_string();
+        assert!(!error.contains("s3cr3t"), "{error}");
+        error.contains("provider failed")
+    })
+    .await;
 }
 
 #[tokio::test(start_paused = true)]

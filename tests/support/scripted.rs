@@ -1,6 +1,9 @@
 //! A handler that the test answers by hand, and a consumer that runs in the background.
 
-use std::ops::Deref;
+use std::{
+    ops::Deref,
+    task::{Context, Poll},
+};
 
 use tokio::{
     sync::{mpsc, oneshot},
@@ -23,6 +26,26 @@ pub fn scripted() -> (Scripted, Calls) {
         }
     });
     (BoxCloneSyncService::new(service), Calls(calls))
+}
+
+/// A service whose `poll_ready` gives this error.
+#[derive(Clone)]
+pub struct FailsToReady(pub fn() -> BoxError);
+
+pub const POOL_CLOSED: FailsToReady = FailsToReady(|| "the pool is closed".into());
+
+impl tower::Service<Message> for FailsToReady {
+    type Response = Outcome;
+    type Error = BoxError;
+    type Future = std::future::Ready<Result<Outcome, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Err(self.0()))
+    }
+
+    fn call(&mut self, _: Message) -> Self::Future {
+        unreachable!("it is never ready")
+    }
 }
 
 pub struct Calls(mpsc::UnboundedReceiver<Call>);

@@ -1,8 +1,8 @@
 //! What a retry leaves in the log and the metrics, wherever it waits.
 
-use std::{task::Poll, time::Duration};
+use std::time::Duration;
 
-use tower::{Service, ServiceBuilder, ServiceExt};
+use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{
     dedup::{Claim, DedupStore, MemoryStore},
     *,
@@ -106,28 +106,19 @@ async fn the_breaker_logs_its_cause_redacted(world: &World) {
     }
 }
 
-#[derive(Clone)]
-struct Broken;
-
-impl Service<Message> for Broken {
-    type Response = Outcome;
-    type Error = BoxError;
-    type Future = std::future::Pending<Result<Outcome, BoxError>>;
-
-    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> Poll<Result<(), BoxError>> {
-        Poll::Ready(Err(declined().into()))
-    }
-
-    fn call(&mut self, _: Message) -> Self::Future {
-        unreachable!("it is never ready")
-    }
-}
-
 async fn a_failed_service_is_logged_redacted(world: &World) {
     let by_key = || ConcurrencyLimitByKeyLayer::new(1, |_| ());
     let stacks = [
-        ServiceBuilder::new().layer(redacting()).layer(by_key()).service(Broken).boxed(),
-        ServiceBuilder::new().layer(by_key()).layer(redacting()).service(Broken).boxed(),
+        ServiceBuilder::new()
+            .layer(redacting())
+            .layer(by_key())
+            .service(FailsToReady(|| declined().into()))
+            .boxed(),
+        ServiceBuilder::new()
+            .layer(by_key())
+            .layer(redacting())
+            .service(FailsToReady(|| declined().into()))
+            .boxed(),
     ];
     for (index, stack) in stacks.into_iter().enumerate() {
         let queue = world.unique(&format!("q{index}"));
@@ -235,6 +226,8 @@ async fn a_drain_during_a_wait_in_place_counts_the_run_once(world: &World) {
     assert_eq!((ended("retried"), ended("requeued")), (1.0, 1.0));
     assert_eq!(metric("acemq_consume_duration_sum", &[&queue, "requeued"]), 0.0);
 }
+
+struct Broken;
 
 impl DedupStore for Broken {
     type Token = ();
