@@ -77,7 +77,7 @@ fn through_slow_link(url: &str) -> Result<String, BoxError> {
     static LINK: OnceLock<std::net::SocketAddr> = OnceLock::new();
     let (login, address) = url.rsplit_once('@').ok_or("the broker's URL has no login")?;
     if LINK.get().is_none() {
-        let _ = LINK.set(slow_link::to(address.to_owned())?);
+        let _ = LINK.set(slow_link::to(address.to_owned(), Duration::from_millis(1))?);
     }
     Ok(format!("{login}@{}", LINK.get().ok_or("no link")?))
 }

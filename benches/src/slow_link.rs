@@ -1,4 +1,4 @@
-//! A TCP proxy that holds every byte for a millisecond each way, and limits nothing else.
+//! A TCP proxy that holds every byte for a time each way, and limits nothing else.
 //!
 //! It uses threads, since tokio's timers round up to the next millisecond.
 
@@ -10,30 +10,28 @@ use std::{
     time::{Duration, Instant},
 };
 
-const ONE_WAY: Duration = Duration::from_millis(1);
-
 /// Returns where it listens, which it does until the process ends.
-pub fn to(broker: String) -> io::Result<SocketAddr> {
+pub fn to(broker: String, one_way: Duration) -> io::Result<SocketAddr> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let address = listener.local_addr()?;
     thread::spawn(move || -> io::Result<()> {
         loop {
             let client = listener.accept()?.0;
             let broker = TcpStream::connect(&broker)?;
-            carry(client.try_clone()?, broker.try_clone()?)?;
-            carry(broker, client)?;
+            carry(client.try_clone()?, broker.try_clone()?, one_way)?;
+            carry(broker, client, one_way)?;
         }
     });
     Ok(address)
 }
 
-fn carry(mut from: TcpStream, mut to: TcpStream) -> io::Result<()> {
+fn carry(mut from: TcpStream, mut to: TcpStream, delay: Duration) -> io::Result<()> {
     to.set_nodelay(true)?;
     let (send, under_way) = mpsc::channel();
     thread::spawn(move || {
         let mut buffer = vec![0; 256 << 10];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            let _ = send.send((Instant::now() + ONE_WAY, buffer[..length].to_vec()));
+            let _ = send.send((Instant::now() + delay, buffer[..length].to_vec()));
         }
     });
     thread::spawn(move || {

@@ -104,7 +104,12 @@ impl Connection {
             // queue.declare
             (50, 10) => {
                 take(input, 2)?;
-                (11, [short(take_short(input)?), vec![0; 8]].concat())
+                let name = take_short(input)?;
+                let no_wait = take(input, 1)?[0] & 0b1_0000 != 0;
+                if no_wait {
+                    return Ok(());
+                }
+                (11, [short(name), vec![0; 8]].concat())
             }
             // confirm.select
             (85, 10) => {
