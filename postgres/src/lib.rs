@@ -32,6 +32,7 @@
 pub mod outbox;
 
 mod checkpoints;
+mod lent;
 mod pruning;
 mod schema;
 mod sql;

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use sqlx::PgPool;
 use tokio::time::Instant;
 
-use crate::sql::{PRUNE_EVERY, run_alone};
+use crate::sql::{LONGEST_PRUNE, PRUNE_EVERY, run_alone, within};
 
 /// A lapsed claim stays a day, since its handler may yet finish.
 const PRUNE: &str = "
@@ -25,7 +25,9 @@ impl Pruning {
             *pruned_at = Some(Instant::now());
             let pool = pool.clone();
             tokio::spawn(async move {
-                if let Err(error) = run_alone(&pool, || sqlx::query(PRUNE)).await {
+                if let Err(error) =
+                    within(LONGEST_PRUNE, run_alone(&pool, || sqlx::query(PRUNE))).await
+                {
                     tracing::warn!(
                         error = error.to_string(),
                         "old deduplication keys were not pruned"

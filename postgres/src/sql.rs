@@ -1,15 +1,18 @@
 //! What the store and the outbox share in speaking to the database.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use sqlx::{
-    PgPool, Postgres, Transaction,
+    PgPool, Postgres,
     postgres::{PgArguments, PgRow},
     query::Query,
 };
 
+use crate::lent::Lent;
+
 /// How often old keys and published rows are deleted.
 pub(crate) const PRUNE_EVERY: Duration = Duration::from_secs(60);
+pub(crate) const LONGEST_PRUNE: Duration = Duration::from_secs(600);
 
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub(crate) const UNIQUE_VIOLATION: &str = "23505";
@@ -23,10 +26,8 @@ pub(crate) fn has_code(error: &sqlx::Error, code: &str) -> bool {
 
 /// Our statements expect to meet rows that another replica has just changed. At a stricter level,
 /// which a database or a role may have as its default, that is an error.
-pub(crate) async fn begin_read_committed(
-    pool: &PgPool,
-) -> Result<Transaction<'static, Postgres>, sqlx::Error> {
-    pool.begin_with("BEGIN ISOLATION LEVEL READ COMMITTED").await
+pub(crate) async fn begin_read_committed(pool: &PgPool) -> Result<Lent, sqlx::Error> {
+    Lent::in_transaction(pool, Some("BEGIN ISOLATION LEVEL READ COMMITTED")).await
 }
 
 /// Runs one statement by itself. Only if it loses a race does it pay for choosing the level.
@@ -34,7 +35,10 @@ pub(crate) async fn run_alone(
     pool: &PgPool,
     statement: impl Fn() -> Query<'static, Postgres, PgArguments>,
 ) -> Result<Option<PgRow>, sqlx::Error> {
-    match statement().fetch_optional(pool).await {
+    let mut connection = Lent::from(pool).await?;
+    let result = statement().fetch_optional(&mut *connection).await;
+    connection.give_back();
+    match result {
         Err(error) if has_code(&error, SERIALIZATION_FAILURE) => {
             let mut transaction = begin_read_committed(pool).await?;
             let row = statement().fetch_optional(&mut *transaction).await?;
@@ -42,6 +46,15 @@ pub(crate) async fn run_alone(
         }
         result => result,
     }
+}
+
+pub(crate) async fn within<T>(
+    bound: Duration,
+    call: impl Future<Output = Result<T, sqlx::Error>>,
+) -> Result<T, sqlx::Error> {
+    let silence =
+        |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer came in {bound:?}"));
+    tokio::time::timeout(bound, call).await.map_err(silence)?
 }
 
 /// For `make_interval(secs => …)`. A century stands in for anything longer, which would overflow.

@@ -1,10 +1,10 @@
 use std::{fmt, ops::DerefMut, sync::Arc};
 
-use sqlx::{PgConnection, PgPool, Postgres};
+use sqlx::{PgConnection, PgPool};
 use tokio::sync::{Mutex, MutexGuard};
 use tower_rabbitmq::{BoxError, FromMessage, Message};
 
-type Open = sqlx::Transaction<'static, Postgres>;
+use crate::lent::Lent;
 
 /// An extractor for the transaction in which [`PgStore`](crate::PgStore) records the message as
 /// handled, or [`PgCheckpoints`](crate::PgCheckpoints) saves its offset. It is committed on an ack,
@@ -17,7 +17,7 @@ pub struct Transaction(Arc<Mutex<Lifecycle>>);
 
 enum Lifecycle {
     Unused(PgPool),
-    Open(Open),
+    Open(Lent),
     Ended,
 }
 
@@ -36,7 +36,7 @@ impl Transaction {
     ) -> Result<impl DerefMut<Target = PgConnection> + Send, sqlx::Error> {
         let mut state = self.0.lock().await;
         if let Lifecycle::Unused(pool) = &*state {
-            *state = Lifecycle::Open(pool.begin().await?);
+            *state = Lifecycle::Open(Lent::in_transaction(pool, None).await?);
         }
         MutexGuard::try_map(state, |state| match state {
             Lifecycle::Open(transaction) => Some(&mut **transaction),
@@ -46,7 +46,7 @@ impl Transaction {
     }
 
     /// The transaction, if the handler began it.
-    pub(crate) async fn end(&self) -> Option<Open> {
+    pub(crate) async fn end(&self) -> Option<Lent> {
         match std::mem::replace(&mut *self.0.lock().await, Lifecycle::Ended) {
             Lifecycle::Open(transaction) => Some(transaction),
             _ => None,

@@ -7,6 +7,8 @@ mod support;
 mod bodies;
 #[path = "postgres/faults.rs"]
 mod faults;
+#[path = "postgres/silence.rs"]
+mod silence;
 #[path = "postgres/tenants.rs"]
 mod tenants;
 

@@ -3,6 +3,7 @@
 //! [`record`] stores the message in your transaction, and a [`Relay`] publishes it afterwards, at
 //! least once. Every copy has the same id, so a consumer can deduplicate.
 
+mod backlog;
 mod metrics;
 mod relay;
 

@@ -1,26 +1,26 @@
 use std::{fmt, time::Duration};
 
 use sqlx::PgPool;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, timeout},
+};
 use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind, Shutdown};
 
-use super::metrics::Metrics;
-use crate::sql::{
-    PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE, begin_read_committed, has_code, run_alone,
-    seconds,
+use super::{backlog::Backlog, metrics::Metrics};
+use crate::{
+    lent::Lent,
+    sql::{
+        LONGEST_PRUNE, PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE, begin_read_committed,
+        has_code, run_alone, seconds, within,
+    },
 };
 
 const BATCH: usize = 100;
+/// As long as sqlx waits for a connection of a busy pool.
+const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 const REGISTER: &str = "INSERT INTO tower_rabbitmq_relays VALUES ($1) ON CONFLICT DO NOTHING";
-
-/// A row that no relay may take.
-const STRANDED: &str = "
-    SELECT id, virtual_host FROM tower_rabbitmq_outbox
-    WHERE published_at IS NULL AND coalesce(
-        virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays),
-        (SELECT count(*) > 1 FROM tower_rabbitmq_relays))
-    LIMIT 1";
 
 /// The locks keep other relays off these rows, and go with the connection if this one dies.
 const TAKE: &str = "
@@ -64,6 +64,8 @@ type Row = (i64, String, String, String, Vec<u8>, bool, f64);
 /// offer it again. A publish that was not sent, or went unconfirmed, costs no attempt, so
 /// neither does an outage of the broker. Such a row waits a minute at most. Order is not kept
 /// across replicas.
+///
+/// Health is degraded while the database does not answer, and while a row has waited for over a minute.
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay {
     pool: PgPool,
@@ -72,7 +74,8 @@ pub struct Relay {
     interval: Duration,
     retention: Duration,
     metrics: Metrics,
-    pruned_at: Option<Instant>,
+    backlog: Backlog,
+    pruning: Option<(Instant, JoinHandle<()>)>,
 }
 
 impl Relay {
@@ -86,7 +89,8 @@ impl Relay {
             interval,
             retention,
             metrics: Metrics::default(),
-            pruned_at: None,
+            backlog: Backlog::new(broker),
+            pruning: None,
         }
     }
 
@@ -118,7 +122,9 @@ impl Relay {
         let shutdown = self.shutdown.clone();
         let _hold = shutdown.hold();
         while !shutdown.is_draining() {
-            let pause = match self.relay_batch().await {
+            let relayed = self.relay_batch().await;
+            self.backlog.note_database(relayed.is_err(), &self.broker);
+            let pause = match relayed {
                 Ok(BATCH) => continue,
                 Ok(_) => self.interval,
                 Err(error) if is_permanent(&error) => return Err(error),
@@ -134,25 +140,11 @@ impl Relay {
 
     /// Returns how many rows it dealt with.
     async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
-        let is_upkeep_due = self.pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY);
-        let beginning = async {
-            // By itself, so that other relays see it before this one takes a row.
-            if is_upkeep_due {
-                run_alone(&self.pool, || sqlx::query(REGISTER).bind(self.broker.virtual_host()))
-                    .await?;
-            }
-            begin_read_committed(&self.pool).await
-        };
-        let mut transaction = tokio::select! {
+        let (mut transaction, rows) = tokio::select! {
             biased;
-            transaction = beginning => transaction?,
+            taken = within(LONGEST_CALL, self.take_rows()) => taken?,
             () = self.shutdown.draining() => return Ok(0),
         };
-        let rows: Vec<Row> = sqlx::query_as(TAKE)
-            .bind(BATCH as i64)
-            .bind(self.broker.virtual_host())
-            .fetch_all(&mut *transaction)
-            .await?;
 
         let (mut offered, mut messages, mut failed) = (Vec::new(), Vec::new(), Vec::new());
         for (id, exchange, routing_key, properties, body, is_mandatory, lag) in rows {
@@ -187,45 +179,56 @@ impl Relay {
             failed.push((statement, id, error.to_string()));
         }
 
-        if !published.is_empty() {
-            sqlx::query(PUBLISHED).bind(&published).execute(&mut *transaction).await?;
-        }
-        for &(statement, id, ref error) in &failed {
-            tracing::warn!(id, error, "outbox.publish_failed");
-            sqlx::query(statement)
-                .bind(id)
-                .bind(error.replace('\0', " "))
-                .execute(&mut *transaction)
-                .await?;
-        }
-        transaction.commit().await?;
+        let count = published.len() + failed.len();
+        let marking = async {
+            if !published.is_empty() {
+                sqlx::query(PUBLISHED).bind(&published).execute(&mut *transaction).await?;
+            }
+            for (statement, id, error) in failed {
+                tracing::warn!(id, error, "outbox.publish_failed");
+                let error = error.replace('\0', " ");
+                sqlx::query(statement).bind(id).bind(error).execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        };
+        within(LONGEST_CALL, marking).await?;
 
-        if is_upkeep_due {
-            self.pruned_at = Some(Instant::now());
-            self.tell_of_a_stranded_row().await?;
-            run_alone(&self.pool, || sqlx::query(PRUNE).bind(seconds(self.retention))).await?;
-        }
-        Ok(published.len() + failed.len())
+        self.prune_if_due();
+        within(LONGEST_CALL, self.backlog.measure_if_due(&self.pool, &self.broker)).await?;
+        Ok(count)
     }
 
-    async fn tell_of_a_stranded_row(&self) -> Result<(), sqlx::Error> {
-        match sqlx::query_as::<_, (i64, Option<String>)>(STRANDED)
-            .fetch_optional(&self.pool)
-            .await?
-        {
-            Some((id, Some(virtual_host))) => tracing::error!(
-                id,
-                virtual_host,
-                "a row of the outbox is for a virtual host that has no relay; run one, or use `outbox::record_for`"
-            ),
-            Some((id, None)) => tracing::error!(
-                id,
-                "a row of the outbox names no virtual host, and several have relays; use `outbox::record_for`, \
-                 or delete those that are gone from tower_rabbitmq_relays"
-            ),
-            None => {}
+    async fn take_rows(&self) -> Result<(Lent, Vec<Row>), sqlx::Error> {
+        let virtual_host = self.broker.virtual_host();
+        // By itself, so that other relays see it before this one takes a row.
+        if self.backlog.is_due() {
+            run_alone(&self.pool, || sqlx::query(REGISTER).bind(virtual_host)).await?;
         }
-        Ok(())
+        let mut transaction = begin_read_committed(&self.pool).await?;
+        let taking = sqlx::query_as(TAKE).bind(BATCH as i64).bind(virtual_host);
+        let rows = taking.fetch_all(&mut *transaction).await?;
+        Ok((transaction, rows))
+    }
+
+    /// In a task of its own, so that rows go on leaving while many old ones are deleted.
+    fn prune_if_due(&mut self) {
+        if self
+            .pruning
+            .as_ref()
+            .is_none_or(|(at, task)| at.elapsed() >= PRUNE_EVERY && task.is_finished())
+        {
+            let (pool, retention) = (self.pool.clone(), seconds(self.retention));
+            let pruning = async move {
+                let deleting = run_alone(&pool, || sqlx::query(PRUNE).bind(retention));
+                if let Err(error) = within(LONGEST_PRUNE, deleting).await {
+                    tracing::warn!(
+                        error = error.to_string(),
+                        "old rows of the outbox were not pruned"
+                    );
+                }
+            };
+            self.pruning = Some((Instant::now(), tokio::spawn(pruning)));
+        }
     }
 }
 

@@ -1,0 +1,80 @@
+//! A connection of the pool that goes back there, or is closed, within a bound.
+//!
+//! sqlx gives a dropped connection back only once that has answered. On a link that has gone silent it
+//! never does, and each call that is given up on would cost the pool a connection for good.
+
+use std::{
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
+
+use sqlx::{
+    Connection, PgConnection, PgPool, Postgres, SqlStr, pool::PoolConnection,
+    postgres::PgTransactionManager,
+};
+use sqlx_core::transaction::TransactionManager;
+use tokio::{runtime::Handle, time::timeout};
+
+const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
+const UNTIL_IT_ENDS: &str = "the connection is taken only by what ends its loan";
+
+/// Dropping it rolls back any transaction.
+pub(crate) struct Lent(Option<PoolConnection<Postgres>>);
+
+impl Lent {
+    pub(crate) async fn from(pool: &PgPool) -> Result<Self, sqlx::Error> {
+        Ok(Self(Some(pool.acquire().await?)))
+    }
+
+    /// sqlx's own transaction would keep the connection to itself. Its manager counts the depth, so
+    /// that a `begin` of the application's makes a savepoint.
+    pub(crate) async fn in_transaction(
+        pool: &PgPool,
+        statement: Option<&'static str>,
+    ) -> Result<Self, sqlx::Error> {
+        let mut lent = Self::from(pool).await?;
+        PgTransactionManager::begin(&mut lent, statement.map(SqlStr::from_static)).await?;
+        Ok(lent)
+    }
+
+    pub(crate) async fn commit(mut self) -> Result<(), sqlx::Error> {
+        PgTransactionManager::commit(&mut self).await.map(|()| self.give_back())
+    }
+
+    pub(crate) async fn rollback(mut self) -> Result<(), sqlx::Error> {
+        PgTransactionManager::rollback(&mut self).await.map(|()| self.give_back())
+    }
+
+    /// For one that has just answered.
+    pub(crate) fn give_back(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let Some(mut connection) = self.0.take() else { return };
+        PgTransactionManager::start_rollback(&mut connection);
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(async move {
+                if timeout(ANSWERS_WITHIN, connection.ping()).await.is_err() {
+                    drop(connection.detach());
+                }
+            });
+        }
+    }
+}
+
+impl Deref for Lent {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        self.0.as_ref().expect(UNTIL_IT_ENDS)
+    }
+}
+
+impl DerefMut for Lent {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        self.0.as_mut().expect(UNTIL_IT_ENDS)
+    }
+}
