@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use tower_rabbitmq::{BoxError, Json, Settings, delay::Relay, prelude::*};
+use tower_rabbitmq::{BoxError, Json, Settings, prelude::*};
 
 const QUEUE: &str = "example.reminders";
 
@@ -30,11 +30,7 @@ async fn main() -> Result<(), BoxError> {
         broker.publisher().send(reminder).await?;
     }
 
-    let relay = Relay::new(&broker);
-    Supervisor::new(&broker)
-        .consumer(relay.consumer(), relay)
-        .consumer(Consumer::new(&broker, QUEUE), handler(remind))
-        .run()
-        .await?;
+    // It also runs the relay that moves delayed messages on.
+    Supervisor::new(&broker).consumer(Consumer::new(&broker, QUEUE), handler(remind)).run().await?;
     Ok(())
 }

@@ -22,9 +22,9 @@ use axum::{
     http::StatusCode,
     routing::{get, post, put},
 };
-use tower::{ServiceBuilder, limit::GlobalConcurrencyLimitLayer};
+use tower::ServiceBuilder;
 use tower_rabbitmq::{
-    BoxError, Error, ErrorKind, Settings,
+    BoxError, Error, ErrorKind, Settings, SharedLimitLayer,
     control::{ConsumerHandle, Status, SupervisorHandle},
     prelude::*,
 };
@@ -35,7 +35,7 @@ struct Tenants {
     supervisor: SupervisorHandle,
     policy: RetryPolicy,
     /// All tenants share it, and each one's prefetch is the most of it that this one can have.
-    limit: GlobalConcurrencyLimitLayer,
+    limit: SharedLimitLayer,
 }
 
 type Answer<T> = Result<T, (StatusCode, String)>;
@@ -52,7 +52,7 @@ async fn main() -> Result<(), BoxError> {
         broker: broker.clone(),
         supervisor: supervisor.handle(),
         policy: RetryPolicy::exponential(6, Duration::from_secs(10)),
-        limit: GlobalConcurrencyLimitLayer::new(32),
+        limit: SharedLimitLayer::new(32),
     };
     let api = axum::Router::new()
         .route("/tenants", get(list))

@@ -88,10 +88,10 @@ pub use tower_rabbitmq_layers::{
     Destination, DrainGuardLayer, Encode, Envelope, EnvelopeLayer, Extension, FromMessage,
     HeaderValue, Headers, Json, MarkedError, Message, MessageBuilder, Next, Observation,
     OrderByKeyLayer, Outcome, Outgoing, ParkLayer, Properties, PublishError, PublishErrorKind,
-    RetryPolicy, RetryRungLayer, Router, Shutdown, ShutdownBuilder, ShutdownGuard, Source, Stack,
-    State, Verdict, batch, body, breaker, dead_letter, dedup, drain_guard, envelope, extract,
-    fatal, from_fn, handler, hooks, keyed, park, release_readiness, retry, retry_after, router,
-    settle, slip, unreadable,
+    RetryPolicy, RetryRungLayer, Router, SharedLimitLayer, Shutdown, ShutdownBuilder,
+    ShutdownGuard, Source, Stack, State, Verdict, batch, body, breaker, dead_letter, dedup,
+    drain_guard, envelope, extract, fatal, from_fn, handler, hooks, keyed, park, release_readiness,
+    retry, retry_after, router, settle, shared_limit, slip, unreadable,
 };
 
 /// The clock by which the library dates messages.

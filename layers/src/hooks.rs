@@ -234,7 +234,9 @@ pub(crate) async fn commit(mut outcome: Outcome, message: &Message) -> Result<Ou
     for commit in take(message, |record| &mut record.commits) {
         if outcome.verdict() == Verdict::Ack {
             let committing = async { commit(outcome.with_derived_ids(message)).await };
-            outcome = Box::pin(bounded(committing)).await?;
+            outcome =
+                Box::pin(message.source().watch("the work before an ack", bounded(committing)))
+                    .await?;
         }
     }
     Ok(outcome)

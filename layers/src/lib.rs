@@ -41,6 +41,7 @@ pub mod reply;
 pub mod retry;
 pub mod router;
 pub mod settle;
+pub mod shared_limit;
 pub mod slip;
 
 mod accessors;
@@ -87,6 +88,7 @@ pub use self::{
     park::ParkLayer,
     retry::{RetryPolicy, RetryRungLayer},
     router::Router,
+    shared_limit::SharedLimitLayer,
     shutdown::{Shutdown, ShutdownBuilder, ShutdownGuard},
     stack::{Stack, release_readiness},
     verdict::Verdict,

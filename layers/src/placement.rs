@@ -19,12 +19,13 @@ pub enum Kind {
     OrderByKey,
     Reply,
     Router,
+    SharedLimit,
     /// Any layer that gives the handler a transaction.
     Transaction,
 }
 
 /// The outer layer, the inner one, and what is wrong with that.
-const HARMFUL: [(Kind, Kind, &str); 7] = {
+const HARMFUL: [(Kind, Kind, &str); 8] = {
     use Kind::*;
     [
         (
@@ -51,6 +52,11 @@ const HARMFUL: [(Kind, Kind, &str); 7] = {
             Router,
             OrderByKey,
             "outside OrderByKeyLayer, a Router defers messages out of their order; put OrderByKeyLayer outside the Router",
+        ),
+        (
+            SharedLimit,
+            OrderByKey,
+            "outside OrderByKeyLayer, a SharedLimitLayer lets messages overtake one another; put OrderByKeyLayer outermost",
         ),
         (
             Transaction,

@@ -9,9 +9,9 @@ pub(crate) mod witness;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 use tower_rabbitmq_layers::{
-    Shutdown,
+    Degradation, Shutdown, Source,
     driver::{Stage, reached, released},
     format::limits::check_name,
 };
@@ -29,6 +29,7 @@ use crate::{
 /// The broker notices a lost connection within three heartbeats. A lock that lasts much longer is
 /// another program's.
 const OWN_LOCK_WAIT: Duration = Duration::from_secs(120);
+const MOST_DEPTH_QUESTIONS: usize = 4;
 
 /// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
 /// topology and the subscriptions. Clones share it.
@@ -43,6 +44,10 @@ struct BrokerInner {
     outbound: Outbound,
     restorer: Arc<Restorer>,
     registry: Registry,
+    /// Keeps the degradations of what is no consumer.
+    others: Source,
+    /// A question about a depth can take a minute, and holds a channel meanwhile.
+    depth_questions: Semaphore,
     events: Announcer,
     memory: Option<MemoryBroker>,
     #[cfg(feature = "simulation")]
@@ -92,6 +97,8 @@ impl Broker {
             outbound: Outbound::new(publishing, &options.connection.name, &options.limits),
             restorer,
             registry: Registry::default(),
+            others: Source::new("", 1, shutdown),
+            depth_questions: Semaphore::new(MOST_DEPTH_QUESTIONS),
             events,
             memory,
             #[cfg(feature = "simulation")]
@@ -126,6 +133,20 @@ impl Broker {
             }
             Err(_) => Blocked::Unknown,
         }
+    }
+
+    /// Makes [health](crate::Health) degraded, with `reason`, until the guard is dropped. It is for a task
+    /// that runs beside the consumers, such as a relay.
+    pub fn degrade(&self, reason: impl Into<String>) -> Degradation {
+        self.0.others.degrade(reason)
+    }
+
+    pub(crate) fn degradations(&self) -> Vec<String> {
+        self.0.others.degradations()
+    }
+
+    pub(crate) fn depth_questions(&self) -> &Semaphore {
+        &self.0.depth_questions
     }
 
     /// The token that this broker was connected with.
@@ -166,7 +187,7 @@ impl Broker {
             self.delete_temporary_queues().await;
             consuming.close().await;
         };
-        tokio::join!(close_consuming, outbound.link.close());
+        tokio::join!(close_consuming, outbound.close());
         match unconfirmed {
             0 => Ok(()),
             _ => Err(Error::new(

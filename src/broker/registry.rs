@@ -1,7 +1,7 @@
 //! The broker's consumers and what each is doing, for health.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,7 +11,11 @@ use std::{
 use tower_rabbitmq_layers::Source;
 
 use super::stuck::StuckForwards;
-use crate::{watched::Watched, wire::Error};
+use crate::{
+    telemetry::{Raised, consumer_down},
+    watched::Watched,
+    wire::Error,
+};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Activity {
@@ -31,67 +35,99 @@ pub(crate) struct Entry {
     pub(crate) source: Option<Source>,
     pub(crate) activity: Activity,
     pub(crate) stuck: Arc<StuckForwards>,
-    /// False for one that joins a running service, which must not turn unready over it.
+    /// False until one that joins a running service has subscribed, since the service does not depend on that.
     pub(crate) is_awaited: bool,
+    pub(crate) is_a_reader: bool,
+    shown_as_down: Option<Arc<Raised>>,
 }
 
 impl Entry {
     pub(crate) fn holds_up_readiness(&self) -> bool {
         self.is_awaited && matches!(self.activity, Activity::Starting)
     }
+}
 
-    fn has_failed_on(&self, queue: &str) -> bool {
-        self.queue == queue && matches!(self.activity, Activity::Failed(_))
+/// The sets spare each change a look at every entry.
+#[derive(Debug, Default)]
+struct Entries {
+    by_id: BTreeMap<u64, Entry>,
+    starting: BTreeSet<u64>,
+    running: BTreeSet<u64>,
+    failed: BTreeSet<u64>,
+}
+
+impl Entries {
+    fn sort_in(&mut self, id: u64) {
+        let entry = self.by_id.get(&id);
+        let activity = entry.map(|entry| &entry.activity);
+        for (set, belongs) in [
+            (&mut self.starting, matches!(activity, Some(Activity::Starting))),
+            (&mut self.failed, matches!(activity, Some(Activity::Failed(_)))),
+            (&mut self.running, entry.is_some_and(|entry| entry.source.is_some())),
+        ] {
+            if belongs {
+                set.insert(id)
+            } else {
+                set.remove(&id)
+            };
+        }
+    }
+
+    fn remove(&mut self, id: u64) {
+        self.by_id.remove(&id);
+        self.sort_in(id);
+    }
+
+    fn forget_failures(&mut self, queue: &str) {
+        let its_own = self.failed.iter().copied().filter(|id| self.by_id[id].queue == queue);
+        its_own.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Registry(Arc<Watched<BTreeMap<u64, Entry>>>);
+pub(crate) struct Registry(Arc<Watched<Entries>>);
 
 impl Registry {
     pub(crate) fn register(&self, queue: &str) -> Registration {
         // Never used again, since a failed consumer's entry can go before its registration does.
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
+        let entry = Entry {
+            queue: queue.to_owned(),
+            source: None,
+            activity: Activity::Starting,
+            stuck: Arc::default(),
+            is_awaited: true,
+            is_a_reader: false,
+            shown_as_down: None,
+        };
         self.0.update(|entries| {
-            entries.retain(|_, entry| !entry.has_failed_on(queue));
-            entries.insert(
-                id,
-                Entry {
-                    queue: queue.to_owned(),
-                    source: None,
-                    activity: Activity::Starting,
-                    stuck: Arc::default(),
-                    is_awaited: true,
-                },
-            );
+            entries.forget_failures(queue);
+            entries.by_id.insert(id, entry);
+            entries.sort_in(id);
         });
         Registration { registry: self.clone(), id }
     }
 
     pub(crate) fn forget_failures(&self, queue: &str) {
-        self.0.update(|entries| entries.retain(|_, entry| !entry.has_failed_on(queue)));
+        self.0.update(|entries| entries.forget_failures(queue));
     }
 
     pub(crate) fn entries(&self) -> Vec<Entry> {
-        self.0.read(|entries| entries.values().cloned().collect())
+        self.0.read(|entries| entries.by_id.values().cloned().collect())
     }
 
     pub(super) async fn none_running(&self) {
-        let is_running = |entry: &Entry| entry.source.is_some();
-        self.0.wait_for(|entries| (!entries.values().any(is_running)).then_some(())).await;
+        self.0.wait_for(|entries| entries.running.is_empty().then_some(())).await;
     }
 
     pub(super) async fn all_started(&self) -> Result<(), Error> {
-        let verdict = |entries: &BTreeMap<u64, Entry>| {
-            let mut starting = false;
-            for entry in entries.values() {
-                match &entry.activity {
-                    Activity::Failed(cause) => return Some(Err(cause.clone())),
-                    activity => starting |= matches!(activity, Activity::Starting),
-                }
-            }
-            (!starting).then_some(Ok(()))
+        let verdict = |entries: &Entries| {
+            let failure = entries.failed.iter().find_map(|id| match &entries.by_id[id] {
+                Entry { activity: Activity::Failed(cause), is_awaited: true, .. } => Some(cause),
+                _ => None,
+            });
+            failure.cloned().map(Err).or(entries.starting.is_empty().then_some(Ok(())))
         };
         self.0.wait_for(verdict).await
     }
@@ -105,11 +141,15 @@ pub(crate) struct Registration {
 
 impl Registration {
     pub(crate) fn update<R: Default>(&self, update: impl FnOnce(&mut Entry) -> R) -> R {
-        self.registry.0.update(|entries| entries.get_mut(&self.id).map(update).unwrap_or_default())
+        self.registry.0.update(|entries| {
+            let result = entries.by_id.get_mut(&self.id).map(update).unwrap_or_default();
+            entries.sort_in(self.id);
+            result
+        })
     }
 
     pub(crate) fn activity(&self) -> Option<Activity> {
-        self.registry.0.read(|entries| Some(entries.get(&self.id)?.activity.clone()))
+        self.registry.0.read(|entries| Some(entries.by_id.get(&self.id)?.activity.clone()))
     }
 
     pub(crate) fn resume(&self) {
@@ -123,8 +163,13 @@ impl Registration {
     /// Returns the activity before. A failure is final.
     pub(crate) fn set(&self, activity: Activity) -> Option<Activity> {
         self.update(|entry| {
-            let has_failed = matches!(entry.activity, Activity::Failed(_));
-            (!has_failed).then(|| std::mem::replace(&mut entry.activity, activity))
+            if matches!(entry.activity, Activity::Failed(_)) {
+                return None;
+            }
+            let is_down = matches!(activity, Activity::Resubscribing(_) | Activity::Failed(_));
+            entry.shown_as_down = is_down.then(|| Arc::new(consumer_down(&entry.queue)));
+            entry.is_awaited |= matches!(activity, Activity::Subscribed);
+            Some(std::mem::replace(&mut entry.activity, activity))
         })
     }
 }
@@ -134,9 +179,9 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.update(|entry| entry.source = None);
         self.registry.0.update(|entries| {
-            entries.retain(|id, entry| {
-                *id != self.id || matches!(entry.activity, Activity::Failed(_))
-            });
+            if !entries.failed.contains(&self.id) {
+                entries.remove(self.id);
+            }
         });
     }
 }

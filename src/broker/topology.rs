@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::driver::Stage;
 
 use super::{Broker, check_queue_name, until};
 use crate::{
-    link::declared,
+    link::declaring::declare_together,
     topology::{Binding, QueueStatus, Removal, Role, Topology},
     transport::Connection,
     wire::{Error, ErrorKind, Result},
@@ -27,14 +27,13 @@ impl Broker {
     pub async fn declare(&self, topology: impl Borrow<Topology>) -> Result<()> {
         let steps = &topology.borrow().checked_steps()?;
         // A lost connection takes its exclusive queues with it, so a new one starts from the top.
-        self.call(|connection| async move {
-            for step in steps {
-                declared::declare(&*connection, step).await?;
-            }
-            Ok(())
-        })
-        .await?;
+        let declare = |connection: Arc<dyn Connection>| async move {
+            // A queue whose node is down does exist, and must not keep a new replica from starting.
+            declare_together(&*connection, steps.clone(), |_| true, Error::is_of_a_dead_node).await
+        };
+        let refused = self.call(declare).await?;
         self.declared().remember(steps);
+        self.restorer().note_refusals(refused, |step| steps.contains(step));
         Ok(())
     }
 
@@ -49,8 +48,13 @@ impl Broker {
         topology.checked_steps()?;
         let mut missing = Vec::new();
         for queue in topology.queues() {
-            if self.queue_status(&queue.name).await?.is_none() {
-                missing.push(&queue.name);
+            let find = |connection: Arc<dyn Connection>| async move {
+                connection.find_queue(&queue.name).await
+            };
+            match self.call(find).await {
+                Err(error) if error.is_of_a_dead_node() => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => missing.push(&queue.name),
+                found => found?,
             }
         }
         let mut missing_exchanges = Vec::new();

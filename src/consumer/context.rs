@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::{Source, driver::Driver};
 
 use super::{
     Options,
-    control::{Control, Counts, Member, Membership},
+    control::{Control, Counts, Member, Membership, Tally},
     settle::{Copying, Rungs},
 };
 use crate::{
@@ -55,7 +55,10 @@ impl Context {
             driver.set_scope(scope);
             registration.update(|entry| entry.queue.clone_from(scope));
         }
-        registration.update(|entry| entry.source = Some(driver.source().clone()));
+        registration.update(|entry| {
+            entry.source = Some(driver.source().clone());
+            entry.is_a_reader = options.on_stream_failure.is_some();
+        });
         let stuck = registration.update(|entry| entry.stuck.clone());
         let member = Arc::new(Member { driver, registration, stuck, counts: Counts::default() });
         membership.begin(member.clone());
@@ -113,6 +116,21 @@ impl Context {
         } else {
             tracing::warn!(queue, %cause, "not subscribed yet");
         }
+    }
+
+    /// Tells the handles and the metrics what the consumer holds.
+    pub(super) fn show_counts(
+        &self,
+        running: usize,
+        Tally { waiting, settling, unsettled }: Tally,
+    ) {
+        let counts = &self.member.counts;
+        counts.waiting.store(waiting, Relaxed);
+        counts.running.store(running, Relaxed);
+        counts.settling.store(settling, Relaxed);
+        counts.unsettled.store(unsettled, Relaxed);
+        self.metrics.waiting.set(waiting);
+        self.metrics.settling.set(settling);
     }
 
     pub(super) fn is_being_added(&self) -> bool {

@@ -85,23 +85,26 @@ pub(super) struct Member {
     pub(super) counts: Counts,
 }
 
+/// The deliveries of a session. Those that are `unsettled` include the others.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub(super) waiting: usize,
+    pub(super) settling: usize,
+    pub(super) unsettled: usize,
+}
+
 /// What a member held when it last had nothing more to do.
 #[derive(Debug, Default)]
 pub(super) struct Counts {
     pub(super) waiting: AtomicUsize,
     pub(super) running: AtomicUsize,
+    pub(super) settling: AtomicUsize,
     pub(super) unsettled: AtomicUsize,
     /// All that have ever come.
     pub(super) deliveries: AtomicU64,
 }
 
 impl Counts {
-    pub(super) fn set(&self, waiting: usize, running: usize, unsettled: usize) {
-        self.waiting.store(waiting, Relaxed);
-        self.running.store(running, Relaxed);
-        self.unsettled.store(unsettled, Relaxed);
-    }
-
     pub(super) fn note_delivery(&self) {
         self.deliveries.fetch_add(1, Relaxed);
     }

@@ -143,9 +143,8 @@ impl<S: Stack> Drain<S> {
         if let Some(closed) = self.session.as_mut().filter(|session| !session.is_open()) {
             closed.withdraw_running();
         }
-        let (waiting, unsettled) =
-            self.session.as_ref().map_or((0, 0), |it| (it.waiting(), it.unsettled()));
-        self.context.member.counts.set(waiting, self.handlers.running(), unsettled);
+        let tally = self.session.as_ref().map(Session::tally).unwrap_or_default();
+        self.context.show_counts(self.handlers.running(), tally);
         if is_done { Poll::Ready(()) } else { Poll::Pending }
     }
 }

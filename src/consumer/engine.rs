@@ -16,6 +16,8 @@ use tower_rabbitmq_layers::{Stack, Verdict};
 use super::{
     Consumer, Context,
     admission::{Admission, Admitted},
+    control::Tally,
+    depths::measure_depths,
     drain::Drain,
     gathering::Gathering,
     handlers::Handlers,
@@ -101,6 +103,7 @@ impl Engine {
                 reports.add(Err(failure));
             }
             never = stop_when_idle(&context) => match never {},
+            never = measure_depths(&context) => match never {},
         }
         // Dropping the service gives up its place in line at any shared limit.
         let unasked = Some(admission).filter(|admission| !admission.has_been_asked());
@@ -150,11 +153,14 @@ impl Engine {
         Ended { cause, was_subscribed, .. }: &Ended,
         has_subscribed: bool,
     ) -> bool {
-        // At start-up a missing queue is a mistake. Later it is being made again, or its node is down.
-        let is_missing_at_start = !has_subscribed && cause.kind() == ErrorKind::NotFound;
-        // The exclusive consumer that is in the way may be our own, on a connection that the broker
-        // still takes to be alive.
-        let awaits_its_turn = has_subscribed && cause.said() == Some(&Said::InExclusiveUse);
+        // At start-up a missing queue is a mistake. Later it is being made again.
+        let is_missing_at_start =
+            !has_subscribed && cause.kind() == ErrorKind::NotFound && !cause.is_of_a_dead_node();
+        // The exclusive consumer or the lock that is in the way may be our own, on a connection that
+        // the broker still takes to be alive.
+        let is_taken =
+            cause.said() == Some(&Said::InExclusiveUse) || cause.obstacle() == Some(Obstacle::Lock);
+        let awaits_its_turn = has_subscribed && is_taken;
         let is_one_too_many =
             cause.obstacle() == Some(Obstacle::NoChannel) && self.context.is_being_added();
         is_missing_at_start
@@ -178,7 +184,7 @@ impl Engine {
         self.sessions += 1;
         let ended = poll_fn(|cx| self.poll_session(admission, cx)).await?;
 
-        self.context.member.counts.set(0, self.handlers.running(), 0);
+        self.context.show_counts(self.handlers.running(), Tally::default());
         if let Some(session) = &mut self.session {
             self.handlers.note_orphans(session.running());
             if session.closes_after_its_handlers() {
@@ -245,11 +251,7 @@ impl Engine {
                     session.flush();
                 }
                 handlers.show_orphans(session.waiting() > 0);
-                context.member.counts.set(
-                    session.waiting(),
-                    handlers.running(),
-                    session.unsettled(),
-                );
+                context.show_counts(handlers.running(), session.tally());
                 return Poll::Pending;
             }
         }

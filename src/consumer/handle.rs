@@ -41,6 +41,8 @@ pub struct Status {
     pub waiting: usize,
     /// The deliveries that the stack has.
     pub running: usize,
+    /// The deliveries that the stack has answered, and that wait out a backoff or wait for a confirm.
+    pub settling: usize,
     /// The deliveries whose forwards keep failing.
     pub stuck: usize,
 }
@@ -140,6 +142,7 @@ impl ConsumerHandle {
                 prefetch: group.prefetch,
                 waiting: sum(|member| member.counts.waiting.load(Relaxed)),
                 running: sum(|member| member.counts.running.load(Relaxed)),
+                settling: sum(|member| member.counts.settling.load(Relaxed)),
                 stuck: sum(|member| member.stuck.count_from(0)),
             }
         })

@@ -10,6 +10,7 @@ mod check;
 mod context;
 mod control;
 mod deliveries;
+mod depths;
 mod drain;
 mod engine;
 mod facts;

@@ -20,6 +20,7 @@ use tracing::{Instrument, Span};
 
 use super::{
     Context,
+    control::Tally,
     deliveries::{Deliveries, OpenDelivery},
     handlers::Finished,
     screening::plan_to_park,
@@ -425,6 +426,10 @@ impl Session {
 
     pub(super) fn forwarding(&self) -> usize {
         self.forwards.len()
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        Tally { waiting: self.waiting(), settling: self.forwarding(), unsettled: self.unsettled() }
     }
 
     pub(super) fn handed_back(&self) -> usize {

@@ -2,19 +2,19 @@
 //!
 //! [`Outgoing::delay`](crate::Outgoing::delay) and [`deliver_at`](crate::Outgoing::deliver_at) send a
 //! message to the [delay queues](crate::Topology::delay_queues). A [`Relay`] moves it from one of them
-//! to the next, and publishes it to its target when it is due.
+//! to the next, and publishes it to its target when it is due. A worker or a supervisor runs one if its
+//! broker has declared those queues.
 //!
 //! ```
 //! use std::time::Duration;
-//! use tower_rabbitmq::{BoxError, Json, delay::Relay, prelude::*};
+//! use tower_rabbitmq::{BoxError, Json, prelude::*};
 //!
 //! async fn run(broker: Broker) -> Result<(), BoxError> {
 //!     broker.declare(Topology::new().delay_queues().queue("reminders")).await?;
 //!     let reminder = Outgoing::to_queue("reminders", Json(7)).delay(Duration::from_secs(3600));
 //!     broker.publisher().send(reminder).await?;
 //!
-//!     let relay = Relay::new(&broker);
-//!     Supervisor::new(&broker).consumer(relay.consumer(), relay).run().await?;
+//!     Worker::new("reminders", handler(|Json(_): Json<u32>| async {})).run(&broker).await?;
 //!     Ok(())
 //! }
 //! ```
@@ -49,8 +49,8 @@ pub const QUEUE: &str = delay::QUEUE;
 /// Each message takes a slot for one confirm, so the prefetch sets how many a relay moves a second.
 const PREFETCH: u16 = 256;
 
-/// The stack that moves delayed messages on, and delivers those that are due. Run it on its
-/// [`consumer`](Self::consumer), in as many processes as you like.
+/// The stack that moves delayed messages on, and delivers those that are due. A process that only relays runs it
+/// on its [`consumer`](Self::consumer). Any number can run at once.
 ///
 /// It needs no layers. It never reads a body, and acks a message only once the next queue has confirmed
 /// it. If the future of a call is dropped, that copy may still arrive.

@@ -17,7 +17,7 @@ use super::{
     step::{Expiry, Step, rungs_for},
 };
 use crate::{
-    link::declared::declare,
+    link::declaring::declare,
     telemetry::DelayOutcome,
     topology::{
         Declaration,
@@ -135,7 +135,7 @@ impl Run<'_> {
         let room = targets.room(exchange, routing_key, slots).await;
         let room = room.ok_or_else(|| not_sent("its target has not confirmed earlier ones"))?;
         let make = |_| Ok(self.delayed.for_its_target());
-        let confirm = broker.outbound().send_holding(room, *is_mandatory, make);
+        let confirm = targets.timing(broker.outbound().send_holding(room, *is_mandatory, make));
         targets.unless_crowded(confirm, slots).await.unwrap_or_else(|| {
             Err(PublishError::new(PublishErrorKind::Unknown, "no confirm came in time"))
         })
@@ -164,8 +164,9 @@ impl Run<'_> {
         if let Some(refusal) = self.relay.broker.restorer().refusal_of(queue) {
             return Err(PublishError::new(PublishErrorKind::Unroutable, refusal));
         }
+        let RelayInner { broker, targets, .. } = self.relay;
         let send =
-            || self.relay.broker.outbound().send(true, |_| Ok(self.delayed.waiting_in(queue)));
+            || targets.timing(broker.outbound().send(true, |_| Ok(self.delayed.waiting_in(queue))));
         let sent: Result<(), PublishError> = send().await;
         let is_missing = sent.as_ref().is_err_and(|it| it.kind() == PublishErrorKind::Unroutable);
         if !is_missing {

@@ -19,10 +19,14 @@ use tokio_util::task::TaskTracker;
 /// RabbitMQ stops a channel that is 32 publishes ahead of a quorum queue, and the routes of one
 /// exchange share a channel.
 const MOST_FOR_A_ROUTE: usize = 24;
-/// How long a target can go without an answer before no more messages wait for it.
+/// How long an answer can be overdue before no more messages wait for its target.
 const STALL: Duration = Duration::from_millis(500);
 /// From here on, a message waits for its own confirm only if few others do.
 const LONG_CONFIRM: Duration = Duration::from_secs(2);
+/// A new channel needs three round trips for its first confirm.
+const ROUND_TRIPS_ALLOWED: u32 = 3;
+/// A confirm that took longer tells of a stall, and not of the link.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(5);
 
 /// An exchange, with a routing key or as a whole.
 type Key = (String, Option<String>);
@@ -31,6 +35,8 @@ type Key = (String, Option<String>);
 pub(super) struct Targets {
     limits: Mutex<HashMap<Key, Weak<Limit>>>,
     long_waits: TaskTracker,
+    /// How long the latest confirm took, of any target or delay queue.
+    round_trip: Mutex<Option<Duration>>,
 }
 
 struct Limit {
@@ -55,10 +61,10 @@ impl Targets {
     /// `None` if the target has stalled. `slots` is the relay's prefetch.
     pub(super) async fn room(&self, exchange: &str, key: &str, slots: usize) -> Option<Room> {
         let route = (exchange.to_owned(), Some(key.to_owned()));
-        let of_route = self.limit(route, MOST_FOR_A_ROUTE.min(slots / 8)).share().await?;
+        let of_route = self.limit(route, MOST_FOR_A_ROUTE.min(slots / 8)).share(self).await?;
         let of_exchange = match exchange {
             "" => None,
-            _ => Some(self.limit((exchange.to_owned(), None), slots / 2).share().await?),
+            _ => Some(self.limit((exchange.to_owned(), None), slots / 2).share(self).await?),
         };
         Some(Room { _of_route: of_route, _of_exchange: of_exchange })
     }
@@ -71,7 +77,8 @@ impl Targets {
         slots: usize,
     ) -> Option<T> {
         let mut confirm = std::pin::pin!(confirm);
-        if let Ok(answer) = timeout(LONG_CONFIRM, &mut confirm).await {
+        if let Ok(answer) = timeout(LONG_CONFIRM + self.allowed_for_the_link(), &mut confirm).await
+        {
             return Some(answer);
         }
         let _waiting = self.long_waits.token();
@@ -79,6 +86,21 @@ impl Targets {
             return None;
         }
         Some(confirm.await)
+    }
+
+    /// Awaits `confirm`, and learns from it how slow the link is.
+    pub(super) async fn timing<E>(
+        &self,
+        confirm: impl Future<Output = Result<(), E>>,
+    ) -> Result<(), E> {
+        let sent = Instant::now();
+        confirm.await?;
+        *self.round_trip.lock() = Some(sent.elapsed().min(LONGEST_ROUND_TRIP));
+        Ok(())
+    }
+
+    fn allowed_for_the_link(&self) -> Duration {
+        self.round_trip.lock().map_or(LONG_CONFIRM, |it| it * ROUND_TRIPS_ALLOWED)
     }
 
     fn limit(&self, key: Key, size: usize) -> Arc<Limit> {
@@ -100,12 +122,14 @@ impl Targets {
 }
 
 impl Limit {
-    async fn share(self: Arc<Self>) -> Option<Share> {
+    async fn share(self: Arc<Self>, targets: &Targets) -> Option<Share> {
         let mut acquiring = std::pin::pin!(self.room.clone().acquire_owned());
         loop {
             let moved_at = *self.moved_at.lock();
             // A free permit wins over a deadline that has passed.
-            match timeout_at(moved_at + STALL, &mut acquiring).await {
+            match timeout_at(moved_at + STALL + targets.allowed_for_the_link(), &mut acquiring)
+                .await
+            {
                 Ok(permit) => {
                     *self.moved_at.lock() = Instant::now();
                     return Some(Share { limit: self, _permit: permit.ok()? });

@@ -1,38 +1,70 @@
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use tower_rabbitmq_layers::format::topic_matches;
 
-use super::queues::declare_queue;
 use crate::{
     topology::{Declaration, Queue, Removal, SideNames, SideQueues, Topology},
-    transport::Connection,
-    wire::{ErrorKind, Result},
+    wire::Result,
 };
 
 /// All that the application has declared, to declare again after the broker may have lost it.
 #[derive(Debug, Default)]
-pub(crate) struct Declared {
+pub(crate) struct Declared(Mutex<Calls>);
+
+#[derive(Debug, Default)]
+struct Calls {
     /// The steps of each call.
-    calls: Mutex<Vec<Vec<Declaration>>>,
-    /// Rises whenever steps are forgotten.
-    edition: AtomicUsize,
+    all: Vec<Vec<Declaration>>,
+    /// The same steps, each once, by their [names](Declaration::names).
+    by_names: BTreeMap<[String; 3], Vec<Declaration>>,
+}
+
+impl Calls {
+    /// Gives whether any of them is new.
+    fn index(&mut self, steps: &[Declaration]) -> bool {
+        let mut is_any_new = false;
+        for step in steps {
+            let namesakes = self.by_names.entry(step.names().map(str::to_owned)).or_default();
+            if !namesakes.contains(step) {
+                namesakes.push(step.clone());
+                is_any_new = true;
+            }
+        }
+        is_any_new
+    }
+
+    fn retain(&mut self, edit: impl FnMut(&mut Vec<Declaration>) -> bool) {
+        self.all.retain_mut(edit);
+        self.by_names.clear();
+        self.index(&self.all.concat());
+    }
+
+    /// The steps from these names on, for as long as their names pass `is_in_range`.
+    fn from(
+        &self,
+        names: [&str; 3],
+        is_in_range: impl Fn(&[String; 3]) -> bool,
+    ) -> impl Iterator<Item = &Declaration> {
+        let range = self.by_names.range(names.map(str::to_owned)..);
+        range.take_while(move |(names, _)| is_in_range(names)).flat_map(|(_, steps)| steps)
+    }
 }
 
 impl Declared {
     pub(crate) fn remember(&self, steps: &[Declaration]) {
-        let mut calls = self.calls.lock();
-        if !calls.iter().any(|earlier| earlier == steps) {
-            calls.push(steps.to_vec());
+        let mut calls = self.0.lock();
+        if calls.index(steps) || !calls.all.iter().any(|earlier| earlier == steps) {
+            calls.all.push(steps.to_vec());
         }
     }
 
     /// Forgets `source`, its side queues and their bindings, and any exchange that was declared with
     /// nothing but these.
     pub(crate) fn forget_with_side_queues(&self, source: &str) {
-        self.calls.lock().retain_mut(|steps| {
+        self.0.lock().retain(|steps| {
             // Side queues with names of their own may be shared, and another call then keeps them.
-            let side = queues(steps)
+            let side = queues(steps.iter())
                 .find(|queue| queue.name == source)
                 .map_or_else(|| SideQueues::of(source), SideQueues::of_declared);
             let is_its_own = |step: &mut Declaration| match step {
@@ -45,57 +77,50 @@ impl Declared {
             let has_shrunk = steps.extract_if(.., is_its_own).count() > 0;
             !has_shrunk || steps.iter().any(|step| !matches!(step, Declaration::Exchange(_)))
         });
-        self.edition.fetch_add(1, Relaxed);
     }
 
     /// Forgets, and returns, what `removal` takes off the broker.
     pub(crate) fn forget(&self, removal: &Removal) -> Vec<Declaration> {
         let mut forgotten = Vec::new();
-        self.calls.lock().retain_mut(|steps| {
+        self.0.lock().retain(|steps| {
             forgotten.extend(steps.extract_if(.., |step| removal.undoes(step)));
             !steps.is_empty()
         });
-        self.edition.fetch_add(1, Relaxed);
         forgotten
     }
 
-    /// Each step once, in the order in which they are declared. One that is forgotten before its turn is
-    /// passed over, or it would undo the application's delete.
-    pub(super) fn steps(&self) -> Result<impl Iterator<Item = Declaration>> {
-        let edition = self.edition.load(Relaxed);
-        let steps = Topology::new().with(self.calls.lock().concat()).checked_steps()?;
-        Ok(steps
-            .into_iter()
-            .filter(move |step| self.edition.load(Relaxed) == edition || self.has(step)))
+    /// Each step once.
+    pub(super) fn steps(&self) -> Result<Vec<Declaration>> {
+        Topology::new().with(self.0.lock().all.concat()).checked_steps()
     }
 
     pub(super) fn has(&self, step: &Declaration) -> bool {
-        self.calls.lock().iter().any(|steps| steps.contains(step))
+        let names = step.names();
+        self.0.lock().from(names, |it| *it == names).any(|known| known == step)
     }
 
     pub(crate) fn queue(&self, name: &str) -> Option<Queue> {
-        self.queues_that(|queue| queue.name == name).into_iter().next()
+        let names = ["", name, ""];
+        queues(self.0.lock().from(names, |it| *it == names)).next().cloned()
     }
 
     pub(crate) fn rungs(&self, side: &SideQueues) -> Vec<String> {
-        self.queues_that(|queue| side.is_rung(&queue.name)).into_iter().map(|it| it.name).collect()
+        let (calls, prefix) = (self.0.lock(), side.rung_prefix());
+        let steps = calls.from(["", &prefix, ""], |[exchange, queue, _]| {
+            exchange.is_empty() && queue.starts_with(&prefix)
+        });
+        queues(steps).filter(|it| side.is_rung(&it.name)).map(|it| it.name.clone()).collect()
     }
 
     pub(crate) fn queues_that(&self, test: impl Fn(&Queue) -> bool) -> Vec<Queue> {
-        self.calls
-            .lock()
-            .iter()
-            .flat_map(|steps| queues(steps))
-            .filter(|it| test(it))
-            .cloned()
-            .collect()
+        queues(self.0.lock().all.iter().flatten()).filter(|it| test(it)).cloned().collect()
     }
 
     /// Whether a declared binding leads from `exchange` to `queue` for `key`, or may do so.
     pub(crate) fn may_route(&self, exchange: &str, key: &str, queue: &str) -> bool {
-        let calls = self.calls.lock();
-        let mut steps = calls.iter().flatten();
-        let kind = steps.clone().find_map(|step| match step {
+        let calls = self.0.lock();
+        let to = |queue| calls.from([exchange, queue, ""], move |it| it[..2] == [exchange, queue]);
+        let kind = to("").find_map(|step| match step {
             Declaration::Exchange(it) if it.name == exchange => Some(it.kind.as_str()),
             _ => None,
         });
@@ -106,7 +131,7 @@ impl Declared {
             // Its type is unknown. A binding without a key is how one that ignores keys is bound.
             None => pattern.is_empty() || topic_matches(pattern, key),
         };
-        steps.any(|step| {
+        to(queue).any(|step| {
             matches!(step, Declaration::Binding(it)
                 if it.exchange == exchange && it.leads_to_queue(queue) && matches(&it.key))
         })
@@ -123,34 +148,9 @@ impl Declared {
     }
 }
 
-fn queues(steps: &[Declaration]) -> impl Iterator<Item = &Queue> {
-    steps.iter().filter_map(|step| match step {
+fn queues<'a>(steps: impl Iterator<Item = &'a Declaration>) -> impl Iterator<Item = &'a Queue> {
+    steps.filter_map(|step| match step {
         Declaration::Queue(queue) => Some(queue),
         _ => None,
     })
-}
-
-pub(crate) async fn declare(connection: &dyn Connection, step: &Declaration) -> Result<()> {
-    step.check()?;
-    let declared = match step {
-        Declaration::Queue(queue) => declare_queue(connection, queue).await,
-        _ => connection.declare(step).await,
-    };
-    declared.map_err(|error| error.context(format_args!("cannot declare {step}")))
-}
-
-/// Passes over a classic queue whose node is down, which must not stop work on the others.
-pub(crate) async fn declare_available(
-    connection: &dyn Connection,
-    steps: &[Declaration],
-) -> Result<()> {
-    for step in steps {
-        match declare(connection, step).await {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                tracing::warn!(%cause, "going on without it")
-            }
-            other => other?,
-        }
-    }
-    Ok(())
 }

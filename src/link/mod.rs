@@ -1,6 +1,7 @@
 //! A connection that is made again whenever it is lost.
 
-pub(crate) mod declared;
+mod declared;
+pub(crate) mod declaring;
 mod events;
 pub(crate) mod inspect;
 mod patience;
@@ -44,6 +45,7 @@ enum LinkState {
 pub(crate) struct Link {
     state: Arc<Watched<LinkState>>,
     tenants: Arc<Tenants>,
+    dialer: Arc<Dialer>,
     keeper: AbortOnDropHandle<()>,
 }
 
@@ -98,6 +100,11 @@ impl Link {
         self.tenants.token()
     }
 
+    /// Another connection with the same login, which is not kept up.
+    pub(crate) async fn dial_a_spare(&self) -> Result<Arc<dyn Connection>> {
+        Ok(self.dialer.dial().await?.connection)
+    }
+
     pub(crate) async fn close(&self) {
         self.keeper.abort();
         self.tenants.reopen();
@@ -131,8 +138,9 @@ impl Dialer {
         };
         let state = Arc::new(Watched::new(LinkState::Up(dialed.connection.clone())));
         let tenants = Tenants::new();
-        let keeping = self.keep(dialed, state.clone(), tenants.clone(), metrics);
-        Ok(Link { state, tenants, keeper: AbortOnDropHandle::new(tokio::spawn(keeping)) })
+        let dialer = Arc::new(self);
+        let keeping = dialer.clone().keep(dialed, state.clone(), tenants.clone(), metrics);
+        Ok(Link { state, tenants, dialer, keeper: AbortOnDropHandle::new(tokio::spawn(keeping)) })
     }
 
     async fn dial(&self) -> Result<Dialed> {
@@ -154,13 +162,13 @@ impl Dialer {
             _ => cause,
         })?;
         if let Some(restorer) = &self.restorer {
-            restorer.restore(&*connection).await?;
+            restorer.restore_all(&*connection).await?;
         }
         Ok(Dialed { connection, login })
     }
 
     async fn keep(
-        self,
+        self: Arc<Self>,
         mut dialed: Dialed,
         state: Arc<Watched<LinkState>>,
         tenants: Arc<Tenants>,

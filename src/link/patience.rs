@@ -48,8 +48,8 @@ impl Attempts {
     pub(super) fn is_worth_waiting_for(&mut self, cause: &Error) -> bool {
         match cause.obstacle() {
             Some(Obstacle::Login) => !self.login_time_left(cause).is_zero(),
-            Some(Obstacle::Lock | Obstacle::TlsFile) => true,
-            Some(Obstacle::NoChannel) | None => !cause.is_permanent(),
+            Some(Obstacle::TlsFile) => true,
+            _ => !cause.is_permanent(),
         }
     }
 

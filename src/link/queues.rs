@@ -2,7 +2,7 @@
 //! with other arguments.
 
 use super::{
-    declared::declare_available,
+    declaring::declare_available,
     inspect::{Inspected, compare, inspect},
     rungs::declare_rung,
 };
@@ -60,9 +60,7 @@ async fn declare_or_accept(connection: &dyn Connection, wanted: &Queue) -> Resul
     let sent = as_sent_to(connection.version(), wanted);
     let refusal = match connection.declare(&Declaration::Queue(sent.clone())).await {
         Err(refusal) if refusal.difference().is_some() => refusal,
-        Err(crash)
-            if !connection.can_refuse(&wanted.name) && crash.to_string() == "INTERNAL_ERROR" =>
-        {
+        Err(crash) if !connection.can_refuse(&wanted.name) && crash.is_a_crash() => {
             let text = "the broker refused it, and before RabbitMQ 4.0 cannot say why when a name is not in Latin-1; it may exist with other arguments";
             return Err(Error::new(ErrorKind::Conflict, text));
         }

@@ -1,40 +1,112 @@
-//! Declares the application's topology on each new connection. A step that the broker refuses stops
-//! nothing: it shows in health, and is tried again while the connection lasts.
+//! Declares the application's topology on each new connection, and what goes missing from it later. A
+//! step that the broker refuses stops nothing: it shows in health, and is tried again.
 
-use std::convert::Infallible;
+use std::{collections::BTreeSet, convert::Infallible, time::Duration};
 
-use tokio::time::sleep;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::declared::{Declared, declare};
+use super::{
+    declared::Declared,
+    declaring::{Refusal, declare_together, side_by_side},
+};
 use crate::{
     backoff::Backoff,
-    topology::Declaration,
+    topology::{Declaration, Subject},
     transport::Connection,
     watched::Watched,
-    wire::{Error, ErrorKind, Obstacle, Result},
+    wire::{Error, ErrorKind, Result},
 };
+
+/// Queues that are deleted one after another share a search.
+const SEARCH_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(crate) struct Restorer {
     pub(crate) declared: Declared,
-    refused: Watched<Vec<(Declaration, Error)>>,
+    refused: Watched<Vec<Refusal>>,
+    /// The queues that their consumers have found missing.
+    missed: Mutex<BTreeSet<Subject>>,
+    /// When the last search began. It is locked for as long as one lasts.
+    last_search: tokio::sync::Mutex<Option<Instant>>,
 }
 
 impl Restorer {
-    pub(crate) async fn restore(&self, connection: &dyn Connection) -> Result<()> {
-        let mut refused = Vec::new();
-        for step in self.declared.steps()? {
-            match declare(connection, &step).await {
-                Ok(()) => {}
-                Err(cause) if spoils_the_connect(connection, &cause) => return Err(cause),
-                Err(cause) => {
-                    tracing::warn!(%cause, "going on without it");
-                    refused.push((step, cause));
-                }
-            }
+    pub(super) async fn restore_all(&self, connection: &dyn Connection) -> Result<()> {
+        self.restore(connection, |_| true).await
+    }
+
+    /// Declares `queue` again, with its bindings. Whoever deleted it may have deleted more, so all
+    /// other queues and exchanges are looked for too.
+    pub(crate) async fn restore_missing(
+        &self,
+        connection: &dyn Connection,
+        queue: &str,
+    ) -> Result<()> {
+        let queue = Subject::Queue(queue.to_owned());
+        self.missed.lock().insert(queue.clone());
+        let mut last_search = self.last_search.lock().await;
+        if !self.missed.lock().contains(&queue) {
+            return Ok(());
         }
-        self.refused.update(|it| *it = refused);
+        let all: BTreeSet<_> =
+            self.declared.steps()?.iter().flat_map(Declaration::subjects).collect();
+        if !all.contains(&queue) {
+            self.missed.lock().remove(&queue);
+            return Ok(());
+        }
+        if let Some(began) = *last_search {
+            sleep_until(began + SEARCH_AGAIN_AFTER).await;
+        }
+        *last_search = Some(Instant::now());
+
+        // Another replica may have made one of them again, without our bindings.
+        let mut missing = self.missed.lock().clone();
+        let searches = all.difference(&missing).map(|it| unless_found(connection, it.clone()));
+        missing.extend(side_by_side(searches.collect()).await);
+        self.restore(connection, |step| involves_any(step, &missing)).await?;
+        self.missed.lock().retain(|subject| !missing.contains(subject));
         Ok(())
+    }
+
+    async fn restore(
+        &self,
+        connection: &dyn Connection,
+        is_meant: impl Fn(&Declaration) -> bool,
+    ) -> Result<()> {
+        let mut steps = self.declared.steps()?;
+        steps.retain(&is_meant);
+        let refused = self.declare(connection, steps).await?;
+        self.note_refusals(refused, is_meant);
+        Ok(())
+    }
+
+    async fn declare(
+        &self,
+        connection: &dyn Connection,
+        steps: Vec<Declaration>,
+    ) -> Result<Vec<Refusal>> {
+        // A step that has been forgotten meanwhile would undo the application's delete.
+        let is_wanted = |step: &Declaration| self.declared.has(step);
+        // Some refusals close the connection.
+        let is_bearable = |cause: &Error| {
+            cause.kind() != ErrorKind::Connection
+                && connection.status().read(|it| it.lost.is_none())
+        };
+        declare_together(connection, steps, is_wanted, is_bearable).await
+    }
+
+    /// `refused` take the place of the refusals of all steps that `were_tried`.
+    pub(crate) fn note_refusals(
+        &self,
+        refused: Vec<Refusal>,
+        were_tried: impl Fn(&Declaration) -> bool,
+    ) {
+        refused.iter().for_each(|(_, cause)| tracing::warn!(%cause, "going on without it"));
+        self.refused.update(|all| {
+            all.retain(|(step, _)| !were_tried(step));
+            all.extend(refused);
+        });
     }
 
     pub(super) async fn mend(&self, connection: &dyn Connection) -> Infallible {
@@ -43,10 +115,7 @@ impl Restorer {
             let mut backoff = Backoff::new();
             while !self.refusals().is_empty() {
                 sleep(backoff.next()).await;
-                // What was in the way may have been deleted, and bindings went with it. So all is declared.
-                if self.is_any_accepted_now(connection).await
-                    && let Err(cause) = self.restore(connection).await
-                {
+                if let Err(cause) = self.try_the_refused(connection).await {
                     tracing::warn!(%cause, "trying again");
                 }
             }
@@ -54,31 +123,43 @@ impl Restorer {
         }
     }
 
-    async fn is_any_accepted_now(&self, connection: &dyn Connection) -> bool {
-        for (step, _) in self.refusals() {
-            if self.declared.has(&step) && declare(connection, &step).await.is_ok() {
-                return true;
-            }
+    async fn try_the_refused(&self, connection: &dyn Connection) -> Result<()> {
+        let mut steps: Vec<_> = self.refusals().into_iter().map(|(step, _)| step).collect();
+        let still_refused = self.declare(connection, steps.clone()).await?;
+        steps.retain(|step| still_refused.iter().all(|(refused, _)| refused != step));
+        if steps.is_empty() {
+            return Ok(());
         }
-        false
+        // What was in the way may have been deleted, and its bindings went with it.
+        let made = steps.iter().filter(|step| !matches!(step, Declaration::Binding(_)));
+        let made = made.flat_map(Declaration::subjects).collect();
+        self.restore(connection, |step| steps.contains(step) || involves_any(step, &made)).await
     }
 
     /// The refused steps that the application still wants, each with the broker's answer.
-    pub(crate) fn refusals(&self) -> Vec<(Declaration, Error)> {
+    pub(crate) fn refusals(&self) -> Vec<Refusal> {
         self.refused
             .read(|it| it.iter().filter(|(step, _)| self.declared.has(step)).cloned().collect())
     }
 
     pub(crate) fn refusal_of(&self, queue: &str) -> Option<Error> {
-        let is_its =
-            |step: &Declaration| matches!(step, Declaration::Queue(it) if it.name == queue);
-        self.refusals().into_iter().find_map(|(step, cause)| is_its(&step).then_some(cause))
+        let is_its = |(step, _): &&Refusal| {
+            matches!(step, Declaration::Queue(it) if it.name == queue) && self.declared.has(step)
+        };
+        self.refused.read(|all| Some(all.iter().find(is_its)?.1.clone()))
     }
 }
 
-/// Some refusals close the connection. A lock is usually the lost connection's, and soon goes.
-fn spoils_the_connect(connection: &dyn Connection, cause: &Error) -> bool {
-    cause.kind() == ErrorKind::Connection
-        || cause.obstacle() == Some(Obstacle::Lock)
-        || connection.status().read(|it| it.lost.is_some())
+fn involves_any(step: &Declaration, subjects: &BTreeSet<Subject>) -> bool {
+    step.subjects().iter().any(|subject| subjects.contains(subject))
+}
+
+/// What cannot be looked for counts as missing, since declaring it does no harm.
+async fn unless_found(connection: &dyn Connection, subject: Subject) -> Option<Subject> {
+    let is_found = match &subject {
+        Subject::Exchange(name) | Subject::Queue(name) if !connection.can_refuse(name) => false,
+        Subject::Exchange(name) => connection.find_exchange(name).await.is_ok(),
+        Subject::Queue(name) => connection.find_queue(name).await.is_ok(),
+    };
+    (!is_found).then_some(subject)
 }

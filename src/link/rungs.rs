@@ -97,7 +97,7 @@ pub(crate) async fn may_exist(connection: &dyn Connection, queue: &str) -> Resul
     if Declaration::Queue(Queue::classic(queue)).check().is_err() {
         return Ok(false);
     }
-    match connection.queue_status(queue).await {
+    match connection.find_queue(queue).await {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(error.is_of_a_dead_node()),
         Err(error) if error.kind() != ErrorKind::AccessRefused => Err(error),
         _ => Ok(true),

@@ -3,16 +3,27 @@
 //! The waits that are rare are boxed, since every publish's future would otherwise have room for them.
 
 mod cap;
+mod decimals;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
-use tower_rabbitmq_layers::{HeaderValue, PublishError};
+use tower_rabbitmq_layers::{HeaderValue, PublishError, format::delay};
 
 pub(crate) use self::cap::Reservation;
-use self::cap::{Cap, Permit};
+use self::{
+    cap::{Cap, Permit},
+    decimals::Decimals,
+};
 use crate::{
     link::Link,
     telemetry::{PublishMetrics, RequestMetrics},
@@ -25,6 +36,8 @@ use crate::{
 const MOST_OUTSTANDING_FORWARDS: usize = 1000;
 /// A broker under an alarm answers no trial publish, and needs its consumers more than ever.
 const TRIAL_PATIENCE: Duration = Duration::from_secs(5);
+/// A publish that has waited this long for its confirm has been routed, so nothing can overtake it.
+const ROUTED_WITHIN: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Limits {
@@ -42,6 +55,8 @@ pub(crate) struct Outbound {
     pub(crate) metrics: PublishMetrics,
     /// All of a broker's requesters share these, and so one limit on labels.
     pub(crate) requests: RequestMetrics,
+    pub(crate) has_sent_a_delay: AtomicBool,
+    decimals: Decimals,
     user_cap: Arc<Cap>,
     forward_cap: Arc<Cap>,
     /// The user's publishes that the transport has. A forward's original is still on its queue.
@@ -75,6 +90,8 @@ impl Outbound {
             max_message_size: limits.max_message_size,
             metrics: PublishMetrics::default(),
             requests: RequestMetrics::default(),
+            has_sent_a_delay: AtomicBool::new(false),
+            decimals: Decimals::default(),
             user_cap: Cap::new(limits.max_outstanding),
             forward_cap: Cap::new(MOST_OUTSTANDING_FORWARDS),
             unconfirmed: closed_tracker(),
@@ -189,23 +206,37 @@ impl Outbound {
         let connection = self.connection(deadline).await?;
         content.check(connection.frame_size())?;
         direct_reply::check(&content, connection.version())?;
+        let needs_a_trial = self.decimals.needs_a_trial(&content, &connection);
         admission.in_use = Some(self.link.in_use());
         if admission.traffic == Traffic::User {
+            if needs_a_trial {
+                let _ = Box::pin(timeout(ROUTED_WITHIN, self.unconfirmed.wait())).await;
+            }
+            if content.exchange.is_empty() && content.routing_key == delay::QUEUE {
+                self.has_sent_a_delay.store(true, Relaxed);
+            }
             admission.unconfirmed = Some(self.unconfirmed.token());
         }
-        let (request, confirm) =
-            PublishRequest::new(content, is_mandatory, deadline, Box::new(admission));
-        connection.publish(request);
-        Ok(confirm)
+        let publish = PublishRequest::new(content, is_mandatory, deadline, Box::new(admission));
+        if needs_a_trial {
+            Box::pin(self.decimals.try_out(publish, &self.link, connection, deadline)).await?;
+            return Ok(Confirm::given());
+        }
+        connection.publish(publish.0);
+        Ok(publish.1)
+    }
+
+    pub(crate) async fn close(&self) {
+        tokio::join!(self.link.close(), self.decimals.close());
     }
 
     /// The connection, if it can take a publish before the deadline.
     async fn connection(&self, deadline: Instant) -> Result<Arc<dyn Connection>, PublishError> {
         let connection = match self.link.current() {
             Ok(connection) => connection,
-            Err(cause) => Box::pin(timeout_at(deadline, self.link.connected()))
+            Err(_) => Box::pin(timeout_at(deadline, self.link.connected()))
                 .await
-                .unwrap_or(Err(cause))
+                .unwrap_or_else(|_| self.link.current())
                 .map_err(|cause| not_sent(cause.public_text()))?,
         };
         unless_blocked(&*connection)?;

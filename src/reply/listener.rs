@@ -12,13 +12,13 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tower_rabbitmq_layers::{driver::Driver, format::new_id};
+use tower_rabbitmq_layers::{Degradation, driver::Driver, format::new_id};
 
 use super::inbox::Inbox;
 use crate::{
     backoff::Backoff,
     broker::Broker,
-    link::declared::declare,
+    link::declaring::declare,
     telemetry::DroppedReplies,
     topology::{Declaration, Queue, Removal},
     transport::{Acknowledgement, Channel, ChannelEvent, Connection, RawDelivery, SettleFrame},
@@ -32,9 +32,14 @@ const PREFETCH: u16 = 1000;
 enum Reachability {
     Listening(Arc<Inbox>),
     /// A queue is being made.
-    Away,
+    Away {
+        _shown: Option<Degradation>,
+    },
     /// The broker is closed, or only a person can mend this, so no call waits.
-    Refused(Error),
+    Refused {
+        cause: Error,
+        _shown: Option<Degradation>,
+    },
 }
 
 /// Dropping it ends the task, and the queue goes with that.
@@ -45,7 +50,7 @@ pub(super) struct Listener {
 
 impl Listener {
     pub(super) fn spawn(broker: &Broker, prefix: &str) -> Self {
-        let state = Arc::new(Watched::new(Reachability::Away));
+        let state = Arc::new(Watched::new(Reachability::Away { _shown: None }));
         let stop = CancellationToken::new();
         let task = Task {
             broker: broker.clone(),
@@ -62,8 +67,8 @@ impl Listener {
     pub(super) async fn inbox(&self) -> Result<Arc<Inbox>> {
         let settled = |state: &Reachability| match state {
             Reachability::Listening(inbox) => Some(Ok(inbox.clone())),
-            Reachability::Away => None,
-            Reachability::Refused(cause) => Some(Err(cause.clone())),
+            Reachability::Away { .. } => None,
+            Reachability::Refused { cause, .. } => Some(Err(cause.clone())),
         };
         self.state.wait_for(settled).await
     }
@@ -86,16 +91,18 @@ impl Task {
             backoff.reset_if_stable(since.elapsed());
             match self.broker.consuming().current() {
                 Err(closed) if closed.kind() == ErrorKind::Shutdown => {
-                    return self.set(Reachability::Refused(closed));
+                    return self.set(Reachability::Refused { cause: closed, _shown: None });
                 }
                 // The link logs its own trouble.
                 Err(_) => {}
                 Ok(_) => tracing::warn!(%cause, "a requester has no reply queue, and tries again"),
             }
+            let reason = format!("a requester has no reply queue: {}", cause.public_text());
+            let _shown = Some(self.broker.degrade(reason));
             self.set(if cause.is_permanent() {
-                Reachability::Refused(cause)
+                Reachability::Refused { cause, _shown }
             } else {
-                Reachability::Away
+                Reachability::Away { _shown }
             });
             if self.stop.run_until_cancelled(sleep(backoff.next())).await.is_none() {
                 return;
@@ -117,7 +124,7 @@ impl Task {
         self.set(Reachability::Listening(inbox.clone()));
         let cause = self.stop.run_until_cancelled(self.listen(channel, &inbox)).await?;
         // First, so that a caller who asks again at once waits for the next queue.
-        self.set(Reachability::Away);
+        self.set(Reachability::Away { _shown: None });
         inbox.lose(cause.clone());
         Some(cause)
     }

@@ -50,6 +50,8 @@ pub enum Event {
     GaveUp(String),
     /// What health said, and how many messages waited in `queue` then.
     HealthChecked { status: HealthStatus, detail: String, queue: String, waiting: usize },
+    /// A call that was made for this delivery will never be answered. Health should name `whom`.
+    Unanswered { delivery: u64, whom: &'static str },
     /// The application paused or resumed the consumer of `queue`.
     Paused { queue: String, is_paused: bool },
     /// It began to stop that consumer alone.

@@ -1,5 +1,6 @@
 mod handle;
 mod members;
+mod relay;
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -12,7 +13,7 @@ use tower_rabbitmq_layers::{
 };
 
 pub use self::handle::SupervisorHandle;
-use self::members::Members;
+use self::{members::Members, relay::beside_a_relay};
 use crate::{
     broker::Broker,
     consumer::{Consumer, stream::Reader},
@@ -179,6 +180,9 @@ impl Supervisor {
     /// Runs everything to its end, and closes the broker. Dropping the future aborts it all, and the
     /// broker has every unsettled message again.
     ///
+    /// If its broker has declared the [delay queues](crate::Topology::delay_queues) and has no
+    /// [relay](crate::delay::Relay), one runs meanwhile.
+    ///
     /// # Errors
     /// The first failure, or a drain cut short. The error has the [report](Error::report) of all queues,
     /// but for those that were [removed](SupervisorHandle::remove).
@@ -186,17 +190,20 @@ impl Supervisor {
         let Self { broker, mut running, members, mut joining, join, .. } = self;
         drop(join);
         let mut is_open = true;
-        while is_open || !running.is_empty() {
-            tokio::select! {
-                biased;
-                Some(()) = hand_over::together(running.next()) => {}
-                joiner = joining.recv(), if is_open => match joiner {
-                    Some(member) => running.push(member),
-                    None => is_open = false,
-                },
-                () = broker.shutdown().draining(), if !joining.is_closed() => joining.close(),
+        let supervising = async {
+            while is_open || !running.is_empty() {
+                tokio::select! {
+                    biased;
+                    Some(()) = hand_over::together(running.next()) => {}
+                    joiner = joining.recv(), if is_open => match joiner {
+                        Some(member) => running.push(member),
+                        None => is_open = false,
+                    },
+                    () = broker.shutdown().draining(), if !joining.is_closed() => joining.close(),
+                }
             }
-        }
+        };
+        beside_a_relay(&broker, supervising).await;
         let mut reports = members.reports();
         reports.add(broker.close().await.map(|()| Report::default()));
         reports.into_result()

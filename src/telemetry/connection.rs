@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use metrics::{Counter, Gauge, counter, gauge};
 
-use super::names;
+use super::{Raised, names};
 
 pub(crate) struct ConnectionMetrics {
     up: Gauge,
@@ -13,10 +13,6 @@ pub(crate) struct ConnectionMetrics {
     lost: Counter,
     blocks: Counter,
 }
-
-/// Adds 1 to a gauge until it is dropped.
-#[must_use]
-pub(crate) struct Raised(Gauge);
 
 impl ConnectionMetrics {
     pub(crate) fn new(role: impl Display) -> Self {
@@ -47,18 +43,5 @@ impl ConnectionMetrics {
     pub(crate) fn blocked(&self) -> Raised {
         self.blocks.increment(1);
         Raised::new(&self.blocked)
-    }
-}
-
-impl Raised {
-    fn new(gauge: &Gauge) -> Self {
-        gauge.increment(1);
-        Self(gauge.clone())
-    }
-}
-
-impl Drop for Raised {
-    fn drop(&mut self) {
-        self.0.decrement(1);
     }
 }

@@ -9,7 +9,11 @@ use metrics::{Counter, Gauge, Histogram, counter, gauge, histogram};
 use tower_rabbitmq_layers::{Message, Observation, Verdict, driver::Observer};
 use tracing::Span;
 
-use super::{Disposition, log::log_retry, names, process::record_end};
+use super::{Disposition, Raised, log::log_retry, names, parts::Part, process::record_end};
+
+pub(crate) fn consumer_down(queue: &str) -> Raised {
+    Raised::new(&gauge!(names::CONSUMER_DOWN, "queue" => queue.to_owned()))
+}
 
 /// Why a consumer starts nothing. It can be paused for several reasons at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +56,15 @@ pub(crate) struct ConsumeMetrics {
     open_breakers: AtomicU32,
     pub(crate) in_flight: Gauge,
     pub(crate) held: Gauge,
+    pub(crate) waiting: Part,
+    pub(crate) settling: Part,
 }
 
 impl ConsumeMetrics {
     pub(crate) fn new(queue: &str) -> Self {
         names::describe();
         let by_queue = [("queue", queue.to_owned())];
+        gauge!(names::CONSUMER_DOWN, &by_queue).increment(0);
         let by_queue_and =
             |key, value: &str| [("queue", queue.to_owned()), (key, value.to_owned())];
         let by_disposition = Disposition::ALL.map(|disposition| {
@@ -90,6 +97,8 @@ impl ConsumeMetrics {
             open_breakers: AtomicU32::new(0),
             in_flight: gauge!(names::IN_FLIGHT, &by_queue),
             held: gauge!(names::HELD, &by_queue),
+            waiting: Part::of(gauge!(names::UNSETTLED, &by_queue_and("stage", "waiting"))),
+            settling: Part::of(gauge!(names::UNSETTLED, &by_queue_and("stage", "settling"))),
         }
     }
 
@@ -133,6 +142,11 @@ impl ConsumeMetrics {
     /// The first call for a rung makes its series, at 0.
     pub(crate) fn missed_rungs(&self, rung: String) -> Counter {
         counter!(names::RUNG_MISSING, "queue" => self.queue.clone(), "rung" => rung)
+    }
+
+    /// Every consumer of the queue sees the same depth, so they set this and do not add to it.
+    pub(crate) fn depth(&self, part: &'static str) -> Gauge {
+        gauge!(names::QUEUE_DEPTH, "queue" => self.queue.clone(), "part" => part)
     }
 
     pub(crate) fn drained(&self, took: Duration, stranded: usize) {

@@ -10,6 +10,7 @@ mod delay;
 mod disposition;
 mod log;
 mod names;
+mod parts;
 mod process;
 mod publish;
 mod request;
@@ -17,10 +18,11 @@ mod stream;
 
 pub(crate) use self::{
     connection::ConnectionMetrics,
-    consume::{ConsumeMetrics, PauseReason},
+    consume::{ConsumeMetrics, PauseReason, consumer_down},
     delay::{DelayMetrics, DelayOutcome},
     disposition::Disposition,
     log::{log_copy, log_copy_in_place},
+    parts::Raised,
     process::{process_span, record_foreign_envelope},
     publish::{PublishMetrics, PublishRecord},
     request::{DroppedReplies, DroppedReply, RequestEnd, RequestMetrics},

@@ -7,6 +7,9 @@ pub(super) const CONSUME_DURATION: &str = "acemq.consume.duration";
 pub(super) const CONSUME_ATTEMPTS: &str = "acemq.consume.attempts";
 pub(super) const MESSAGE_AGE: &str = "acemq.consume.message.age";
 pub(super) const IN_FLIGHT: &str = "acemq.consume.in.flight";
+pub(super) const UNSETTLED: &str = "acemq.consume.unsettled";
+pub(super) const CONSUMER_DOWN: &str = "acemq.consume.down";
+pub(super) const QUEUE_DEPTH: &str = "acemq.queue.depth";
 pub(super) const HELD: &str = "acemq.consume.held";
 pub(super) const PAUSED: &str = "acemq.consume.paused";
 pub(super) const PAUSES: &str = "acemq.consume.pauses.total";
@@ -57,6 +60,12 @@ pub(super) fn describe() {
         "Seconds from the first publish of a message to the start of a run."
     );
     describe_gauge!(IN_FLIGHT, "Messages that are in the stack now.");
+    describe_gauge!(UNSETTLED, "Messages that a consumer has, before or after the stack.");
+    describe_gauge!(CONSUMER_DOWN, "Consumers that have lost their subscription, or have failed.");
+    describe_gauge!(
+        QUEUE_DEPTH,
+        "Messages that wait in a consumer's queue, or were set aside from it."
+    );
     describe_gauge!(HELD, "Messages that are held because their forward keeps failing.");
     describe_gauge!(PAUSED, "Consumers that are paused now.");
     describe_counter!(PAUSES, "Pauses that have begun.");

@@ -2,10 +2,13 @@ use std::fmt;
 
 use tower_rabbitmq_layers::{
     Headers,
-    format::limits::{check_name, table_size},
+    format::{
+        delay,
+        limits::{check_name, table_size},
+    },
 };
 
-use super::{Binding, Exchange, Queue};
+use super::{Binding, Exchange, Queue, Role};
 use crate::wire::{Error, Result};
 
 /// One step of a topology.
@@ -14,6 +17,12 @@ pub(crate) enum Declaration {
     Exchange(Exchange),
     Queue(Queue),
     Binding(Binding),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Subject {
+    Exchange(String),
+    Queue(String),
 }
 
 impl Declaration {
@@ -26,11 +35,36 @@ impl Declaration {
     }
 
     /// What equal steps have in common, and few others do.
-    pub(super) fn names(&self) -> [&str; 3] {
+    pub(crate) fn names(&self) -> [&str; 3] {
         match self {
             Self::Exchange(it) => [&it.name, "", ""],
             Self::Queue(it) => ["", &it.name, ""],
             Self::Binding(it) => [&it.exchange, &it.destination, &it.key],
+        }
+    }
+
+    /// The queues and exchanges that it makes or joins.
+    pub(crate) fn subjects(&self) -> Vec<Subject> {
+        match self {
+            Self::Exchange(it) => vec![Subject::Exchange(it.name.clone())],
+            Self::Queue(it) => vec![Subject::Queue(it.name.clone())],
+            Self::Binding(it) => {
+                let to = if it.is_to_exchange { Subject::Exchange } else { Subject::Queue };
+                vec![Subject::Exchange(it.exchange.clone()), to(it.destination.clone())]
+            }
+        }
+    }
+
+    /// It is declared once the steps of all earlier stages have been.
+    pub(crate) fn stage(&self) -> u8 {
+        match self {
+            Self::Binding(_) => 3,
+            // A dead-letter queue that the application names comes before one that we would add. And no
+            // delayed message is taken before the queues in which it waits exist.
+            Self::Queue(it) if !it.added_route.is_empty() || it.name == delay::QUEUE => 2,
+            // A queue that is refused gets no side queues.
+            Self::Queue(it) if matches!(it.role, Role::SetAside | Role::Rung | Role::SafeRung) => 1,
+            Self::Exchange(_) | Self::Queue(_) => 0,
         }
     }
 

@@ -56,7 +56,6 @@ impl Topology {
         let overdue = losing_nothing(OVERDUE, QUEUE).argument(MESSAGE_TTL, overdue_millis);
         // A relay knows each rung by one name.
         let rung = |wait| Queue { role: Role::Rung, ..side.safe_rung(wait) };
-        // The one that is published to goes last, so that it takes no message before the rest exist.
         self.with(side.declare_set_aside())
             .with(RUNGS.map(rung).map(Declaration::Queue))
             .with([overdue, relayed].map(Declaration::Queue))

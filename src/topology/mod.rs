@@ -23,7 +23,7 @@ pub use self::{
     side_names::SideNames,
 };
 pub(crate) use self::{
-    declaration::Declaration,
+    declaration::{Declaration, Subject},
     queue::{
         DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, MESSAGE_TTL, QUEUE_TYPE,
         Role,
@@ -179,7 +179,7 @@ impl Topology {
         self
     }
 
-    /// Each step once, in the order in which they are declared.
+    /// Each step once, with the bindings last.
     fn steps(&self) -> Vec<&Declaration> {
         let mut seen = HashMap::<_, Vec<_>>::new();
         let mut steps: Vec<_> = self.added.iter().collect();
@@ -189,13 +189,7 @@ impl Topology {
             namesakes.extend(is_new.then_some(step));
             is_new
         });
-        // The order of the calls must not matter. So bindings go last, and a dead-letter queue that the
-        // application names comes before one that we would add.
-        steps.sort_by_key(|step| match step {
-            Declaration::Binding(_) => 2,
-            Declaration::Queue(queue) if !queue.added_route.is_empty() => 1,
-            _ => 0,
-        });
+        steps.sort_by_key(|step| matches!(step, Declaration::Binding(_)));
         steps
     }
 

@@ -85,6 +85,10 @@ pub(crate) trait Connection: Send + Sync {
     /// queue to purge.
     fn remove<'a>(&'a self, removal: &'a Removal) -> BoxFuture<'a, Result<u32>>;
 
+    /// Fails with `NotFound` if there is no such queue. Unlike a [status](Self::queue_status), it does
+    /// not wait a minute for a classic queue whose node is down.
+    fn find_queue<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<()>>;
+
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>>;
 
     /// Fails with `NotFound` if there is no such exchange.

@@ -118,6 +118,13 @@ impl PublishRequest {
 }
 
 impl Confirm {
+    /// For a publish that has been confirmed already.
+    pub(crate) fn given() -> Self {
+        let (reply, answer) = oneshot::channel();
+        let _ = reply.send(Ok(()));
+        Self { answer, deadline: Instant::now(), progress: Arc::new(WriteState::Written.into()) }
+    }
+
     pub(crate) async fn wait(mut self) -> Result<(), PublishError> {
         self.by_the_deadline().await.unwrap_or_else(|| Err(overdue()))
     }

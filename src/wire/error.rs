@@ -27,6 +27,8 @@ pub struct Error {
 pub(crate) enum Obstacle {
     /// The connection has all the channels that it may have.
     NoChannel,
+    /// Offsets of a stream that a reader is not given.
+    Gap,
     /// An exclusive queue belongs to another connection. After a lost connection that may be our
     /// own, whose lock goes once the broker notices the loss.
     Lock,
@@ -158,6 +160,11 @@ impl Error {
     /// Whether a subscription was refused because it names an offset, and its queue is no stream.
     pub(crate) fn is_of_no_stream(&self) -> bool {
         matches!(self.said(), Some(Said::InvalidArgument { name, .. }) if name == "x-stream-offset")
+    }
+
+    /// Whether the broker closed the connection because its own code failed. It then gives no reason.
+    pub(crate) fn is_a_crash(&self) -> bool {
+        self.to_string() == "INTERNAL_ERROR"
     }
 
     pub(crate) fn is_of_a_dead_node(&self) -> bool {

@@ -1,12 +1,6 @@
 //! Each exception that the guarantees list does happen, and no more than it says.
 
-use std::sync::Arc;
-
-use tokio::sync::Semaphore;
-use tower::{
-    ServiceBuilder, ServiceExt,
-    limit::{ConcurrencyLimit, GlobalConcurrencyLimitLayer},
-};
+use tower::{ServiceBuilder, ServiceExt, limit::ConcurrencyLimit};
 use tower_rabbitmq::{
     memory::{BrokerEvent, CloseCause, Entry},
     *,
@@ -133,32 +127,6 @@ async fn what_waits_inside_the_stack_can_outlast_the_consumer_timeout() {
         assert!(memory.take_record().iter().any(timed_out));
         assert!(memory.messages("q.dlq").is_empty());
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn load_shedding_keeps_a_shared_permit_that_is_inside_it() {
-    let permits = Arc::new(Semaphore::new(1));
-    let world = World::memory();
-    let broker = world.with(Topology::new().queue("q").queue("other")).await;
-    let (service, mut calls) = scripted();
-    let limited = ServiceBuilder::new()
-        .layer(GlobalConcurrencyLimitLayer::with_semaphore(permits.clone()))
-        .service(service);
-    let _other = start(&broker, Consumer::new(&broker, "other"), limited.clone());
-    world.send_numbers("other", 1).await;
-    let running = calls.next().await;
-
-    // What it sheds goes elsewhere, as it would if another replica took the deferred message.
-    let sheds =
-        ServiceBuilder::new().map_err(|error: BoxError| fatal(error)).load_shed().service(limited);
-    let _consumer = consume(&broker, sheds);
-    world.send_numbers("q", 1).await;
-    world.wait_for_depth("q.dlq", 1).await;
-    running.ack().settlement().await;
-
-    world.send_numbers("other", 1).await;
-    assert!(tokio::time::timeout(secs(600), calls.next()).await.is_err());
-    assert_eq!(permits.available_permits(), 0);
 }
 
 #[tokio::test(start_paused = true)]

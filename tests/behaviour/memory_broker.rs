@@ -233,35 +233,26 @@ async fn a_stream_drops_nested_headers_unless_their_names_begin_with_x(world: &W
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_decimal_for_a_stream_and_a_channel_too_many_each_close_a_connection() {
+async fn a_channel_too_many_closes_the_connection() {
     let world = World::memory();
-    let broker = world.with(Topology::new().queue(Queue::stream("log")).queue("q")).await;
+    let broker = world.with(Topology::new().queue("q")).await;
     let mut events = broker.events();
-    let mut lost =
-        async || match next_event(&mut events, |it| matches!(it, Event::Disconnected { .. })).await
-        {
-            Event::Disconnected { role, .. } => role,
-            _ => unreachable!(),
-        };
-    let price = Outgoing::to_queue("log", "body")
-        .header("price", HeaderValue::Decimal { scale: 2, value: 995 });
-    assert_eq!(broker.publisher().send(price).await.unwrap_err().kind(), PublishErrorKind::Unknown);
-    assert_eq!(lost().await, ConnectionRole::Publishing);
-
     world.memory.as_ref().unwrap().limit_channels(1);
     let _consumers = [(); 2].map(|()| consume(&broker, handler(|| async {})));
-    assert_eq!(lost().await, ConnectionRole::Consuming);
+    let lost = next_event(&mut events, |it| matches!(it, Event::Disconnected { .. })).await;
+    assert!(matches!(lost, Event::Disconnected { role: ConnectionRole::Consuming, .. }));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_classic_queue_on_a_dead_node_takes_nothing_and_is_slow_to_refuse_a_declaration() {
+async fn a_classic_queue_on_a_dead_node_takes_nothing_and_is_slow_to_refuse_a_question() {
     let world = World::memory();
     let topology = Topology::new().queue(Queue::classic("q"));
     let broker = world.with(topology.clone()).await;
     world.memory.as_ref().unwrap().set_node_down("q", true);
     assert!(broker.publisher().send(Outgoing::to_queue("q", "body")).await.is_err());
     let asked = tokio::time::Instant::now();
-    assert_eq!(broker.declare(topology).await.unwrap_err().kind(), ErrorKind::NotFound);
+    broker.declare(topology).await.unwrap();
+    assert_eq!(broker.queue_status("q").await.unwrap(), None);
     assert_eq!(asked.elapsed(), secs(63));
 }
 

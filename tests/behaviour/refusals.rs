@@ -17,7 +17,7 @@ on_both!(
     a_declaration_that_is_refused_at_a_reconnect_stops_nothing_and_is_mended,
     a_refused_declaration_leaves_health_once_the_application_deletes_its_queue,
     a_consumer_that_rejects_waits_while_a_declaration_is_refused,
-    a_reconnect_waits_for_the_lock_on_its_exclusive_queue,
+    only_the_consumer_of_an_exclusive_queue_waits_for_its_lock,
 );
 on_rabbitmq!(@real_only
     forwards_resume_after_a_login_refused_to_the_publishing_connection_alone,
@@ -153,7 +153,7 @@ async fn forwards_resume_after_a_login_refused_to_the_publishing_connection_alon
     consumer.stop().await;
 }
 
-async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
+async fn only_the_consumer_of_an_exclusive_queue_waits_for_its_lock(world: &World) {
     let topology = Topology::new().queue(Queue::classic("q").exclusive());
     let proxy = match world.memory {
         Some(_) => None,
@@ -167,8 +167,11 @@ async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
     broker.declare(&topology).await.unwrap();
     let health = Health::new(&broker);
     let (service, mut calls) = scripted();
-    let consumer = consume(&broker, service);
+    let consumer = consume(&broker, service.clone());
+    broker.declare(Topology::new().queue("other")).await.unwrap();
+    let _other = start(&broker, Consumer::new(&broker, "other"), service);
     broker.subscribed().await.unwrap();
+    let mut events = broker.events();
 
     // The memory broker sees every loss at once, so another connection stands in for the old one.
     let mut stand_in = None;
@@ -179,7 +182,9 @@ async fn a_reconnect_waits_for_the_lock_on_its_exclusive_queue(world: &World) {
             stand_in = Some(world.with(topology).await);
         }
     }
-    down_with(&health, "RESOURCE_LOCKED").await;
+    let back = next_event(&mut events, |event| matches!(event, Event::Resubscribed { .. })).await;
+    assert!(matches!(back, Event::Resubscribed { queue, .. } if queue == "other"));
+    degraded_with(&health, &["RESOURCE_LOCKED"]).await;
     if world.is_paused() {
         tokio::time::sleep(secs(60)).await;
     }

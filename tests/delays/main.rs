@@ -7,6 +7,7 @@ mod building;
 mod faults;
 mod format;
 mod processes;
+mod supervised;
 mod targets;
 mod timing;
 

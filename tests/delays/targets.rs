@@ -194,3 +194,20 @@ async fn a_publisher_and_a_relay_need_what_the_manual_says(world: &World) {
         start_relay(&permit("^$", r"^amq\.(default|fanout)$", r"^tower-rabbitmq\.delay$").await);
     world.wait_for_depth("q", 1).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_far_target_is_not_taken_for_a_stalled_one() {
+    for round_trip in [ms(600), ms(1500)] {
+        let world = World::memory();
+        let relay = start_relay(&world.with(topology()).await);
+        let mut arrivals = Arrivals::at(&world, "q").await;
+        world.memory.as_ref().unwrap().delay_confirms(round_trip);
+        let due = now() + secs(20);
+        world.send((0..500).map(|it| Outgoing::to_queue("q", Json(it)).deliver_at(due))).await;
+
+        assert_eq!(all_numbers(&mut arrivals, 500).await, 500);
+        // A route takes 24 messages in each round trip.
+        assert_on_time(&world, due, now(), round_trip * 26);
+        relay.stop().await;
+    }
+}

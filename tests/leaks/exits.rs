@@ -322,14 +322,8 @@ async fn a_publish_that_fails_for_want_of_credentials_does_not_quote_the_provide
     world.cut_connections().await;
     down_with(&Health::new(&broker), "provider failed").await;
 
-    // The publishing connection asks the provider in its own time.
-    eventually("a publish names the provider", async || {
-        let sent = broker.publisher().send(Outgoing::to_queue("q", "")).await;
-        let error = sent.unwrap_err().to_string();
-        assert!(!error.contains("s3cr3t"), "{error}");
-        error.contains("provider failed")
-    })
-    .await;
+    let error = broker.publisher().send(Outgoing::to_queue("q", "")).await.unwrap_err().to_string();
+    assert!(error.contains("provider failed") && !error.contains("s3cr3t"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,3 +1,8 @@
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
 use serde_json::Value;
 use tower_rabbitmq::*;
 
@@ -5,6 +10,16 @@ use crate::{
     support::{ledger::Ledger, node::Node, *},
     turn,
 };
+
+async fn cluster(home: &Path) -> [Node; 3] {
+    let mut nodes = [(); 3].map(|()| Node::new(home, ""));
+    let [first, second, third] = &mut nodes;
+    tokio::join!(first.start(), second.start(), third.start());
+    for node in &nodes[1..] {
+        node.ctl(&["join_cluster", &nodes[0].name]).await;
+    }
+    nodes
+}
 
 async fn leader_of(queue: &str, world: &World, nodes: &[Node]) -> usize {
     let listing = nodes[0]
@@ -19,13 +34,7 @@ async fn leader_of(queue: &str, world: &World, nodes: &[Node]) -> usize {
 #[ignore = "needs RabbitMQ: run scripts/test"]
 async fn killing_the_leader_and_restarting_each_node_loses_nothing() {
     let (_turn, home) = turn().await;
-    let mut nodes = [(); 3].map(|()| Node::new(home.path(), ""));
-    let [first, second, third] = &mut nodes;
-    tokio::join!(first.start(), second.start(), third.start());
-    for node in &nodes[1..] {
-        node.ctl(&["join_cluster", &nodes[0].name]).await;
-    }
-
+    let mut nodes = cluster(home.path()).await;
     let world = nodes[0].world().await;
     let urls = nodes.each_ref().map(|node| world.url_at(&node.address())).join(",");
     let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
@@ -54,6 +63,55 @@ async fn killing_the_leader_and_restarting_each_node_loses_nothing() {
     assert_eq!(broker.queue_status("q.dlq").await.unwrap().unwrap().messages, 0);
 
     a_dead_letter_waits_for_the_node_of_a_classic_side_queue(&world, &mut nodes[2]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RabbitMQ: run scripts/test"]
+async fn the_dead_node_of_classic_side_queues_holds_up_no_consumer_and_no_new_replica() {
+    /// RabbitMQ takes 63 s to refuse a question about a classic queue whose node is down.
+    const SOONER_THAN_A_REFUSAL: Duration = secs(50);
+    let (_turn, home) = turn().await;
+    let mut nodes = cluster(home.path()).await;
+    let world = nodes[0].world().await;
+    let urls = nodes.iter().rev().map(|node| world.url_at(&node.address()));
+    let urls = urls.collect::<Vec<_>>().join(",");
+    let policy = RetryPolicy::fixed(2, secs(60));
+    let replica = async |queue: &str, declares| {
+        let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
+        let topology = match queue {
+            "classic" => Topology::new().work_queue(queue, &policy),
+            _ => Topology::new().replicated_work_queue(queue, &policy),
+        };
+        broker.declare(topology).await.unwrap();
+        let (service, calls) = scripted();
+        let consumer = Consumer::new(&broker, queue).rungs(&policy).declare(declares);
+        let running = start(&broker, consumer, service);
+        broker.subscribed().await.unwrap();
+        (running, calls)
+    };
+    let on_the_last = Broker::connect(&world.url_at(&nodes[2].address()), &Shutdown::new()).await;
+    let topology = Topology::new().work_queue("classic", &policy);
+    on_the_last.unwrap().declare(topology.replicated_work_queue("quorum", &policy)).await.unwrap();
+    let replicas = (replica("classic", true).await, replica("quorum", true).await);
+
+    nodes[2].kill();
+    let killed = Instant::now();
+    let works = async |queue, (running, mut calls): (Running, Calls)| {
+        let publisher = running.broker.publisher();
+        while publisher.send(Outgoing::to_queue(queue, "")).await.is_err() {}
+        calls.next().await.ack();
+        let took = killed.elapsed();
+        running.broker.shutdown().trigger();
+        took
+    };
+    let recovering = async {
+        let took = tokio::join!(works("classic", replicas.0), works("quorum", replicas.1));
+        println!("working again with classic side queues, and with none, after {took:.2?}");
+        for declares in [true, false] {
+            works("classic", replica("classic", declares).await).await;
+        }
+    };
+    tokio::time::timeout(SOONER_THAN_A_REFUSAL, recovering).await.expect("they wait for the node");
 }
 
 /// `world` connects to another node than `host`.

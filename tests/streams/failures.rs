@@ -70,7 +70,9 @@ async fn a_failure_stops_the_reader_before_its_offset(world: &World) {
         let error = running.task.await.unwrap().unwrap_err();
         let stopped = error.source().unwrap().downcast_ref::<Stopped>().unwrap();
         assert_eq!((error.kind(), stopped.offset), (ErrorKind::Service, 1));
-        degraded_with(&Health::new(&broker), &[&name, "stopped", "offset 1", "card ####"]).await;
+        for words in [&name, "stopped", "offset 1", "card ####"] {
+            down_with(&Health::new(&broker), words).await;
+        }
         assert_eq!(metric("acemq_stream_stopped", &[&name]), 1.0);
         assert!(metric("acemq_stream_lag", &[&name]) >= 1.0);
         assert_eq!(store.get("s", &name).unwrap().next_offset, 1);
@@ -177,11 +179,11 @@ async fn a_stopped_reader_leaves_the_rest_of_its_supervisor_running(world: &Worl
         .reader(from_first(&broker), handler(async || Outcome::reject("no")))
         .consumer(Consumer::new(&broker, "q"), service);
     let supervisor = tokio::spawn(supervisor.run());
-    degraded_with(&Health::new(&broker), &["stopped", "offset 0"]).await;
+    down_with(&Health::new(&broker), "offset 0").await;
 
     world.send_numbers("q", 1).await;
     calls.next().await.ack();
-    assert!(Health::new(&broker).is_ready().await);
+    assert!(!Health::new(&broker).is_ready().await);
     broker.shutdown().trigger();
     let error = supervisor.await.unwrap().unwrap_err();
     assert!(error.source().unwrap().is::<Stopped>(), "{error}");

@@ -207,11 +207,33 @@ async fn a_stream_that_was_made_again_and_is_shorter_shows_in_health(world: &Wor
 }
 
 #[tokio::test(start_paused = true)]
-async fn offsets_that_never_held_a_message_are_no_loss() {
+async fn a_gap_that_may_hide_a_compressed_batch_stops_the_reader_before_it() {
+    let world = World::memory();
+    let broker = with_stream(&world).await;
+    let store = MemoryCheckpoints::new();
+    for gap in [1, 50] {
+        append(&world, "a").await;
+        world.memory.as_ref().unwrap().skip_offsets("s", gap);
+    }
+    append(&world, "a").await;
+    for before_the_gap in [&[0, 2][..], &[]] {
+        let (service, mut calls) = scripted();
+        let running = read(&broker, from_first(&broker).checkpoint("r", store.clone()), service);
+        ack_all(&mut calls, before_the_gap.iter().copied()).await;
+        let ended = tokio::time::timeout(secs(10), running.task).await.expect("it reads on");
+        let error = ended.unwrap().unwrap_err().to_string();
+        assert!(error.contains("offsets 3 to 52") && error.contains("allow_gaps"), "{error}");
+        down_with(&Health::new(&broker), "offsets 3 to 52").await;
+        calls.assert_none();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn offsets_that_never_held_a_message_are_no_loss_where_gaps_are_allowed() {
     let world = World::memory();
     let broker = with_stream(&world).await;
     let (service, mut calls) = scripted();
-    let running = read(&broker, from_first(&broker), service);
+    let running = read(&broker, from_first(&broker).allow_gaps(true), service);
     for offset in [0, 4, 8] {
         append(&world, "a").await;
         world.memory.as_ref().unwrap().skip_offsets("s", 3);

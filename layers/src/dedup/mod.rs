@@ -30,7 +30,7 @@ pub use self::{
     unpublished::Unpublished,
 };
 use self::{
-    open_claim::{OpenClaim, warn_of},
+    open_claim::{OpenClaim, ask, warn_of},
     unpublished::is_a_reply,
 };
 pub use crate::Duplicate;
@@ -176,7 +176,7 @@ impl<D: DedupStore> DedupLayer<D> {
         let store = self.store.clone();
         outcome.before_ack(async move {
             // The message is done, so this is no reason to fail it.
-            if let Err(error) = store.forget(&key, &message).await {
+            if let Err(error) = ask(message.source(), store.forget(&key, &message)).await {
                 let what = "a publish was not marked as confirmed, so a duplicate would repeat it";
                 warn_of(&error, &message, what);
             }

@@ -3,12 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::timeout};
 use tower::BoxError;
 use tracing::Instrument;
 
 use super::{Claim, DedupStore, Unpublished};
-use crate::{Message, format::describe};
+use crate::{Message, Observation, Source, format::describe};
+
+/// A claim may first have to wait for a connection of a busy pool, for which sqlx allows as long.
+const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 pub(super) struct OpenClaim<D: DedupStore> {
     store: Arc<D>,
@@ -26,7 +29,8 @@ impl<D: DedupStore> OpenClaim<D> {
         mut message: Message,
     ) -> Result<Claim<Self>, BoxError> {
         let claiming = async move {
-            Ok(match store.claim(&key, lease, &mut message).await? {
+            let source = message.source().clone();
+            Ok(match ask(&source, store.claim(&key, lease, &mut message)).await? {
                 Claim::Granted(token) => {
                     Claim::Granted(Self { store, token: Some(token), message })
                 }
@@ -55,7 +59,7 @@ impl<D: DedupStore> OpenClaim<D> {
 
     pub(super) async fn commit(mut self) -> Result<(), BoxError> {
         match self.token.take() {
-            Some(token) => self.store.commit(token).await,
+            Some(token) => ask(self.message.source(), self.store.commit(token)).await,
             None => Ok(()),
         }
     }
@@ -73,7 +77,7 @@ impl<D: DedupStore> OpenClaim<D> {
         let (token, store, message) =
             (self.token.take()?, self.store.clone(), self.message.clone());
         Some(Box::pin(async move {
-            if let Err(error) = store.release(token).await {
+            if let Err(error) = ask(message.source(), store.release(token)).await {
                 warn_of(&error, &message, "a claim was not released, and will lapse");
             }
         }))
@@ -86,6 +90,18 @@ impl<D: DedupStore> Drop for OpenClaim<D> {
             runtime.spawn(releasing);
         }
     }
+}
+
+/// Awaits a call of the store, within a bound, and shows in health if it is slow or fails.
+pub(super) async fn ask<T>(
+    source: &Source,
+    call: impl Future<Output = Result<T, BoxError>>,
+) -> Result<T, BoxError> {
+    let answer = source.watch("the deduplication store", timeout(LONGEST_CALL, call)).await;
+    let silence =
+        |_| Err(format!("the deduplication store gave no answer in {LONGEST_CALL:?}").into());
+    let reason = "the deduplication store has failed; the cause is in the log";
+    answer.unwrap_or_else(silence).inspect_err(|_| source.report(Observation::Trouble(reason)))
 }
 
 /// A store's error may quote the key, which may come from the body.

@@ -21,7 +21,7 @@ pub enum Claim<T> {
     Unpublished(Unpublished),
 }
 
-/// Where claims and handled keys are kept.
+/// Where claims and handled keys are kept. A call that takes over 30 s is dropped, and counts as failed.
 pub trait DedupStore: Send + Sync + 'static {
     /// Proof of a granted claim. If it is dropped unused, the claim must lapse with its lease.
     type Token: Send;

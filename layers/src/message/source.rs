@@ -1,5 +1,6 @@
 use std::{
     collections::VecDeque,
+    pin::pin,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{
@@ -13,7 +14,10 @@ use std::{
 
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 
 use super::Message;
 use crate::{Shutdown, Verdict};
@@ -23,6 +27,7 @@ const MOST_INCIDENTS: usize = 8;
 /// Longer than the usual time between two health probes.
 const TROUBLE_SHOWS_FOR: Duration = Duration::from_secs(60);
 const DAMAGE_SHOWS_FOR: Duration = Duration::from_secs(5 * 60);
+const SLOW_FROM: Duration = Duration::from_secs(5);
 
 /// Something that a layer [reports](Source::report) for health, the metrics or the log. It decides nothing.
 #[derive(Clone, Copy, Debug)]
@@ -268,6 +273,17 @@ impl Source {
         degradations.retain(|reason| reason.strong_count() > 0);
         degradations.push(Arc::downgrade(&reason));
         Degradation { _reason: reason }
+    }
+
+    /// Awaits `call`, and once that has taken 5 s, has health say so until it ends. `what` names it there,
+    /// as in `"the price service"`. It sets no bound. Dropping the future drops `call`.
+    pub async fn watch<T>(&self, what: &str, call: impl Future<Output = T>) -> T {
+        let mut call = pin!(call);
+        if let Ok(answer) = timeout(SLOW_FROM, &mut call).await {
+            return answer;
+        }
+        let _slow = self.degrade(format!("{what} is taking over {SLOW_FROM:?}"));
+        call.await
     }
 
     fn note_incident(&self, reason: &str, shows_for: Duration) {

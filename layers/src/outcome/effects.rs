@@ -9,9 +9,11 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
+use tracing::Instrument;
 
-use crate::{Message, Outgoing, error::Panicked};
+use crate::{Message, Outgoing, error::Panicked, outgoing::seal::with_the_ambient_seal};
 
 /// The stack has answered by then, so none of its timeouts covers such work.
 const LONGEST_WORK: Duration = Duration::from_secs(60);
@@ -45,7 +47,10 @@ impl Effects {
         &mut self,
         work: impl Future<Output = Result<(), BoxError>> + Send + 'static,
     ) {
-        let work = bounded(work).map(|result| result.map_err(|error| SharedError(error.into())));
+        let work = with_the_ambient_seal(bounded(work));
+        // Whoever awaits it settles other messages too, and they must go on if it blocks its thread.
+        let work = async { AbortOnDropHandle::new(tokio::spawn(work.in_current_span())).await? };
+        let work = work.map(|result| result.map_err(|error: BoxError| SharedError(error.into())));
         self.work.push(work.boxed().shared());
     }
 

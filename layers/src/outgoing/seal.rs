@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use parking_lot::RwLock;
 use tokio::runtime::{self, Handle};
 use tower::BoxError;
@@ -49,6 +50,15 @@ impl Seal {
 
     pub(crate) fn of(message: &Message) -> Option<Arc<Self>> {
         message.seal()?.downcast().ok()
+    }
+}
+
+/// Has what `work` publishes sealed as it would be here and now, whichever task runs it.
+pub(crate) fn with_the_ambient_seal<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    match Sealing::ambient() {
+        Sealing::By(seal) => BORROWED.scope(Some(seal), work).left_future(),
+        Sealing::Untraced => work.right_future(),
+        Sealing::Unneeded | Sealing::Declined => BORROWED.scope(None, work).left_future(),
     }
 }
 

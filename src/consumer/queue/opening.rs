@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
-use tower_rabbitmq_layers::format::{limits::table_size, names};
+use tower_rabbitmq_layers::{
+    Observation,
+    format::{limits::table_size, names},
+};
 
 use crate::{
     broker::check_queue_name,
@@ -13,7 +16,7 @@ use crate::{
         facts::{QueueFacts, QueueKind},
         settle::make_rung,
     },
-    link::declared::{declare, declare_available},
+    link::declaring::{declare, declare_available},
     topology::{Declaration, rung::inlet_of},
     transport::{Channel, Connection},
     wire::{Error, ErrorKind, Result},
@@ -47,12 +50,19 @@ pub(super) async fn open_channel(context: &Context, again: bool) -> Result<Box<d
     }
     context.rungs.forget();
     if context.options.declare {
-        declare_side_queues(context, connection).await.map_err(|error| match error.kind() {
-            ErrorKind::AccessRefused => error.context(
-                "grant the permission, or have the side queues made and use `declare(false)`",
-            ),
-            _ => error,
-        })?;
+        match declare_side_queues(context, connection).await {
+            // It has started, and holds whatever it cannot copy. Its end would stop all other consumers.
+            Err(refusal) if again && refusal.is_permanent() => {
+                tracing::warn!(queue, %refusal, "going on without it");
+                context.source().report(Observation::Trouble(refusal.public_text()));
+            }
+            Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => {
+                let remedy =
+                    "grant the permission, or have the side queues made and use `declare(false)`";
+                return Err(refusal.context(remedy));
+            }
+            declared => declared?,
+        }
     }
 
     let mut channel = connection.channel(queue).await?;
@@ -64,14 +74,13 @@ async fn find_queue(context: &Context, connection: &dyn Connection, again: bool)
     let queue = context.source().queue();
     let may_have_expired =
         || context.broker.declared().queue(queue).is_some_and(|it| it.expires_soon());
-    match connection.queue_status(queue).await {
+    match connection.find_queue(queue).await {
         Err(missing) if missing.kind() == ErrorKind::NotFound && (again || may_have_expired()) => {
-            context.broker.restorer().restore(connection).await?;
-            connection.queue_status(queue).await
+            context.broker.restorer().restore_missing(connection, queue).await?;
+            connection.find_queue(queue).await
         }
         found => found,
     }
-    .map(drop)
 }
 
 fn refuse_unfit_queue(context: &Context, facts: &QueueFacts) -> Result<()> {

@@ -239,7 +239,8 @@ impl Forward {
         self.wait(plan).await?;
         self.publish_all(plan).await?;
         let ending = self.republish(plan).await?;
-        plan.before_ack().await.map_err(|error| {
+        let work = self.message.source().watch("the work before an ack", plan.before_ack());
+        work.await.map_err(|error| {
             Halt::Replan(Box::new(Plan::after_failed_work(error, &self.message)))
         })?;
         Ok(ending)

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::{
     consumer::{Context, check::may_have_exchange},
     link::{
-        declared::declare_available,
+        declaring::declare_available,
         rungs::{declare_rung, find_rung},
     },
     topology::{

@@ -21,7 +21,7 @@ use crate::{
         Context,
         state::remedy::{CopyFailure, is_missing},
     },
-    link::declared::declare_available,
+    link::declaring::declare_available,
     topology::rung::inlet_of,
     wire::{Content, Error, ErrorKind, bare, refusal::not_sent},
 };

@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::{HeaderValue, format::names};
 use uuid::Uuid;
 
 use super::store::Checkpoint;
-use crate::wire::{Content, Error, ErrorKind, Result};
+use crate::wire::{Content, Error, ErrorKind, Obstacle, Result};
 
 /// Checkpoints hold fingerprints, so how they are made must never change.
 const FINGERPRINTED_BYTES: usize = 256;
@@ -76,6 +76,13 @@ impl Cursor {
         !matches!(self, Self::At(at) if after.next_offset <= at.next_offset)
     }
 
+    /// The offsets before this delivery that never came, if they are more than the one that a new
+    /// segment uses up.
+    pub(super) fn gap_before(self, after: Checkpoint) -> Option<Range<u64>> {
+        let Self::At(at) = self else { return None };
+        Some(at.next_offset..after.next_offset - 1).filter(|gap| gap.end > gap.start + 1)
+    }
+
     /// Moves past a delivery. It fails if that shows the stream to be another.
     pub(super) fn accept(&mut self, after: Checkpoint) -> Result<Accepted> {
         let offset = after.next_offset - 1;
@@ -96,6 +103,16 @@ impl Cursor {
 
 pub(super) fn offset_argument(offset: u64) -> HeaderValue {
     HeaderValue::I64(offset.try_into().unwrap_or(i64::MAX))
+}
+
+pub(super) fn undelivered(gap: &Range<u64>) -> Error {
+    let text = format_args!(
+        "RabbitMQ does not deliver offsets {} to {}, which may be a batch that a client of the stream protocol \
+         compressed; if such clients only store their offsets there, set `Reader::allow_gaps`",
+        gap.start,
+        gap.end - 1
+    );
+    Error::new(ErrorKind::Conflict, text).with_obstacle(Obstacle::Gap)
 }
 
 pub(super) fn made_again(anchor: u64, evidence: &str) -> Error {

@@ -19,7 +19,7 @@ use tower_rabbitmq_layers::{
 use uuid::Uuid;
 
 use super::{
-    cursor::{Accepted, Cursor, checkpoint_after, made_again},
+    cursor::{Accepted, Cursor, checkpoint_after, made_again, undelivered},
     lag::{Gaps, Lag},
     options::{ReaderOptions, Start},
     probe,
@@ -30,7 +30,7 @@ use crate::{
     backoff::Backoff,
     broker::registry::Activity,
     consumer::{Context, settle::OnFailure},
-    link::declared::declare_available,
+    link::declaring::declare_available,
     transport::{
         Acknowledgement, Channel, ChannelEvent, RawDelivery, SettleFrame,
         memory::{MemoryBroker, UnfinishedRead},
@@ -55,7 +55,7 @@ pub(super) struct Feed {
     settings: Arc<ReaderOptions>,
     term: Arc<Term>,
     lag: Arc<Lag>,
-    arrivals: mpsc::Sender<Fetched>,
+    arrivals: mpsc::Sender<Result<Fetched>>,
     /// `None` until the end of the stream has been found, for a reader that starts there.
     cursor: Option<Cursor>,
     gaps: Gaps,
@@ -70,7 +70,7 @@ impl Feed {
         settings: Arc<ReaderOptions>,
         term: Arc<Term>,
         lag: Arc<Lag>,
-        arrivals: mpsc::Sender<Fetched>,
+        arrivals: mpsc::Sender<Result<Fetched>>,
     ) -> Self {
         let cursor = term.finished().map(Cursor::At).or(match settings.start {
             Start::First => Some(Cursor::First),
@@ -135,7 +135,7 @@ impl Feed {
         let connection = context.broker.consuming().connected().await?;
         match connection.queue_status(stream).await {
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
-                context.broker.restorer().restore(&*connection).await?;
+                context.broker.restorer().restore_missing(&*connection, stream).await?;
             }
             found => drop(found?),
         }
@@ -193,8 +193,20 @@ impl Feed {
                 Ok(permit) = arrivals.reserve(), if !waiting.is_empty() => {
                     let Some((delivery, after)) = waiting.pop_front() else { continue };
                     let tag = delivery.tag;
+                    if let Some(gap) = cursor.gap_before(after).filter(|_| !settings.allows_gaps) {
+                        match probe::oldest_offset(context).await {
+                            None => return Ok(Error::connection("cannot tell why offsets are missing")),
+                            // The stream still has older messages, so retention did not remove these.
+                            Some(oldest) if oldest < gap.end => {
+                                permit.send(Err(undelivered(&gap)));
+                                drop(channel);
+                                return pending().await;
+                            }
+                            Some(_) => {}
+                        }
+                    }
                     if let Some(arrival) = self.accept(&mut cursor, delivery, after).await? {
-                        permit.send(arrival);
+                        permit.send(Ok(arrival));
                     }
                     // A reader that is idle holds nothing, so the consumer timeout leaves it alone.
                     unacked += 1;

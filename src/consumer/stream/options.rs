@@ -24,6 +24,7 @@ pub enum Start {
 pub(super) struct ReaderOptions {
     pub(super) start: Start,
     pub(super) prefetch: u16,
+    pub(super) allows_gaps: bool,
     pub(super) on_failure: OnFailure,
     /// Whether a message that stops the reader triggers the shared shutdown.
     pub(super) stop_drains_others: bool,

@@ -39,6 +39,7 @@ impl Reader {
             settings: ReaderOptions {
                 start,
                 prefetch: DEFAULT_PREFETCH,
+                allows_gaps: false,
                 on_failure: OnFailure::default(),
                 stop_drains_others: false,
                 name: None,
@@ -82,6 +83,13 @@ impl Reader {
         self
     }
 
+    /// Whether it reads on past offsets that the broker does not deliver. By default it stops before
+    /// them, since they may be a batch that a client of the stream protocol has compressed.
+    pub fn allow_gaps(mut self, is_allowed: bool) -> Self {
+        self.settings.allows_gaps = is_allowed;
+        self
+    }
+
     /// What it does with a message that has failed for good. By default it stops.
     pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
         self.settings.on_failure = on_failure;
@@ -120,7 +128,7 @@ impl Reader {
     }
 
     /// Whether its failure triggers the shared shutdown. By default every failure does but that of a
-    /// message, since a restart would meet the same message again. Health shows that one instead.
+    /// message or a [gap](Self::allow_gaps), since a restart would meet the same again. Health is down instead.
     pub fn shutdown_on_failure(mut self, trigger: bool) -> Self {
         self.consumer = self.consumer.shutdown_on_failure(trigger);
         self.settings.stop_drains_others = trigger;
@@ -139,8 +147,8 @@ impl Reader {
     ///
     /// # Errors
     /// [`ErrorKind::Service`](crate::ErrorKind::Service), with [`Stopped`](super::Stopped) as its source, if a message
-    /// stops it. [`ErrorKind::Conflict`](crate::ErrorKind::Conflict) if the queue is no stream, or
-    /// has been made again since the checkpoint. Otherwise as [`Consumer::run`].
+    /// stops it. [`ErrorKind::Conflict`](crate::ErrorKind::Conflict) if the queue is no stream, has a
+    /// [gap](Self::allow_gaps), or has been made again since the checkpoint. Otherwise as [`Consumer::run`].
     pub async fn run(self, stack: impl Stack) -> Result<Report> {
         self.into_consumer().run(stack).await
     }

@@ -1,6 +1,6 @@
 //! Where readers keep their places.
 
-use std::{pin::Pin, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tower_rabbitmq_layers::{BoxError, Message};
@@ -101,28 +101,28 @@ pub trait CheckpointStore: Send + Sync + 'static {
     }
 }
 
-pub(super) type Call<'a, T> = BoxFuture<'a, Result<T, BoxError>>;
+pub(super) type Call<T> = BoxFuture<'static, Result<T, BoxError>>;
 
-/// A [`CheckpointStore`] as a trait object.
+/// A [`CheckpointStore`] as a trait object, whose calls can be spawned.
 pub(super) trait AnyStore: Send + Sync {
-    fn claim<'a>(&'a self, lease: &'a Lease) -> Call<'a, Claim>;
-    fn save<'a>(&'a self, lease: &'a Lease, checkpoint: Option<Checkpoint>) -> Call<'a, Saved>;
-    fn release<'a>(&'a self, lease: &'a Lease) -> Call<'a, ()>;
+    fn claim(self: Arc<Self>, lease: Lease) -> Call<Claim>;
+    fn save(self: Arc<Self>, lease: Lease, checkpoint: Option<Checkpoint>) -> Call<Saved>;
+    fn release(self: Arc<Self>, lease: Lease) -> Call<()>;
     fn begin(&self, lease: &Lease, checkpoint: Checkpoint, message: &mut Message)
     -> Option<Commit>;
 }
 
 impl<S: CheckpointStore> AnyStore for S {
-    fn claim<'a>(&'a self, lease: &'a Lease) -> Call<'a, Claim> {
-        CheckpointStore::claim(self, lease).boxed()
+    fn claim(self: Arc<Self>, lease: Lease) -> Call<Claim> {
+        async move { CheckpointStore::claim(&*self, &lease).await }.boxed()
     }
 
-    fn save<'a>(&'a self, lease: &'a Lease, checkpoint: Option<Checkpoint>) -> Call<'a, Saved> {
-        CheckpointStore::save(self, lease, checkpoint).boxed()
+    fn save(self: Arc<Self>, lease: Lease, checkpoint: Option<Checkpoint>) -> Call<Saved> {
+        async move { CheckpointStore::save(&*self, &lease, checkpoint).await }.boxed()
     }
 
-    fn release<'a>(&'a self, lease: &'a Lease) -> Call<'a, ()> {
-        CheckpointStore::release(self, lease).boxed()
+    fn release(self: Arc<Self>, lease: Lease) -> Call<()> {
+        async move { CheckpointStore::release(&*self, &lease).await }.boxed()
     }
 
     fn begin(

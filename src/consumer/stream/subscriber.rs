@@ -17,7 +17,7 @@ use crate::{
     },
     telemetry::StreamMetrics,
     transport::memory::UnfinishedRead,
-    wire::{Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Obstacle, Result},
 };
 
 pub(super) struct StreamSubscriber {
@@ -81,9 +81,12 @@ impl Subscriber for StreamSubscriber {
 
     fn note_failure(&self, context: &Context, failure: &Error) -> bool {
         self.metrics.stopped.set(1);
-        match failure.source() {
-            Some(source) if source.is::<Stopped>() => self.settings.stop_drains_others,
-            _ => context.options.drains_others,
+        let would_come_again = failure.source().is_some_and(|source| source.is::<Stopped>())
+            || failure.obstacle() == Some(Obstacle::Gap);
+        if would_come_again {
+            self.settings.stop_drains_others
+        } else {
+            context.options.drains_others
         }
     }
 }

@@ -43,7 +43,9 @@ pub(super) struct StreamSubscription {
     keeping: Fuse<BoxFuture<'static, &'static str>>,
     /// Fills `fetched`, and gives why it cannot go on.
     feeding: Fuse<BoxFuture<'static, Error>>,
-    fetched: mpsc::Receiver<Fetched>,
+    fetched: mpsc::Receiver<Result<Fetched, Error>>,
+    /// What stops the reader once it has finished all that came before.
+    ahead: Option<Error>,
     window: Window<Option<UnfinishedRead>>,
     /// The offsets that the engine has not settled in any way.
     unsettled: BTreeSet<u64>,
@@ -72,6 +74,7 @@ impl StreamSubscription {
             term,
             lag,
             fetched,
+            ahead: None,
             window: Window::new(),
             unsettled: BTreeSet::new(),
             answers: VecDeque::new(),
@@ -145,7 +148,11 @@ impl Subscription for StreamSubscription {
             self.feeding = Fuse::terminated();
             return Poll::Pending;
         }
-        if let Poll::Ready(cause) = self.feeding.poll_unpin(cx) {
+        let failure = match self.feeding.poll_unpin(cx) {
+            Poll::Ready(cause) => Some(cause),
+            Poll::Pending => self.ahead.take_if(|_| self.window.len() == 0),
+        };
+        if let Some(cause) = failure {
             let failure = cause.context(format_args!("cannot read {:?}", source.queue()));
             return Poll::Ready(Event::Failed(failure));
         }
@@ -153,7 +160,11 @@ impl Subscription for StreamSubscription {
             return Poll::Pending;
         }
         match ready!(self.fetched.poll_recv(cx)) {
-            Some(fetched) => Poll::Ready(Event::Delivery(self.admit(fetched))),
+            Some(Ok(fetched)) => Poll::Ready(Event::Delivery(self.admit(fetched))),
+            Some(Err(gap)) => {
+                self.ahead = Some(gap);
+                self.poll_event(cx)
+            }
             None => Poll::Pending,
         }
     }

@@ -7,6 +7,7 @@ use tokio::{
     sync::SetOnce,
     time::{Instant, sleep, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::{
     BoxError, Degradation, Message, Source,
     format::{describe, new_id},
@@ -80,7 +81,7 @@ impl Term {
         let mut stand_by = Some(stand_by);
         loop {
             let start = Instant::now();
-            match term.call(term.store.claim(&term.lease)).await {
+            match term.call(term.store.clone().claim(term.lease.clone())).await {
                 Ok(Claim::Granted(saved)) => {
                     *term.state.lock() = Bookmarks {
                         finished: saved,
@@ -156,7 +157,7 @@ impl Term {
     pub(super) async fn save(&self) -> Result<(), BoxError> {
         let start = Instant::now();
         let unsaved = self.state.lock().unsaved();
-        if self.call(self.store.save(&self.lease, unsaved)).await? == Saved::Fenced {
+        if self.call(self.store.clone().save(self.lease.clone(), unsaved)).await? == Saved::Fenced {
             self.end(FENCED);
             return Err(FENCED.into());
         }
@@ -169,11 +170,11 @@ impl Term {
     /// Saves what has finished, and lets the next replica begin at once.
     pub(super) async fn close(&self) {
         if !self.has_unsaved() || self.save().await.is_ok() || self.state.lock().outage.is_none() {
-            let _logged = self.call(self.store.release(&self.lease)).await;
+            let _logged = self.call(self.store.clone().release(self.lease.clone())).await;
         }
     }
 
-    async fn call<T>(&self, call: Call<'_, T>) -> Result<T, BoxError> {
+    async fn call<T: Send + 'static>(&self, call: Call<T>) -> Result<T, BoxError> {
         let answer = within(CALL_BOUND, call).await;
         let mut state = self.state.lock();
         let Err(error) = &answer else {
@@ -219,7 +220,7 @@ impl Term {
                 return Err(FENCED.into());
             }
             // Only its answer may have been lost, and the checkpoint tells.
-            Err(error) => match self.call(self.store.claim(&self.lease)).await {
+            Err(error) => match self.call(self.store.clone().claim(self.lease.clone())).await {
                 Ok(Claim::Granted(stored)) if stored == Some(checkpoint) => {}
                 Ok(Claim::Granted(stored)) if stored == self.state.lock().saved => {
                     return Err(error);
@@ -235,6 +236,10 @@ impl Term {
     }
 }
 
-async fn within<T>(bound: Duration, call: Call<'_, T>) -> Result<T, BoxError> {
-    timeout(bound, call).await.map_err(|_| format!("the store did not answer within {bound:?}"))?
+async fn within<T: Send + 'static>(bound: Duration, call: Call<T>) -> Result<T, BoxError> {
+    // A supervisor's consumers share one task, and must go on if the store blocks its thread.
+    let call = AbortOnDropHandle::new(tokio::spawn(call));
+    timeout(bound, call)
+        .await
+        .map_err(|_| format!("the store did not answer within {bound:?}"))??
 }

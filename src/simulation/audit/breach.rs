@@ -63,7 +63,7 @@ pub enum Breach {
     LeftOpen,
     /// A stuck message held up others.
     Stalled,
-    /// A stuck message did not show in health.
+    /// A stuck message, or a call that got no answer, did not show in health.
     HiddenStall,
     /// A message waited for its start until the broker's consumer timeout.
     TimedOutWaiting,

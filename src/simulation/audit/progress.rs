@@ -14,6 +14,7 @@ use crate::{
 
 /// A forward that still fails after this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
+const SHOWS_FOR: Duration = Duration::from_secs(60);
 const NOT_BEFORE_HEADER: &str = "tower-rabbitmq-not-before";
 
 /// What only waits for its start goes back before the consumer timeout.
@@ -42,6 +43,14 @@ pub(super) fn check_health(
         let now = Moment { step, at: *at };
         let is_held = |it: &&&Delivery| it.delivered < now && now < it.released && now < it.drain;
         let held: Vec<_> = deliveries.iter().filter(is_held).collect();
+        for (delivery, whom) in unanswered(timeline, now) {
+            if let Some(delivery) = held.iter().find(|it| it.number == delivery)
+                && !detail.contains(whom)
+            {
+                let what = format_args!("has no answer from {whom}, and health says {detail:?}");
+                findings.blame(delivery, Breach::HiddenStall, what);
+            }
+        }
         let Some(stuck) = held.iter().find(|delivery| is_stuck(delivery, now)) else { continue };
 
         if *status != HealthStatus::Degraded || !detail.contains(" held for ") {
@@ -69,6 +78,18 @@ pub(super) fn check_health(
             );
         }
     }
+}
+
+/// The calls that health should tell of by now, and has not yet had time to forget.
+fn unanswered(timeline: &Timeline, now: Moment) -> impl Iterator<Item = (u64, &'static str)> {
+    timeline.events[..now.step].iter().filter_map(move |(at, event)| match *event {
+        Event::Unanswered { delivery, whom }
+            if now.at > *at + STUCK_AFTER && now.at < *at + SHOWS_FOR =>
+        {
+            Some((delivery, whom))
+        }
+        _ => None,
+    })
 }
 
 fn is_stuck(delivery: &Delivery, now: Moment) -> bool {

@@ -1,8 +1,8 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture};
 use lapin::ConnectionProperties;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
@@ -28,6 +28,8 @@ use crate::{
 
 /// Only the handshake's frames and heartbeats pass between lapin and the driver.
 const PIPE_SIZE: usize = 64 << 10;
+/// RabbitMQ's own waits for a node or a queue are over sooner.
+const LONGEST_CALL: Duration = Duration::from_secs(150);
 
 pub(super) struct AmqpConnection {
     lapin: Arc<lapin::Connection>,
@@ -81,7 +83,8 @@ impl AmqpConnection {
             )));
         }
         let answer = self.shared.update(|multiplexer| multiplexer.call(command))?;
-        answer.await.map_err(|_| connection_closed())?
+        let silence = |_| Error::connection(format_args!("no answer came in {LONGEST_CALL:?}"));
+        timeout(LONGEST_CALL, answer).await.map_err(silence)?.map_err(|_| connection_closed())?
     }
 }
 
@@ -138,6 +141,10 @@ impl Connection for AmqpConnection {
             }
         }
         .boxed()
+    }
+
+    fn find_queue<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<()>> {
+        self.call(Command::find_queue(queue)).map(|answer| answer.map(drop)).boxed()
     }
 
     fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {

@@ -11,7 +11,8 @@ use tower_rabbitmq_layers::HeaderValue;
 
 use super::{
     Access, MemoryBroker, Version,
-    queue::{Return, Stored},
+    faults::Faults,
+    queue::{MemoryQueue, Return, Stored},
     record::{BrokerEvent, CloseCause, GiveUpCause},
     state::VirtualHost,
 };
@@ -69,6 +70,17 @@ impl ChannelState {
 
     pub(super) fn next_settlement(&self) -> Option<Instant> {
         self.in_flight.front().map(|&(arrival, _)| arrival)
+    }
+
+    pub(super) fn times_out_at(
+        &self,
+        faults: &Faults,
+        queues: &BTreeMap<String, MemoryQueue>,
+    ) -> Option<Instant> {
+        let timeout = faults.consumer_timeout?;
+        let is_exempt = faults.version == Version::V4_3
+            && queues.get(&self.queue).is_some_and(|queue| !queue.declared.is_quorum());
+        self.unacked.first_key_value().filter(|_| !is_exempt)?.1.since.checked_add(timeout)
     }
 
     fn covered_by(&self, frame: SettleFrame) -> impl Iterator<Item = (&u64, &Unacked)> {
@@ -185,8 +197,9 @@ impl VirtualHost {
 
     pub(super) fn receive_settlements(&mut self, now: Instant) {
         let is_due = |channel: &ChannelState| channel.next_settlement().is_some_and(|at| at <= now);
-        while let Some((&id, channel)) = self.channels.iter_mut().find(|(_, it)| is_due(it))
-            && let Some((_, frame)) = channel.in_flight.pop_front()
+        while let Some(id) = self.channels.find_awake(is_due)
+            && let Some((_, frame)) =
+                self.channels.get_mut(&id).and_then(|it| it.in_flight.pop_front())
         {
             self.settle(id, frame);
         }
@@ -234,17 +247,10 @@ impl VirtualHost {
         }
     }
 
-    pub(super) fn times_out_at(&self, channel: &ChannelState) -> Option<Instant> {
-        let timeout = self.faults.consumer_timeout?;
-        let is_exempt = self.faults.version == Version::V4_3
-            && self.queues.get(&channel.queue).is_some_and(|queue| !queue.declared.is_quorum());
-        channel.unacked.first_key_value().filter(|_| !is_exempt)?.1.since.checked_add(timeout)
-    }
-
     pub(super) fn time_consumers_out(&mut self, now: Instant) {
-        while let Some((&id, _)) =
-            self.channels.iter().find(|(_, it)| self.times_out_at(it).is_some_and(|at| at <= now))
-            && let Some(channel) = self.channels.get_mut(&id)
+        while let Some(id) = self.channels.find_awake(|it| {
+            it.times_out_at(&self.faults, &self.queues).is_some_and(|at| at <= now)
+        }) && let Some(channel) = self.channels.get_mut(&id)
         {
             let text = "PRECONDITION_FAILED - delivery acknowledgement timed out";
             let error = Error::new(ErrorKind::Conflict, text);

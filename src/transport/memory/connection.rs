@@ -109,6 +109,23 @@ impl MemoryConnection {
         ready(self.broker.change(|state| self.lost().map_or_else(|| call(state), Err))).boxed()
     }
 
+    /// This is no change, so it wakes nobody who waits for one.
+    fn look_at(&self, queue: &str) -> Result<QueueStatus> {
+        self.lost().map_or(Ok(()), Err)?;
+        self.broker.0.state.read(|state| {
+            state.check_lock(queue, self.id)?;
+            let queue = state.find_queue(queue)?;
+            Ok(match &queue.log {
+                // RabbitMQ does not count a stream's consumers here.
+                Some(log) => QueueStatus { messages: log.entries().count() as u32, consumers: 0 },
+                None => QueueStatus {
+                    messages: queue.ready.len() as u32,
+                    consumers: queue.consumers.len() as u32,
+                },
+            })
+        })
+    }
+
     fn lost(&self) -> Option<Error> {
         self.status.read(|status| status.lost.clone())
     }
@@ -134,11 +151,6 @@ impl Connection for MemoryConnection {
     }
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
-        if let Declaration::Queue(queue) = step
-            && let Err(refusal) = self.broker.0.state.read(|state| state.check_node(&queue.name))
-        {
-            return tokio::time::sleep(DEAD_NODE_WAIT).map(|()| Err(refusal)).boxed();
-        }
         self.call(|state| {
             state.check_may_declare(step, self.id)?;
             if state.faults.is_metadata_stalled && matches!(step, Declaration::Binding(_)) {
@@ -166,19 +178,17 @@ impl Connection for MemoryConnection {
         })
     }
 
+    fn find_queue<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<()>> {
+        ready(self.look_at(queue).map(drop)).boxed()
+    }
+
     fn queue_status<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<QueueStatus>> {
-        self.call(|state| {
-            state.check_lock(queue, self.id)?;
-            let queue = state.queue(queue)?;
-            Ok(match &queue.log {
-                // RabbitMQ does not count a stream's consumers here.
-                Some(log) => QueueStatus { messages: log.entries().count() as u32, consumers: 0 },
-                None => QueueStatus {
-                    messages: queue.ready.len() as u32,
-                    consumers: queue.consumers.len() as u32,
-                },
-            })
-        })
+        match (self.look_at(queue), self.broker.0.state.read(|state| state.check_node(queue))) {
+            (Ok(_), Err(refusal)) => {
+                tokio::time::sleep(DEAD_NODE_WAIT).map(|()| Err(refusal)).boxed()
+            }
+            (status, _) => ready(status).boxed(),
+        }
     }
 
     fn find_exchange<'a>(&'a self, exchange: &'a str) -> BoxFuture<'a, Result<()>> {
@@ -229,8 +239,8 @@ impl Connection for MemoryConnection {
 
     fn channel<'a>(&'a self, queue: &'a str) -> BoxFuture<'a, Result<Box<dyn Channel>>> {
         self.call(|state| {
-            let open = state.channels.values().filter(|it| it.connection == self.id).count();
-            if state.faults.max_channels.is_some_and(|most| open >= most) {
+            let open = || state.channels.values().filter(|it| it.connection == self.id).count();
+            if state.faults.max_channels.is_some_and(|most| open() >= most) {
                 let lost = Error::connection("NOT_ALLOWED - user limit of channels is reached");
                 state.close_connection(self.id, CloseCause::ConnectionCut, &lost);
                 return Err(lost);

@@ -35,10 +35,13 @@ impl VirtualHost {
             let Some(exchange) = self.exchanges.get(name).filter(|_| seen.insert(name)) else {
                 continue;
             };
-            let matches = |it: &&Binding| {
-                it.exchange == name && passes(exchange, it, &keys, &content.properties.headers)
+            let mut bindings: Vec<_> = match self.bindings.get(name) {
+                Some(by_key) if exchange.kind == "direct" => {
+                    keys.iter().filter_map(|&key| by_key.get(key)).flatten().collect()
+                }
+                by_key => by_key.into_iter().flat_map(|it| it.values()).flatten().collect(),
             };
-            let bindings: Vec<_> = self.bindings.iter().filter(matches).collect();
+            bindings.retain(|it| passes(exchange, it, &keys, &content.properties.headers));
             if bindings.is_empty() {
                 next.extend(
                     exchange.arguments.get("alternate-exchange").and_then(HeaderValue::as_str),

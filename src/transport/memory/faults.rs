@@ -117,13 +117,17 @@ impl MemoryBroker {
 
     /// Takes back the deliveries of a consumer that holds one for this long. At first there is no limit.
     pub fn set_consumer_timeout(&self, timeout: Duration) {
-        self.change(|state| state.faults.consumer_timeout = Some(timeout));
+        self.change(|state| {
+            state.faults.consumer_timeout = Some(timeout);
+            state.wake_all();
+        });
     }
 
     /// Counts and limits returns, and times consumers out, as this version does.
     pub fn behave_as(&self, version: Version) {
         self.change(|state| {
             state.faults.version = version;
+            state.wake_all();
             for connection in state.connections.values() {
                 connection.status.update(|status| status.version = version.into());
             }
@@ -198,7 +202,8 @@ impl MemoryBroker {
     }
 
     /// Takes down the node of the classic queue `queue`, or with `false` brings it back. Meanwhile the
-    /// queue takes no message and no consumer, and a declaration of it is refused only after 63 s.
+    /// queue takes no message and no consumer, and a question about its depth is refused only after 63 s.
+    /// Version 3.13 refuses at once, and also refuses to declare or bind it.
     pub fn set_node_down(&self, queue: &str, is_down: bool) {
         self.change(|state| {
             if is_down {

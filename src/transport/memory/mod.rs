@@ -15,6 +15,7 @@ mod routing;
 pub(crate) mod simulated;
 mod state;
 mod stream;
+mod timed;
 mod topology;
 
 use std::{
@@ -176,6 +177,11 @@ impl MemoryBroker {
             state.record.note_consumer(queue);
         });
         ExpectedConsumer(self.clone(), queue.to_owned())
+    }
+
+    pub(crate) async fn next_change(&self) {
+        let mut has_waited = false;
+        self.0.state.wait_for(|_| std::mem::replace(&mut has_waited, true).then_some(())).await;
     }
 
     /// Makes a change, then everything that follows from it.

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
@@ -18,6 +18,7 @@ use super::{
     queue::MemoryQueue,
     record::{BrokerEvent, CloseCause, GiveUpCause, Record},
     routing::Undelivered,
+    timed::TimedMap,
 };
 use crate::{
     topology::{Binding, Exchange},
@@ -29,13 +30,14 @@ use crate::{
 #[derive(Default)]
 pub(super) struct VirtualHost {
     pub(super) exchanges: BTreeMap<String, Exchange>,
-    pub(super) queues: BTreeMap<String, MemoryQueue>,
-    pub(super) bindings: Vec<Binding>,
+    pub(super) queues: TimedMap<String, MemoryQueue>,
+    /// By their exchanges, and then by their keys.
+    pub(super) bindings: BTreeMap<String, BTreeMap<String, Vec<Binding>>>,
     /// The names of those that have not been killed.
     pub(super) clients: BTreeMap<u64, String>,
     pub(super) clients_made: u64,
     pub(super) connections: BTreeMap<u64, ConnectionState>,
-    pub(super) channels: BTreeMap<u64, ChannelState>,
+    pub(super) channels: TimedMap<u64, ChannelState>,
     pub(super) unconfirmed: VecDeque<Unconfirmed>,
     /// Publishes that wait for a stalled queue, oldest first.
     pub(super) stalled: Vec<Routed>,
@@ -66,45 +68,49 @@ impl VirtualHost {
             return;
         }
         let version = self.faults.version;
+        self.queues.wake_those_due(now);
+        self.channels.wake_those_due(now);
         self.answer_publishes(now);
         self.receive_settlements(now);
         self.time_consumers_out(now);
         self.offer_dead_letters_again(now);
-        while let Some((name, queue)) = self
-            .queues
-            .iter_mut()
-            .find(|(_, it)| it.next_expiry(version).is_some_and(|at| at <= now))
-            && let Some(expired) = queue.take_expired(version)
+        let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        while let Some(name) = self.queues.find_awake(|it| is_due(it.next_expiry(version)))
+            && let Some(expired) =
+                self.queues.get_mut(&name).and_then(|it| it.take_expired(version))
         {
-            let name = name.clone();
             self.dead_letter(&name, expired, GiveUpCause::Expired, now);
         }
-        while let Some((name, _)) =
-            self.queues.iter().find(|(_, it)| it.expires_at().is_some_and(|at| at <= now))
-        {
-            self.delete_queue(&name.clone());
+        while let Some(name) = self.queues.find_awake(|it| is_due(it.expires_at())) {
+            self.delete_queue(&name);
         }
-        for queue in self.queues.values_mut() {
-            queue.deliver_from_log(&mut self.channels, &mut self.record, now);
-            deliver(queue, &mut self.channels, &mut self.record, version, now);
+
+        // A queue has more to deliver only if it has changed, or one of its channels has.
+        let of_channels = self.channels.awake().map(|(_, channel)| &channel.queue);
+        let names: BTreeSet<_> =
+            self.queues.awake().map(|(name, _)| name).chain(of_channels).cloned().collect();
+        for name in names {
+            if let Some(queue) = self.queues.get_mut(&name) {
+                queue.deliver_from_log(&mut self.channels, &mut self.record, now);
+                deliver(queue, &mut self.channels, &mut self.record, version, now);
+            }
         }
+        self.queues.put_to_sleep(|it| earliest([it.next_expiry(version), it.expires_at()]));
+        let Self { channels, queues, faults, .. } = self;
+        channels
+            .put_to_sleep(|it| earliest([it.next_settlement(), it.times_out_at(faults, queues)]));
+    }
+
+    /// For a change of the rules by which deadlines are found.
+    pub(super) fn wake_all(&mut self) {
+        self.queues.wake_all();
+        self.channels.wake_all();
     }
 
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        if self.faults.is_stopped {
-            return None;
-        }
-        let expiries = self
-            .queues
-            .values()
-            .flat_map(|queue| [queue.next_expiry(self.faults.version), queue.expires_at()])
-            .flatten();
-        let of_channels = self
-            .channels
-            .values()
-            .flat_map(|channel| [channel.next_settlement(), self.times_out_at(channel)]);
         let next_offer = self.undelivered.front().map(|it| it.due);
-        expiries.chain(of_channels.flatten()).chain(self.next_confirm()).chain(next_offer).min()
+        let of_maps = earliest([self.queues.next_deadline(), self.channels.next_deadline()]);
+        earliest([of_maps, self.next_confirm(), next_offer]).filter(|_| !self.faults.is_stopped)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -160,9 +166,13 @@ impl VirtualHost {
     }
 }
 
+fn earliest<const N: usize>(deadlines: [Option<Instant>; N]) -> Option<Instant> {
+    deadlines.into_iter().flatten().min()
+}
+
 fn deliver(
     queue: &mut MemoryQueue,
-    channels: &mut BTreeMap<u64, ChannelState>,
+    channels: &mut TimedMap<u64, ChannelState>,
     record: &mut Record,
     version: Version,
     now: Instant,
@@ -211,7 +221,7 @@ fn deliver(
 /// The place of the first consumer with room, among those of the highest priority that have any.
 fn next_turn<'a>(
     consumers: impl Iterator<Item = &'a u64>,
-    channels: &BTreeMap<u64, ChannelState>,
+    channels: &TimedMap<u64, ChannelState>,
 ) -> Option<usize> {
     let with_room = consumers
         .enumerate()

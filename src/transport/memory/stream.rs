@@ -1,7 +1,7 @@
 //! A stream: a log in segments, in which each subscription has a place of its own.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -18,6 +18,7 @@ use super::{
     queue::{MemoryQueue, Stored},
     record::{BrokerEvent, Record},
     state::VirtualHost,
+    timed::TimedMap,
 };
 use crate::{
     topology::{MAX_AGE, MAX_BYTES, Queue, SEGMENT_BYTES, parse_age},
@@ -160,7 +161,7 @@ impl MemoryQueue {
 
     pub(super) fn deliver_from_log(
         &self,
-        channels: &mut BTreeMap<u64, ChannelState>,
+        channels: &mut TimedMap<u64, ChannelState>,
         record: &mut Record,
         now: Instant,
     ) {

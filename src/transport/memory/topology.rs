@@ -3,6 +3,7 @@
 use tokio::time::Instant;
 
 use super::{
+    Version,
     arguments::{check_equivalent, check_valid},
     exchanges::KINDS,
     queue::MemoryQueue,
@@ -10,7 +11,7 @@ use super::{
     state::VirtualHost,
 };
 use crate::{
-    topology::{Declaration, Removal},
+    topology::{Binding, Declaration, Removal},
     transport::ChannelEvent,
     wire::{Error, ErrorKind, Result},
 };
@@ -41,6 +42,7 @@ impl VirtualHost {
                 }
             }
             Declaration::Queue(queue) => {
+                self.check_metadata_of(&queue.name)?;
                 let first_sequence = self.next_id();
                 if let Some(existing) = self.queues.get_mut(&queue.name) {
                     existing.last_used = Instant::now();
@@ -57,11 +59,13 @@ impl VirtualHost {
                 if binding.is_to_exchange {
                     self.find_exchange(&binding.destination)?;
                 } else {
-                    self.queue(&binding.destination)?;
+                    self.find_queue(&binding.destination)?;
                 }
                 self.find_exchange(&binding.exchange)?;
-                if !self.bindings.iter().any(|existing| existing.is_same_as(binding)) {
-                    self.bindings.push(binding.clone());
+                let by_key = self.bindings.entry(binding.exchange.clone()).or_default();
+                let alike = by_key.entry(binding.key.clone()).or_default();
+                if !alike.iter().any(|existing| existing.is_same_as(binding)) {
+                    alike.push(binding.clone());
                 }
                 Ok(())
             }
@@ -71,6 +75,25 @@ impl VirtualHost {
     pub(super) fn queue(&mut self, name: &str) -> Result<&mut MemoryQueue> {
         self.check_node(name)?;
         self.queues.get_mut(name).ok_or_else(|| not_found("queue", name))
+    }
+
+    pub(super) fn find_queue(&self, name: &str) -> Result<&MemoryQueue> {
+        self.check_metadata_of(name)?;
+        self.queues.get(name).ok_or_else(|| not_found("queue", name))
+    }
+
+    /// On 3.13 a classic queue's entry goes away with its node.
+    fn check_metadata_of(&self, queue: &str) -> Result<()> {
+        if self.faults.version == Version::V3_13 { self.check_node(queue) } else { Ok(()) }
+    }
+
+    fn unbind(&mut self, test: impl Fn(&Binding) -> bool) {
+        for by_key in self.bindings.values_mut() {
+            by_key.retain(|_, alike| {
+                alike.retain(|binding| !test(binding));
+                !alike.is_empty()
+            });
+        }
     }
 
     pub(super) fn check_node(&self, queue: &str) -> Result<()> {
@@ -91,12 +114,12 @@ impl VirtualHost {
         for stored in self.queues.remove(name).into_iter().flat_map(|queue| queue.ready) {
             self.drop_stored(&stored, GiveUpCause::QueueDeleted);
         }
-        self.bindings.retain(|binding| !binding.leads_to_queue(name));
+        self.unbind(|binding| binding.leads_to_queue(name));
     }
 
     pub(super) fn delete_exchange(&mut self, name: &str) {
         self.exchanges.remove(name);
-        self.bindings.retain(|binding| !binding.involves_exchange(name));
+        self.unbind(|binding| binding.involves_exchange(name));
     }
 
     pub(super) fn cancel_consumers(&mut self, queue: &str) {
@@ -125,9 +148,7 @@ impl VirtualHost {
                 messages = purged.len();
             }
             Removal::Exchange(name) => self.delete_exchange(name),
-            Removal::Binding(removed) => {
-                self.bindings.retain(|binding| !binding.is_same_as(removed))
-            }
+            Removal::Binding(removed) => self.unbind(|binding| binding.is_same_as(removed)),
         }
         Ok(messages as u32)
     }

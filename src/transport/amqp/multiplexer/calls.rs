@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tokio::sync::oneshot;
 
-use super::channels::Channels;
+use super::{ChannelAllowance, channels::Channels};
 use crate::{
     transport::amqp::{
         errors::from_close,
@@ -14,8 +14,6 @@ use crate::{
     },
     wire::{Error, Result},
 };
-
-const MOST_AT_ONCE: usize = 32;
 
 struct Call {
     command: Command,
@@ -28,9 +26,14 @@ pub(super) struct Calls {
     running: BTreeMap<u16, Call>,
     idle: Vec<u16>,
     spoilt: Vec<u16>,
+    allowance: ChannelAllowance,
 }
 
 impl Calls {
+    pub(super) fn new(allowance: ChannelAllowance) -> Self {
+        Self { allowance, ..Self::default() }
+    }
+
     pub(super) fn queue(&mut self, command: Command) -> oneshot::Receiver<Result<Method>> {
         let (reply, answer) = oneshot::channel();
         self.waiting.push_back(Call { command, reply });
@@ -46,24 +49,20 @@ impl Calls {
             channels.send(id, &call.command);
             self.running.insert(id, call);
         }
-        // One is kept for the next call.
-        while self.idle.len() > 1
-            && let Some(id) = self.idle.pop()
-        {
-            channels.close(id, None);
-        }
     }
 
     pub(super) fn lacks_channel(&self) -> bool {
-        !self.waiting.is_empty() && self.running.len() < MOST_AT_ONCE
+        !self.waiting.is_empty() && self.running.len() < self.allowance.get()
     }
 
     pub(super) fn give_up_idle(&mut self) -> Option<u16> {
         self.idle.pop()
     }
 
-    pub(super) fn forget_abandoned(&mut self) {
+    pub(super) fn tick(&mut self, channels: &mut Channels) {
         self.waiting.retain(|call| !call.reply.is_closed());
+        // One is kept for the next call.
+        self.idle.drain(self.idle.len().min(1)..).for_each(|id| channels.close(id, None));
     }
 
     pub(super) fn on_answer(&mut self, id: u16, answer: Method) {

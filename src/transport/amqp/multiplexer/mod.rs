@@ -55,7 +55,11 @@ pub(super) struct Multiplexer {
 /// What the users of the connection ask for. After the end, each of them fails or does nothing.
 impl Multiplexer {
     pub(super) fn new(allowance: ChannelAllowance) -> Self {
-        Self { publishing: Publishing::new(allowance), ..Self::default() }
+        Self {
+            calls: Calls::new(allowance.clone()),
+            publishing: Publishing::new(allowance),
+            ..Self::default()
+        }
     }
 
     pub(super) fn call(&mut self, command: Command) -> Result<oneshot::Receiver<Result<Method>>> {
@@ -175,7 +179,7 @@ impl Multiplexer {
 
     /// Call this about once a second.
     pub(super) fn tick(&mut self, now: Instant) {
-        self.calls.forget_abandoned();
+        self.calls.tick(&mut self.channels);
         self.consumers.close_abandoned(&mut self.channels);
         self.publishing.tick(now, &mut self.channels);
     }

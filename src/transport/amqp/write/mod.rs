@@ -13,7 +13,7 @@ use super::protocol::{
     TX_COMMIT, TX_ROLLBACK, TX_SELECT,
 };
 use crate::{
-    topology::{Binding, Declaration, Removal},
+    topology::{Binding, Declaration, EXPIRES, Removal},
     transport::{Acknowledgement, SettleFrame, Terms},
     wire::Content,
 };
@@ -30,13 +30,18 @@ pub(super) struct Command {
     arguments: BytesMut,
     /// The exchange of a [trial publish](Self::trial_publish).
     tried_exchange: Option<String>,
+    /// Whether the broker is told not to answer it, and a round trip follows in place of the answer.
+    ///
+    /// To answer a queue's declaration, RabbitMQ asks the queue for its depth, and waits a minute for
+    /// a classic one whose node is down. With no answer to give, it only looks at its metadata.
+    is_unanswered: bool,
 }
 
 impl Command {
     fn new(id: MethodId, write_arguments: impl FnOnce(&mut BytesMut)) -> Self {
         let mut arguments = BytesMut::new();
         write_arguments(&mut arguments);
-        Self { id, is_unusual: false, arguments, tried_exchange: None }
+        Self { id, is_unusual: false, arguments, tried_exchange: None, is_unanswered: false }
     }
 
     pub(super) fn open_channel() -> Self {
@@ -111,13 +116,22 @@ impl Command {
     }
 
     pub(super) fn queue_status(queue: &str) -> Self {
-        let passive = true;
-        Self::new(QUEUE_DECLARE, |out| {
+        Self::of_queue(queue, [true, false, false, false, false], &Headers::new())
+    }
+
+    pub(super) fn find_queue(queue: &str) -> Self {
+        Self::of_queue(queue, [true, false, false, false, true], &Headers::new())
+    }
+
+    /// The flags are passive, durable, exclusive, auto-delete and no-wait.
+    fn of_queue(name: &str, bits @ [.., no_wait]: [bool; 5], arguments: &Headers) -> Self {
+        let command = Self::new(QUEUE_DECLARE, |out| {
             out.put_u16(RESERVED);
-            short_string(out, queue);
-            flags(out, [passive]);
-            properties::table(out, &Headers::new());
-        })
+            short_string(out, name);
+            flags(out, bits);
+            properties::table(out, arguments);
+        });
+        Self { is_unanswered: no_wait, ..command }
     }
 
     pub(super) fn find_exchange(exchange: &str) -> Self {
@@ -157,12 +171,12 @@ impl Command {
                 flags(out, [passive, exchange.durable, exchange.auto_delete]);
                 properties::table(out, &exchange.arguments);
             }),
-            Declaration::Queue(queue) => Self::new(QUEUE_DECLARE, |out| {
-                out.put_u16(RESERVED);
-                short_string(out, &queue.name);
-                flags(out, [passive, queue.durable, queue.exclusive, queue.auto_delete]);
-                properties::table(out, &queue.arguments);
-            }),
+            Declaration::Queue(queue) => {
+                // Only a declaration that reaches the queue puts off its expiry.
+                let no_wait = queue.is_classic() && !queue.has(EXPIRES);
+                let bits = [passive, queue.durable, queue.exclusive, queue.auto_delete, no_wait];
+                Self::of_queue(&queue.name, bits, &queue.arguments)
+            }
             Declaration::Binding(binding) if binding.is_to_exchange => {
                 Self::of_binding(EXCHANGE_BIND, binding)
             }
@@ -214,6 +228,9 @@ impl Command {
             publish(out, channel, &empty, false, usize::MAX);
         }
         method(out, channel, self.id, |out| out.put_slice(&self.arguments));
+        if self.is_unanswered {
+            Self::round_trip().write(out, channel);
+        }
     }
 }
 

@@ -8,7 +8,7 @@ const MOST_CHANNELS: usize = 32;
 /// A rolling deploy, in which twice the replicas hold channels, is over by then.
 const SHORTAGE: Duration = Duration::from_secs(3600);
 
-/// How many channels publishes may use. It outlives a connection, because the broker tells a login's
+/// How many channels publishes may use, and how many calls. It outlives a connection, because the broker tells a login's
 /// limit only by closing the connection that passes it.
 #[derive(Clone, Default)]
 pub(in crate::transport::amqp) struct ChannelAllowance(Arc<Mutex<Option<Refusal>>>);
@@ -21,16 +21,16 @@ struct Refusal {
 }
 
 impl ChannelAllowance {
-    pub(super) fn get(&self) -> usize {
+    pub(in crate::transport::amqp) fn get(&self) -> usize {
         self.0.lock().map_or(MOST_CHANNELS, |refusal| refusal.channels)
     }
 
-    /// Consumers and other replicas count towards `limit` too. They cannot share channels as publishes
+    /// Consumers and other replicas count towards `limit` too. They cannot share channels as these
     /// can, so each refusal leaves them more.
     pub(super) fn shrink_below(&self, limit: usize, now: Instant) {
         let channels = (self.get().min(limit) / 2).max(1);
         *self.0.lock() = Some(Refusal { at: now, limit, channels });
-        tracing::warn!(limit, channels, "the broker limits channels, so publishes will use fewer");
+        tracing::warn!(limit, channels, "the broker limits channels, so fewer will be used");
     }
 
     pub(super) fn recover(&self, now: Instant) {

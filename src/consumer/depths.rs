@@ -1,0 +1,76 @@
+//! Measures how many messages wait in a consumer's queue, and in its dead-letter and parked queues.
+//!
+//! The broker has such metrics too, but whoever runs a consumer often cannot scrape its broker.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use metrics::Gauge;
+use tokio::time::{Instant, sleep};
+
+use super::{Context, settle::OnFailure};
+use crate::wire::ErrorKind;
+
+const MEASURE_EVERY: Duration = Duration::from_secs(30);
+/// The broker logs each question that it refuses.
+const AFTER_A_REFUSAL: Duration = Duration::from_secs(600);
+
+struct Depth {
+    queue: String,
+    gauge: Gauge,
+    not_before: Instant,
+}
+
+pub(super) async fn measure_depths(context: &Context) -> Infallible {
+    let mut depths = depths_of(context);
+    loop {
+        sleep(MEASURE_EVERY).await;
+        let is_the_first = context.control.group.read(|group| {
+            group.members.first().is_some_and(|first| Arc::ptr_eq(first, &context.member))
+        });
+        for depth in depths.iter_mut().filter(|it| is_the_first && it.not_before <= Instant::now())
+        {
+            Box::pin(depth.measure(context)).await;
+        }
+        // Otherwise a test that sleeps for a year of paused time would measure a million times.
+        if let Some(memory) = context.broker.memory() {
+            memory.next_change().await;
+        }
+    }
+}
+
+fn depths_of(context: &Context) -> Vec<Depth> {
+    let (side, on_failure) = (&context.side, context.options.on_stream_failure);
+    let set_aside = side.set_aside_queues();
+    let sets_aside =
+        |queue: &String| on_failure != Some(OnFailure::Stop) && set_aside.contains(queue);
+    // What a stream holds is no backlog.
+    let own = Some(("ready", side.source.clone())).filter(|_| on_failure.is_none());
+    let beside = [("dead_letters", side.dead_letter()), ("parked", side.parked())];
+    let parts = own.into_iter().chain(beside.into_iter().filter(|(_, queue)| sets_aside(queue)));
+    let depth = |(part, queue)| Depth {
+        queue,
+        gauge: context.metrics.depth(part),
+        not_before: Instant::now(),
+    };
+    parts.map(depth).collect()
+}
+
+impl Depth {
+    async fn measure(&mut self, context: &Context) {
+        let _turn = context.broker.depth_questions().acquire().await;
+        let connection = context.broker.consuming().current().ok();
+        let Some(connection) = connection.filter(|it| it.can_refuse(&self.queue)) else { return };
+        match connection.queue_status(&self.queue).await {
+            Ok(status) => self.gauge.set(status.messages),
+            Err(error) if error.kind() == ErrorKind::Connection => {}
+            Err(_refusal) => self.not_before = Instant::now() + AFTER_A_REFUSAL,
+        }
+    }
+}
+
+/// A depth that nobody measures any more must not keep an alert firing.
+impl Drop for Depth {
+    fn drop(&mut self) {
+        self.gauge.set(0);
+    }
+}
