@@ -12,9 +12,10 @@ use tower_rabbitmq::{
 use crate::{
     run::QUEUE,
     scenario::{Fault, FaultKind, duration},
+    store::Store,
 };
 
-pub(crate) async fn inflict(world: World, broker: Broker, fault: Fault) {
+pub(crate) async fn inflict(world: World, broker: Broker, store: Store, fault: Fault) {
     let Fault { begins, lasts, kind } = fault;
     let memory = world.memory();
     sleep(duration(begins)).await;
@@ -51,6 +52,7 @@ pub(crate) async fn inflict(world: World, broker: Broker, fault: Fault) {
             memory.delay_confirms(if is_on { duration(lasts) } else { Duration::ZERO })
         }
         FaultKind::RefuseWriting => memory.refuse_access(Access::Write, "amq.default", is_on),
+        FaultKind::SilentStore => store.set_silent(is_on),
         FaultKind::LowerSizeLimit => {
             memory.set_max_message_size(if is_on { 0 } else { usize::MAX })
         }

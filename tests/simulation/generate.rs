@@ -242,6 +242,7 @@ impl Generator {
             SlowConfirms,
             RefuseWriting,
             LowerSizeLimit,
+            SilentStore,
         ]);
         let lasts = if self.one_in(8) { LONG_FAULT } else { self.time() };
         Fault { begins: self.time(), lasts, kind }

@@ -14,6 +14,7 @@ mod run;
 mod scenario;
 mod shrink;
 mod stack;
+mod store;
 
 use std::{fs, path::Path, thread, time::Instant};
 

@@ -276,6 +276,18 @@ fn a_stuck_message_that_health_hides_or_that_holds_up_others_is_found() {
 }
 
 #[test]
+fn a_silent_store_that_health_hides_is_found() {
+    let silence = json!([{ "begins": 0, "lasts": 20_000, "kind": "SilentStore" }]);
+    let messages = [json!([[10, {"RetryAfter": 10}]])];
+    let retry = json!({"Retry": {"max_attempts": 2, "first_wait": 10, "rung_threshold": 0}});
+    let mut run = clean_run(json!([retry, "Dedup"]), &messages, silence);
+    let check = last!(run, Event::HealthChecked { .. });
+    let Event::HealthChecked { detail, .. } = run.event(check) else { unreachable!() };
+    detail.clear();
+    assert_eq!(run.breaches(), [Breach::HiddenStall]);
+}
+
+#[test]
 fn a_message_that_waits_until_the_consumer_timeout_is_found() {
     let mut run = clean_run_with(
         json!({ "consumer_timeout": 30_000 }),

@@ -25,6 +25,7 @@ use crate::{
     scenario::{Layer, Life, Policy, QueueKind, Scenario, Steer, Then, duration},
     shrink::smaller_than,
     stack::Blueprint,
+    store::Store,
 };
 
 pub(crate) const QUEUE: &str = "q";
@@ -159,7 +160,7 @@ impl<'a> Application<'a> {
             layers,
             batch_size,
             actor: Actor::new(world, scripts, scenario.uses_anyhow),
-            store: Default::default(),
+            store: Store::new(world),
         };
         let shared_permits = scenario.layers.iter().find_map(|layer| match *layer {
             Layer::SharedLimit(permits) => Some(permits),
@@ -198,7 +199,12 @@ impl<'a> Application<'a> {
 
         let mut faults = JoinSet::new();
         for &fault in &life.faults {
-            faults.spawn(inflict(self.world.clone(), broker.clone(), fault));
+            faults.spawn(inflict(
+                self.world.clone(),
+                broker.clone(),
+                self.stack.store.clone(),
+                fault,
+            ));
         }
 
         let steering = self.steer(&broker, &handle, life, &shared_limit);

@@ -201,4 +201,5 @@ pub(crate) enum FaultKind {
     RefuseWriting,
     /// Every message is too large to copy.
     LowerSizeLimit,
+    SilentStore,
 }

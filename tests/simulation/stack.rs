@@ -7,7 +7,6 @@ use tower::{
     ServiceBuilder, ServiceExt, limit::GlobalConcurrencyLimitLayer, util::BoxCloneService,
 };
 use tower_rabbitmq::{
-    dedup::MemoryStore,
     simulation::custom::{Promises, Timeout},
     *,
 };
@@ -15,6 +14,7 @@ use tower_rabbitmq::{
 use crate::{
     actor::Actor,
     scenario::{Layer, duration},
+    store::Store,
 };
 
 type Boxed = BoxCloneService<Message, Outcome, BoxError>;
@@ -31,7 +31,7 @@ pub(crate) struct Blueprint {
     pub(crate) batch_size: Option<usize>,
     pub(crate) actor: Actor,
     /// It outlives the processes, as a database would.
-    pub(crate) store: MemoryStore,
+    pub(crate) store: Store,
 }
 
 impl Blueprint {
