@@ -1,9 +1,12 @@
-//! Holds the dashboard, the alert rules and the manual to what the `service` example exports.
+//! Holds the dashboard and the alert rules to the manual, and that to what the `service` example exports.
 
 use fancy_regex::Regex;
 use serde_json::{Value, json};
 
-use crate::support::{metric_names::Page, process::*};
+use crate::support::{
+    metric_names::{Page, page_of_the_manual},
+    process::*,
+};
 
 const DASHBOARD: &str = include_str!("../../docs/monitoring/dashboard.json");
 const RULES: &str = include_str!("../../docs/monitoring/alerts.yml");
@@ -56,8 +59,9 @@ fn unknown_names(page: &Page<'_>, query: &str, caption: &str) -> Vec<String> {
             }
         }
         for matcher in matchers.iter().filter(|matcher| !matcher[1].starts_with('$')) {
-            if labels.get(matcher[0]).is_some_and(|values| !values.contains(matcher[1])) {
-                unknown.push(matcher[1].to_owned());
+            if let Some(listed) = labels.get(matcher[0]).filter(|values| !values.contains("")) {
+                let values = matcher[1].split('|');
+                unknown.extend(values.filter(|it| !listed.contains(*it)).map(str::to_owned));
             }
         }
     }
@@ -80,9 +84,9 @@ fn queries() -> Vec<(String, String)> {
         .collect()
 }
 
-#[tokio::test]
-async fn the_dashboard_and_the_rules_name_only_what_is_exported() {
-    let page = scrape().await;
+#[test]
+fn the_dashboard_and_the_rules_name_only_what_the_manual_lists() {
+    let page = page_of_the_manual();
     let mut checked = 0;
     for (query, caption) in queries() {
         assert_eq!(unknown_names(&Page(&page), &query, &caption), [""; 0], "{query}");

@@ -44,6 +44,24 @@ impl Page<'_> {
     }
 }
 
+/// A page with the series that the manual lists. A label whose values are not listed is empty.
+pub fn page_of_the_manual() -> String {
+    let mut page = String::new();
+    for Row { name, kind, mut labels } in rows_of_the_manual() {
+        let suffixes = if kind == "histogram" { &["_bucket", "_sum", "_count"][..] } else { &[""] };
+        labels.extend((kind == "histogram").then(|| ("le".to_owned(), BTreeSet::new())));
+        for (label, values) in labels {
+            let values = if values.is_empty() { [String::new()].into() } else { values };
+            for (suffix, value) in
+                suffixes.iter().flat_map(|it| values.iter().map(move |value| (it, value)))
+            {
+                page += &format!("{name}{suffix}{{{label}=\"{value}\"}} 0\n");
+            }
+        }
+    }
+    page
+}
+
 struct Row {
     name: String,
     kind: &'static str,

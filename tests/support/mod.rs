@@ -1,6 +1,7 @@
 //! What the test binaries share.
 #![allow(dead_code, unreachable_pub, unused_imports, unused_macros)]
 
+pub mod alerts;
 pub mod ledger;
 pub mod logs;
 pub mod metric_names;

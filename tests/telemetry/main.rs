@@ -1,5 +1,6 @@
 //! Metrics, spans and logs. They have a binary of their own because the subscriber is global.
 
+mod alerts;
 mod gauges;
 #[path = "../support/recording.rs"]
 mod recording;
