@@ -232,8 +232,10 @@ impl Intake {
             return Some(Step::HandBack(selection));
         }
 
-        let is_still_paused = why == Why::Unready
-            && (holdings.line.len() > 0 || matches!(self.gate, Gate::Behind { .. }));
+        // A stuck message may run in place again and again, so no pause waits for the end of its run.
+        let awaits_a_run = matches!(self.gate, Gate::Behind { .. })
+            && (holdings.stuck == 0 || holdings.taking_slots() > 0);
+        let is_still_paused = why == Why::Unready && (holdings.line.len() > 0 || awaits_a_run);
         // A new subscription's window comes on top of what the channel holds. Were more than one window handed
         // back, a quorum queue would put the surplus in front at the next return.
         let has_room = match holdings.is_ordered {
