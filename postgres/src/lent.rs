@@ -1,4 +1,4 @@
-//! A connection of the pool that goes back there, or is closed, within a bound.
+//! A connection of the pool that makes way for another if it stops answering.
 //!
 //! sqlx gives a dropped connection back only once that has answered. On a link that has gone silent it
 //! never does, and each call that is given up on would cost the pool a connection for good.
@@ -13,9 +13,13 @@ use sqlx::{
     postgres::PgTransactionManager,
 };
 use sqlx_core::transaction::TransactionManager;
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, sync::Semaphore, time::timeout};
 
 const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
+/// The server may only be waiting for a lock, and then keeps its side open even if we close ours. So
+/// few connections at a time make way for new ones, or they would use up the server's limit.
+static OUTSIDE_THEIR_POOLS: Semaphore = Semaphore::const_new(10);
+const LONGEST_OUTSIDE: Duration = Duration::from_secs(900);
 const UNTIL_IT_ENDS: &str = "the connection is taken only by what ends its loan";
 
 /// Dropping it rolls back any transaction.
@@ -57,9 +61,14 @@ impl Drop for Lent {
         PgTransactionManager::start_rollback(&mut connection);
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(async move {
-                if timeout(ANSWERS_WITHIN, connection.ping()).await.is_err() {
-                    drop(connection.detach());
+                if timeout(ANSWERS_WITHIN, connection.ping()).await.is_ok() {
+                    return;
                 }
+                let _place = tokio::select! {
+                    place = OUTSIDE_THEIR_POOLS.acquire() => place,
+                    _ = connection.ping() => return,
+                };
+                let _ = timeout(LONGEST_OUTSIDE, connection.detach().ping()).await;
             });
         }
     }

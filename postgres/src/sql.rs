@@ -12,6 +12,8 @@ use crate::lent::Lent;
 
 /// How often old keys and published rows are deleted.
 pub(crate) const PRUNE_EVERY: Duration = Duration::from_secs(60);
+/// As long as sqlx waits for a connection of a busy pool.
+pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(30);
 pub(crate) const LONGEST_PRUNE: Duration = Duration::from_secs(600);
 
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
@@ -26,8 +28,11 @@ pub(crate) fn has_code(error: &sqlx::Error, code: &str) -> bool {
 
 /// Our statements expect to meet rows that another replica has just changed. At a stricter level,
 /// which a database or a role may have as its default, that is an error.
+///
+/// If our link goes silent, the server ends the transaction, so that its rows do not stay locked.
 pub(crate) async fn begin_read_committed(pool: &PgPool) -> Result<Lent, sqlx::Error> {
-    Lent::in_transaction(pool, Some("BEGIN ISOLATION LEVEL READ COMMITTED")).await
+    let begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5min'";
+    Lent::in_transaction(pool, Some(begin)).await
 }
 
 /// Runs one statement by itself. Only if it loses a race does it pay for choosing the level.

@@ -40,10 +40,12 @@ const CLAIM: &str = "
         ON handled.queue = $1 AND handled.key_hash = slot.key_hash AND handled.claim IS NULL
             AND (handled.expires_at > clock_timestamp() OR handled.unpublished IS NOT NULL)";
 
+/// If the link goes silent before the commit, the server ends the session, so that the retry finds no lock.
 const RECORD: &str = "
     UPDATE tower_rabbitmq_dedup
     SET claim = NULL, expires_at = clock_timestamp() + make_interval(secs => $4), unpublished = $5, answer = $6
-    WHERE queue = $1 AND identity = sha256($2) AND claim = $3::uuid";
+    WHERE queue = $1 AND identity = sha256($2) AND claim = $3::uuid
+    RETURNING set_config('idle_in_transaction_session_timeout', '30s', true)";
 
 const FORGET: &str = "
     UPDATE tower_rabbitmq_dedup SET unpublished = NULL

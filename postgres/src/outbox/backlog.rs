@@ -7,7 +7,7 @@ use sqlx::{FromRow, PgPool};
 use tokio::time::Instant;
 use tower_rabbitmq::{Broker, Degradation};
 
-use crate::sql::run_alone;
+use crate::sql::{LONGEST_CALL, run_alone, within};
 
 const BACKLOG: &str = "acemq.outbox.backlog";
 const OLDEST_AGE: &str = "acemq.outbox.oldest.age";
@@ -18,18 +18,20 @@ const LATE_FROM_SECONDS: f64 = 60.0;
 
 /// The rows that no relay may take count for every virtual host, or nobody would see them.
 const WAITING: &str = "
-    SELECT count(*) OVER (), id, extract(epoch FROM now() - created_at)::float8,
+    WITH waiting AS (
+        SELECT count(*) AS count, min(id) AS oldest FROM tower_rabbitmq_outbox
+        WHERE published_at IS NULL AND coalesce(
+            virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays), true)
+    )
+    SELECT count, id, extract(epoch FROM now() - created_at)::float8,
         coalesce(virtual_host <> $1, (SELECT count(*) > 1 FROM tower_rabbitmq_relays))
-    FROM tower_rabbitmq_outbox
-    WHERE published_at IS NULL AND coalesce(
-        virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays), true)
-    ORDER BY id LIMIT 1";
+    FROM waiting JOIN tower_rabbitmq_outbox ON id = oldest";
 
 pub(super) struct Backlog {
     rows: Gauge,
     oldest_age: Gauge,
     failures: Counter,
-    measured_at: Option<Instant>,
+    next_measure: Instant,
     lateness: Option<Degradation>,
     outage: Option<Degradation>,
 }
@@ -44,7 +46,7 @@ impl Backlog {
             rows: gauge!(BACKLOG, &labels),
             oldest_age: gauge!(OLDEST_AGE, &labels),
             failures: counter!(FAILURES, &labels),
-            measured_at: None,
+            next_measure: Instant::now(),
             lateness: None,
             outage: None,
         }
@@ -56,20 +58,20 @@ impl Backlog {
         self.failures.increment(has_failed.into());
     }
 
-    pub(super) fn is_due(&self) -> bool {
-        self.measured_at.is_none_or(|at| at.elapsed() >= MEASURE_EVERY)
-    }
-
     pub(super) async fn measure_if_due(
         &mut self,
         pool: &PgPool,
         broker: &Broker,
     ) -> Result<(), sqlx::Error> {
-        if !self.is_due() {
+        let began = Instant::now();
+        if began < self.next_measure {
             return Ok(());
         }
-        self.measured_at = Some(Instant::now());
-        let oldest = run_alone(pool, || sqlx::query(WAITING).bind(broker.virtual_host())).await?;
+        let asking = run_alone(pool, || sqlx::query(WAITING).bind(broker.virtual_host()));
+        let oldest = within(LONGEST_CALL, asking).await;
+        // Counting a large backlog is slow, just when the relay needs its time to catch up.
+        self.next_measure = Instant::now() + MEASURE_EVERY.max(began.elapsed() * 10);
+        let oldest = oldest?;
         let oldest = oldest.as_ref().map(<(i64, i64, f64, bool)>::from_row).transpose()?;
         let (rows, id, age, has_no_relay) = oldest.unwrap_or_default();
         self.rows.set(rows as f64);

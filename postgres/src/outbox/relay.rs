@@ -11,14 +11,12 @@ use super::{backlog::Backlog, metrics::Metrics};
 use crate::{
     lent::Lent,
     sql::{
-        LONGEST_PRUNE, PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE, begin_read_committed,
-        has_code, run_alone, seconds, within,
+        LONGEST_CALL, LONGEST_PRUNE, PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE,
+        begin_read_committed, has_code, run_alone, seconds, within,
     },
 };
 
 const BATCH: usize = 100;
-/// As long as sqlx waits for a connection of a busy pool.
-const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 const REGISTER: &str = "INSERT INTO tower_rabbitmq_relays VALUES ($1) ON CONFLICT DO NOTHING";
 
@@ -140,9 +138,13 @@ impl Relay {
 
     /// Returns how many rows it dealt with.
     async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
+        let is_upkeep_due = self
+            .pruning
+            .as_ref()
+            .is_none_or(|(at, task)| at.elapsed() >= PRUNE_EVERY && task.is_finished());
         let (mut transaction, rows) = tokio::select! {
             biased;
-            taken = within(LONGEST_CALL, self.take_rows()) => taken?,
+            taken = within(LONGEST_CALL, self.take_rows(is_upkeep_due)) => taken?,
             () = self.shutdown.draining() => return Ok(0),
         };
 
@@ -193,15 +195,21 @@ impl Relay {
         };
         within(LONGEST_CALL, marking).await?;
 
-        self.prune_if_due();
-        within(LONGEST_CALL, self.backlog.measure_if_due(&self.pool, &self.broker)).await?;
+        if is_upkeep_due {
+            self.start_pruning();
+        }
+        tokio::select! {
+            biased;
+            () = self.shutdown.draining() => {}
+            measured = self.backlog.measure_if_due(&self.pool, &self.broker) => measured?,
+        }
         Ok(count)
     }
 
-    async fn take_rows(&self) -> Result<(Lent, Vec<Row>), sqlx::Error> {
+    async fn take_rows(&self, registers: bool) -> Result<(Lent, Vec<Row>), sqlx::Error> {
         let virtual_host = self.broker.virtual_host();
         // By itself, so that other relays see it before this one takes a row.
-        if self.backlog.is_due() {
+        if registers {
             run_alone(&self.pool, || sqlx::query(REGISTER).bind(virtual_host)).await?;
         }
         let mut transaction = begin_read_committed(&self.pool).await?;
@@ -211,24 +219,15 @@ impl Relay {
     }
 
     /// In a task of its own, so that rows go on leaving while many old ones are deleted.
-    fn prune_if_due(&mut self) {
-        if self
-            .pruning
-            .as_ref()
-            .is_none_or(|(at, task)| at.elapsed() >= PRUNE_EVERY && task.is_finished())
-        {
-            let (pool, retention) = (self.pool.clone(), seconds(self.retention));
-            let pruning = async move {
-                let deleting = run_alone(&pool, || sqlx::query(PRUNE).bind(retention));
-                if let Err(error) = within(LONGEST_PRUNE, deleting).await {
-                    tracing::warn!(
-                        error = error.to_string(),
-                        "old rows of the outbox were not pruned"
-                    );
-                }
-            };
-            self.pruning = Some((Instant::now(), tokio::spawn(pruning)));
-        }
+    fn start_pruning(&mut self) {
+        let (pool, retention) = (self.pool.clone(), seconds(self.retention));
+        let pruning = async move {
+            let deleting = run_alone(&pool, || sqlx::query(PRUNE).bind(retention));
+            if let Err(error) = within(LONGEST_PRUNE, deleting).await {
+                tracing::warn!(error = error.to_string(), "old rows of the outbox were not pruned");
+            }
+        };
+        self.pruning = Some((Instant::now(), tokio::spawn(pruning)));
     }
 }
 
