@@ -258,7 +258,7 @@ impl OwnTopology {
                 declared => return declared,
             }
         }
-        if self.is_plain_name && broker.queue_status(self.queue.name()).await?.is_some() {
+        if self.is_plain_name && broker.has_queue(self.queue.name()).await? {
             return Ok(());
         }
         broker.declare(Topology::new().queue(self.queue.clone())).await

@@ -59,7 +59,7 @@ groups:
         expr: sum by (queue) (acemq_consume_down) > 0
         for: 5m
         annotations:
-          summary: 'A consumer of {{ $labels.queue }} has lost its subscription, or has failed.'
+          summary: 'A consumer of {{ $labels.queue }} cannot subscribe, or has failed.'
       # A Worker's handler may take 15 minutes.
       - alert: QueueNotMoving
         expr: (max by (queue) (acemq_queue_depth{part="ready"}) > 0 or sum by (queue) (acemq_consume_in_flight) > 0 or sum by (queue) (acemq_consume_unsettled) > 0) unless sum by (queue) (increase(acemq_consume_total{outcome!~"in_progress|requeued"}[5m])) > 0 unless sum by (queue) (acemq_consume_paused{reason="user"}) > 0

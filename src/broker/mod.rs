@@ -29,7 +29,7 @@ use crate::{
 /// The broker notices a lost connection within three heartbeats. A lock that lasts much longer is
 /// another program's.
 const OWN_LOCK_WAIT: Duration = Duration::from_secs(120);
-const MOST_DEPTH_QUESTIONS: usize = 4;
+const MOST_DEPTH_QUESTIONS: usize = 2;
 
 /// A connection to RabbitMQ that stays up: it reconnects through any outage, and restores the
 /// topology and the subscriptions. Clones share it.
@@ -46,7 +46,7 @@ struct BrokerInner {
     registry: Registry,
     /// Keeps the degradations of what is no consumer.
     others: Source,
-    /// A question about a depth can take a minute, and holds a channel meanwhile.
+    /// A question about the depth of a side queue can take a minute, and holds a channel meanwhile.
     depth_questions: Semaphore,
     events: Announcer,
     memory: Option<MemoryBroker>,

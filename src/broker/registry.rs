@@ -38,6 +38,8 @@ pub(crate) struct Entry {
     /// False until one that joins a running service has subscribed, since the service does not depend on that.
     pub(crate) is_awaited: bool,
     pub(crate) is_a_reader: bool,
+    /// Why its last try to start has failed, while it is still starting.
+    pub(crate) obstacle: Option<Error>,
     shown_as_down: Option<Arc<Raised>>,
 }
 
@@ -99,6 +101,7 @@ impl Registry {
             stuck: Arc::default(),
             is_awaited: true,
             is_a_reader: false,
+            obstacle: None,
             shown_as_down: None,
         };
         self.0.update(|entries| {
@@ -157,6 +160,13 @@ impl Registration {
             if matches!(entry.activity, Activity::Paused) {
                 entry.activity = Activity::Subscribed;
             }
+        });
+    }
+
+    pub(crate) fn note_obstacle(&self, cause: Error) {
+        self.update(|entry| {
+            entry.obstacle = Some(cause);
+            entry.shown_as_down = Some(Arc::new(consumer_down(&entry.queue)));
         });
     }
 

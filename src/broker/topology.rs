@@ -48,13 +48,8 @@ impl Broker {
         topology.checked_steps()?;
         let mut missing = Vec::new();
         for queue in topology.queues() {
-            let find = |connection: Arc<dyn Connection>| async move {
-                connection.find_queue(&queue.name).await
-            };
-            match self.call(find).await {
-                Err(error) if error.is_of_a_dead_node() => {}
-                Err(error) if error.kind() == ErrorKind::NotFound => missing.push(&queue.name),
-                found => found?,
+            if !self.has_queue(&queue.name).await? {
+                missing.push(&queue.name);
             }
         }
         let mut missing_exchanges = Vec::new();
@@ -82,6 +77,14 @@ impl Broker {
             Ok(())
         } else {
             Err(Error::new(ErrorKind::NotFound, faults.join("; ")))
+        }
+    }
+
+    pub(crate) async fn has_queue(&self, queue: &str) -> Result<bool> {
+        check_queue_name(queue)?;
+        match self.call(|connection| async move { connection.find_queue(queue).await }).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(error.is_of_a_dead_node()),
+            found => found.map(|()| true),
         }
     }
 

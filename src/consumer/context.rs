@@ -115,6 +115,9 @@ impl Context {
             self.broker.announcer().announce(Event::SubscriptionLost { queue, cause });
         } else {
             tracing::warn!(queue, %cause, "not subscribed yet");
+            if !has_subscribed {
+                self.member.registration.note_obstacle(cause);
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use metrics::Gauge;
 use tokio::time::{Instant, sleep};
 
 use super::{Context, settle::OnFailure};
-use crate::wire::ErrorKind;
+use crate::{broker::registry::Activity, wire::ErrorKind};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(30);
 /// The broker logs each question that it refuses.
@@ -57,13 +57,27 @@ fn depths_of(context: &Context) -> Vec<Depth> {
 
 impl Depth {
     async fn measure(&mut self, context: &Context) {
-        let _turn = context.broker.depth_questions().acquire().await;
+        // A question about a queue on a dead node holds a channel for a minute. A subscription shows
+        // that the consumer's own queue is not one of those.
+        let activity = context.member.registration.activity();
+        if !matches!(activity, Some(Activity::Subscribed | Activity::Paused)) {
+            return;
+        }
+        let _turn = match self.queue == context.side.source {
+            true => None,
+            false => context.broker.depth_questions().acquire().await.ok(),
+        };
         let connection = context.broker.consuming().current().ok();
         let Some(connection) = connection.filter(|it| it.can_refuse(&self.queue)) else { return };
         match connection.queue_status(&self.queue).await {
             Ok(status) => self.gauge.set(status.messages),
             Err(error) if error.kind() == ErrorKind::Connection => {}
-            Err(_refusal) => self.not_before = Instant::now() + AFTER_A_REFUSAL,
+            Err(refusal) => {
+                self.not_before = Instant::now() + AFTER_A_REFUSAL;
+                if !refusal.is_of_a_dead_node() {
+                    self.gauge.set(0);
+                }
+            }
         }
     }
 }

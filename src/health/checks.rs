@@ -74,7 +74,10 @@ pub(super) fn consumers(broker: &Broker, when_stalled: HealthStatus) -> HealthRe
     for entry in broker.registry().entries() {
         has_a_reader_stopped |= entry.is_a_reader && matches!(entry.activity, Activity::Failed(_));
         let activity = match entry.activity {
-            Activity::Starting | Activity::Subscribed => None,
+            Activity::Starting => {
+                entry.obstacle.map(|cause| format!("not subscribed yet: {}", cause.public_text()))
+            }
+            Activity::Subscribed => None,
             Activity::Paused => Some("paused until its service is ready".to_owned()),
             Activity::Resubscribing(cause) => {
                 Some(format!("subscribing again: {}", cause.public_text()))

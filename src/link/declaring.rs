@@ -1,5 +1,7 @@
 //! Sends the steps of a topology to the broker.
 
+use std::collections::BTreeMap;
+
 use futures_util::{StreamExt, stream};
 
 use super::queues::declare_queue;
@@ -71,6 +73,11 @@ pub(crate) async fn declare_together(
 
 /// What the `calls` give, in their order.
 pub(super) async fn side_by_side<T>(calls: Vec<impl Future<Output = Option<T>>>) -> Vec<T> {
-    let answers: Vec<_> = stream::iter(calls).buffered(MOST_AT_ONCE).collect().await;
-    answers.into_iter().flatten().collect()
+    let mut numbered = Vec::new();
+    for (place, call) in calls.into_iter().enumerate() {
+        numbered.push(async move { (place, call.await) });
+    }
+    let answers: BTreeMap<_, _> =
+        stream::iter(numbered).buffer_unordered(MOST_AT_ONCE).collect().await;
+    answers.into_values().flatten().collect()
 }

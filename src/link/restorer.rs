@@ -26,7 +26,7 @@ pub(crate) struct Restorer {
     pub(crate) declared: Declared,
     refused: Watched<Vec<Refusal>>,
     /// The queues that their consumers have found missing.
-    missed: Mutex<BTreeSet<Subject>>,
+    reported: Mutex<BTreeSet<Subject>>,
     /// When the last search began. It is locked for as long as one lasts.
     last_search: tokio::sync::Mutex<Option<Instant>>,
 }
@@ -44,15 +44,16 @@ impl Restorer {
         queue: &str,
     ) -> Result<()> {
         let queue = Subject::Queue(queue.to_owned());
-        self.missed.lock().insert(queue.clone());
+        self.reported.lock().insert(queue.clone());
         let mut last_search = self.last_search.lock().await;
-        if !self.missed.lock().contains(&queue) {
+        // The search that had the lock may have made it.
+        if !self.reported.lock().contains(&queue) {
             return Ok(());
         }
         let all: BTreeSet<_> =
             self.declared.steps()?.iter().flat_map(Declaration::subjects).collect();
         if !all.contains(&queue) {
-            self.missed.lock().remove(&queue);
+            self.reported.lock().remove(&queue);
             return Ok(());
         }
         if let Some(began) = *last_search {
@@ -60,12 +61,12 @@ impl Restorer {
         }
         *last_search = Some(Instant::now());
 
-        // Another replica may have made one of them again, without our bindings.
-        let mut missing = self.missed.lock().clone();
+        // A reported one is not looked for, since another replica may have made it without our bindings.
+        let mut missing = self.reported.lock().clone();
         let searches = all.difference(&missing).map(|it| unless_found(connection, it.clone()));
         missing.extend(side_by_side(searches.collect()).await);
         self.restore(connection, |step| involves_any(step, &missing)).await?;
-        self.missed.lock().retain(|subject| !missing.contains(subject));
+        self.reported.lock().retain(|subject| !missing.contains(subject));
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tower_rabbitmq_layers::{HeaderValue, PublishError, PublishErrorKind};
 
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
 
 /// Routing keys can be computed without limit. Forgetting one costs a trial.
 const MOST_ROUTES: usize = 4096;
+const CRASHES_WITHIN: Duration = Duration::from_secs(1);
 /// A publish can hear of the end of its connection just before the cause is known.
 const CAUSE_FOLLOWS_WITHIN: Duration = Duration::from_millis(100);
 
@@ -52,18 +53,19 @@ impl Decimals {
         !proven.routes.contains(&route_of(content))
     }
 
-    /// Sends it, and waits for its confirm. A login that may have no spare uses the `usual` connection.
+    /// Sends it, and waits until the broker has taken it or has crashed. A login that may have no spare uses the `usual` connection.
     pub(super) async fn try_out(
         &self,
-        (request, confirm): (PublishRequest, Confirm),
+        (request, mut confirm): (PublishRequest, Confirm),
         link: &Link,
         usual: Arc<dyn Connection>,
         deadline: Instant,
-    ) -> Result<(), PublishError> {
+    ) -> Result<Confirm, PublishError> {
         let its_turn = async {
             let mut spare = self.spare.lock().await;
             if spare.as_ref().is_none_or(|it| it.status().read(|it| it.lost.is_some())) {
-                *spare = link.dial_a_spare().await.ok();
+                let note = |cause: &_| tracing::warn!(%cause, "no spare connection, so a decimal takes its chance");
+                *spare = link.dial_a_spare().await.inspect_err(note).ok();
             }
             spare
         };
@@ -72,9 +74,14 @@ impl Decimals {
             spare.map_err(|_| not_sent("other messages with decimals are still on trial"))?;
         let (connection, content) = (spare.clone().unwrap_or(usual), request.content.clone());
         connection.publish(request);
-        let Err(failure) = confirm.wait().await else {
+        let answer = tokio::select! {
+            biased;
+            answer = confirm.by_the_deadline() => answer,
+            true = outlives_a_publish(&*connection) => None,
+        };
+        let Some(Err(failure)) = answer else {
             self.proven.lock().routes.insert(route_of(&content));
-            return Ok(());
+            return Ok(if answer.is_some() { Confirm::given() } else { confirm });
         };
         if failure.kind() != PublishErrorKind::Unknown || !has_crashed(&*connection).await {
             return Err(failure);
@@ -91,6 +98,14 @@ impl Decimals {
             spare.close().await;
         }
     }
+}
+
+/// A stalled queue may never confirm, and other trials must not wait for that. A crash comes as soon
+/// as the publish is routed, and a new channel takes two round trips for that.
+async fn outlives_a_publish(connection: &dyn Connection) -> bool {
+    let has_answered = connection.ping().await.is_ok() && connection.ping().await.is_ok();
+    sleep(CRASHES_WITHIN).await;
+    has_answered && connection.ping().await.is_ok()
 }
 
 async fn has_crashed(connection: &dyn Connection) -> bool {

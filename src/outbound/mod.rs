@@ -219,8 +219,8 @@ impl Outbound {
         }
         let publish = PublishRequest::new(content, is_mandatory, deadline, Box::new(admission));
         if needs_a_trial {
-            Box::pin(self.decimals.try_out(publish, &self.link, connection, deadline)).await?;
-            return Ok(Confirm::given());
+            return Box::pin(self.decimals.try_out(publish, &self.link, connection, deadline))
+                .await;
         }
         connection.publish(publish.0);
         Ok(publish.1)

@@ -61,7 +61,7 @@ pub(super) fn describe() {
     );
     describe_gauge!(IN_FLIGHT, "Messages that are in the stack now.");
     describe_gauge!(UNSETTLED, "Messages that a consumer has, before or after the stack.");
-    describe_gauge!(CONSUMER_DOWN, "Consumers that have lost their subscription, or have failed.");
+    describe_gauge!(CONSUMER_DOWN, "Consumers that are trying again to subscribe, or have failed.");
     describe_gauge!(
         QUEUE_DEPTH,
         "Messages that wait in a consumer's queue, or were set aside from it."

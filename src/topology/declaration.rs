@@ -47,7 +47,10 @@ impl Declaration {
     pub(crate) fn subjects(&self) -> Vec<Subject> {
         match self {
             Self::Exchange(it) => vec![Subject::Exchange(it.name.clone())],
-            Self::Queue(it) => vec![Subject::Queue(it.name.clone())],
+            Self::Queue(it) => {
+                let of_its_route = it.added_route.iter().flat_map(Self::subjects);
+                of_its_route.chain([Subject::Queue(it.name.clone())]).collect()
+            }
             Self::Binding(it) => {
                 let to = if it.is_to_exchange { Subject::Exchange } else { Subject::Queue };
                 vec![Subject::Exchange(it.exchange.clone()), to(it.destination.clone())]

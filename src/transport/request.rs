@@ -137,8 +137,8 @@ impl Confirm {
         }
     }
 
-    /// `None` if it has been written, and may yet be confirmed.
-    async fn by_the_deadline(&mut self) -> Option<Result<(), PublishError>> {
+    /// `None` if it has been written, and may yet be confirmed. Dropping the future has no effect.
+    pub(crate) async fn by_the_deadline(&mut self) -> Option<Result<(), PublishError>> {
         let if_written = match timeout_at(self.deadline, &mut self.answer).await {
             Ok(Ok(answer)) => return Some(answer),
             Ok(Err(_)) => Some(Err(cut_off())),

@@ -134,6 +134,43 @@ async fn a_handlers_decimal_for_a_stream_is_dead_lettered(world: &World) {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_decimal_for_a_stalled_queue_is_copied_once_and_holds_up_no_other() {
+    let world = World::memory();
+    let (memory, broker) = (world.memory.as_ref().unwrap(), world.with_queue(&once()).await);
+    memory.stall_queue("q.dlq", true);
+    world.send([priced(Outgoing::to_queue("q", ""))]).await;
+    let consumer = consume(&broker, handler(|| async { Outcome::reject("no") }));
+    tokio::time::sleep(secs(2)).await;
+
+    let began = tokio::time::Instant::now();
+    broker.publisher().send(priced(Outgoing::to_queue("q.parked", ""))).await.unwrap();
+    assert!(began.elapsed() < secs(1));
+    tokio::time::sleep(secs(300)).await;
+    memory.stall_queue("q.dlq", false);
+    memory.settled().await;
+    assert_eq!(memory.messages("q.dlq").len(), 1);
+    consumer.stop().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_consumer_that_cannot_start_yet_says_why_and_starts_when_its_node_is_back() {
+    let (world, (service, mut calls)) = (World::memory(), scripted());
+    let queue = world.unique("q");
+    let broker = world.with(Topology::new().queue(Queue::classic(&queue))).await;
+    world.send_numbers(&queue, 1).await;
+    let memory = world.memory.as_ref().unwrap();
+    memory.set_node_down(&queue, true);
+    let consumer = start(&broker, Consumer::new(&broker, &queue), service);
+    degraded_with(&Health::new(&broker), &["not subscribed yet", "is down"]).await;
+    assert_eq!(metric("acemq_consume_down", &[&queue]), 1.0);
+
+    memory.set_node_down(&queue, false);
+    calls.next().await.ack();
+    assert_eq!(metric("acemq_consume_down", &[&queue]), 0.0);
+    consumer.stop().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn classic_side_queues_on_a_dead_node_hold_up_no_consumer_and_no_new_replica() {
     let (world, policy) = (World::memory(), RetryPolicy::fixed(2, secs(60)));
     let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());

@@ -76,10 +76,11 @@ async fn the_dead_node_of_classic_side_queues_holds_up_no_consumer_and_no_new_re
     let urls = nodes.iter().rev().map(|node| world.url_at(&node.address()));
     let urls = urls.collect::<Vec<_>>().join(",");
     let policy = RetryPolicy::fixed(2, secs(60));
+    let expiring = || Queue::classic("expiring").argument("x-expires", 600_000);
     let replica = async |queue: &str, declares| {
         let broker = Broker::connect(&urls, &Shutdown::new()).await.unwrap();
         let topology = match queue {
-            "classic" => Topology::new().work_queue(queue, &policy),
+            "classic" => Topology::new().work_queue(queue, &policy).queue(expiring()),
             _ => Topology::new().replicated_work_queue(queue, &policy),
         };
         broker.declare(topology).await.unwrap();
@@ -90,7 +91,7 @@ async fn the_dead_node_of_classic_side_queues_holds_up_no_consumer_and_no_new_re
         (running, calls)
     };
     let on_the_last = Broker::connect(&world.url_at(&nodes[2].address()), &Shutdown::new()).await;
-    let topology = Topology::new().work_queue("classic", &policy);
+    let topology = Topology::new().work_queue("classic", &policy).queue(expiring());
     on_the_last.unwrap().declare(topology.replicated_work_queue("quorum", &policy)).await.unwrap();
     let replicas = (replica("classic", true).await, replica("quorum", true).await);
 

@@ -50,19 +50,14 @@ pub(super) async fn open_channel(context: &Context, again: bool) -> Result<Box<d
     }
     context.rungs.forget();
     if context.options.declare {
-        match declare_side_queues(context, connection).await {
-            // It has started, and holds whatever it cannot copy. Its end would stop all other consumers.
-            Err(refusal) if again && refusal.is_permanent() => {
-                tracing::warn!(queue, %refusal, "going on without it");
-                context.source().report(Observation::Trouble(refusal.public_text()));
+        declare_side_queues(context, connection, again).await.map_err(|error| {
+            match error.kind() {
+                ErrorKind::AccessRefused => error.context(
+                    "grant the permission, or have the side queues made and use `declare(false)`",
+                ),
+                _ => error,
             }
-            Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => {
-                let remedy =
-                    "grant the permission, or have the side queues made and use `declare(false)`";
-                return Err(refusal.context(remedy));
-            }
-            declared => declared?,
-        }
+        })?;
     }
 
     let mut channel = connection.channel(queue).await?;
@@ -105,17 +100,32 @@ fn refuse_unfit_queue(context: &Context, facts: &QueueFacts) -> Result<()> {
 }
 
 /// At every subscription, since a source queue that was made again has lost its bindings.
-async fn declare_side_queues(context: &Context, connection: &dyn Connection) -> Result<()> {
+async fn declare_side_queues(
+    context: &Context,
+    connection: &dyn Connection,
+    again: bool,
+) -> Result<()> {
+    // Once it has started it holds whatever it cannot copy, and its end would stop all other consumers.
+    let unless_bearable = |declared: Result<()>| match declared {
+        Err(refusal) if again && refusal.is_permanent() => {
+            tracing::warn!(queue = context.source().queue(), %refusal, "going on without it");
+            context.source().report(Observation::Trouble(refusal.public_text()));
+            Ok(())
+        }
+        declared => declared,
+    };
     let side = context.side_queues();
     let steps = [side.declare_set_aside(), side.declare_return_binding()].concat();
     steps.iter().try_for_each(Declaration::check)?;
-    declare_available(connection, &steps).await?;
+    for step in steps {
+        unless_bearable(declare_available(connection, &[step]).await)?;
+    }
     context.rungs.note_bound();
     open_inlet(context, connection).await?;
 
     let delays = context.options.rungs.iter().map(|policy| side.rungs_of(policy));
     for delay in delays.collect::<Result<Vec<_>>>()?.concat() {
-        make_rung(context, connection, delay).await?;
+        unless_bearable(make_rung(context, connection, delay).await.map(drop))?;
     }
     Ok(())
 }

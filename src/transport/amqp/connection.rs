@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     secret::Secret,
-    topology::{Declaration, QueueStatus, Removal},
+    topology::{Declaration, EXPIRES, QueueStatus, Removal},
     transport::{Channel, Connection, PublishRequest, Status},
     watched::Watched,
     wire::{Error, ErrorKind, Result, said::Said},
@@ -120,7 +120,20 @@ impl Connection for AmqpConnection {
     }
 
     fn declare<'a>(&'a self, step: &'a Declaration) -> BoxFuture<'a, Result<()>> {
-        self.call(Command::declare(step)).map(|answer| answer.map(drop)).boxed()
+        async move {
+            self.call(Command::declare(step)).await?;
+            // Only a question that reaches the queue puts off its expiry, and nobody needs its answer.
+            if let Declaration::Queue(queue) = step
+                && queue.is_classic()
+                && queue.has(EXPIRES)
+            {
+                let answer =
+                    self.shared.update(|it| it.call(Command::queue_status(&queue.name)))?;
+                self.runtime.spawn(answer);
+            }
+            Ok(())
+        }
+        .boxed()
     }
 
     fn remove<'a>(&'a self, removal: &'a Removal) -> BoxFuture<'a, Result<u32>> {

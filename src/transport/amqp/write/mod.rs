@@ -13,7 +13,7 @@ use super::protocol::{
     TX_COMMIT, TX_ROLLBACK, TX_SELECT,
 };
 use crate::{
-    topology::{Binding, Declaration, EXPIRES, Removal},
+    topology::{Binding, Declaration, Removal},
     transport::{Acknowledgement, SettleFrame, Terms},
     wire::Content,
 };
@@ -172,8 +172,7 @@ impl Command {
                 properties::table(out, &exchange.arguments);
             }),
             Declaration::Queue(queue) => {
-                // Only a declaration that reaches the queue puts off its expiry.
-                let no_wait = queue.is_classic() && !queue.has(EXPIRES);
+                let no_wait = queue.is_classic();
                 let bits = [passive, queue.durable, queue.exclusive, queue.auto_delete, no_wait];
                 Self::of_queue(&queue.name, bits, &queue.arguments)
             }
