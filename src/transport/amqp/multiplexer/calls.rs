@@ -49,6 +49,15 @@ impl Calls {
             channels.send(id, &call.command);
             self.running.insert(id, call);
         }
+        // They count towards a login's limit, which the consumers and publishes that come next could pass.
+        if self.running.is_empty() {
+            self.close_spare(channels);
+        }
+    }
+
+    /// One is kept for the next call.
+    fn close_spare(&mut self, channels: &mut Channels) {
+        self.idle.drain(self.idle.len().min(1)..).for_each(|id| channels.close(id, None));
     }
 
     pub(super) fn lacks_channel(&self) -> bool {
@@ -61,8 +70,7 @@ impl Calls {
 
     pub(super) fn tick(&mut self, channels: &mut Channels) {
         self.waiting.retain(|call| !call.reply.is_closed());
-        // One is kept for the next call.
-        self.idle.drain(self.idle.len().min(1)..).for_each(|id| channels.close(id, None));
+        self.close_spare(channels);
     }
 
     pub(super) fn on_answer(&mut self, id: u16, answer: Method) {
