@@ -35,7 +35,8 @@ async fn undeliverable_messages_are_kept_and_hold_up_no_other(world: &World) {
         topology.exchange(Exchange::fanout(name)).bind("late", name, "")
     };
     let before = fanout(topology().queue(Queue::classic("late")), &forbidden);
-    world.with(before.exchange(Exchange::fanout(&unbound)).queue(capped(&full, 0))).await;
+    world.with(before.exchange(Exchange::fanout(&unbound)).queue(capped(&full, EACH as i32))).await;
+    world.send((0..EACH).map(|_| Outgoing::to_queue(&full, "filler"))).await;
     world.refuse_access(Access::Write, &forbidden).await;
     let broker = world.connect(Shutdown::new()).await;
     let relay = Relay::new(&broker);
@@ -66,12 +67,11 @@ async fn undeliverable_messages_are_kept_and_hold_up_no_other(world: &World) {
     }
     let observer = world.observer().await;
     observer.declare(fanout(fanout(Topology::new(), &missing), &unbound)).await.unwrap();
-    world.delete_queue(&full).await;
-    observer.declare(Topology::new().queue(Queue::classic(&full))).await.unwrap();
+    // It is emptied, and not made anew, since RabbitMQ confirms what it routes to a queue that is being deleted.
     let mut of_full = Arrivals::at(world, &full).await;
     let taken = all_numbers(&mut Arrivals::at(world, "late").await, 3 * EACH).await;
     assert_eq!(taken, 3 * EACH);
-    for _ in 0..EACH {
+    for _ in 0..2 * EACH {
         let (_, message) = of_full.next().await;
         assert!(message.properties().headers.keys().all(|name| !name.starts_with("tower-")));
     }
