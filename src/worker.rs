@@ -2,10 +2,11 @@
 
 use std::{fmt, time::Duration};
 
+use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, ServiceBuilder};
 use tower_rabbitmq_layers::{
-    DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
-    RetryRungLayer, Stack, body::BodyLayer, drain_guard::DrainGuard, reply::ReplyLayer,
+    BoxError, DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
+    RetryRungLayer, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard, reply::ReplyLayer,
 };
 
 use crate::{
@@ -58,7 +59,11 @@ struct Setup {
     order: Option<OrderByKeyLayer<String>>,
     bodies: Option<BodyLayer>,
     settings: Vec<Box<dyn FnOnce(Consumer) -> Consumer + Send>>,
+    tasks: Vec<(String, MakeTask)>,
 }
+
+type MakeTask =
+    Box<dyn FnOnce(Broker, Shutdown) -> BoxFuture<'static, Result<(), BoxError>> + Send>;
 
 struct OwnTopology {
     queue: Queue,
@@ -89,6 +94,7 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
             order: None,
             bodies: None,
             settings: Vec::new(),
+            tasks: Vec::new(),
         };
         Self { service: DrainGuardLayer::new().layer(service), setup }
     }
@@ -171,6 +177,22 @@ impl<S: Stack + Clone> Worker<S> {
         self
     }
 
+    /// Runs a [task](Supervisor::task) for as long as the worker. It is given the broker, and a token that
+    /// is triggered once the worker has drained, so that it can serve the last handlers too.
+    pub fn task<T, E>(
+        mut self,
+        name: impl Into<String>,
+        task: impl FnOnce(Broker, Shutdown) -> T + Send + 'static,
+    ) -> Self
+    where
+        T: Future<Output = Result<(), E>> + Send + 'static,
+        E: Into<BoxError>,
+    {
+        let make = |broker, stop| task(broker, stop).map(|it| it.map_err(Into::into)).boxed();
+        self.setup.tasks.push((name.into(), Box::new(make)));
+        self
+    }
+
     /// Runs until the shutdown, drains, and closes the broker. To run several, give them to a
     /// [`Supervisor`](Supervisor::worker). Dropping the future is as for [`Supervisor::run`].
     ///
@@ -212,6 +234,19 @@ impl Supervisor {
             .timeout(setup.timeout.unwrap_or(longest_run))
             .map_response(Into::into)
             .service(service);
+
+        for (name, make) in setup.tasks {
+            let (handle, stop) = (consumer.handle(), Shutdown::new());
+            let mut task = make(broker.clone(), stop.clone());
+            self = self.task(name, async move {
+                tokio::select! {
+                    biased;
+                    result = &mut task => return result,
+                    _reported = handle.stopped() => stop.trigger(),
+                }
+                task.await
+            });
+        }
 
         let is_first = self.claim_for_a_worker(topology.queue.name());
         let may_declare = consumer.declares();

@@ -102,7 +102,11 @@ groups:
       - alert: OutboxRowsWaiting
         expr: max by (virtual_host) (acemq_outbox_oldest_age) > 300
         annotations:
-          summary: 'A row of the outbox for {{ $labels.virtual_host }} has waited over 5 minutes. The health route names it.'
+          summary: 'A row of the outbox for {{ $labels.virtual_host }} has waited over 5 minutes. The health route has its last error.'
+      - alert: SchedulesOverdue
+        expr: max by (virtual_host, kind) (acemq_outbox_overdue) > 300
+        annotations:
+          summary: 'A {{ $labels.kind }} message for {{ $labels.virtual_host }} is over 5 minutes overdue.'
       - alert: OutboxDatabaseFailing
         expr: sum by (virtual_host) (rate(acemq_outbox_database_failures_total[2m])) > 0
         for: 5m

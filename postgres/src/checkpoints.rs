@@ -6,16 +6,17 @@
 
 use std::fmt;
 
-use sqlx::{FromRow, PgPool, Postgres, postgres::PgArguments, query::Query};
+use sqlx::{FromRow, PgPool};
 use tower_rabbitmq::{
     BoxError, Message,
+    dedup::Unpublished,
     stream::{Checkpoint, CheckpointStore, Claim, Commit, Lease, Saved},
 };
 
 use crate::{
     Transaction,
     pruning::Pruning,
-    sql::{run_alone, seconds},
+    sql::{Statement, run_alone, seconds},
     transaction::Owned,
 };
 
@@ -56,7 +57,7 @@ const CLAIM: &str = "
     )
     INSERT INTO tower_rabbitmq_checkpoints (stream, reader, holder, virtual_host)
     SELECT stream, reader, holder, $5 FROM granted
-    ON CONFLICT (stream, reader) DO UPDATE SET holder = excluded.holder
+    ON CONFLICT (stream, reader) DO UPDATE SET holder = excluded.holder, informed_holder = excluded.holder
     RETURNING next_offset, fingerprint";
 
 const SAVE: &str = "
@@ -65,7 +66,8 @@ const SAVE: &str = "
         WHERE stream = ANY($1) AND reader = $2 AND holder = $3
         RETURNING holder
     ), advanced AS (
-        UPDATE tower_rabbitmq_checkpoints SET next_offset = $5, fingerprint = $6
+        UPDATE tower_rabbitmq_checkpoints
+        SET next_offset = $5, fingerprint = $6, unpublished = CASE WHEN unpublished_offset >= $5 THEN unpublished END
         WHERE stream = ANY($1) AND reader = $2 AND holder = (SELECT holder FROM renewed)
             AND coalesce(next_offset, -1) < $5
     )
@@ -75,9 +77,22 @@ const SAVE: &str = "
 /// A process that freezes between this and its commit would keep the row from the next holder, so the
 /// server ends its session once the lease is over.
 const ADVANCE: &str = "
-    UPDATE tower_rabbitmq_checkpoints SET next_offset = $5, fingerprint = $6
+    UPDATE tower_rabbitmq_checkpoints SET next_offset = $5, fingerprint = $6, unpublished = NULL
     WHERE stream = ANY($1) AND reader = $2 AND holder = $3 AND coalesce(next_offset, -1) < $5
     RETURNING set_config('idle_in_transaction_session_timeout', ($4 * 1000)::bigint::text, true)";
+
+/// As `ADVANCE`, but the reader stays before this message, so that it is read again after a crash.
+const KEEP: &str = "
+    UPDATE tower_rabbitmq_checkpoints
+    SET unpublished = $6, unpublished_offset = $5, informed_holder = holder,
+        next_offset = $5, fingerprint = CASE WHEN next_offset = $5 THEN fingerprint END
+    WHERE stream = ANY($1) AND reader = $2 AND holder = $3 AND coalesce(next_offset, -1) <= $5
+    RETURNING set_config('idle_in_transaction_session_timeout', ($4 * 1000)::bigint::text, true)";
+
+const KEPT: &str = "
+    SELECT CASE WHEN unpublished_offset = $4 THEN unpublished END FROM tower_rabbitmq_checkpoints
+    WHERE stream = ANY($1) AND reader = $2 AND holder = $3
+    FOR SHARE";
 
 const RELEASE: &str =
     "DELETE FROM tower_rabbitmq_leases WHERE stream = ANY($1) AND reader = $2 AND holder = $3";
@@ -85,7 +100,8 @@ const RELEASE: &str =
 /// A [`CheckpointStore`] that all replicas share. Leases run on the database's clock.
 ///
 /// Under a [`TransactionLayer`](tower_rabbitmq::stream::TransactionLayer) it gives each run a
-/// [`Transaction`], and commits the checkpoint in that. The lease is renewed on another connection
+/// [`Transaction`], and commits the checkpoint in that. It is the transaction of a [`PgStore`](crate::PgStore)
+/// further out, if that has the same pool. The lease is renewed on another connection
 /// meanwhile, so the pool needs two for each reader. If a message is in the stream twice, with the same
 /// [fingerprint](Message::fingerprint), and is read again within a day, its second run is rolled back.
 ///
@@ -121,22 +137,24 @@ impl PgCheckpoints {
     }
 }
 
-type Statement = Query<'static, Postgres, PgArguments>;
-
 /// RabbitMQ reserves the names that begin with `amq.`, so no stream has the second.
 fn names_of(Lease { virtual_host, stream, .. }: &Lease) -> [String; 2] {
     [stream.clone(), format!("amq.\"{}\"/{stream}", virtual_host.replace('"', "\"\""))]
 }
 
-fn about_holder(sql: &'static str, lease: &Lease) -> Statement {
+fn about_holder(sql: &'static str, lease: &Lease) -> Statement<'static> {
     sqlx::query(sql).bind(names_of(lease)).bind(&lease.reader).bind(&lease.holder)
 }
 
-fn about_lease(sql: &'static str, lease: &Lease) -> Statement {
+fn about_lease(sql: &'static str, lease: &Lease) -> Statement<'static> {
     about_holder(sql, lease).bind(seconds(lease.duration))
 }
 
-fn about_checkpoint(sql: &'static str, lease: &Lease, checkpoint: Option<Checkpoint>) -> Statement {
+fn about_checkpoint(
+    sql: &'static str,
+    lease: &Lease,
+    checkpoint: Option<Checkpoint>,
+) -> Statement<'static> {
     let next_offset = checkpoint.map(|it| it.next_offset.cast_signed());
     let fingerprint = checkpoint.and_then(|it| it.fingerprint).map(u64::cast_signed);
     about_lease(sql, lease).bind(next_offset).bind(fingerprint)
@@ -146,18 +164,11 @@ impl CheckpointStore for PgCheckpoints {
     async fn claim(&self, lease: &Lease) -> Result<Claim, BoxError> {
         let ([plain, qualified], Lease { virtual_host, reader, holder, .. }) =
             (names_of(lease), lease);
-        let asking = || {
-            sqlx::query(OWNS_THE_NAME).bind(&plain).bind(&qualified).bind(reader).bind(virtual_host)
-        };
+        let asking = sqlx::query(OWNS_THE_NAME).bind(&plain).bind(&qualified);
+        let asking = asking.bind(reader).bind(virtual_host);
         let name = if run_alone(&self.pool, asking).await?.is_some() { &plain } else { &qualified };
-        let claiming = || {
-            sqlx::query(CLAIM)
-                .bind(name)
-                .bind(reader)
-                .bind(holder)
-                .bind(seconds(lease.duration))
-                .bind(virtual_host)
-        };
+        let claiming = sqlx::query(CLAIM).bind(name).bind(reader).bind(holder);
+        let claiming = claiming.bind(seconds(lease.duration)).bind(virtual_host);
         let Some(row) = run_alone(&self.pool, claiming).await? else {
             return Ok(Claim::Held);
         };
@@ -167,12 +178,12 @@ impl CheckpointStore for PgCheckpoints {
     }
 
     async fn save(&self, lease: &Lease, checkpoint: Option<Checkpoint>) -> Result<Saved, BoxError> {
-        let row = run_alone(&self.pool, || about_checkpoint(SAVE, lease, checkpoint)).await?;
+        let row = run_alone(&self.pool, about_checkpoint(SAVE, lease, checkpoint)).await?;
         Ok(row.map_or(Saved::Fenced, |_| Saved::Done))
     }
 
     async fn release(&self, lease: &Lease) -> Result<(), BoxError> {
-        run_alone(&self.pool, || about_holder(RELEASE, lease)).await?;
+        run_alone(&self.pool, about_holder(RELEASE, lease)).await?;
         Ok(())
     }
 
@@ -182,8 +193,7 @@ impl CheckpointStore for PgCheckpoints {
         checkpoint: Checkpoint,
         message: &mut Message,
     ) -> Option<Commit> {
-        let transaction = Transaction::new(self.pool.clone());
-        message.insert_extension(transaction.clone());
+        let transaction = Transaction::join_or_attach(&self.pool, message);
         self.pruning.start_if_due(&self.pool);
         Some(Box::pin(commit(
             Owned(transaction),
@@ -193,6 +203,27 @@ impl CheckpointStore for PgCheckpoints {
             checkpoint,
         )))
     }
+
+    fn keep(&self, message: &Message, unpublished: &Unpublished) -> bool {
+        // With no effects, there is nothing that a publish could tell of too early.
+        let with_effects = message.extension::<Transaction>().filter(|it| it.was_used());
+        with_effects.is_some_and(|it| it.unpublished().set(unpublished.clone()).is_ok())
+    }
+
+    async fn kept(
+        &self,
+        lease: &Lease,
+        checkpoint: Checkpoint,
+    ) -> Result<Option<Unpublished>, BoxError> {
+        let row = run_alone(&self.pool, about_holder(KEPT, lease).bind(offset_before(checkpoint)));
+        let row = row.await?.ok_or("the lease has passed to another replica")?;
+        let (kept,) = <(Option<String>,)>::from_row(&row)?;
+        Ok(kept.as_deref().map(serde_json::from_str).transpose()?)
+    }
+}
+
+fn offset_before(checkpoint: Checkpoint) -> i64 {
+    checkpoint.next_offset.cast_signed() - 1
 }
 
 async fn commit(
@@ -202,24 +233,36 @@ async fn commit(
     lease: Lease,
     checkpoint: Checkpoint,
 ) -> Result<Saved, BoxError> {
+    let (Owned(transaction), offset) = (&owned, offset_before(checkpoint));
     let advance = || about_checkpoint(ADVANCE, &lease, Some(checkpoint));
-    if let Some(mut transaction) = owned.0.end().await {
-        // This comes first, since it limits how long the transaction can keep its locks.
-        if advance().fetch_optional(&mut *transaction).await?.is_none() {
-            return Ok(Saved::Fenced);
+    let Some(mut open) = transaction.end().await else {
+        if transaction.was_used() {
+            return Err("the transaction was rolled back by a layer further out".into());
         }
-        let is_the_first = sqlx::query(IS_THE_FIRST)
-            .bind(message.source().scope())
-            .bind(message.fingerprint().to_be_bytes())
-            .bind(checkpoint.next_offset.cast_signed() - 1);
-        if is_the_first.fetch_optional(&mut *transaction).await?.is_some() {
-            transaction.commit().await?;
-            return Ok(Saved::Done);
-        }
-        // It is in the stream twice, so only the checkpoint moves.
-        transaction.rollback().await?;
+        return Ok(run_alone(&pool, advance()).await?.map_or(Saved::Fenced, |_| Saved::Done));
+    };
+
+    let unpublished = transaction.unpublished().get();
+    let fencing = match unpublished {
+        Some(kept) => about_lease(KEEP, &lease).bind(offset).bind(serde_json::to_string(kept)?),
+        None => advance(),
+    };
+    // This comes first, since it limits how long the transaction can keep its locks.
+    if fencing.fetch_optional(&mut *open).await?.is_none() {
+        return Ok(Saved::Fenced);
     }
-    Ok(run_alone(&pool, advance).await?.map_or(Saved::Fenced, |_| Saved::Done))
+    let is_the_first = sqlx::query(IS_THE_FIRST).bind(message.source().scope());
+    let is_the_first = is_the_first.bind(message.fingerprint().to_be_bytes()).bind(offset);
+    if is_the_first.fetch_optional(&mut *open).await?.is_none() {
+        open.rollback().await?;
+        return Ok(run_alone(&pool, advance()).await?.map_or(Saved::Fenced, |_| Saved::Duplicate));
+    }
+    // After a crash, the inbox is the first to be asked about this message.
+    if let Some((entry, kept)) = transaction.entry().zip(unpublished) {
+        entry.attach(&mut open, Some(kept), None).await?;
+    }
+    transaction.commit(open).await?;
+    Ok(Saved::Done)
 }
 
 impl fmt::Debug for PgCheckpoints {

@@ -26,18 +26,14 @@ const UNTIL_IT_ENDS: &str = "the connection is taken only by what ends its loan"
 pub(crate) struct Lent(Option<PoolConnection<Postgres>>);
 
 impl Lent {
-    pub(crate) async fn from(pool: &PgPool) -> Result<Self, sqlx::Error> {
-        Ok(Self(Some(pool.acquire().await?)))
-    }
-
     /// sqlx's own transaction would keep the connection to itself. Its manager counts the depth, so
     /// that a `begin` of the application's makes a savepoint.
     pub(crate) async fn in_transaction(
         pool: &PgPool,
-        statement: Option<&'static str>,
+        begin: &'static str,
     ) -> Result<Self, sqlx::Error> {
-        let mut lent = Self::from(pool).await?;
-        PgTransactionManager::begin(&mut lent, statement.map(SqlStr::from_static)).await?;
+        let mut lent = Self(Some(pool.acquire().await?));
+        PgTransactionManager::begin(&mut lent, Some(SqlStr::from_static(begin))).await?;
         Ok(lent)
     }
 
@@ -50,7 +46,7 @@ impl Lent {
     }
 
     /// For one that has just answered.
-    pub(crate) fn give_back(mut self) {
+    fn give_back(mut self) {
         self.0 = None;
     }
 }

@@ -1,47 +1,49 @@
 //! Effects that happen exactly once, on PostgreSQL 13 or later.
 //!
-//! [`PgStore`] records a message as handled in the handler's own [`Transaction`], and the
-//! [`outbox`] records what to publish in it too. Either all three are committed, or none is.
-//! [`PgCheckpoints`] does the same for the place of a stream's reader.
+//! A message has one [`Transaction`]. Its id, the handler's writes, what it records in the [`outbox`] and what
+//! it [schedules](schedule) are all committed together, or none is. The [guide] shows it at work.
 //!
 //! ```
-//! use tower::ServiceBuilder;
 //! use tower_rabbitmq::{BoxError, Json, Report, prelude::*};
-//! use tower_rabbitmq_postgres::{PgStore, Transaction, migrate, outbox};
+//! use tower_rabbitmq_postgres::{Transaction, WorkerExt, migrate, outbox};
 //!
 //! async fn place_order(transaction: Transaction, Json(id): Json<i64>) -> Result<(), BoxError> {
 //!     let mut db = transaction.connection().await?;
 //!     sqlx::query("INSERT INTO orders VALUES ($1)").bind(id).execute(&mut *db).await?;
-//!     outbox::record(&mut *db, Outgoing::to_exchange("shop", "order.placed", Json(id))).await?;
+//!     outbox::record(&mut db, Outgoing::to_exchange("shop", "order.placed", Json(id))).await?;
 //!     Ok(())
 //! }
 //!
 //! async fn run(broker: Broker, pool: sqlx::PgPool) -> Result<Report, BoxError> {
 //!     migrate(&pool).await?;
-//!     let stack = ServiceBuilder::new()
-//!         .concurrency_limit(8)
-//!         .layer(DedupLayer::new(PgStore::new(pool.clone())))
-//!         .service(handler(place_order));
-//!     let supervisor = Supervisor::new(&broker)
-//!         .consumer(Consumer::new(&broker, "orders"), stack)
-//!         .task("outbox", outbox::Relay::new(pool, &broker).run());
-//!     Ok(supervisor.run().await?)
+//!     Ok(Worker::new("orders", handler(place_order)).database(&pool).run(&broker).await?)
 //! }
 //! ```
 
 pub mod outbox;
+pub mod schedule;
+
+#[doc = include_str!("../guide.md")]
+pub mod guide {}
 
 mod checkpoints;
+mod inbox;
 mod lent;
+mod pools;
 mod pruning;
+mod recurring;
+mod row;
 mod schema;
 mod sql;
 mod store;
 mod transaction;
+mod worker;
 
 pub use self::{
     checkpoints::PgCheckpoints,
+    recurring::{InvalidRecurring, Missed, Recurring},
     schema::migrate,
     store::{PgClaim, PgStore},
     transaction::Transaction,
+    worker::WorkerExt,
 };

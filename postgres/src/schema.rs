@@ -3,26 +3,39 @@ use sqlx::{
     migrate::{MigrateError, Migration, MigrationType, Migrator},
 };
 
-use crate::sql::{INSUFFICIENT_PRIVILEGE, has_code};
+use crate::{
+    lent::Lent,
+    sql::{DEADLOCK, INSUFFICIENT_PRIVILEGE, begin_read_committed, has_code},
+};
+
+/// sqlx's own lock belongs to a session, which a pooler hands on to others with the lock still held.
+/// This one ends with the transaction. Its number is "towerrmq" in ASCII.
+const BEGIN_ALONE: &str = "
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '1min';
+    SELECT pg_advisory_xact_lock(8390055908410027377)";
 
 const APPLIED: &str = "SELECT version, checksum FROM tower_rabbitmq_migrations WHERE success";
 
 /// A released file never changes: its checksum is in users' databases.
-const MIGRATIONS: [(&str, &str); 6] = [
+const MIGRATIONS: [(&str, &str); 9] = [
     ("dedup", include_str!("../migrations/0001_dedup.sql")),
     ("outbox", include_str!("../migrations/0002_outbox.sql")),
     ("unpublished", include_str!("../migrations/0003_unpublished.sql")),
     ("mandatory", include_str!("../migrations/0004_mandatory.sql")),
     ("checkpoints", include_str!("../migrations/0005_checkpoints.sql")),
     ("identity", include_str!("../migrations/0006_identity.sql")),
+    ("order", include_str!("../migrations/0007_order.sql")),
+    ("schedules", include_str!("../migrations/0008_schedules.sql")),
+    ("kept by readers", include_str!("../migrations/0009_kept_by_readers.sql")),
 ];
 
 /// Creates or upgrades the tables, in the first schema of the search path. Replicas may call it at
 /// once, and an older release may call it after a newer one.
 ///
-/// It keeps its versions in `tower_rabbitmq_migrations`, apart from your own. Each step is a
-/// transaction, so dropping the future leaves none half done. It opens one connection of its own, with
-/// the settings of `pool`. Once the tables are up to date, its role only has to read the versions.
+/// It keeps its versions in `tower_rabbitmq_migrations`, apart from your own. It is one transaction, so
+/// it works through a pooler, and dropping the future leaves nothing half done. Once the tables are up to
+/// date, its role only has to read the versions.
 ///
 /// # Errors
 /// The database's.
@@ -31,28 +44,35 @@ pub async fn migrate(pool: &PgPool) -> Result<(), MigrateError> {
         Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
     });
     let mut migrator = Migrator::with_migrations(steps.collect());
-    migrator.set_ignore_missing(true).dangerous_set_table_name("tower_rabbitmq_migrations");
+    migrator.set_ignore_missing(true).set_locking(false);
+    migrator.dangerous_set_table_name("tower_rabbitmq_migrations");
 
-    // A run that fails or is dropped keeps its advisory lock for as long as its connection lives,
-    // so that connection must not go back to the caller's pool.
-    let options = pool.options().clone().min_connections(0).max_connections(1);
-    let own_pool = options.connect_lazy_with((*pool.connect_options()).clone());
-    let result = match migrator.run(&own_pool).await {
-        // A run begins with `CREATE TABLE IF NOT EXISTS`, which needs the right in any case.
-        Err(MigrateError::Execute(error))
-            if has_code(&error, INSUFFICIENT_PRIVILEGE)
-                && is_up_to_date(&migrator, &own_pool).await =>
-        {
-            Ok(())
+    loop {
+        match run(&migrator, pool).await {
+            // The handlers of running replicas lock the tables in an order of their own.
+            Err(MigrateError::ExecuteMigration(error, _)) if has_code(&error, DEADLOCK) => {}
+            // A run begins with `CREATE TABLE IF NOT EXISTS`, which needs the right in any case.
+            Err(MigrateError::Execute(error))
+                if has_code(&error, INSUFFICIENT_PRIVILEGE)
+                    && is_up_to_date(&migrator, pool).await =>
+            {
+                return Ok(());
+            }
+            result => return result,
         }
-        result => result,
-    };
-    own_pool.close().await;
-    result
+    }
+}
+
+async fn run(migrator: &Migrator, pool: &PgPool) -> Result<(), MigrateError> {
+    let mut transaction = Lent::in_transaction(pool, BEGIN_ALONE).await?;
+    // The future of `Migrator::run` on a connection could not be spawned.
+    migrator.run_direct(None, &mut *transaction, false).await?;
+    Ok(transaction.commit().await?)
 }
 
 async fn is_up_to_date(migrator: &Migrator, pool: &PgPool) -> bool {
-    let applied = sqlx::query_as::<_, (i64, Vec<u8>)>(APPLIED).fetch_all(pool).await;
+    let Ok(mut transaction) = begin_read_committed(pool).await else { return false };
+    let applied = sqlx::query_as::<_, (i64, Vec<u8>)>(APPLIED).fetch_all(&mut *transaction).await;
     applied.is_ok_and(|applied| {
         migrator.iter().all(|step| applied.contains(&(step.version, step.checksum.to_vec())))
     })

@@ -10,7 +10,7 @@ use support::{
     proxy::{Link, Proxy},
     *,
 };
-use tower::ServiceBuilder;
+use tower::{ServiceBuilder, ServiceExt};
 use tower_rabbitmq::{stream::*, *};
 use tower_rabbitmq_postgres::{PgCheckpoints, PgStore, Transaction, migrate};
 
@@ -20,6 +20,9 @@ on_rabbitmq!(
     a_failed_run_under_an_ordering_layer_is_rolled_back,
     a_commit_that_the_database_refuses_follows_the_retry_policy,
     a_refused_commit_is_no_duplicate_to_a_layer_further_out,
+    nothing_is_published_for_a_commit_that_fails,
+    what_an_ack_publishes_is_kept_with_its_effects_through_a_crash,
+    the_inbox_and_the_checkpoint_share_one_transaction,
     a_replica_that_was_fenced_commits_nothing,
     an_outage_of_the_database_sets_nothing_aside,
     every_offset_is_written_once_through_sigkill_and_a_frozen_replica,
@@ -179,6 +182,72 @@ async fn a_refused_commit_is_no_duplicate_to_a_layer_further_out(world: &World) 
     again.ack();
     running.stop().await;
     assert_eq!(effects(&pool).await, [0]);
+}
+
+fn announcing(body: &str) -> Outcome {
+    Outcome::ack().and_publish(Outgoing::to_queue("events", body))
+}
+
+async fn nothing_is_published_for_a_commit_that_fails(world: &World) {
+    let (pool, _) = database(world).await;
+    let obstacle = "ALTER TABLE effects ADD UNIQUE (at_offset) DEFERRABLE INITIALLY DEFERRED;
+        INSERT INTO effects VALUES (0)";
+    execute(&pool, obstacle).await;
+    world.with(Topology::new().queue("events").queue(Queue::stream("s"))).await;
+    let event = |id: &str| Outgoing::to_queue("s", id).id(id);
+    world.send(["refused", "booked", "booked", "last"].map(event)).await;
+    let (stack, mut calls) = effectful(1);
+    let running = read(world, &pool, stack).await;
+    for (offset, body) in (0..).zip(["refused", "booked", "duplicate", "last"]) {
+        expect(&mut calls, offset).await.answer(announcing(body));
+    }
+    running.stop().await;
+    assert_eq!(effects(&pool).await, [0, 1, 3]);
+    assert_eq!(Vec::from_iter(world.take("events", 2).await.iter().map(text)), ["booked", "last"]);
+}
+
+async fn what_an_ack_publishes_is_kept_with_its_effects_through_a_crash(world: &World) {
+    let (pool, _) = database(world).await;
+    fill_stream(world, 2).await;
+    for has_an_inbox in [false, true] {
+        execute(&pool, "TRUNCATE effects, tower_rabbitmq_checkpoints, tower_rabbitmq_dedup").await;
+        let (stack, mut calls) = effectful(1);
+        let inbox = has_an_inbox.then(|| DedupLayer::new(PgStore::new(pool.clone())));
+        let stack = stack.map_response(Into::<Outcome>::into).map_err(Into::<BoxError>::into);
+        let stack = ServiceBuilder::new().option_layer(inbox).service(stack);
+
+        // There is no such queue yet, so the publish is never confirmed.
+        let crashing = read(world, &pool, stack.clone()).await;
+        expect(&mut calls, 0).await.answer(announcing("booked"));
+        eventually("it is committed", async || effects(&pool).await == [0]).await;
+        crashing.task.abort();
+        let older =
+            sqlx::query("UPDATE tower_rabbitmq_checkpoints SET holder = 'an earlier release'");
+        assert!(older.execute(&pool).await.is_err());
+
+        world.with(Topology::new().queue("events")).await;
+        let running = read(world, &pool, stack).await;
+        expect(&mut calls, 1).await.ack();
+        running.stop().await;
+        assert_eq!(text(&world.take("events", 1).await[0]), "booked");
+        assert_eq!(effects(&pool).await, [0, 1]);
+        let kept = "SELECT count(unpublished) FROM tower_rabbitmq_checkpoints";
+        assert_eq!(numbers(&pool, kept).await, [0]);
+        world.delete_queue("events").await;
+    }
+}
+
+async fn the_inbox_and_the_checkpoint_share_one_transaction(world: &World) {
+    let (pool, _) = database(world).await;
+    fill_stream(world, 1).await;
+    let (stack, mut calls) = effectful(1);
+    let dedup = DedupLayer::new(PgStore::new(pool.clone()));
+    let running = read(world, &pool, ServiceBuilder::new().layer(dedup).service(stack)).await;
+    expect(&mut calls, 0).await.ack();
+    running.stop().await;
+    let writers = "SELECT xmin::text::bigint FROM effects UNION ALL SELECT xmin::text::bigint FROM tower_rabbitmq_dedup";
+    let writers = numbers(&pool, writers).await;
+    assert_eq!(writers, [writers[0]; 3]);
 }
 
 async fn a_replica_that_was_fenced_commits_nothing(world: &World) {

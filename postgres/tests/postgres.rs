@@ -1,4 +1,4 @@
-//! The store, the outbox and the two examples, on real servers.
+//! The store, the outbox, the schedules and the examples, on real servers.
 
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -7,10 +7,22 @@ mod support;
 mod bodies;
 #[path = "postgres/faults.rs"]
 mod faults;
+#[path = "postgres/order.rs"]
+mod order;
+#[path = "postgres/relay.rs"]
+mod relay;
+#[path = "postgres/schedules.rs"]
+mod schedules;
+#[path = "postgres/servers.rs"]
+mod servers;
 #[path = "postgres/silence.rs"]
 mod silence;
 #[path = "postgres/tenants.rs"]
 mod tenants;
+#[path = "postgres/transactions.rs"]
+mod transactions;
+#[path = "postgres/workers.rs"]
+mod workers;
 
 use std::collections::BTreeSet;
 
@@ -66,9 +78,36 @@ async fn count(pool: &PgPool, from: &str) -> i64 {
         .unwrap_or(-1)
 }
 
+/// Records `messages` in one transaction.
+async fn record(pool: &PgPool, messages: impl IntoIterator<Item = Outgoing>) {
+    let mut transaction = pool.begin().await.unwrap();
+    for message in messages {
+        outbox::record(&mut transaction, message).await.unwrap();
+    }
+    transaction.commit().await.unwrap();
+}
+
+async fn rows(pool: &PgPool, condition: &str) -> i64 {
+    count(pool, &format!("tower_rabbitmq_outbox WHERE {condition}")).await
+}
+
+fn start_a_relay(
+    pool: &PgPool,
+    broker: &Broker,
+) -> tokio::task::JoinHandle<Result<(), sqlx::Error>> {
+    tokio::spawn(outbox::Relay::new(pool.clone(), broker).run())
+}
+
 /// A stack that writes an effect, and then does as the test says.
 fn effectful(
     store: PgStore,
+    inner: Scripted,
+) -> impl Stack<Response = Outcome, Error = BoxError> + Clone {
+    effectful_behind(DedupLayer::new(store), inner)
+}
+
+fn effectful_behind(
+    dedup: DedupLayer<PgStore>,
     inner: Scripted,
 ) -> impl Stack<Response = Outcome, Error = BoxError> + Clone {
     let write = from_fn(async |message: Message, next: Next| {
@@ -78,7 +117,7 @@ fn effectful(
         insert.execute(&mut *transaction.connection().await?).await?;
         Ok::<_, BoxError>(next.run(message).await)
     });
-    ServiceBuilder::new().layer(DedupLayer::new(store)).layer(write).service(inner)
+    ServiceBuilder::new().layer(dedup).layer(write).service(inner)
 }
 
 fn deliver(
@@ -87,6 +126,19 @@ fn deliver(
 ) -> tokio::task::JoinHandle<Verdict> {
     let response = stack.clone().oneshot(Message::builder().id(id).build());
     tokio::spawn(async { response.await.unwrap().verdict() })
+}
+
+async fn deliver_until_decided(
+    stack: impl Stack<Response = Outcome, Error = BoxError> + Clone,
+    id: &str,
+) -> Verdict {
+    loop {
+        let delivery = deliver(&stack, id);
+        match delivery.await.unwrap() {
+            Verdict::Defer => {}
+            verdict => return verdict,
+        }
+    }
 }
 
 async fn an_effect_is_committed_on_an_ack_and_on_nothing_else(world: &World) {
@@ -117,11 +169,11 @@ async fn an_effect_is_committed_on_an_ack_and_on_nothing_else(world: &World) {
 
 async fn a_claim_that_lapses_passes_on_and_its_transaction_is_rolled_back(world: &World) {
     let (pool, (service, mut calls)) = (database(world).await, scripted());
-    let stack = effectful(PgStore::new(pool.clone()), service);
+    let dedup = DedupLayer::new(PgStore::new(pool.clone())).lease(ms(200));
+    let stack = effectful_behind(dedup, service);
     let (slow, slow_call) = (deliver(&stack, "a"), calls.next().await);
-    execute(&pool, "UPDATE tower_rabbitmq_dedup SET expires_at = now()").await;
 
-    let (next, next_call) = (deliver(&stack, "a"), calls.next().await);
+    let (next, next_call) = (tokio::spawn(deliver_until_decided(stack, "a")), calls.next().await);
     slow_call.ack();
     assert_eq!(slow.await.unwrap(), Verdict::Retry);
     next_call.ack();
@@ -189,29 +241,22 @@ async fn old_keys_and_rows_are_pruned(world: &World) {
     tokio::spawn(outbox::Relay::new(pool.clone(), world.observer().await).run());
     eventually("keys are pruned", async || count(&pool, "tower_rabbitmq_dedup").await == 2).await;
     eventually("rows are pruned", async || count(&pool, "tower_rabbitmq_outbox").await == 1).await;
-    assert_eq!(count(&pool, "tower_rabbitmq_dedup, tower_rabbitmq_outbox WHERE key_hash = 'new' AND routing_key = 'new'").await, 1);
+    assert_eq!(count(&pool, "tower_rabbitmq_dedup, tower_rabbitmq_outbox WHERE tower_rabbitmq_dedup.key_hash = 'new' AND routing_key = 'new'").await, 1);
 }
 
 async fn relays_share_the_outbox_and_a_bad_row_blocks_none(world: &World) {
     let (pool, broker) = (database(world).await, world.with(Topology::new().queue("q")).await);
     let mut rolled_back = pool.begin().await.unwrap();
-    outbox::record(&mut *rolled_back, Outgoing::to_queue("q", "never")).await.unwrap();
+    outbox::record(&mut rolled_back, Outgoing::to_queue("q", "never")).await.unwrap();
+    let invalid = Outgoing::to_queue("q", "bad").header("x-acemq-id", 1);
+    assert!(outbox::record(&mut rolled_back, invalid).await.is_err());
     drop(rolled_back);
-    assert!(
-        outbox::record(&pool, Outgoing::to_queue("q", "bad").header("x-acemq-id", 1))
-            .await
-            .is_err()
-    );
     execute(&pool, "INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body) VALUES ('', 'q', 'garbled', '')").await;
-    for number in 0..650 {
+    let numbered = |number| {
         let queue = if number < 150 { "it's missing" } else { "q" };
-        outbox::record(
-            &pool,
-            Outgoing::to_queue(queue, Json(number)).id(number).header("nul", "a\0b"),
-        )
-        .await
-        .unwrap();
-    }
+        Outgoing::to_queue(queue, Json(number)).id(number).header("nul", "a\0b")
+    };
+    record(&pool, (0..650).map(numbered)).await;
 
     let relays = (0..3).fold(Supervisor::new(&broker), |all, _| {
         all.task("relay", outbox::Relay::new(pool.clone(), &broker).run())
@@ -246,32 +291,29 @@ async fn relays_share_the_outbox_and_a_bad_row_blocks_none(world: &World) {
 
 async fn an_outage_of_the_broker_costs_a_row_no_attempt(world: &World) {
     let (pool, memory, queue) = (database(world).await, MemoryBroker::new(), world.unique("q"));
-    let broker = Broker::builder(memory.url())
-        .confirm_timeout(ms(5))
-        .connect(&Shutdown::new())
-        .await
-        .unwrap();
+    let broker = Broker::connect(memory.url(), &Shutdown::new()).await.unwrap();
     broker.declare(Topology::new().queue(&queue)).await.unwrap();
-    memory.set_reachable(false);
-    memory.cut_connections();
-    outbox::record(&pool, Outgoing::to_queue(&queue, "body")).await.unwrap();
+    memory.stall_queue(&queue, true);
+    record(&pool, [Outgoing::to_queue(&queue, "body")]).await;
 
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).interval(ms(5)).run());
-    eventually("it fails past the limit", async || {
-        metric("acemq_outbox_total", &[&queue, "failed"]) > 10.0
-    })
-    .await;
-    assert_eq!(count(&pool, "tower_rabbitmq_outbox WHERE attempts = 0").await, 1);
+    eventually("it is sent", async || rows(&pool, "due_at > '-infinity'").await == 1).await;
+    memory.set_reachable(false);
+    memory.cut_connections();
+    eventually("it fails", async || rows(&pool, "last_error <> ''").await == 1).await;
+    assert_eq!(rows(&pool, "attempts = 0 AND due_at = '-infinity'").await, 1);
+    memory.stall_queue(&queue, false);
     memory.set_reachable(true);
-    eventually("it is published", async || !memory.messages(&queue).is_empty()).await;
+    eventually("it is marked", async || rows(&pool, "published_at IS NULL").await == 0).await;
+    assert!(!memory.messages(&queue).is_empty());
 }
 
 async fn an_event_with_no_subscriber_leaves_the_outbox(world: &World) {
     let pool = database(world).await;
     let broker = world.with(Topology::new().exchange(Exchange::topic("events"))).await;
     let event = |key| Outgoing::to_exchange("events", key, "body");
-    outbox::record(&pool, event("optional").mandatory(false)).await.unwrap();
-    outbox::record(&pool, event("needed")).await.unwrap();
+    record(&pool, [event("optional").mandatory(false)]).await;
+    record(&pool, [event("needed")]).await;
     let as_the_first_release_records = "
         INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body)
         VALUES ('events', 'older', '{}', '')";
@@ -290,7 +332,7 @@ async fn a_delayed_message_goes_through_the_outbox(world: &World) {
     let broker = world.with(Topology::new().queue("q")).await;
     let message = Outgoing::to_queue("q", "body").id("late").mandatory(false).delay(secs(4));
     let due = message.due().unwrap();
-    outbox::record(&pool, message.header("tenant", "north")).await.unwrap();
+    record(&pool, [message.header("tenant", "north")]).await;
 
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
     let told = "tower_rabbitmq_outbox WHERE last_error LIKE '%Topology::delay_queues%'";

@@ -3,10 +3,14 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    vec,
 };
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
-use parking_lot::Mutex;
+use futures_util::{
+    FutureExt, StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
 use tower::Service;
 use tower_rabbitmq_layers::{
     Outgoing, PublishError, PublishErrorKind, driver::as_sent, format::names,
@@ -103,31 +107,40 @@ impl Publisher {
         &self,
         messages: impl IntoIterator<Item = Outgoing>,
     ) -> BoxFuture<'_, Vec<Result<(), PublishError>>> {
-        // A future that held the iterator could not be spawned if that had a borrowing closure.
-        self.send_in_order(messages.into_iter().collect()).boxed()
+        let answers = self.send_each(messages);
+        Box::pin(async {
+            let mut answers: Vec<_> = answers.collect().await;
+            answers.sort_unstable_by_key(|&(index, _)| index);
+            answers.into_iter().map(|(_, result)| result).collect()
+        })
     }
 
-    async fn send_in_order(&self, messages: Vec<Outgoing>) -> Vec<Result<(), PublishError>> {
-        let _caller = self.outbound().callers.token();
-        let refusal = Mutex::new(None);
-        let start = |message| async {
-            let turn = refusal.lock().clone().map_or(Turn::InBatch, Turn::Forfeited);
-            let started = self.start(self.prepare(message), turn).await;
-            if let Err(error) = &started.confirm
-                && error.kind() == PublishErrorKind::NotSent
-            {
-                *refusal.lock() = Some(error.clone());
-            }
-            started
+    /// As [`send_all`](Self::send_all), but gives each result as soon as it is known, with its index. So
+    /// one queue that confirms nothing does not keep back the results of the others.
+    pub fn send_each(
+        &self,
+        messages: impl IntoIterator<Item = Outgoing>,
+    ) -> BoxStream<'_, (usize, Result<(), PublishError>)> {
+        // A stream that held the iterator could not be spawned if that had a borrowing closure.
+        let messages = Vec::from_iter(messages).into_iter();
+        let start_next = move |(mut rest, refusal): (vec::IntoIter<_>, Option<_>)| async move {
+            let turn = refusal.clone().map_or(Turn::InBatch, Turn::Forfeited);
+            let started = self.start(self.prepare(rest.next()?), turn).await;
+            let error = started.confirm.as_ref().err();
+            let not_sent = error.filter(|it| it.kind() == PublishErrorKind::NotSent).cloned();
+            Some((started, (rest, not_sent.or(refusal))))
         };
-        stream::iter(messages)
-            .then(start)
-            .boxed()
-            .map(Started::finish)
-            .buffered(usize::MAX)
-            .boxed()
-            .collect()
-            .await
+        let mut caller = None;
+        let mut answers = stream::unfold((messages, None), start_next)
+            .enumerate()
+            .map(|(index, started)| started.finish().map(move |result| (index, result)))
+            .buffer_unordered(usize::MAX)
+            .boxed();
+        // The broker does not close from the first poll until the stream is dropped.
+        Box::pin(stream::poll_fn(move |cx| {
+            caller.get_or_insert_with(|| self.outbound().callers.token());
+            answers.poll_next_unpin(cx)
+        }))
     }
 
     fn prepare(&self, message: Outgoing) -> Prepared {

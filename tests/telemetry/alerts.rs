@@ -22,7 +22,7 @@ use tower_rabbitmq::{
 use crate::support::{alerts::*, *};
 
 /// The PostgreSQL crate's tests have these.
-const OF_THE_OUTBOX: [&str; 2] = ["OutboxRowsWaiting", "OutboxDatabaseFailing"];
+const OF_THE_OUTBOX: [&str; 3] = ["OutboxRowsWaiting", "OutboxDatabaseFailing", "SchedulesOverdue"];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {

@@ -31,7 +31,7 @@ pub use self::{
 };
 use self::{
     open_claim::{OpenClaim, ask, warn_of},
-    unpublished::is_a_reply,
+    unpublished::{is_a_reply, owes_a_message},
 };
 pub use crate::Duplicate;
 use crate::{
@@ -87,8 +87,8 @@ impl<D: DedupStore> DedupLayer<D> {
         self
     }
 
-    /// How long a claim lasts; 5 minutes by default. It should outlast the handler, and is how long
-    /// a message waits after the process that claimed it has died.
+    /// How long a claim lasts; 5 minutes by default. It should outlast the handler. A duplicate waits
+    /// at most this long for a process that has frozen.
     #[must_use]
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = lease;
@@ -157,15 +157,12 @@ impl<D: DedupStore> DedupLayer<D> {
         if let Some(answer) = Unpublished::answer_in(&outcome, claim.message()) {
             claim.remember(&answer);
         }
-        // A copy that comes straight back to this queue would only be acked as a duplicate.
-        let owes_a_copy = outcome.destination().is_some_and(|to| !to.leads_back());
-        if !owes_a_copy && outcome.publishes().is_empty() && !outcome.has_work_before_ack() {
+        if !owes_a_message(&outcome) && !outcome.has_work_before_ack() {
             return claim.commit().await.map(|()| outcome);
         }
 
         let message = claim.message().clone();
-        let owed = Unpublished::of(&outcome, message.source().max_message_size());
-        if owed.is_some_and(|owed| claim.keep(&owed)) {
+        if Unpublished::owed_by(&outcome, &message).is_some_and(|owed| claim.keep(&owed)) {
             claim.commit().await?;
             return Ok(self.then_forget(outcome, key, message));
         }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::{runtime::Handle, time::timeout};
+use tokio::{runtime::Handle, sync::OwnedSemaphorePermit, time::timeout};
 use tower::BoxError;
 use tracing::Instrument;
 
@@ -16,6 +16,7 @@ const LONGEST_CALL: Duration = Duration::from_secs(30);
 pub(super) struct OpenClaim<D: DedupStore> {
     store: Arc<D>,
     token: Option<D::Token>,
+    permit: Option<OwnedSemaphorePermit>,
     /// With any extension that the store attached.
     message: Message,
 }
@@ -28,11 +29,15 @@ impl<D: DedupStore> OpenClaim<D> {
         lease: Duration,
         mut message: Message,
     ) -> Result<Claim<Self>, BoxError> {
+        let permit = match store.permits() {
+            Some(permits) => Some(permits.acquire_owned().await?),
+            None => None,
+        };
         let claiming = async move {
             let source = message.source().clone();
             Ok(match ask(&source, store.claim(&key, lease, &mut message)).await? {
                 Claim::Granted(token) => {
-                    Claim::Granted(Self { store, token: Some(token), message })
+                    Claim::Granted(Self { store, token: Some(token), permit, message })
                 }
                 Claim::Held => Claim::Held,
                 Claim::Done => Claim::Done,
@@ -76,7 +81,9 @@ impl<D: DedupStore> OpenClaim<D> {
     fn releasing(&mut self) -> Option<BoxFuture<'static, ()>> {
         let (token, store, message) =
             (self.token.take()?, self.store.clone(), self.message.clone());
+        let permit = self.permit.take();
         Some(Box::pin(async move {
+            let _permit = permit;
             if let Err(error) = ask(message.source(), store.release(token)).await {
                 warn_of(&error, &message, "a claim was not released, and will lapse");
             }

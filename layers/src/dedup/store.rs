@@ -1,5 +1,6 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use tokio::sync::Semaphore;
 use tower::BoxError;
 
 use super::Unpublished;
@@ -25,6 +26,12 @@ pub enum Claim<T> {
 pub trait DedupStore: Send + Sync + 'static {
     /// Proof of a granted claim. If it is dropped unused, the claim must lapse with its lease.
     type Token: Send;
+
+    /// For a store that has room for only so many claims. Each holds one of these permits, and a message
+    /// waits for its own without a bound. By default there is no limit.
+    fn permits(&self) -> Option<Arc<Semaphore>> {
+        None
+    }
 
     /// Claims `key` in the message's [scope](crate::Source::scope), for `lease`. The key is already
     /// apart from those of other virtual hosts and types. The store may attach an

@@ -53,7 +53,18 @@ pub(super) fn is_a_reply(outgoing: &Outgoing) -> bool {
         && outgoing.routing_key() != delay::QUEUE
 }
 
+/// A copy that comes straight back to this queue would only be acked as a duplicate.
+pub(super) fn owes_a_message(ack: &Outcome) -> bool {
+    ack.destination().is_some_and(|to| !to.leads_back()) || !ack.publishes().is_empty()
+}
+
 impl Unpublished {
+    /// What `ack` sends for `message`. `None` if it sends nothing, or if that cannot be kept: when the ack
+    /// has [work before it](Outcome::before_ack), or one of its publishes is invalid or too large.
+    pub fn owed_by(ack: &Outcome, message: &Message) -> Option<Self> {
+        owes_a_message(ack).then(|| Self::of(ack, message.source().max_message_size()))?
+    }
+
     /// The replies to `request` among the outcome's publishes, if there are any.
     pub(super) fn answer_in(outcome: &Outcome, request: &Message) -> Option<Self> {
         let replies = outcome.publishes().iter().filter(|it| is_a_reply(it) && it.due().is_none());

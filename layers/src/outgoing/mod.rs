@@ -41,6 +41,7 @@ pub struct Outgoing {
     properties: Box<Properties>,
     body: Bytes,
     is_mandatory: bool,
+    order_key: Option<Arc<str>>,
     is_raw: bool,
     is_addressed: bool,
     due: Option<SystemTime>,
@@ -108,6 +109,7 @@ impl Outgoing {
             properties: Box::new(properties),
             body: body.into(),
             is_mandatory: true,
+            order_key: None,
             is_raw: true,
             is_addressed: true,
             due: None,
@@ -186,6 +188,18 @@ impl Outgoing {
     pub fn mandatory(mut self, is_mandatory: bool) -> Self {
         self.is_mandatory = is_mandatory;
         self
+    }
+
+    /// Has an outbox publish it only after the earlier messages with this `key`, such as the id of an
+    /// order. The key is not sent.
+    pub fn ordered_by(mut self, key: impl ToString) -> Self {
+        self.order_key = Some(key.to_string().into());
+        self
+    }
+
+    /// The key that it is [ordered by](Self::ordered_by).
+    pub fn order_key(&self) -> Option<&str> {
+        self.order_key.as_deref()
     }
 
     /// Makes it one publish, however many outcomes [carry](crate::Outcome::and_publish) a clone of it.

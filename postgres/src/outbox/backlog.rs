@@ -1,89 +1,126 @@
-//! What waits in the outbox, and whether its database answers, for health and the metrics.
+//! What waits in the outbox and the schedules, for health and the metrics.
 
-use std::time::Duration;
-
-use metrics::{Counter, Gauge, counter, describe_counter, describe_gauge, gauge};
-use sqlx::{FromRow, PgPool};
-use tokio::time::Instant;
+use metrics::{Gauge, describe_gauge, gauge};
+use sqlx::PgConnection;
 use tower_rabbitmq::{Broker, Degradation};
 
-use crate::sql::{LONGEST_CALL, run_alone, within};
-
 const BACKLOG: &str = "acemq.outbox.backlog";
+const FAILING: &str = "acemq.outbox.failing";
 const OLDEST_AGE: &str = "acemq.outbox.oldest.age";
-const FAILURES: &str = "acemq.outbox.database.failures.total";
+const SCHEDULED: &str = "acemq.outbox.scheduled";
+const OVERDUE: &str = "acemq.outbox.overdue";
 
-const MEASURE_EVERY: Duration = Duration::from_secs(10);
 const LATE_FROM_SECONDS: f64 = 60.0;
 
 /// The rows that no relay may take count for every virtual host, or nobody would see them.
 const WAITING: &str = "
     WITH waiting AS (
-        SELECT count(*) AS count, min(id) AS oldest FROM tower_rabbitmq_outbox
+        SELECT count(*) AS count, count(last_error) AS failing, min(id) AS oldest FROM tower_rabbitmq_outbox
         WHERE published_at IS NULL AND coalesce(
             virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays), true)
     )
-    SELECT count, id, extract(epoch FROM now() - created_at)::float8,
+    SELECT count, failing, id, extract(epoch FROM now() - created_at)::float8, last_error,
         coalesce(virtual_host <> $1, (SELECT count(*) > 1 FROM tower_rabbitmq_relays))
     FROM waiting JOIN tower_rabbitmq_outbox ON id = oldest";
 
-pub(super) struct Backlog {
+const SCHEDULES: &str = "
+    SELECT count(*), greatest(extract(epoch FROM now() - min(due_at)), 0)::float8 FROM tower_rabbitmq_schedules
+    WHERE virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays)";
+
+const TICKS: &str = "
+    SELECT name, extract(epoch FROM now() - next_at)::float8 FROM tower_rabbitmq_recurring
+    WHERE virtual_host = $1 AND name = ANY($2) AND next_at < now()
+    ORDER BY next_at LIMIT 1";
+
+pub(super) struct Backlog<'a> {
+    broker: &'a Broker,
     rows: Gauge,
+    failing: Gauge,
     oldest_age: Gauge,
-    failures: Counter,
-    next_measure: Instant,
-    lateness: Option<Degradation>,
-    outage: Option<Degradation>,
+    scheduled: Gauge,
+    overdue_schedule: Gauge,
+    overdue_tick: Gauge,
+    lateness: Vec<Degradation>,
 }
 
-impl Backlog {
-    pub(super) fn new(broker: &Broker) -> Self {
+impl<'a> Backlog<'a> {
+    pub(super) fn new(broker: &'a Broker) -> Self {
         describe_gauge!(BACKLOG, "Rows of the outbox that have not been published.");
-        describe_gauge!(OLDEST_AGE, "Seconds that the oldest such row has waited.");
-        describe_counter!(FAILURES, "Times that a relay could not reach its database.");
-        let labels = [("virtual.host", broker.virtual_host().to_owned())];
+        describe_gauge!(FAILING, "Those of them whose last try failed.");
+        describe_gauge!(OLDEST_AGE, "Seconds that the oldest of them has waited.");
+        describe_gauge!(SCHEDULED, "Scheduled messages that wait for their time.");
+        describe_gauge!(
+            OVERDUE,
+            "Seconds since the earliest schedule or tick was due, if it is unsent."
+        );
+        let host = ("virtual.host", broker.virtual_host().to_owned());
+        let overdue = |kind: &str| gauge!(OVERDUE, &[host.clone(), ("kind", kind.to_owned())]);
+        let (overdue_schedule, overdue_tick) = (overdue("scheduled"), overdue("recurring"));
+        let labels = [host];
         Self {
+            broker,
             rows: gauge!(BACKLOG, &labels),
+            failing: gauge!(FAILING, &labels),
             oldest_age: gauge!(OLDEST_AGE, &labels),
-            failures: counter!(FAILURES, &labels),
-            next_measure: Instant::now(),
-            lateness: None,
-            outage: None,
+            scheduled: gauge!(SCHEDULED, &labels),
+            overdue_schedule,
+            overdue_tick,
+            lateness: Vec::new(),
         }
     }
 
-    pub(super) fn note_database(&mut self, has_failed: bool, broker: &Broker) {
-        let reason = "the relay of the outbox cannot reach its database; the cause is in the log";
-        self.outage = has_failed.then(|| broker.degrade(reason));
-        self.failures.increment(has_failed.into());
-    }
-
-    pub(super) async fn measure_if_due(
+    pub(super) async fn measure(
         &mut self,
-        pool: &PgPool,
-        broker: &Broker,
+        database: &mut PgConnection,
+        recurring: &[&str],
     ) -> Result<(), sqlx::Error> {
-        let began = Instant::now();
-        if began < self.next_measure {
-            return Ok(());
-        }
-        let asking = run_alone(pool, || sqlx::query(WAITING).bind(broker.virtual_host()));
-        let oldest = within(LONGEST_CALL, asking).await;
-        // Counting a large backlog is slow, just when the relay needs its time to catch up.
-        self.next_measure = Instant::now() + MEASURE_EVERY.max(began.elapsed() * 10);
-        let oldest = oldest?;
-        let oldest = oldest.as_ref().map(<(i64, i64, f64, bool)>::from_row).transpose()?;
-        let (rows, id, age, has_no_relay) = oldest.unwrap_or_default();
+        let host = self.broker.virtual_host();
+        let waiting = sqlx::query_as(WAITING).bind(host).fetch_optional(&mut *database).await?;
+        let (rows, failing, id, age, error, has_no_relay): (
+            i64,
+            i64,
+            i64,
+            f64,
+            Option<String>,
+            bool,
+        ) = waiting.unwrap_or_default();
+        let (scheduled, overdue): (i64, f64) =
+            sqlx::query_as(SCHEDULES).bind(host).fetch_one(&mut *database).await?;
+        let tick =
+            sqlx::query_as(TICKS).bind(host).bind(recurring).fetch_optional(database).await?;
+        let (name, tick_overdue): (String, f64) = tick.unwrap_or_default();
+
         self.rows.set(rows as f64);
+        self.failing.set(failing as f64);
         self.oldest_age.set(age);
-        let remedy = match has_no_relay {
-            true => "no relay may take it, so run one for its `virtual_host`, or set that",
-            false => "see its `last_error`",
+        self.scheduled.set(scheduled as f64);
+        self.overdue_schedule.set(overdue);
+        self.overdue_tick.set(tick_overdue);
+
+        let cause = match (has_no_relay, error) {
+            (true, _) => {
+                "no relay may take it, so run one for its `virtual_host`, or set that".to_owned()
+            }
+            (false, Some(error)) => format!("its last error was {error:?}"),
+            (false, None) => "it has not been tried".to_owned(),
         };
-        let reason = || {
-            format!("in the outbox, row {id} has waited {age:.0} s, of {rows} that wait; {remedy}")
-        };
-        self.lateness = (age >= LATE_FROM_SECONDS).then(|| broker.degrade(reason()));
+        let reasons = [
+            (
+                age,
+                format!(
+                    "in the outbox, row {id} has waited {age:.0} s, of {rows} that wait; {cause}"
+                ),
+            ),
+            (
+                overdue,
+                format!(
+                    "a scheduled message is {overdue:.0} s overdue; its row is locked, or its `virtual_host` has no relay"
+                ),
+            ),
+            (tick_overdue, format!("a tick of {name:?} is {tick_overdue:.0} s overdue")),
+        ];
+        let late = reasons.into_iter().filter(|(seconds, _)| *seconds >= LATE_FROM_SECONDS);
+        self.lateness = late.map(|(_, reason)| self.broker.degrade(reason)).collect();
         Ok(())
     }
 }

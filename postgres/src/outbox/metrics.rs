@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tower_rabbitmq_layers::format::ByRoute;
 
@@ -10,13 +12,13 @@ type Labels = [(&'static str, String); 2];
 pub(super) struct Metrics(ByRoute<Labels>);
 
 impl Metrics {
-    pub(super) fn count(&mut self, route: (String, String), published: bool, lag_seconds: f64) {
+    pub(super) fn count(&mut self, route: &(String, String), published: bool, lag: Duration) {
         let labels = self.0.get(&route.0, &route.1, |exchange, routing_key| {
             describe_counter!(TOTAL, "Rows of the outbox that a relay tried to publish.");
             describe_gauge!(LAG, "Seconds that the latest row of the outbox waited for a relay.");
             [("exchange", exchange.to_owned()), ("routing.key", routing_key.to_owned())]
         });
-        gauge!(LAG, &labels).set(lag_seconds);
+        gauge!(LAG, &labels).set(lag);
         // The other outcome gets its series too, so that the first failure shows as an increase.
         for (outcome, happened) in [("published", published), ("failed", !published)] {
             let labels = [&labels[..], &[("outcome", outcome.to_owned())]].concat();

@@ -4,39 +4,56 @@
 //! least once. Every copy has the same id, so a consumer can deduplicate.
 
 mod backlog;
+mod flight;
 mod metrics;
+mod outage;
 mod relay;
+mod round;
+mod sender;
+pub(crate) mod wake;
 
-use sqlx::PgExecutor;
-use tower_rabbitmq::{Broker, Message, Outgoing};
+use sqlx::{PgConnection, Row as _};
+use tower_rabbitmq::{Broker, Outgoing};
 
 pub use self::relay::Relay;
+use crate::row::{Row, handled_virtual_host, require_a_transaction, unknown_virtual_host};
+
+/// It is held until the commit, so the ids of a key's rows are in the order of their commits. A row lock
+/// takes no room in the server's lock table, however many keys a transaction has.
+const LOCK_KEY: &str = "
+    INSERT INTO tower_rabbitmq_outbox_keys VALUES (sha256($1))
+    ON CONFLICT (key_hash) DO UPDATE SET key_hash = excluded.key_hash WHERE false";
 
 const RECORD: &str = "
-    INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, mandatory, virtual_host)
-    SELECT $1, $2, $3, $4, $5, $6
-    WHERE $6 IS NOT NULL OR (SELECT count(*) <= 1 FROM tower_rabbitmq_relays)";
+    INSERT INTO tower_rabbitmq_outbox
+        (exchange, routing_key, properties, body, mandatory, key_hash, next_attempt_at, virtual_host)
+    SELECT $1, $2, $3, $4, $5, sha256($6), CASE WHEN $6 IS NULL THEN '-infinity' ELSE 'infinity' END::timestamptz, $7
+    WHERE $7 IS NOT NULL OR (SELECT count(*) <= 1 FROM tower_rabbitmq_relays)
+    RETURNING id";
 
-const FOR_WHOM: &str = "several virtual hosts have relays on this outbox; name one with `outbox::record_for`, or \
-    delete those that are gone from tower_rabbitmq_relays";
-
-/// Stores `message` for the relay. Pass it the transaction that does the work. An event that may
+/// Stores `message` for the relay, in the transaction that does the work. An event that may
 /// have no subscriber should not be [mandatory](Outgoing::mandatory).
+///
+/// Messages that are [ordered by](Outgoing::ordered_by) one key leave in the order of their commits. A
+/// second transaction that records under that key waits here until the first has ended.
 ///
 /// In a handler, the row is for the virtual host of the handled message, and is encrypted if that
 /// [came encrypted](Outgoing::plaintext). Elsewhere it is for the one virtual host that has relays.
 ///
 /// If the future is dropped the row may have been written, and goes the way of the transaction.
 ///
+/// ```compile_fail
+/// # async fn through_the_pool(pool: sqlx::PgPool, message: tower_rabbitmq::Outgoing) {
+/// tower_rabbitmq_postgres::outbox::record(&pool, message).await.unwrap(); // A pool is no transaction.
+/// # }
+/// ```
+///
 /// # Errors
-/// The database's, or [`sqlx::Error::Encode`] for a message that could never be published. Outside a
-/// handler, also [`sqlx::Error::InvalidArgument`] if several virtual hosts have relays: use [`record_for`].
-pub async fn record(
-    transaction: impl PgExecutor<'_>,
-    message: Outgoing,
-) -> Result<(), sqlx::Error> {
-    let handled = Message::current();
-    insert(transaction, message, handled.as_ref().map(|it| it.source().virtual_host())).await
+/// The database's, or [`sqlx::Error::Encode`] for a message that could never be published.
+/// [`sqlx::Error::InvalidArgument`] if the connection is in no transaction, and outside a handler if several
+/// virtual hosts have relays: use [`record_for`].
+pub async fn record(transaction: &mut PgConnection, message: Outgoing) -> Result<(), sqlx::Error> {
+    insert(transaction, message, handled_virtual_host().as_deref()).await
 }
 
 /// As [`record`], for the relays of `broker`'s virtual host.
@@ -45,33 +62,24 @@ pub async fn record(
 /// As [`record`].
 pub async fn record_for(
     broker: &Broker,
-    transaction: impl PgExecutor<'_>,
+    transaction: &mut PgConnection,
     message: Outgoing,
 ) -> Result<(), sqlx::Error> {
     insert(transaction, message, Some(broker.virtual_host())).await
 }
 
 async fn insert(
-    transaction: impl PgExecutor<'_>,
+    transaction: &mut PgConnection,
     message: Outgoing,
     virtual_host: Option<&str>,
 ) -> Result<(), sqlx::Error> {
-    let is_mandatory = message.is_mandatory();
-    let (exchange, routing_key, properties, body) =
-        message.into_parts().map_err(|error| sqlx::Error::Encode(error.into()))?;
-    let properties =
-        serde_json::to_string(&properties).map_err(|error| sqlx::Error::Encode(error.into()))?;
-    let recorded = sqlx::query(RECORD)
-        .bind(exchange)
-        .bind(routing_key)
-        .bind(properties)
-        .bind(&body[..])
-        .bind(is_mandatory)
-        .bind(virtual_host)
-        .execute(transaction)
-        .await?;
-    match recorded.rows_affected() {
-        0 => Err(sqlx::Error::InvalidArgument(FOR_WHOM.to_owned())),
-        _ => Ok(()),
+    require_a_transaction(transaction)?;
+    let row = Row::of(message)?;
+    if let Some(key) = row.order_key() {
+        sqlx::query(LOCK_KEY).bind(key).execute(&mut *transaction).await?;
     }
+    let recording = row.bind(sqlx::query(RECORD)).bind(virtual_host);
+    let recorded = recording.fetch_optional(transaction).await?.ok_or_else(unknown_virtual_host)?;
+    wake::recorded(recorded.try_get(0)?);
+    Ok(())
 }

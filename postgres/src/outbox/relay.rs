@@ -1,69 +1,57 @@
-use std::{fmt, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, fmt, time::Duration};
 
 use sqlx::PgPool;
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, timeout},
-};
-use tower_rabbitmq::{Blocked, Broker, Outgoing, PublishErrorKind, Shutdown};
+use tokio::time::{Instant, sleep, timeout};
+use tower_rabbitmq::{Broker, Shutdown};
 
-use super::{backlog::Backlog, metrics::Metrics};
+use super::{backlog::Backlog, outage::Outage, sender::Sender, wake};
 use crate::{
-    lent::Lent,
-    sql::{
-        LONGEST_CALL, LONGEST_PRUNE, PRUNE_EVERY, UNDEFINED_COLUMN, UNDEFINED_TABLE,
-        begin_read_committed, has_code, run_alone, seconds, within,
-    },
+    Recurring,
+    pruning::{PRUNE_EVERY, in_batches},
+    recurring::send_ticks,
+    schedule,
+    sql::{begin_read_committed, run_alone, seconds},
 };
 
-const BATCH: usize = 100;
+const MEASURE_EVERY: Duration = Duration::from_secs(10);
+/// A cron expression can name each second.
+const LONGEST_LOOK_AT_THE_CLOCK: Duration = Duration::from_secs(1);
+/// What is unconfirmed after this is still in the table, for the next relay.
+const LONGEST_DRAIN: Duration = Duration::from_secs(5);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 const REGISTER: &str = "INSERT INTO tower_rabbitmq_relays VALUES ($1) ON CONFLICT DO NOTHING";
 
-/// The locks keep other relays off these rows, and go with the connection if this one dies.
-const TAKE: &str = "
-    SELECT id, exchange, routing_key, properties, body, mandatory,
-        extract(epoch FROM now() - created_at)::float8
-    FROM tower_rabbitmq_outbox
-    WHERE published_at IS NULL AND attempts < 10 AND next_attempt_at <= now()
-        AND coalesce(virtual_host = $2, NOT EXISTS (SELECT FROM tower_rabbitmq_relays AS other WHERE other.virtual_host <> $2))
-    ORDER BY id LIMIT $1
-    FOR UPDATE SKIP LOCKED";
+/// For a row whose predecessor was deleted or marked by hand.
+const LET_GO_OF_ORPHANS: &str = "
+    UPDATE tower_rabbitmq_outbox SET due_at = '-infinity' WHERE id = ANY(ARRAY(
+        SELECT id FROM tower_rabbitmq_outbox AS behind
+        WHERE published_at IS NULL AND due_at = 'infinity' AND coalesce(virtual_host = $1, true) AND id = (
+            SELECT id FROM tower_rabbitmq_outbox
+            WHERE published_at IS NULL AND key_hash BETWEEN behind.key_hash AND behind.key_hash
+                AND coalesce(virtual_host = $1, true)
+            ORDER BY key_hash, id LIMIT 1)
+        FOR UPDATE SKIP LOCKED))";
 
-const PUBLISHED: &str =
-    "UPDATE tower_rabbitmq_outbox SET published_at = clock_timestamp() WHERE id = ANY($1)";
+const PRUNE_ROWS: &str = "
+    DELETE FROM tower_rabbitmq_outbox WHERE id = ANY(ARRAY(
+        SELECT id FROM tower_rabbitmq_outbox WHERE published_at < now() - make_interval(secs => $2)
+        LIMIT $1 FOR UPDATE SKIP LOCKED))";
 
-const FAILED: &str = "
-    UPDATE tower_rabbitmq_outbox
-    SET attempts = attempts + 1, last_error = left($2, 1000),
-        next_attempt_at = clock_timestamp() + make_interval(secs => 2 ^ attempts * (1 + random()))
-    WHERE id = $1";
+const PRUNE_KEYS: &str = "
+    DELETE FROM tower_rabbitmq_outbox_keys WHERE key_hash = ANY(ARRAY(
+        SELECT key_hash FROM tower_rabbitmq_outbox_keys ORDER BY key_hash LIMIT $1 FOR UPDATE SKIP LOCKED))";
 
-/// With no attempt to count, the row's age sets the wait. The jitter parts a row that closes the
-/// channel from the neighbours that went unconfirmed with it.
-const POSTPONED: &str = "
-    UPDATE tower_rabbitmq_outbox
-    SET last_error = left($2, 1000),
-        next_attempt_at = clock_timestamp()
-            + least(greatest(now() - created_at, '1 second'), '30 seconds') * (1 + random())
-    WHERE id = $1";
-
-const PRUNE: &str =
-    "DELETE FROM tower_rabbitmq_outbox WHERE published_at < now() - make_interval(secs => $1)";
-
-type Row = (i64, String, String, String, Vec<u8>, bool, f64);
-
-/// Publishes what [`record`](super::record) stored, oldest first, and marks a row only once the
-/// broker has confirmed it, and routed it if it is [mandatory](Outgoing::mandatory). Run one in each
-/// replica. It takes only the rows that are for its broker's virtual host.
+/// Publishes what [`record`](super::record) stored, and the [scheduled](crate::schedule) and
+/// [recurring](Recurring) messages whose time has come. Run one in each replica. It takes only the rows that
+/// are for its broker's virtual host.
 ///
-/// A row that fails waits, from a second to some minutes, while later rows go ahead. After ten
-/// failures it is kept with its `last_error` and no longer offered; set its `attempts` to 0 to
-/// offer it again. A publish that was not sent, or went unconfirmed, costs no attempt, so
-/// neither does an outage of the broker. Such a row waits a minute at most. Order is not kept
-/// across replicas.
+/// It marks a row only once the broker has confirmed it, and routed it if it is
+/// [mandatory](tower_rabbitmq::Outgoing::mandatory). It never gives up on one. A row that fails is tried again
+/// after a second, and in the end about once a minute. Only the rows with its
+/// [key](tower_rabbitmq::Outgoing::ordered_by) wait for it.
 ///
-/// Health is degraded while the database does not answer, and while a row has waited for over a minute.
+/// Health is degraded while the database does not answer, and while anything is over a minute late.
 #[must_use = "a relay does nothing until it is run"]
 pub struct Relay {
     pool: PgPool,
@@ -71,30 +59,32 @@ pub struct Relay {
     shutdown: Shutdown,
     interval: Duration,
     retention: Duration,
-    metrics: Metrics,
-    backlog: Backlog,
-    pruning: Option<(Instant, JoinHandle<()>)>,
+    recurring: Vec<Recurring>,
 }
 
 impl Relay {
     /// A relay from `pool` to `broker`.
     pub fn new(pool: PgPool, broker: &Broker) -> Self {
-        let (interval, retention) = (Duration::from_millis(200), Duration::from_secs(24 * 3600));
         Self {
             pool,
             broker: broker.clone(),
             shutdown: broker.shutdown().clone(),
-            interval,
-            retention,
-            metrics: Metrics::default(),
-            backlog: Backlog::new(broker),
-            pruning: None,
+            interval: Duration::from_millis(200),
+            retention: Duration::from_secs(24 * 3600),
+            recurring: Vec::new(),
         }
     }
 
-    /// How long it waits when it finds nothing to publish; 200 ms by default.
+    /// Sends this message at each of its ticks.
+    pub fn recurring(mut self, recurring: Recurring) -> Self {
+        self.recurring.push(recurring);
+        self
+    }
+
+    /// How often it looks for the rows of other processes; every 200 ms by default, and at least daily. What
+    /// its own process records goes out at once.
     pub fn interval(mut self, interval: Duration) -> Self {
-        self.interval = interval;
+        self.interval = interval.min(LONGEST_INTERVAL);
         self
     }
 
@@ -111,129 +101,102 @@ impl Relay {
         self
     }
 
-    /// Relays until the drain begins, and finishes the batch in hand. It waits through outages of
-    /// either server. If the future is dropped, that batch is published again by the next relay.
+    /// Relays until the drain begins, and then sends one more batch, for which it allows 5 s. It waits through
+    /// outages of either server. If the future is dropped, the next relay sends the rows in hand again.
     ///
     /// # Errors
-    /// If the tables are missing or [out of date](crate::migrate), or the pool has been closed.
-    pub async fn run(mut self) -> Result<(), sqlx::Error> {
-        let shutdown = self.shutdown.clone();
-        let _hold = shutdown.hold();
-        while !shutdown.is_draining() {
-            let relayed = self.relay_batch().await;
-            self.backlog.note_database(relayed.is_err(), &self.broker);
-            let pause = match relayed {
-                Ok(BATCH) => continue,
-                Ok(_) => self.interval,
-                Err(error) if is_permanent(&error) => return Err(error),
-                Err(error) => {
-                    tracing::warn!(error = error.to_string(), "the outbox cannot be read");
-                    self.interval.max(Duration::from_secs(1))
-                }
-            };
-            let _ = timeout(pause, shutdown.draining()).await;
+    /// If the tables are missing or [out of date](crate::migrate), the pool has been closed, or two recurring
+    /// messages have one name.
+    pub async fn run(self) -> Result<(), sqlx::Error> {
+        let _hold = self.shutdown.hold();
+        let mut names = BTreeSet::new();
+        if let Some(twice) = self.recurring.iter().find(|it| !names.insert(it.name())) {
+            let why = format!("two recurring messages are named {:?}", twice.name());
+            return Err(sqlx::Error::Configuration(why.into()));
         }
-        Ok(())
-    }
-
-    /// Returns how many rows it dealt with.
-    async fn relay_batch(&mut self) -> Result<usize, sqlx::Error> {
-        let is_upkeep_due = self
-            .pruning
-            .as_ref()
-            .is_none_or(|(at, task)| at.elapsed() >= PRUNE_EVERY && task.is_finished());
-        let (mut transaction, rows) = tokio::select! {
-            biased;
-            taken = within(LONGEST_CALL, self.take_rows(is_upkeep_due)) => taken?,
-            () = self.shutdown.draining() => return Ok(0),
+        let out_of_time = async {
+            self.shutdown.draining().await;
+            let _ = timeout(LONGEST_DRAIN, self.shutdown.cancelled()).await;
         };
-
-        let (mut offered, mut messages, mut failed) = (Vec::new(), Vec::new(), Vec::new());
-        for (id, exchange, routing_key, properties, body, is_mandatory, lag) in rows {
-            match serde_json::from_str(&properties) {
-                Ok(properties) => {
-                    let message = Outgoing::raw(&exchange, &routing_key, properties, body);
-                    // It was encrypted when it was recorded, if it had to be.
-                    messages.push(message.mandatory(is_mandatory).plaintext());
-                    offered.push((id, (exchange, routing_key), lag));
-                }
-                Err(error) => {
-                    failed.push((FAILED, id, format!("the properties cannot be read: {error}")))
-                }
-            }
-        }
-
-        let mut published = Vec::new();
-        for ((id, route, lag), result) in
-            offered.into_iter().zip(self.broker.publisher().send_all(messages).await)
-        {
-            self.metrics.count(route, result.is_ok(), lag);
-            let Err(error) = result else {
-                published.push(id);
-                continue;
-            };
-            let statement = match error.kind() {
-                // No later row could go either, so this one keeps its place.
-                PublishErrorKind::NotSent if self.broker.blocked() != Blocked::No => continue,
-                PublishErrorKind::NotSent | PublishErrorKind::Unknown => POSTPONED,
-                _ => FAILED,
-            };
-            failed.push((statement, id, error.to_string()));
-        }
-
-        let count = published.len() + failed.len();
-        let marking = async {
-            if !published.is_empty() {
-                sqlx::query(PUBLISHED).bind(&published).execute(&mut *transaction).await?;
-            }
-            for (statement, id, error) in failed {
-                tracing::warn!(id, error, "outbox.publish_failed");
-                let error = error.replace('\0', " ");
-                sqlx::query(statement).bind(id).bind(error).execute(&mut *transaction).await?;
-            }
-            transaction.commit().await
-        };
-        within(LONGEST_CALL, marking).await?;
-
-        if is_upkeep_due {
-            self.start_pruning();
-        }
         tokio::select! {
             biased;
-            () = self.shutdown.draining() => {}
-            measured = self.backlog.measure_if_due(&self.pool, &self.broker) => measured?,
+            ended = Box::pin(self.relay()) => ended,
+            () = out_of_time => Ok(()),
         }
-        Ok(count)
     }
 
-    async fn take_rows(&self, registers: bool) -> Result<(Lent, Vec<Row>), sqlx::Error> {
-        let virtual_host = self.broker.virtual_host();
-        // By itself, so that other relays see it before this one takes a row.
-        if registers {
-            run_alone(&self.pool, || sqlx::query(REGISTER).bind(virtual_host)).await?;
+    async fn relay(&self) -> Result<(), sqlx::Error> {
+        // Other relays must know of this virtual host before it takes a row.
+        let mut outage = Outage::new("register", &self.broker);
+        while outage.unless(self.register()).await?.is_none() {}
+        tokio::select! {
+            biased;
+            ended = Sender::new(&self.pool, &self.broker).run(self.interval, &self.shutdown) => ended,
+            Err(error) = self.keep_time() => Err(error),
+            Err(error) = self.measure() => Err(error),
+            never = self.prune() => match never {},
         }
+    }
+
+    async fn register(&self) -> Result<(), sqlx::Error> {
+        run_alone(&self.pool, sqlx::query(REGISTER).bind(self.broker.virtual_host()))
+            .await
+            .map(drop)
+    }
+
+    async fn keep_time(&self) -> Result<Infallible, sqlx::Error> {
+        let mut outage = Outage::new("read the schedules", &self.broker);
+        loop {
+            match outage.unless(self.move_what_is_due()).await? {
+                Some(true) => wake::now(),
+                _ => sleep(self.interval.min(LONGEST_LOOK_AT_THE_CLOCK)).await,
+            }
+        }
+    }
+
+    /// Answers whether the outbox has gained a row.
+    async fn move_what_is_due(&self) -> Result<bool, sqlx::Error> {
         let mut transaction = begin_read_committed(&self.pool).await?;
-        let taking = sqlx::query_as(TAKE).bind(BATCH as i64).bind(virtual_host);
-        let rows = taking.fetch_all(&mut *transaction).await?;
-        Ok((transaction, rows))
+        let scheduled = schedule::move_due(&mut transaction, self.broker.virtual_host()).await?;
+        let ticks = send_ticks(&mut transaction, &self.broker, &self.recurring).await?;
+        transaction.commit().await.map(|()| scheduled + ticks > 0)
     }
 
-    /// In a task of its own, so that rows go on leaving while many old ones are deleted.
-    fn start_pruning(&mut self) {
-        let (pool, retention) = (self.pool.clone(), seconds(self.retention));
-        let pruning = async move {
-            let deleting = run_alone(&pool, || sqlx::query(PRUNE).bind(retention));
-            if let Err(error) = within(LONGEST_PRUNE, deleting).await {
+    async fn measure(&self) -> Result<Infallible, sqlx::Error> {
+        let (mut backlog, mut outage) =
+            (Backlog::new(&self.broker), Outage::new("count rows", &self.broker));
+        let names: Vec<_> = self.recurring.iter().map(Recurring::name).collect();
+        loop {
+            let began = Instant::now();
+            let measuring = async {
+                // An operator who clears out the virtual hosts that are gone may have deleted this one too.
+                self.register().await?;
+                let mut transaction = begin_read_committed(&self.pool).await?;
+                backlog.measure(&mut transaction, &names).await?;
+                let letting_go = sqlx::query(LET_GO_OF_ORPHANS).bind(self.broker.virtual_host());
+                letting_go.execute(&mut *transaction).await?;
+                transaction.commit().await
+            };
+            // Counting a large backlog is slow, just when the database needs its time to catch up.
+            if outage.unless(measuring).await?.is_some() {
+                sleep((began.elapsed() * 10).clamp(MEASURE_EVERY, PRUNE_EVERY)).await;
+            }
+        }
+    }
+
+    async fn prune(&self) -> Infallible {
+        let rows = |most| sqlx::query(PRUNE_ROWS).bind(most).bind(seconds(self.retention));
+        loop {
+            let pruning = async {
+                in_batches(&self.pool, rows).await?;
+                in_batches(&self.pool, |most| sqlx::query(PRUNE_KEYS).bind(most)).await
+            };
+            if let Err(error) = pruning.await {
                 tracing::warn!(error = error.to_string(), "old rows of the outbox were not pruned");
             }
-        };
-        self.pruning = Some((Instant::now(), tokio::spawn(pruning)));
+            sleep(PRUNE_EVERY).await;
+        }
     }
-}
-
-fn is_permanent(error: &sqlx::Error) -> bool {
-    matches!(error, sqlx::Error::PoolClosed)
-        || [UNDEFINED_TABLE, UNDEFINED_COLUMN].iter().any(|code| has_code(error, code))
 }
 
 impl fmt::Debug for Relay {

@@ -5,7 +5,7 @@ use tower_rabbitmq::{body::*, *};
 use tower_rabbitmq_postgres::outbox;
 
 use crate::{
-    database,
+    database, record,
     support::{raw::contains, *},
 };
 
@@ -20,7 +20,7 @@ async fn a_row_of_the_outbox_holds_no_plaintext_and_its_message_is_read(world: &
     let texts = ["card-4242".to_owned(), "card-4242".repeat(500)];
     for text in &texts {
         let message = bodies.encode(Outgoing::to_queue("q", text.as_str())).await.unwrap();
-        outbox::record(&pool, message).await.unwrap();
+        record(&pool, [message]).await;
     }
 
     let rows = sqlx::query_scalar("SELECT body FROM tower_rabbitmq_outbox");

@@ -8,7 +8,7 @@ use tower::ServiceExt;
 use tower_rabbitmq::{memory::Access, *};
 use tower_rabbitmq_postgres::{PgStore, migrate, outbox};
 
-use crate::{count, database, deliver, effectful, empty_database, execute, support::*};
+use crate::{count, database, deliver, effectful, empty_database, execute, record, support::*};
 
 on_rabbitmq!(
     a_failed_migration_leaves_no_lock,
@@ -29,12 +29,12 @@ fn options(pool: &PgPool) -> PgConnectOptions {
     (*pool.connect_options()).clone()
 }
 
-async fn with_isolation(pool: &PgPool, level: &str) -> PgPool {
+pub(crate) async fn with_isolation(pool: &PgPool, level: &str) -> PgPool {
     let options = options(pool).options([("default_transaction_isolation", level)]);
     PgPool::connect_with(options).await.unwrap()
 }
 
-async fn wait_until_one_waits_for_a_lock(pool: &PgPool) {
+pub(crate) async fn wait_until_one_waits_for_a_lock(pool: &PgPool) {
     eventually("it waits for a lock", async || count(pool, WAITING_FOR_A_LOCK).await == 1).await;
 }
 
@@ -114,7 +114,7 @@ async fn a_relay_reads_committed_whatever_the_default_isolation(world: &World) {
     .await;
     for level in STRICT_LEVELS {
         let broker = world.with(Topology::new().queue("q")).await;
-        outbox::record(&pool, Outgoing::to_queue("q", "body")).await.unwrap();
+        record(&pool, [Outgoing::to_queue("q", "body")]).await;
         let relay = outbox::Relay::new(with_isolation(&pool, level).await, &broker);
         let relay = tokio::spawn(relay.run());
         world.take_one("q").await;
@@ -137,7 +137,7 @@ async fn a_publish_that_an_outage_leaves_unconfirmed_costs_no_attempt(world: &Wo
     let pool = database(world).await;
     let (memory, broker) = impatient_broker().await;
     memory.stall_queue("q", true);
-    outbox::record(&pool, Outgoing::to_queue("q", "body")).await.unwrap();
+    record(&pool, [Outgoing::to_queue("q", "body")]).await;
     execute(&pool, "UPDATE tower_rabbitmq_outbox SET attempts = 9").await;
 
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
@@ -155,9 +155,9 @@ async fn rows_that_may_not_be_published_hold_up_no_others(world: &World) {
     let broker = world.with(Topology::new().queue("q").exchange(Exchange::topic("closed"))).await;
     world.refuse_access(Access::Write, "closed").await;
     for _ in 0..150 {
-        outbox::record(&pool, Outgoing::to_exchange("closed", "key", "body")).await.unwrap();
+        record(&pool, [Outgoing::to_exchange("closed", "key", "body")]).await;
     }
-    outbox::record(&pool, Outgoing::to_queue("q", "body")).await.unwrap();
+    record(&pool, [Outgoing::to_queue("q", "body")]).await;
 
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
     world.take_one("q").await;

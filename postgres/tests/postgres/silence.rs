@@ -6,7 +6,7 @@ use tower_rabbitmq::*;
 use tower_rabbitmq_postgres::{PgStore, outbox};
 
 use crate::{
-    count, database, effectful, execute,
+    count, database, effectful, execute, record,
     support::{
         alerts::Scrapes,
         proxy::{Link, Proxy},
@@ -21,7 +21,7 @@ on_rabbitmq!(
 );
 
 /// A pool of one, so that a connection which is never given back stops everything.
-async fn through_a_proxy(pool: &PgPool) -> (Proxy, PgPool) {
+pub(crate) async fn through_a_proxy(pool: &PgPool) -> (Proxy, PgPool) {
     let options = (*pool.connect_options()).clone();
     let proxy = Proxy::to(&format!("{}:{}", options.get_host(), options.get_port())).await;
     let port = proxy.address.rsplit_once(':').unwrap().1.parse().unwrap();
@@ -48,7 +48,7 @@ async fn a_relay_says_that_its_database_is_silent_and_goes_on_over_a_new_link(wo
     let (pool, broker) = (database(world).await, world.with_queue(&once()).await);
     let (proxy, far) = through_a_proxy(&pool).await;
     proxy.set(Link::Silent);
-    outbox::record(&pool, Outgoing::to_queue("q", "row")).await.unwrap();
+    record(&pool, [Outgoing::to_queue("q", "row")]).await;
     tokio::spawn(outbox::Relay::new(far, &broker).run());
     let health = Health::new(&broker);
     degraded_with(&health, &["outbox", "database"]).await;
@@ -60,10 +60,10 @@ async fn a_relay_says_that_its_database_is_silent_and_goes_on_over_a_new_link(wo
 
 async fn a_relay_says_that_rows_have_waited_long(world: &World) {
     let (pool, broker) = (database(world).await, world.with_queue(&once()).await);
-    outbox::record(&pool, Outgoing::to_queue("missing", "row")).await.unwrap();
+    record(&pool, [Outgoing::to_queue("missing", "row")]).await;
     execute(&pool, "UPDATE tower_rabbitmq_outbox SET created_at = now() - interval '1 hour'").await;
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
-    degraded_with(&Health::new(&broker), &["outbox", "row 1 has waited"]).await;
+    degraded_with(&Health::new(&broker), &["outbox", "row 1 has waited", "missing"]).await;
     assert_eq!(metric("acemq_outbox_backlog", &[&world.name]), 1.0);
     assert!(metric("acemq_outbox_oldest_age", &[&world.name]) >= 3600.0);
 }
@@ -73,11 +73,13 @@ async fn a_relay_says_that_rows_have_waited_long(world: &World) {
 #[ignore = "needs PostgreSQL and promtool: run scripts/test"]
 async fn the_alerts_of_the_outbox_fire_under_their_faults_alone() {
     let old_row = "INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, attempts, created_at)
-        VALUES ('', 'q', '{}', '', 10, now() - interval '1 hour')";
+        VALUES ('', 'missing', '{}', '', 10, now() - interval '1 hour')";
+    let stranded = "INSERT INTO tower_rabbitmq_schedules VALUES ('key', 'gone', now() - interval '1 hour', '', 'q', '{}', '', true)";
     let no_access = "ALTER TABLE tower_rabbitmq_relays ADD CHECK (false)";
     for (fault, alerts) in [
         ("SELECT", &[][..]),
         (old_row, &["OutboxRowsWaiting"]),
+        (stranded, &["SchedulesOverdue"]),
         (no_access, &["OutboxDatabaseFailing"]),
     ] {
         let recorder = PrometheusBuilder::new().build_recorder();
@@ -86,6 +88,10 @@ async fn the_alerts_of_the_outbox_fire_under_their_faults_alone() {
         let (pool, broker) = (database(&world).await, world.with_queue(&once()).await);
         execute(&pool, fault).await;
         let relay = tokio::spawn(outbox::Relay::new(pool.clone(), &broker).interval(ms(10)).run());
+
+        if [old_row, stranded].contains(&fault) {
+            degraded_with(&Health::new(&broker), &[]).await;
+        }
 
         let mut scrapes = Scrapes::default();
         for _ in 0..16 {
@@ -99,7 +105,7 @@ async fn the_alerts_of_the_outbox_fire_under_their_faults_alone() {
                     .sum::<u64>()
             };
             let before = counters();
-            outbox::record(&pool, Outgoing::to_queue("q", "row")).await.unwrap();
+            record(&pool, [Outgoing::to_queue("q", "row")]).await;
             eventually("the relay tries", async || counters() > before).await;
             scrapes.scrape(&recorder);
         }

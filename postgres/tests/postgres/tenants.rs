@@ -57,12 +57,17 @@ async fn a_row_that_names_no_virtual_host_is_refused_or_waits_while_several_have
 ) {
     let (pool, broker) = (database(world).await, world.with(Topology::new().queue("events")).await);
     execute(&pool, "INSERT INTO tower_rabbitmq_relays VALUES ('another')").await;
-    let unnamed = async || outbox::record(&pool, Outgoing::to_queue("events", "for whom?")).await;
-    unnamed().await.unwrap();
-    outbox::record_for(&broker, &pool, Outgoing::to_queue("events", "ours")).await.unwrap();
+    record(&pool, [Outgoing::to_queue("events", "for whom?")]).await;
+    let mut transaction = pool.begin().await.unwrap();
+    let ours = Outgoing::to_queue("events", "ours");
+    outbox::record_for(&broker, &mut transaction, ours).await.unwrap();
+    transaction.commit().await.unwrap();
     tokio::spawn(outbox::Relay::new(pool.clone(), &broker).run());
     assert_eq!(text(&world.take_one("events").await), "ours");
-    assert!(unnamed().await.unwrap_err().to_string().contains("record_for"));
+    let mut transaction = pool.begin().await.unwrap();
+    let refused = outbox::record(&mut transaction, Outgoing::to_queue("events", "for whom?")).await;
+    assert!(refused.unwrap_err().to_string().contains("record_for"));
+    transaction.commit().await.unwrap();
     assert_eq!(count(&pool, "tower_rabbitmq_outbox").await, 2);
 
     execute(&pool, "DELETE FROM tower_rabbitmq_relays WHERE virtual_host = 'another'").await;
@@ -82,8 +87,11 @@ async fn an_earlier_release_and_this_one_see_what_the_other_has_done(world: &Wor
     let stack = effectful(PgStore::new(pool.clone()), service);
 
     let (delivery, call) = (deliver(&stack, "new"), calls.next().await);
-    assert_eq!(old_claim("new").await, (false, false));
-    call.ack();
+    let acking = async {
+        faults::wait_until_one_waits_for_a_lock(&pool).await;
+        call.ack();
+    };
+    assert_eq!(tokio::join!(old_claim("new"), acking).0, (false, false));
     delivery.await.unwrap();
     assert_eq!(old_claim("new").await, (false, true));
 

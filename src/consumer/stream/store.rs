@@ -3,7 +3,7 @@
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tower_rabbitmq_layers::{BoxError, Message};
+use tower_rabbitmq_layers::{BoxError, Message, dedup::Unpublished};
 
 /// A place in a stream, before which everything is finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub enum Claim {
 pub enum Saved {
     /// It is written.
     Done,
+    /// Only the checkpoint is written, because this message was committed at an earlier offset.
+    Duplicate,
     /// Nothing was written, because the lease has passed to another holder.
     Fenced,
 }
@@ -99,6 +101,26 @@ pub trait CheckpointStore: Send + Sync + 'static {
         let _ = (lease, checkpoint, message);
         None
     }
+
+    /// Whether the commit of `message`'s transaction will write `unpublished` in place of the checkpoint.
+    /// It is then [kept](Self::kept) until a save reaches that checkpoint.
+    ///
+    /// By default it does not, and the commit has to wait until those publishes are confirmed.
+    fn keep(&self, message: &Message, unpublished: &Unpublished) -> bool {
+        let _ = (message, unpublished);
+        false
+    }
+
+    /// What a commit has [kept](Self::keep) in place of `checkpoint`. It waits for a commit that is under
+    /// way, and fails if the lease has passed to another.
+    fn kept(
+        &self,
+        lease: &Lease,
+        checkpoint: Checkpoint,
+    ) -> impl Future<Output = Result<Option<Unpublished>, BoxError>> + Send {
+        let _ = (lease, checkpoint);
+        std::future::ready(Ok(None))
+    }
 }
 
 pub(super) type Call<T> = BoxFuture<'static, Result<T, BoxError>>;
@@ -110,6 +132,8 @@ pub(super) trait AnyStore: Send + Sync {
     fn release(self: Arc<Self>, lease: Lease) -> Call<()>;
     fn begin(&self, lease: &Lease, checkpoint: Checkpoint, message: &mut Message)
     -> Option<Commit>;
+    fn keep(&self, message: &Message, unpublished: &Unpublished) -> bool;
+    fn kept(self: Arc<Self>, lease: Lease, checkpoint: Checkpoint) -> Call<Option<Unpublished>>;
 }
 
 impl<S: CheckpointStore> AnyStore for S {
@@ -132,5 +156,13 @@ impl<S: CheckpointStore> AnyStore for S {
         message: &mut Message,
     ) -> Option<Commit> {
         CheckpointStore::begin(self, lease, checkpoint, message)
+    }
+
+    fn keep(&self, message: &Message, unpublished: &Unpublished) -> bool {
+        CheckpointStore::keep(self, message, unpublished)
+    }
+
+    fn kept(self: Arc<Self>, lease: Lease, checkpoint: Checkpoint) -> Call<Option<Unpublished>> {
+        async move { CheckpointStore::kept(&*self, &lease, checkpoint).await }.boxed()
     }
 }

@@ -10,6 +10,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tower_rabbitmq_layers::{
     BoxError, Degradation, Message, Source,
+    dedup::Unpublished,
     format::{describe, new_id},
 };
 
@@ -26,6 +27,7 @@ const COMMIT_BOUND: Duration = Duration::from_secs(30);
 const INTERVAL: Duration = Duration::from_secs(1);
 const RENEWALS_IN_A_LEASE: u32 = 3;
 const FENCED: &str = "the lease has passed to another replica";
+const IN_DOUBT: &str = "a commit is in doubt";
 
 pub(super) struct Term {
     store: Arc<dyn AnyStore>,
@@ -41,6 +43,8 @@ pub(super) struct Term {
 struct Bookmarks {
     finished: Option<Checkpoint>,
     saved: Option<Checkpoint>,
+    /// The store is known to keep no publishes for this `next_offset`, or any later one.
+    unkept_from: Option<u64>,
     /// When the last call that renewed the lease began, which is before the store started to count.
     renewed: Option<Instant>,
     outage: Option<Degradation>,
@@ -214,7 +218,7 @@ impl Term {
         checkpoint: Checkpoint,
     ) -> Result<(), BoxError> {
         match within(COMMIT_BOUND, commit).await {
-            Ok(Saved::Done) => {}
+            Ok(Saved::Done | Saved::Duplicate) => {}
             Ok(Saved::Fenced) => {
                 self.end(FENCED);
                 return Err(FENCED.into());
@@ -226,13 +230,55 @@ impl Term {
                     return Err(error);
                 }
                 _ => {
-                    self.end("a commit is in doubt");
+                    self.end(IN_DOUBT);
                     return Err(error);
                 }
             },
         }
         self.state.lock().note_saved(Some(checkpoint));
         Ok(())
+    }
+
+    /// What an earlier run committed with its effects, and may not have published.
+    pub(super) async fn kept(
+        &self,
+        checkpoint: Checkpoint,
+    ) -> Result<Option<Unpublished>, BoxError> {
+        if self.state.lock().unkept_from.is_some_and(|from| checkpoint.next_offset >= from) {
+            return Ok(None);
+        }
+        let kept = self.call(self.store.clone().kept(self.lease.clone(), checkpoint)).await?;
+        self.state.lock().unkept_from = Some(checkpoint.next_offset + u64::from(kept.is_some()));
+        Ok(kept)
+    }
+
+    pub(super) fn keep_with(&self, message: &Message, unpublished: &Unpublished) -> bool {
+        self.store.keep(message, unpublished)
+    }
+
+    /// As [`commit`](Self::commit), for one that keeps publishes. Answers whether they are to be sent.
+    pub(super) async fn commit_keeping(
+        &self,
+        commit: Commit,
+        checkpoint: Checkpoint,
+    ) -> Result<bool, BoxError> {
+        self.state.lock().unkept_from = Some(checkpoint.next_offset + 1);
+        match within(COMMIT_BOUND, commit).await {
+            Ok(Saved::Done) => Ok(true),
+            Ok(Saved::Duplicate) => {
+                self.state.lock().note_saved(Some(checkpoint));
+                Ok(false)
+            }
+            Ok(Saved::Fenced) => {
+                self.end(FENCED);
+                Err(FENCED.into())
+            }
+            // Only its answer may have been lost.
+            Err(error) => {
+                let kept = self.kept(checkpoint).await.inspect_err(|_| self.end(IN_DOUBT));
+                kept.ok().flatten().map(|_| true).ok_or(error)
+            }
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, Service};
 use tower_rabbitmq_layers::{
     BoxError, Message, Outcome, Stack, Verdict,
+    dedup::Unpublished,
     handler::box_error,
     hooks,
     placement::{self, Kind},
@@ -33,9 +34,8 @@ pub(super) struct Position {
 /// [store](super::Reader::checkpoint) that has transactions and a [window](super::Reader::window) of
 /// 1, and otherwise stops with an error.
 ///
-/// The commit comes after the confirms of what the outcome publishes, so a crash between them repeats
-/// those publishes, with the same ids. Anything but an ack is rolled back. A failure while the store
-/// is away costs no attempt.
+/// What an ack publishes is [kept](super::CheckpointStore::keep) in the transaction, and sent after the
+/// commit. Anything but an ack is rolled back. A failure while the store is away costs no attempt.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct TransactionLayer;
@@ -101,6 +101,12 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
             None => return Outcome::requeue(),
         }
     }
+    match message.wait(term.kept(*checkpoint)).await {
+        Some(Ok(None)) => {}
+        Some(Ok(Some(kept))) => return kept.into(),
+        Some(Err(error)) => return Outcome::defer().with_error(error),
+        None => return Outcome::requeue(),
+    }
     let Some(commit) = term.transaction(*checkpoint, &mut message) else {
         let why = "a `TransactionLayer` needs a checkpoint store that has transactions";
         return placement::refuse(&message, why);
@@ -109,10 +115,8 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
     let result = ready.call(message.clone()).await.map_err(box_error);
     let outcome = Outcome::from_result(result, &message);
     if outcome.verdict() == Verdict::Ack {
-        let committing = place.commit(commit, message.clone());
-        let after_the_confirms =
-            |last_word: Outcome| async { Ok(last_word.before_ack(committing)) };
-        return hooks::on_ack(outcome, &message, after_the_confirms).await;
+        let handled = message.clone();
+        return hooks::on_ack(outcome, &message, |ack| place.commit(commit, ack, handled)).await;
     }
     drop(commit);
     // The handler writes to the store, so an outage there looks like a failure of its own.
@@ -125,12 +129,34 @@ async fn run(mut ready: impl Stack, mut message: Message) -> Outcome {
 }
 
 impl Position {
-    async fn commit(self, commit: Commit, message: Message) -> Result<(), BoxError> {
-        let result = self.term.commit(commit, self.checkpoint).await;
-        // The message is not at fault, so it must not be set aside before the reader has given it up.
-        if result.is_err() && self.term.has_ended() {
+    async fn commit(
+        self,
+        commit: Commit,
+        ack: Outcome,
+        message: Message,
+    ) -> Result<Outcome, BoxError> {
+        let owed = Unpublished::owed_by(&ack, &message);
+        if owed.is_some_and(|owed| self.term.keep_with(&message, &owed)) {
+            let committed = self.term.commit_keeping(commit, self.checkpoint).await;
+            let is_to_be_sent = self.once_given_up(committed, &message).await?;
+            return Ok(if is_to_be_sent { ack } else { Outcome::ack() });
+        }
+        Ok(ack.before_ack(async move {
+            let committed = self.term.commit(commit, self.checkpoint).await;
+            self.once_given_up(committed, &message).await
+        }))
+    }
+
+    /// If the term has ended, the message is not at fault. So the failure waits until the reader has given
+    /// that up, and cannot set it aside.
+    async fn once_given_up<T>(
+        &self,
+        committed: Result<T, BoxError>,
+        message: &Message,
+    ) -> Result<T, BoxError> {
+        if committed.is_err() && self.term.has_ended() {
             message.settlement().await;
         }
-        result
+        committed
     }
 }

@@ -1,0 +1,31 @@
+use sqlx::PgPool;
+use tower_rabbitmq::{DedupLayer, Stack, Worker, dedup::Dedup};
+
+use crate::{PgStore, outbox::Relay, pools::SharedPool};
+
+/// Adds [`database`](Self::database) to a [`Worker`].
+pub trait WorkerExt<S> {
+    /// Gives the handler a [`Transaction`](crate::Transaction) on `pool`, runs each message once by its id, and
+    /// runs a [relay](Relay) until the worker has drained. Workers that share a pool share one relay.
+    ///
+    /// Call [`migrate`](crate::migrate) first, or the worker ends with an error that says so.
+    fn database(self, pool: &PgPool) -> Worker<Dedup<S, PgStore>>;
+}
+
+impl<S: Stack + Clone> WorkerExt<S> for Worker<S> {
+    fn database(self, pool: &PgPool) -> Worker<Dedup<S, PgStore>> {
+        let shared = SharedPool::of(pool.clone());
+        self.layer(DedupLayer::new(PgStore::new(pool.clone()))).task(
+            "outbox",
+            async move |broker, stop| {
+                // One that never had its turn still sends what its last handlers recorded.
+                let _turn = tokio::select! {
+                    biased;
+                    turn = shared.turn_to_relay(broker.virtual_host()).lock_owned() => Some(turn),
+                    () = stop.draining() => None,
+                };
+                Relay::new(shared.pool().clone(), &broker).stop_with(&stop).run().await
+            },
+        )
+    }
+}
