@@ -4,7 +4,8 @@
 ALTER TABLE tower_rabbitmq_outbox ADD COLUMN due_at timestamptz NOT NULL DEFAULT '-infinity';
 -- SHA-256 of the key that the row is ordered by.
 ALTER TABLE tower_rabbitmq_outbox ADD COLUMN key_hash bytea;
-CREATE INDEX tower_rabbitmq_outbox_due ON tower_rabbitmq_outbox (due_at, id) WHERE published_at IS NULL;
+CREATE INDEX tower_rabbitmq_outbox_due ON tower_rabbitmq_outbox (coalesce(virtual_host, ''), due_at, id)
+    WHERE published_at IS NULL;
 CREATE INDEX tower_rabbitmq_outbox_order ON tower_rabbitmq_outbox (key_hash, id)
     WHERE published_at IS NULL AND key_hash IS NOT NULL;
 

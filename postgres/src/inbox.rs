@@ -63,8 +63,8 @@ const FORGET: &str = "
     UPDATE tower_rabbitmq_dedup SET unpublished = NULL
     WHERE queue = $1 AND (identity = sha256($2) OR (identity IS NULL AND key_hash = sha256($3)))";
 
-/// One message's place in the inbox.
-#[derive(Clone, Debug)]
+/// One message's place in the inbox. It is not `Debug`, since the key may come from the body.
+#[derive(Clone)]
 pub(crate) struct Entry {
     queue: String,
     key: String,

@@ -26,6 +26,11 @@ impl Row {
             (message.is_mandatory(), message.order_key().map(Vec::from));
         let (exchange, routing_key, properties, body) =
             message.into_parts().map_err(|error| sqlx::Error::Encode(error.into()))?;
+        let limit = Message::current().map_or(usize::MAX, |it| it.source().max_message_size());
+        if body.len() > limit {
+            let why = format!("its body has {} bytes, and the limit is {limit}", body.len());
+            return Err(sqlx::Error::Encode(why.into()));
+        }
         let properties = serde_json::to_string(&properties)
             .map_err(|error| sqlx::Error::Encode(error.into()))?;
         Ok(Self { exchange, routing_key, properties, body, is_mandatory, order_key })

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use sqlx::{
     PgPool, SqlSafeStr,
     migrate::{MigrateError, Migration, MigrationType, Migrator},
@@ -5,15 +7,19 @@ use sqlx::{
 
 use crate::{
     lent::Lent,
-    sql::{DEADLOCK, INSUFFICIENT_PRIVILEGE, begin_read_committed, has_code},
+    sql::{DEADLOCK, INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE, begin_read_committed, has_code},
 };
 
 /// sqlx's own lock belongs to a session, which a pooler hands on to others with the lock still held.
 /// This one ends with the transaction. Its number is "towerrmq" in ASCII.
+///
+/// While a step waits for a table, so does every statement of the running replicas. So it waits only briefly.
 const BEGIN_ALONE: &str = "
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '1min';
-    SELECT pg_advisory_xact_lock(8390055908410027377)";
+    SELECT pg_advisory_xact_lock(8390055908410027377);
+    SET LOCAL lock_timeout = '500ms'";
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
 const APPLIED: &str = "SELECT version, checksum FROM tower_rabbitmq_migrations WHERE success";
 
@@ -34,7 +40,8 @@ const MIGRATIONS: [(&str, &str); 9] = [
 /// once, and an older release may call it after a newer one.
 ///
 /// It keeps its versions in `tower_rabbitmq_migrations`, apart from your own. It is one transaction, so
-/// it works through a pooler, and dropping the future leaves nothing half done. Once the tables are up to
+/// it works through a pooler, and dropping the future leaves nothing half done. It waits for transactions
+/// that are using the tables, and lets others pass meanwhile. Once the tables are up to
 /// date, its role only has to read the versions.
 ///
 /// # Errors
@@ -49,8 +56,12 @@ pub async fn migrate(pool: &PgPool) -> Result<(), MigrateError> {
 
     loop {
         match run(&migrator, pool).await {
-            // The handlers of running replicas lock the tables in an order of their own.
-            Err(MigrateError::ExecuteMigration(error, _)) if has_code(&error, DEADLOCK) => {}
+            Err(MigrateError::ExecuteMigration(error, _) | MigrateError::Execute(error))
+                if has_code(&error, LOCK_NOT_AVAILABLE) || has_code(&error, DEADLOCK) =>
+            {
+                tracing::warn!("the migration waits for a transaction that is using its tables");
+                tokio::time::sleep(BETWEEN_TRIES).await;
+            }
             // A run begins with `CREATE TABLE IF NOT EXISTS`, which needs the right in any case.
             Err(MigrateError::Execute(error))
                 if has_code(&error, INSUFFICIENT_PRIVILEGE)

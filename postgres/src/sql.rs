@@ -15,6 +15,7 @@ pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 pub(crate) const DEADLOCK: &str = "40P01";
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
+pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(crate) const SERIALIZATION_FAILURE: &str = "40001";
 pub(crate) const UNDEFINED_COLUMN: &str = "42703";
 pub(crate) const UNDEFINED_TABLE: &str = "42P01";

@@ -37,7 +37,6 @@ pub struct PgStore {
 }
 
 /// A claim in a [`PgStore`]. Dropping it rolls its transaction back.
-#[derive(Debug)]
 pub struct PgClaim {
     entry: Entry,
     transaction: Owned,
@@ -162,6 +161,12 @@ impl DedupStore for PgStore {
     async fn forget(&self, key: &str, message: &Message) -> Result<(), BoxError> {
         run_alone(self.pool(), Entry::new(key, message).forget_unpublished()).await?;
         Ok(())
+    }
+}
+
+impl fmt::Debug for PgClaim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PgClaim").finish_non_exhaustive()
     }
 }
 

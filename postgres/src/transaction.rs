@@ -179,7 +179,6 @@ impl DerefMut for Guard<'_> {
 }
 
 /// Rolls a transaction back when it is dropped, although clones of its message may live on.
-#[derive(Debug)]
 pub(crate) struct Owned(pub(crate) Transaction);
 
 impl Drop for Owned {

@@ -1,7 +1,12 @@
+use std::time::Duration;
+
 use sqlx::PgPool;
 use tower_rabbitmq::{DedupLayer, Stack, Worker, dedup::Dedup};
 
 use crate::{PgStore, outbox::Relay, pools::SharedPool};
+
+/// A worker's default timeout. With less, two copies of a slow message would roll each other back.
+const LEASE: Duration = Duration::from_secs(15 * 60);
 
 /// Adds [`database`](Self::database) to a [`Worker`].
 pub trait WorkerExt<S> {
@@ -15,7 +20,7 @@ pub trait WorkerExt<S> {
 impl<S: Stack + Clone> WorkerExt<S> for Worker<S> {
     fn database(self, pool: &PgPool) -> Worker<Dedup<S, PgStore>> {
         let shared = SharedPool::of(pool.clone());
-        self.layer(DedupLayer::new(PgStore::new(pool.clone()))).task(
+        self.layer(DedupLayer::new(PgStore::new(pool.clone())).lease(LEASE)).task(
             "outbox",
             async move |broker, stop| {
                 // One that never had its turn still sends what its last handlers recorded.

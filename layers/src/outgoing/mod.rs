@@ -191,7 +191,7 @@ impl Outgoing {
     }
 
     /// Has an outbox publish it only after the earlier messages with this `key`, such as the id of an
-    /// order. The key is not sent.
+    /// order. The key is not sent, and does nothing for a publisher or in an outcome.
     pub fn ordered_by(mut self, key: impl ToString) -> Self {
         self.order_key = Some(key.to_string().into());
         self

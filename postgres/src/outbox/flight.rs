@@ -35,6 +35,7 @@ struct Sent {
     route: Route,
     size: usize,
     age: Duration,
+    failing_for: Duration,
     at: Instant,
 }
 
@@ -98,7 +99,7 @@ impl Flight {
     pub(super) fn send(&mut self, batch: Vec<Taken>) {
         self.note_answers();
         let (mut ids, mut messages, at) = (Vec::new(), Vec::new(), Instant::now());
-        for Taken { id, route, properties, body, is_mandatory, age } in batch {
+        for Taken { id, route, properties, body, is_mandatory, age, failing_for } in batch {
             if self.rows.contains_key(&id) {
                 continue;
             }
@@ -116,13 +117,13 @@ impl Flight {
                     // It was encrypted when it was recorded, if it had to be.
                     messages.push(message.mandatory(is_mandatory).plaintext());
                     ids.push(id);
-                    self.rows.insert(id, Sent { route, size, age, at });
+                    self.rows.insert(id, Sent { route, size, age, failing_for, at });
                 }
                 // serde's own words could quote a header, and this text shows in health.
                 Err(error) => {
                     let error =
                         format!("its properties cannot be read at column {}", error.column());
-                    self.fail(Failure { id, error, was_refused: true, wait: backoff(age) });
+                    self.fail(Failure { id, error, was_refused: true, wait: backoff(failing_for) });
                 }
             }
         }
@@ -172,7 +173,7 @@ impl Flight {
     }
 
     fn note(&mut self, (id, result): Answer) {
-        let Some(Sent { route, age, at, .. }) = self.rows.remove(&id) else { return };
+        let Some(Sent { route, age, failing_for, at, .. }) = self.rows.remove(&id) else { return };
         self.metrics.count(&route, result.is_ok(), age);
         let kind = result.as_ref().err().map(PublishError::kind);
         let is_answered =
@@ -184,7 +185,7 @@ impl Flight {
         let Err(error) = result else { return self.results.published.push(id) };
         // If no later row could go either, this one keeps its place.
         let is_an_outage = !is_answered && self.broker.blocked() != Blocked::No;
-        let wait = if is_an_outage { Duration::ZERO } else { backoff(age) };
+        let wait = if is_an_outage { Duration::ZERO } else { backoff(failing_for) };
         self.fail(Failure { id, error: error.to_string(), was_refused: is_answered, wait });
     }
 

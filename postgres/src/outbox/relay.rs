@@ -26,7 +26,7 @@ const REGISTER: &str = "INSERT INTO tower_rabbitmq_relays VALUES ($1) ON CONFLIC
 const LET_GO_OF_ORPHANS: &str = "
     UPDATE tower_rabbitmq_outbox SET due_at = '-infinity' WHERE id = ANY(ARRAY(
         SELECT id FROM tower_rabbitmq_outbox AS behind
-        WHERE published_at IS NULL AND due_at = 'infinity' AND coalesce(virtual_host = $1, true) AND id = (
+        WHERE published_at IS NULL AND due_at = 'infinity' AND coalesce(virtual_host, '') IN ($1, '') AND id = (
             SELECT id FROM tower_rabbitmq_outbox
             WHERE published_at IS NULL AND key_hash BETWEEN behind.key_hash AND behind.key_hash
                 AND coalesce(virtual_host = $1, true)

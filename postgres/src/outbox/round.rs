@@ -17,21 +17,29 @@ pub(super) const BATCH_BYTES: usize = 8 << 20;
 /// How long the rows of a relay that has died wait for another.
 pub(super) const LEASE: Duration = Duration::from_secs(6);
 
+/// The rows that name no virtual host are ours while no other has a relay. Each kind is a range of the index,
+/// so another host's backlog is never read.
+///
 /// `BETWEEN` keeps the key in the sort order, which only the index on the key can give. With `=`, the
 /// planner may search the whole backlog by id instead.
 const DUE: &str = "
-    SELECT id, octet_length(body) + octet_length(properties), (
+    SELECT id, size, (
         SELECT id FROM tower_rabbitmq_outbox AS earlier
         WHERE published_at IS NULL AND key_hash BETWEEN due.key_hash AND due.key_hash AND id < due.id
             AND coalesce(virtual_host = $1, true)
         ORDER BY key_hash DESC, id DESC LIMIT 1
     ) AS behind
-    FROM tower_rabbitmq_outbox AS due
-    WHERE published_at IS NULL AND due_at <= now()
-        AND due_at >= CASE WHEN $3 THEN 'epoch' ELSE '-infinity' END::timestamptz
-        AND coalesce(virtual_host = $1, NOT EXISTS (SELECT FROM tower_rabbitmq_relays AS other WHERE other.virtual_host <> $1))
-    ORDER BY due_at, id LIMIT $2
-    FOR UPDATE SKIP LOCKED";
+    FROM (
+        SELECT $1::text UNION ALL
+        SELECT '' WHERE NOT EXISTS (SELECT FROM tower_rabbitmq_relays WHERE virtual_host <> $1)
+    ) AS ours (host), LATERAL (
+        SELECT id, due_at, key_hash, octet_length(body) + octet_length(properties) AS size FROM tower_rabbitmq_outbox
+        WHERE published_at IS NULL AND coalesce(virtual_host, '') = host
+            AND due_at BETWEEN CASE WHEN $3 THEN 'epoch' ELSE '-infinity' END::timestamptz AND now()
+        ORDER BY due_at, id LIMIT $2
+        FOR UPDATE SKIP LOCKED
+    ) AS due
+    ORDER BY due_at, id LIMIT $2";
 
 /// The lock on the earlier row makes whoever marks that wait, and so see this one. Without the lock, the
 /// row stays as it is until the next look.
@@ -63,7 +71,8 @@ macro_rules! lease {
 }
 
 const TAKE: &str = lease!(
-    "RETURNING id, exchange, routing_key, properties, body, mandatory, extract(epoch FROM now() - created_at)::float8"
+    "RETURNING id, exchange, routing_key, properties, body, mandatory, attempts, last_error IS NOT NULL,
+        extract(epoch FROM now() - created_at)::float8"
 );
 const RENEW: &str = lease!("");
 
@@ -91,14 +100,23 @@ pub(super) struct Taken {
     pub(super) body: Vec<u8>,
     pub(super) is_mandatory: bool,
     pub(super) age: Duration,
+    /// About how long it has been failing.
+    pub(super) failing_for: Duration,
 }
 
 impl FromRow<'_, PgRow> for Taken {
     fn from_row(row: &PgRow) -> Result<Self, sqlx::Error> {
-        let (id, exchange, routing_key, properties, body, is_mandatory, age) =
+        let (id, exchange, routing_key, properties, body, is_mandatory, attempts, has_failed, age) =
             FromRow::from_row(row)?;
         let age = Duration::try_from_secs_f64(age).unwrap_or_default();
-        Ok(Self { id, route: (exchange, routing_key), properties, body, is_mandatory, age })
+        // A row may be old only because it waited behind others.
+        let failing_for = match (attempts, has_failed) {
+            (1_i32.., _) => Duration::from_secs(2_u64.saturating_pow(attempts.unsigned_abs())),
+            (_, true) => age,
+            (_, false) => Duration::ZERO,
+        };
+        let route = (exchange, routing_key);
+        Ok(Self { id, route, properties, body, is_mandatory, age, failing_for })
     }
 }
 

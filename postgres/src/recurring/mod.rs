@@ -43,8 +43,8 @@ impl Recurring {
     /// the seconds first, or is a nickname such as `@daily`. `zone` is an IANA name, or `UTC`.
     ///
     /// # Errors
-    /// If any of those cannot be read, if the expression has no tick to come, or if `message` is delayed or
-    /// could never be published.
+    /// If any of those cannot be read, if the expression has no tick to come, or if `message` is delayed, is
+    /// ordered by a key or could never be published.
     pub fn new(
         name: impl Into<String>,
         cron: &str,
@@ -59,8 +59,9 @@ impl Recurring {
             return Err(invalid(why));
         }
         let calendar = Calendar::new(cron, zone).map_err(invalid)?;
-        if message.due().is_some() {
-            return Err(invalid("its message must not be delayed".to_owned()));
+        // Waiting for the lock on a key would hold up every other tick and schedule.
+        if message.due().is_some() || message.order_key().is_some() {
+            return Err(invalid("its message must not be delayed, or ordered by a key".to_owned()));
         }
         // Here it is still known whose message it is, and so whether it is to be encrypted.
         message.seal();

@@ -13,6 +13,7 @@ use crate::{count, database, deliver, effectful, empty_database, execute, record
 on_rabbitmq!(
     a_failed_migration_leaves_no_lock,
     a_dropped_migration_leaves_no_lock,
+    a_migration_that_waits_for_a_table_lets_running_replicas_pass,
     a_role_that_may_not_create_needs_only_tables_that_are_up_to_date,
     a_racing_claim_is_no_error_at_any_isolation_level,
     a_relay_reads_committed_whatever_the_default_isolation,
@@ -62,6 +63,19 @@ async fn a_dropped_migration_leaves_no_lock(world: &World) {
     }
     obstacle.rollback().await.unwrap();
     assert_another_can_migrate(&pool).await;
+}
+
+async fn a_migration_that_waits_for_a_table_lets_running_replicas_pass(world: &World) {
+    let (pool, _) = empty_database(world).await;
+    execute(&pool, include_str!("../fixtures/v1.sql")).await;
+    let mut slow = pool.begin().await.unwrap();
+    sqlx::query("SELECT FROM tower_rabbitmq_outbox").execute(&mut *slow).await.unwrap();
+    let others = async {
+        wait_until_one_waits_for_a_lock(&pool).await;
+        assert_eq!(count(&pool, "tower_rabbitmq_outbox").await, 1);
+        slow.commit().await.unwrap();
+    };
+    tokio::join!(migrate(&pool), others).0.unwrap();
 }
 
 async fn a_role_that_may_not_create_needs_only_tables_that_are_up_to_date(world: &World) {

@@ -4,6 +4,7 @@ use crate::*;
 
 on_rabbitmq!(
     a_row_that_has_failed_ten_times_goes_out_once_it_can,
+    an_old_row_that_fails_for_the_first_time_is_soon_tried_again,
     a_batch_is_bounded_in_bytes,
     a_queue_that_confirms_nothing_holds_up_no_other,
     a_row_of_this_process_does_not_wait_for_the_interval,
@@ -20,6 +21,15 @@ async fn a_row_that_has_failed_ten_times_goes_out_once_it_can(world: &World) {
     eventually("it is tried again", async || rows(&pool, "attempts > 10").await == 1).await;
     broker.declare(Topology::new().queue("q")).await.unwrap();
     assert_eq!(text(&world.take_one("q").await), "body");
+}
+
+async fn an_old_row_that_fails_for_the_first_time_is_soon_tried_again(world: &World) {
+    let (pool, broker) = (database(world).await, world.connect(Shutdown::new()).await);
+    record(&pool, [Outgoing::to_queue("missing", "body")]).await;
+    execute(&pool, "UPDATE tower_rabbitmq_outbox SET created_at = now() - interval '1 hour'").await;
+    start_a_relay(&pool, &broker);
+    eventually("it fails", async || rows(&pool, "attempts > 0").await == 1).await;
+    assert_eq!(rows(&pool, "due_at < now() + interval '29 seconds'").await, 1);
 }
 
 async fn a_batch_is_bounded_in_bytes(world: &World) {

@@ -136,6 +136,7 @@ fn a_recurring_message_that_could_never_be_sent_is_refused_with_the_cause() {
         ("", "@daily", "UTC", message(), "its name"),
         ("a\0", "@daily", "UTC", message(), "its name"),
         ("a", "@daily", "UTC", message().delay(secs(1)), "delayed"),
+        ("a", "@daily", "UTC", message().ordered_by(1), "ordered by"),
         ("a", "@daily", "UTC", message().header("x-acemq-id", 1), "reserved"),
     ] {
         let refusal = Recurring::new(name, cron, zone, message).unwrap_err().to_string();

@@ -15,6 +15,7 @@ on_rabbitmq!(
     unrelated_messages_do_not_conflict_at_the_strictest_level,
     a_transaction_that_the_handler_never_used_may_be_lost,
     only_a_transaction_can_record,
+    a_handler_cannot_record_a_body_that_is_too_large,
     a_rejection_is_published_and_its_transaction_is_not,
 );
 
@@ -134,6 +135,18 @@ async fn only_a_transaction_can_record(world: &World) {
     let refusal = outbox::record(&mut *bare, Outgoing::to_queue("q", "body")).await.unwrap_err();
     assert!(refusal.to_string().contains("no transaction"), "{refusal}");
     assert_eq!(rows(&pool, "true").await, 0);
+}
+
+async fn a_handler_cannot_record_a_body_that_is_too_large(world: &World) {
+    let (pool, broker) = (database(world).await, world.with_queue(&once()).await);
+    let huge = handler(async |transaction: Transaction| {
+        let message = Outgoing::to_queue("q", vec![0; (16 << 20) + 1]);
+        outbox::record(&mut *transaction.connection().await?, message).await
+    });
+    world.send_numbers("q", 1).await;
+    let consumer = consume(&broker, deduplicated(&pool, huge));
+    assert!(world.take_one("q.dlq").await.envelope().error().unwrap().contains("the limit is"));
+    consumer.stop().await;
 }
 
 async fn a_rejection_is_published_and_its_transaction_is_not(world: &World) {
