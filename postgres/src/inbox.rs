@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use sqlx::PgConnection;
+use sqlx::{FromRow, PgConnection};
 use tower_rabbitmq::{
     BoxError, Message,
     dedup::{Claim, Unpublished, unqualified},
@@ -15,15 +15,10 @@ use crate::sql::{SERIALIZATION_FAILURE, Statement, has_code, seconds};
 /// The advisory lock lets a duplicate turn back, where the row's own lock would make it wait. This reads
 /// no row, since under `SERIALIZABLE` that would make unrelated messages conflict.
 const INSERT: &str = "
-    WITH turn AS MATERIALIZED (
-        SELECT pg_try_advisory_xact_lock($5) AS is_ours
-    ), inserted AS (
-        INSERT INTO tower_rabbitmq_dedup (queue, key_hash, identity, expires_at)
-        SELECT $1, sha256($3), sha256($2), clock_timestamp() + make_interval(secs => $4) FROM turn WHERE is_ours
-        ON CONFLICT DO NOTHING
-        RETURNING true
-    )
-    SELECT is_ours, EXISTS (SELECT FROM inserted) FROM turn";
+    INSERT INTO tower_rabbitmq_dedup (queue, key_hash, identity, expires_at)
+    SELECT $1, sha256($3), sha256($2), clock_timestamp() + make_interval(secs => $4)
+    WHERE pg_try_advisory_xact_lock($5)
+    ON CONFLICT DO NOTHING";
 
 /// A row takes the slot of the bare key, where earlier releases look, unless that belongs to another
 /// message. A row with a `claim` is a lease of such a release.
@@ -39,6 +34,7 @@ const REPLACE_OR_READ: &str = "
     ), granted AS (
         INSERT INTO tower_rabbitmq_dedup AS record (queue, key_hash, identity, expires_at)
         SELECT $1, key_hash, sha256($2), clock_timestamp() + make_interval(secs => $4) FROM slot
+        WHERE pg_try_advisory_xact_lock($5)
         ON CONFLICT (queue, key_hash) DO UPDATE
         SET identity = excluded.identity, expires_at = excluded.expires_at, claim = NULL, unpublished = NULL, answer = NULL
         WHERE record.expires_at <= clock_timestamp()
@@ -48,7 +44,8 @@ const REPLACE_OR_READ: &str = "
     SELECT EXISTS (SELECT FROM granted), handled.queue IS NOT NULL, handled.unpublished, handled.answer
     FROM slot
     LEFT JOIN tower_rabbitmq_dedup AS handled
-        ON handled.queue = $1 AND handled.key_hash = slot.key_hash AND handled.claim IS NULL";
+        ON handled.queue = $1 AND handled.key_hash = slot.key_hash AND handled.claim IS NULL
+            AND (handled.expires_at > clock_timestamp() OR handled.unpublished IS NOT NULL)";
 
 const END_AN_IDLE_HOLDER: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -102,15 +99,18 @@ impl Entry {
         retention: f64,
     ) -> Result<(bool, bool, Option<String>, Option<String>), sqlx::Error> {
         let (key, bare) = (self.key.as_bytes(), unqualified(&self.key).as_bytes());
-        let inserting = sqlx::query_as(INSERT).bind(&self.queue).bind(key).bind(bare);
-        let inserting = inserting.bind(retention).bind(self.lock());
-        let (is_our_turn, is_inserted): (bool, bool) =
-            inserting.fetch_one(&mut *transaction).await?;
-        if is_inserted || !is_our_turn {
-            return Ok((is_inserted, false, None, None));
+        let about = |sql| {
+            sqlx::query(sql)
+                .bind(&self.queue)
+                .bind(key)
+                .bind(bare)
+                .bind(retention)
+                .bind(self.lock())
+        };
+        if about(INSERT).execute(&mut *transaction).await?.rows_affected() > 0 {
+            return Ok((true, false, None, None));
         }
-        let reading = sqlx::query_as(REPLACE_OR_READ).bind(&self.queue).bind(key).bind(bare);
-        reading.bind(retention).fetch_one(transaction).await
+        FromRow::from_row(&about(REPLACE_OR_READ).fetch_one(transaction).await?)
     }
 
     /// Messages that could want the same slot share it.

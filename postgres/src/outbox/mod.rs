@@ -27,9 +27,10 @@ const LOCK_KEY: &str = "
 const RECORD: &str = "
     INSERT INTO tower_rabbitmq_outbox
         (exchange, routing_key, properties, body, mandatory, key_hash, next_attempt_at, virtual_host)
-    SELECT $1, $2, $3, $4, $5, sha256($6), CASE WHEN $6 IS NULL THEN '-infinity' ELSE 'infinity' END::timestamptz, $7
-    WHERE $7 IS NOT NULL OR (SELECT count(*) <= 1 FROM tower_rabbitmq_relays)
+    VALUES ($1, $2, $3, $4, $5, sha256($6), CASE WHEN $6 IS NULL THEN timestamptz '-infinity' ELSE 'infinity' END, $7)
     RETURNING id";
+
+const HAS_SEVERAL_HOSTS: &str = "SELECT count(*) > 1 FROM tower_rabbitmq_relays";
 
 /// Stores `message` for the relay, in the transaction that does the work. An event that may
 /// have no subscriber should not be [mandatory](Outgoing::mandatory).
@@ -75,11 +76,16 @@ async fn insert(
 ) -> Result<(), sqlx::Error> {
     require_a_transaction(transaction)?;
     let row = Row::of(message)?;
+    if virtual_host.is_none()
+        && sqlx::query_scalar(HAS_SEVERAL_HOSTS).fetch_one(&mut *transaction).await?
+    {
+        return Err(unknown_virtual_host());
+    }
     if let Some(key) = row.order_key() {
         sqlx::query(LOCK_KEY).bind(key).execute(&mut *transaction).await?;
     }
     let recording = row.bind(sqlx::query(RECORD)).bind(virtual_host);
-    let recorded = recording.fetch_optional(transaction).await?.ok_or_else(unknown_virtual_host)?;
+    let recorded = recording.fetch_one(transaction).await?;
     wake::recorded(recorded.try_get(0)?);
     Ok(())
 }
