@@ -132,7 +132,7 @@ async fn a_transaction_that_the_handler_never_used_may_be_lost(world: &World) {
 async fn only_a_transaction_can_record(world: &World) {
     let pool = database(world).await;
     let mut bare = pool.acquire().await.unwrap();
-    let refusal = outbox::record(&mut *bare, Outgoing::to_queue("q", "body")).await.unwrap_err();
+    let refusal = outbox::record(&mut bare, Outgoing::to_queue("q", "body")).await.unwrap_err();
     assert!(refusal.to_string().contains("no transaction"), "{refusal}");
     assert_eq!(rows(&pool, "true").await, 0);
 }
@@ -155,7 +155,7 @@ async fn a_rejection_is_published_and_its_transaction_is_not(world: &World) {
     let broker = world.with(topology).await;
     let refuse = handler(async |transaction: Transaction| {
         let mut db = transaction.connection().await?;
-        outbox::record(&mut *db, Outgoing::to_queue("events", "booked")).await?;
+        outbox::record(&mut db, Outgoing::to_queue("events", "booked")).await?;
         let told = Outgoing::to_queue("events", "refused");
         Ok::<_, sqlx::Error>(Outcome::reject("no funds").and_publish(told))
     });

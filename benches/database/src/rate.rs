@@ -1,0 +1,86 @@
+//! Thousands of messages a second, with no broker on either side.
+
+use std::time::Instant;
+
+use sqlx::PgPool;
+use tokio::task::JoinSet;
+use tower::{Layer, ServiceExt};
+use tower_rabbitmq::{BoxError, DedupLayer, Message, Outgoing, handler};
+use tower_rabbitmq_postgres::{PgStore, Transaction, outbox};
+use uuid::Uuid;
+
+use crate::with_a_database;
+
+const AT_ONCE: usize = 8;
+const EACH: usize = 750;
+const BODY: &[u8] = &[b'x'; 256];
+const WRITE: &str = "INSERT INTO effects VALUES ($1)";
+
+const INBOX: &str = "
+    INSERT INTO tower_rabbitmq_dedup (queue, key_hash, identity, expires_at)
+    VALUES ('test', sha256($1), sha256($1), now() + interval '1 day') ON CONFLICT DO NOTHING";
+const OUTBOX: &str = "
+    INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, virtual_host)
+    VALUES ('', 'events', $1, $2, '/')";
+
+pub async fn ours() -> Result<f64, BoxError> {
+    let work = handler(async |transaction: Transaction| {
+        let mut db = transaction.connection().await?;
+        sqlx::query(WRITE).bind(BODY).execute(&mut *db).await?;
+        outbox::record(&mut db, Outgoing::to_queue("events", BODY.to_vec())).await
+    });
+    with_a_database(async |pool| {
+        let stack = DedupLayer::new(PgStore::new(pool.clone())).layer(work);
+        let one = move |id| {
+            let handling = stack.clone().oneshot(Message::builder().id(id).build());
+            async { handling.await.map(drop) }
+        };
+        measure(pool, one).await
+    })
+    .await
+}
+
+pub async fn by_hand() -> Result<f64, BoxError> {
+    async fn one(pool: PgPool, id: String) -> Result<(), BoxError> {
+        let mut db = pool.begin().await?;
+        if sqlx::query(INBOX).bind(id.as_bytes()).execute(&mut *db).await?.rows_affected() == 1 {
+            sqlx::query(WRITE).bind(BODY).execute(&mut *db).await?;
+            let properties = format!(r#"{{"message_id":"{}"}}"#, Uuid::new_v4());
+            sqlx::query(OUTBOX).bind(properties).bind(BODY).execute(&mut *db).await?;
+        }
+        Ok(db.commit().await?)
+    }
+    with_a_database(async |pool| {
+        let shared = pool.clone();
+        measure(pool, move |id| one(shared.clone(), id)).await
+    })
+    .await
+}
+
+async fn measure<F>(
+    pool: &PgPool,
+    one: impl Fn(String) -> F + Clone + Send + 'static,
+) -> Result<f64, BoxError>
+where
+    F: Future<Output = Result<(), BoxError>> + Send,
+{
+    sqlx::raw_sql("CREATE TABLE effects (body bytea)").execute(pool).await?;
+    let (began, mut lanes) = (Instant::now(), JoinSet::new());
+    for one in vec![one; AT_ONCE] {
+        lanes.spawn(async move {
+            for _ in 0..EACH {
+                one(Uuid::new_v4().to_string()).await?;
+            }
+            Ok::<_, BoxError>(())
+        });
+    }
+    lanes.join_all().await.into_iter().collect::<Result<(), _>>()?;
+    let took = began.elapsed();
+
+    let written = sqlx::query_scalar("SELECT count(*) FROM tower_rabbitmq_outbox").fetch_one(pool);
+    let written: i64 = written.await?;
+    if written != (AT_ONCE * EACH) as i64 {
+        return Err(format!("only {written} messages were committed").into());
+    }
+    Ok(written as f64 / 1000.0 / took.as_secs_f64())
+}
