@@ -31,6 +31,9 @@ pub mod control {}
 #[doc = include_str!("../docs/retries.md")]
 pub mod retries {}
 
+#[doc = include_str!("../docs/order.md")]
+pub mod order {}
+
 #[doc = include_str!("../docs/topology.md")]
 pub mod topology {}
 

@@ -13,7 +13,7 @@ use tower::BoxError;
 
 use crate::{
     Message, Outcome, Outgoing, Shutdown, Source, Stack, catch_panic, hooks,
-    message::{CURRENT, Rerun},
+    message::{AttemptState, CURRENT, Rerun},
     settle::{Settlement, conclude},
 };
 pub use crate::{
@@ -148,6 +148,17 @@ impl Driver {
     /// The exchange and routing key of this very delivery, whereas its envelope has the first ones.
     pub fn route_of(message: &Message) -> (&str, &str) {
         message.route()
+    }
+
+    /// A hash of the id and the body that `message` came with. Its redeliveries have the same, in every
+    /// process and every release.
+    pub fn likeness(message: &Message) -> u64 {
+        message.likeness()
+    }
+
+    /// Whether a layer has said that `message` only [waits](Message::wait).
+    pub fn is_waiting(message: &Message) -> bool {
+        message.progress() == AttemptState::Waiting
     }
 
     /// Sets whether the source [is paused](Source::is_paused).

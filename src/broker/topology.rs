@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::driver::Stage;
 use super::{Broker, check_queue_name, until};
 use crate::{
     link::declaring::declare_together,
-    topology::{Binding, QueueStatus, Removal, Role, Topology},
+    topology::{Binding, Partitions, QueueStatus, Removal, Role, Topology},
     transport::Connection,
     wire::{Error, ErrorKind, Result},
 };
@@ -54,10 +54,7 @@ impl Broker {
         }
         let mut missing_exchanges = Vec::new();
         for exchange in topology.exchanges() {
-            let find = |connection: Arc<dyn Connection>| async move {
-                connection.find_exchange(&exchange.name).await
-            };
-            match self.call(find).await {
+            match self.find_exchange(&exchange.name).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
                     missing_exchanges.push(&exchange.name)
                 }
@@ -86,6 +83,42 @@ impl Broker {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(error.is_of_a_dead_node()),
             found => found.map(|()| true),
         }
+    }
+
+    async fn find_exchange(&self, exchange: &str) -> Result<()> {
+        self.call(|connection| async move { connection.find_exchange(exchange).await }).await
+    }
+
+    /// As far as the login may look.
+    pub(crate) async fn is_seen_to_have(&self, queue: &str) -> Result<bool> {
+        match self.has_queue(queue).await {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::AccessRefused | ErrorKind::InvalidInput) =>
+            {
+                Ok(false)
+            }
+            found => found,
+        }
+    }
+
+    /// The partitions that `name` stands for, unless it is a queue or there are none.
+    pub(crate) async fn find_partitions(&self, name: &str) -> Result<Option<Partitions>> {
+        if self.is_seen_to_have(name).await? {
+            return Ok(None);
+        }
+        let mut queues = 0;
+        while self.is_seen_to_have(&Partitions::queue_at(name, queues)).await? {
+            queues += 1;
+        }
+        // Queues may be left from a larger number, or only be named alike.
+        for partitions in (1..=queues).rev().filter_map(|count| Partitions::new(name, count).ok()) {
+            match self.find_exchange(&partitions.alternate_exchange()).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) if error.kind() != ErrorKind::AccessRefused => return Err(error),
+                _ => return Ok(Some(partitions)),
+            }
+        }
+        Ok(None)
     }
 
     /// The depth and consumers of `queue`, or `None` if it does not exist. It waits through an

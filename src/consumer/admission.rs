@@ -69,10 +69,17 @@ impl<S: Stack> Admission<S> {
         intake.set_prefetch(self.context.source().prefetch());
         while self.may_admit(session) {
             let running = handlers.running().saturating_sub(resting);
+            let was_ordered = self.context.source().is_ordered();
+            // A stack tells the current message's source that it is ordered, so it gets one before any runs.
+            let first_ever =
+                if self.has_been_asked { None } else { session.first_message().cloned() };
             let holdings = session.holdings(running, handlers.orphans(), cx);
             let (first, step) = (holdings.first, intake.next(&holdings, now));
             if holdings.stuck > 0 {
                 self.context.member.stuck.set_stalled(intake.is_stalled(&holdings));
+            }
+            if step == Step::Offer && first_ever.is_some() {
+                self.asked_for = first_ever;
             }
             let step = match step {
                 Step::Offer if self.poll_ready(cx)?.is_pending() => {
@@ -92,13 +99,14 @@ impl<S: Stack> Admission<S> {
                 Step::Cancel => session.cancel(),
                 Step::StartOver { prefetch } => session.end(too_heavy(prefetch)),
                 Step::HandBack(selection) => {
-                    let was_ordered = self.context.source().is_ordered();
                     self.learn_whether_ordered(session, cx)?;
                     // The intake chose this step for an unordered consumer, so it must choose again if that was wrong.
                     if self.context.source().is_ordered() == was_ordered {
                         session.hand_back(selection);
                     }
                 }
+                // Its subscription may now have to make sure that the queue has no other consumer.
+                Step::Offer if self.context.source().is_ordered() != was_ordered => {}
                 Step::Offer => {
                     let Some(it) = first.and_then(|first| session.start(first.tag)) else { break };
                     self.asked_for = None;
@@ -127,6 +135,12 @@ impl<S: Stack> Admission<S> {
         !self.context.source().shutdown().is_draining()
             && session.loss().is_none()
             && self.context.member.driver.refusal().is_none()
+    }
+
+    /// Has the next [idle](Self::while_idle) moment ask the stack for its readiness, so that it can say
+    /// that it is ordered. By its first delivery, a second replica has already broken the order.
+    pub(super) fn ask_before_any_delivery(&mut self) {
+        self.asked_for = Some(Message::builder().source(self.context.source().clone()).build());
     }
 
     /// A stack says that it is ordered when it is asked for its readiness, or called. So if a hand-back

@@ -9,6 +9,7 @@ use tower_rabbitmq_layers::{Source, driver::Driver};
 
 use super::{
     Options,
+    clean_returns::CleanReturns,
     control::{Control, Counts, Member, Membership, Tally},
     settle::{Copying, Rungs},
 };
@@ -19,7 +20,7 @@ use crate::{
     },
     link::Event,
     telemetry::ConsumeMetrics,
-    topology::SideQueues,
+    topology::{Partitions, SideQueues},
     wire::Error,
 };
 
@@ -32,6 +33,7 @@ pub(super) struct Context {
     pub(super) metrics: Arc<ConsumeMetrics>,
     pub(super) copying: Copying,
     pub(super) rungs: Rungs,
+    pub(super) clean_returns: CleanReturns,
     has_inlet: AtomicBool,
 }
 
@@ -43,13 +45,17 @@ impl Context {
         membership: &mut Membership,
     ) -> Arc<Self> {
         let control = membership.control.clone();
-        let queue = &control.queue.clone();
+        let queue = &options.partition.clone().unwrap_or_else(|| control.queue.clone());
         let prefetch = control.group.read(|group| group.prefetch);
         let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
         let driver =
             Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
         driver.set_max_message_size(broker.outbound().max_message_size);
         driver.set_virtual_host(broker.virtual_host());
+        // A message is the same in whichever partition it is, also after their number has changed.
+        if options.partition.is_some() {
+            driver.set_scope(&control.queue);
+        }
         if let Some(scope) = &options.scope {
             broker.registry().forget_failures(scope);
             driver.set_scope(scope);
@@ -65,9 +71,10 @@ impl Context {
 
         let context = Arc::new(Self {
             side: options.side_queues(&broker, queue),
-            metrics: Arc::new(ConsumeMetrics::new(queue)),
+            metrics: Arc::new(ConsumeMetrics::new(&control.queue)),
             copying: Copying::default(),
             rungs: Rungs::default(),
+            clean_returns: CleanReturns::default(),
             has_inlet: AtomicBool::new(false),
             control,
             broker,
@@ -80,6 +87,12 @@ impl Context {
 
     pub(super) fn source(&self) -> &Source {
         self.member.driver.source()
+    }
+
+    /// The queues that its group consumes.
+    pub(super) fn queues(&self) -> Vec<String> {
+        let partitions = self.options.partitions.as_ref();
+        partitions.map_or_else(|| vec![self.control.queue.clone()], Partitions::queues)
     }
 
     /// Returns the activity before.

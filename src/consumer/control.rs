@@ -21,6 +21,8 @@ pub(super) struct Control {
     /// As the last subscription found the queue. Before the first, as it was declared here.
     pub(super) facts: Mutex<Arc<QueueFacts>>,
     pub(super) orphans: GroupOrphans,
+    /// Held while a suspect of one of its partitions runs.
+    pub(super) trials: tokio::sync::Mutex<()>,
     pub(super) group: Watched<Group>,
 }
 

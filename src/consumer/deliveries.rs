@@ -7,9 +7,14 @@ use tower_rabbitmq_layers::{Message, driver::Driver, settle::Settlement};
 use tracing::Span;
 
 use super::{
+    clean_returns::Counts,
     orphans::Likeness,
     settle::StuckTracker,
-    state::{ledger::Ledger, line::Waiter, suspects::is_suspect},
+    state::{
+        ledger::Ledger,
+        line::Waiter,
+        suspects::{SUSPECT, is_suspect},
+    },
 };
 
 pub(super) struct OpenDelivery {
@@ -17,6 +22,7 @@ pub(super) struct OpenDelivery {
     pub(super) arrived: Instant,
     /// How often the broker has had this very copy back.
     pub(super) returns: u32,
+    clean_returns: u32,
     pub(super) span: Span,
     pub(super) took: Option<Duration>,
     /// Whether the stack has it.
@@ -29,11 +35,17 @@ pub(super) struct OpenDelivery {
 }
 
 impl OpenDelivery {
-    pub(super) fn new(message: Message, returns: u32, arrived: Instant) -> Self {
+    pub(super) fn new(
+        message: Message,
+        returns: u32,
+        clean_returns: u32,
+        arrived: Instant,
+    ) -> Self {
         Self {
             message,
             arrived,
             returns,
+            clean_returns,
             span: Span::none(),
             took: None,
             is_running: false,
@@ -61,6 +73,22 @@ impl OpenDelivery {
 }
 
 pub(super) struct Deliveries(pub(super) Ledger<OpenDelivery>);
+
+impl Deliveries {
+    /// What to note if the channel closes now. A message that is at work may be why it closes, as at the
+    /// consumer timeout, so its return counts.
+    pub(super) fn clean_returns(&self) -> Counts {
+        let mut counts = Counts::new();
+        for (_, held) in self.0.iter().filter(|(_, held)| held.returns >= SUSPECT - 1) {
+            let is_at_work = held.is_running && !Driver::is_waiting(&held.message);
+            let clean =
+                if is_at_work { held.clean_returns } else { held.returns.saturating_add(1) };
+            // Messages with no id may be alike, and then the first has come back most often.
+            counts.entry(Driver::likeness(&held.message)).or_insert(clean);
+        }
+        counts
+    }
+}
 
 impl Drop for Deliveries {
     fn drop(&mut self) {

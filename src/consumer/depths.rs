@@ -8,14 +8,19 @@ use metrics::Gauge;
 use tokio::time::{Instant, sleep};
 
 use super::{Context, settle::OnFailure};
-use crate::{broker::registry::Activity, wire::ErrorKind};
+use crate::{
+    broker::registry::Activity,
+    transport::Connection,
+    wire::{ErrorKind, Result},
+};
 
 const MEASURE_EVERY: Duration = Duration::from_secs(30);
 /// The broker logs each question that it refuses.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(600);
 
 struct Depth {
-    queue: String,
+    /// One, or the partitions of one.
+    queues: Vec<String>,
     gauge: Gauge,
     not_before: Instant,
 }
@@ -44,11 +49,12 @@ fn depths_of(context: &Context) -> Vec<Depth> {
     let sets_aside =
         |queue: &String| on_failure != Some(OnFailure::Stop) && set_aside.contains(queue);
     // What a stream holds is no backlog.
-    let own = Some(("ready", side.source.clone())).filter(|_| on_failure.is_none());
+    let own = Some(("ready", context.queues())).filter(|_| on_failure.is_none());
     let beside = [("dead_letters", side.dead_letter()), ("parked", side.parked())];
-    let parts = own.into_iter().chain(beside.into_iter().filter(|(_, queue)| sets_aside(queue)));
-    let depth = |(part, queue)| Depth {
-        queue,
+    let beside = beside.into_iter().filter(|(_, queue)| sets_aside(queue));
+    let parts = own.into_iter().chain(beside.map(|(part, queue)| (part, vec![queue])));
+    let depth = |(part, queues)| Depth {
+        queues,
         gauge: context.metrics.depth(part),
         not_before: Instant::now(),
     };
@@ -63,14 +69,18 @@ impl Depth {
         if !matches!(activity, Some(Activity::Subscribed | Activity::Paused)) {
             return;
         }
-        let _turn = match self.queue == context.side.source {
+        let _turn = match self.queues.contains(&context.side.source) {
             true => None,
             false => context.broker.depth_questions().acquire().await.ok(),
         };
         let connection = context.broker.consuming().current().ok();
-        let Some(connection) = connection.filter(|it| it.can_refuse(&self.queue)) else { return };
-        match connection.queue_status(&self.queue).await {
-            Ok(status) => self.gauge.set(status.messages),
+        let Some(connection) =
+            connection.filter(|it| self.queues.iter().all(|queue| it.can_refuse(queue)))
+        else {
+            return;
+        };
+        match sum_of_depths(&*connection, &self.queues).await {
+            Ok(messages) => self.gauge.set(messages),
             Err(error) if error.kind() == ErrorKind::Connection => {}
             Err(refusal) => {
                 self.not_before = Instant::now() + AFTER_A_REFUSAL;
@@ -80,6 +90,14 @@ impl Depth {
             }
         }
     }
+}
+
+async fn sum_of_depths(connection: &dyn Connection, queues: &[String]) -> Result<u32> {
+    let mut sum = 0_u32;
+    for queue in queues {
+        sum = sum.saturating_add(connection.queue_status(queue).await?.messages);
+    }
+    Ok(sum)
 }
 
 /// A depth that nobody measures any more must not keep an alert firing.

@@ -65,8 +65,7 @@ impl<S: Stack> Drain<S> {
         // 1. Take no more.
         if let Some(session) = &mut self.session {
             // Where not one return is allowed, its copies must not come here again before the close.
-            let stays_subscribed =
-                context.source().is_ordered() && !session.returns().are_used_up(0);
+            let stays_subscribed = session.keeps_order() && !session.returns().are_used_up(0);
             if self.intake.drain(stays_subscribed) == Step::Cancel {
                 session.cancel();
             }
@@ -98,7 +97,7 @@ impl<S: Stack> Drain<S> {
         }
 
         context.metrics.drained(start.elapsed(), stranded);
-        let (queue, finished) = (context.source().queue().to_owned(), in_time && stranded == 0);
+        let (queue, finished) = (context.control.queue.clone(), in_time && stranded == 0);
         tracing::info!(queue, finished, requeued, stranded, in_doubt, "drained");
         QueueReport { queue, finished, requeued, stranded, in_doubt }
     }

@@ -94,6 +94,9 @@ impl Engine {
     async fn serve_and_drain(mut self, prepared: Result<()>, stack: impl Stack) -> Result<Report> {
         let context = self.context.clone();
         let mut admission = Admission::new(context.clone(), stack);
+        if context.options.may_keep_order {
+            admission.ask_before_any_delivery();
+        }
         let mut reports = Reports::default();
         tokio::select! {
             biased;
@@ -132,7 +135,10 @@ impl Engine {
         loop {
             let since = Instant::now();
             let ended = self.run_session(admission, has_subscribed).await?;
-            has_subscribed |= ended.was_subscribed;
+            // One that has stood by has started too, and must outlast a queue that is made again.
+            let activity = self.context.member.registration.activity();
+            has_subscribed |=
+                ended.was_subscribed || matches!(activity, Some(Activity::Subscribed));
             if self.is_hopeless(&ended, has_subscribed) {
                 let queue = self.context.source().queue();
                 return Err(ended.cause.context(format_args!("cannot consume {queue:?}")));
@@ -175,7 +181,12 @@ impl Engine {
         has_subscribed: bool,
     ) -> Result<Ended> {
         let opening = self.subscriber.open(&self.context, has_subscribed);
-        let subscription = match admission.while_idle(opening).await? {
+        let opened = tokio::select! {
+            biased;
+            opened = admission.while_idle(opening) => opened?,
+            never = self.handlers.watch_orphans() => match never {},
+        };
+        let subscription = match opened {
             Ok(subscription) => subscription,
             Err(cause) => return Ok(Ended { cause, was_subscribed: false, was_planned: false }),
         };

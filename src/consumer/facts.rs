@@ -124,7 +124,7 @@ impl QueueFacts {
             && !self.is_known_to(|it| it.has(DEAD_LETTER_KEY))
     }
 
-    fn ends_with_its_consumer(&self) -> bool {
+    pub(super) fn ends_with_its_consumer(&self) -> bool {
         self.is_known_to(|it| it.exclusive || it.auto_delete)
     }
 

@@ -1,6 +1,8 @@
 //! The stack's futures, each in a task of its own.
 
 use std::{
+    collections::VecDeque,
+    convert::Infallible,
     future::poll_fn,
     sync::Arc,
     task::{self, Poll},
@@ -54,6 +56,8 @@ pub(super) struct Handlers {
     orphans: Orphans,
     finish: mpsc::UnboundedSender<Option<Finished>>,
     finished: mpsc::UnboundedReceiver<Option<Finished>>,
+    /// Those that have ended while there was no session to conclude them.
+    unconcluded: VecDeque<Option<Finished>>,
     abort: CancellationToken,
 }
 
@@ -67,6 +71,7 @@ impl Handlers {
             running: 0,
             finish,
             finished,
+            unconcluded: VecDeque::new(),
             abort,
         }
     }
@@ -126,17 +131,34 @@ impl Handlers {
 
     pub(super) fn poll_finished(&mut self, cx: &mut task::Context<'_>) -> Option<Finished> {
         while self.running > 0
-            && let Poll::Ready(Some(finished)) = self.finished.poll_recv(cx)
+            && let Some(finished) = self.unconcluded.pop_front().or_else(|| self.next_end(cx))
         {
             self.running -= 1;
             self.context.metrics.in_flight.decrement(1);
             // A task dies when its runtime shuts down. Its delivery goes back with the channel.
-            if let Some(finished) = finished {
-                self.orphans.end(finished.ticket);
-                return Some(finished);
+            if finished.is_some() {
+                return finished;
             }
         }
         None
+    }
+
+    fn next_end(&mut self, cx: &mut task::Context<'_>) -> Option<Option<Finished>> {
+        let Poll::Ready(Some(finished)) = self.finished.poll_recv(cx) else { return None };
+        finished.iter().for_each(|it| self.orphans.end(it.ticket));
+        Some(finished)
+    }
+
+    /// For while this consumer has no subscription. Another of its group may have the redelivery of an
+    /// orphan's message, and wait for that orphan's end. It is safe to drop.
+    pub(super) async fn watch_orphans(&mut self) -> Infallible {
+        poll_fn(|cx| {
+            while let Some(finished) = self.next_end(cx) {
+                self.unconcluded.push_back(finished);
+            }
+            Poll::Pending
+        })
+        .await
     }
 
     /// Waits for all of them, and drops their outcomes. Dropping the future has no other effect.

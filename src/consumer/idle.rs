@@ -53,6 +53,11 @@ fn deliveries_if_idle(context: &Context) -> Option<u64> {
 }
 
 async fn is_queue_empty(context: &Context) -> bool {
-    let status = context.broker.queue_status(context.source().queue()).await;
-    matches!(status, Ok(Some(status)) if status.messages == 0)
+    for queue in context.queues() {
+        let status = context.broker.queue_status(&queue).await;
+        if !matches!(status, Ok(Some(status)) if status.messages == 0) {
+            return false;
+        }
+    }
+    true
 }

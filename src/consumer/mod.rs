@@ -7,6 +7,7 @@
 
 mod admission;
 mod check;
+mod clean_returns;
 mod context;
 mod control;
 mod deliveries;
@@ -20,6 +21,7 @@ mod handlers;
 mod idle;
 mod options;
 mod orphans;
+mod partitions;
 mod queue;
 mod screening;
 mod session;
@@ -28,13 +30,18 @@ mod state;
 pub(crate) mod stream;
 mod subscription;
 mod timer;
+mod trial;
 
-use std::sync::Arc;
+use std::{
+    any::{type_name, type_name_of_val},
+    sync::Arc,
+};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tower_rabbitmq_layers::Stack;
+use tower_rabbitmq_layers::{Stack, keyed::OrderByKey};
 
 pub use self::handle::{ConsumerHandle, ConsumerState, Status};
+pub(crate) use self::trial::try_suspects_in_turn;
 use self::{
     context::Context,
     control::{Control, Group, Membership},
@@ -80,6 +87,7 @@ impl Consumer {
             queue,
             facts: Arc::new(facts.unwrap_or_default()).into(),
             orphans: Default::default(),
+            trials: Default::default(),
             group: Watched::new(Group { prefetch: DEFAULT_PREFETCH, ..Group::default() }),
         };
         Self::in_group(broker, Arc::new(control), Options::default())
@@ -88,7 +96,9 @@ impl Consumer {
     fn in_group(broker: &Broker, control: Arc<Control>, options: Options) -> Self {
         Self {
             registration: broker.registry().register(&control.queue),
-            _expected: broker.memory().map(|memory| memory.expect_consumer(&control.queue)),
+            _expected: broker.memory().map(|memory| {
+                memory.expect_consumer(options.partition.as_ref().unwrap_or(&control.queue))
+            }),
             broker: broker.clone(),
             membership: Membership::of(control),
             options,
@@ -120,7 +130,8 @@ impl Consumer {
     /// # Errors
     /// If the queue is missing or the [check](Self::check) fails at the start, the broker refuses for
     /// good, the stack's `poll_ready` fails, or the drain is cut short. The error has the [report](crate::Error::report).
-    pub async fn run(self, stack: impl Stack) -> Result<Report> {
+    pub async fn run(mut self, stack: impl Stack) -> Result<Report> {
+        self.options.may_keep_order = names_the_order_layer(type_name_of_val(&stack));
         engine::run(self, Ok(()), stack).await
     }
 
@@ -130,13 +141,18 @@ impl Consumer {
         preparation: impl Future<Output = Result<()>>,
         stack: impl Stack,
     ) -> Result<Report> {
+        let prepared = self.prepare(preparation).await;
+        engine::run(self, prepared, stack).await
+    }
+
+    /// The drain cuts it short, and that is no failure.
+    async fn prepare(&self, preparation: impl Future<Output = Result<()>>) -> Result<()> {
         let shutdown = self.options.shutdown.as_ref().unwrap_or(self.broker.shutdown());
-        let prepared = tokio::select! {
+        tokio::select! {
             biased;
             () = shutdown.draining() => Ok(()),
             prepared = preparation => prepared,
-        };
-        engine::run(self, prepared, stack).await
+        }
     }
 
     /// Runs `subscriptions` consumers of the queue, at least one, and gives one report.
@@ -164,4 +180,12 @@ impl Consumer {
             reports.into_result()
         }
     }
+}
+
+/// Only a stack's readiness tells for sure whether it keeps order. But asking for that can take a permit of
+/// a shared limit, which only a call gives back. So the type's name decides which stacks are asked early.
+fn names_the_order_layer(stack: &str) -> bool {
+    type_name::<OrderByKey<(), ()>>()
+        .split_once('<')
+        .is_some_and(|(layer, _)| stack.contains(layer))
 }

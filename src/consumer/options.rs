@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::{
 use super::{Consumer, settle::OnFailure};
 use crate::{
     broker::Broker,
-    topology::{SideNames, SideQueues},
+    topology::{Partitions, SideNames, SideQueues},
     transport::{CONSUMER_PRIORITY, Terms},
 };
 
@@ -31,6 +31,8 @@ pub(super) struct Options {
     pub(super) parks_culprits: bool,
     pub(super) accepts_replies: bool,
     pub(super) must_be_alone: bool,
+    /// Whether the stack is asked if it does, before the first subscription.
+    pub(super) may_keep_order: bool,
     pub(super) stop_when_idle: Option<Duration>,
     pub(super) shutdown: Option<Shutdown>,
     pub(super) drains_others: bool,
@@ -42,6 +44,9 @@ pub(super) struct Options {
     pub(super) on_stream_failure: Option<OnFailure>,
     /// Set for one that has a name.
     pub(super) scope: Option<String>,
+    /// Set for a group that consumes a partitioned queue, and the member's own among those.
+    pub(super) partitions: Option<Partitions>,
+    pub(super) partition: Option<String>,
 }
 
 impl Default for Options {
@@ -62,6 +67,7 @@ impl Default for Options {
             parks_culprits: true,
             accepts_replies: false,
             must_be_alone: false,
+            may_keep_order: false,
             stop_when_idle: None,
             shutdown: None,
             drains_others: true,
@@ -69,6 +75,8 @@ impl Default for Options {
             subscriptions: 1,
             on_stream_failure: None,
             scope: None,
+            partitions: None,
+            partition: None,
         }
     }
 }
@@ -166,6 +174,7 @@ impl Consumer {
 
     /// How long the stack may be unready, with no handler running, before the consumer pauses: it
     /// unsubscribes and hands back all deliveries but one, until that one can run. The default is 5 s.
+    /// Where a [pause](crate::control::ConsumerHandle::pause) keeps its deliveries, this one does too.
     pub fn pause_when_unready(mut self, duration: Duration) -> Self {
         self.options.pause_after = duration;
         self
@@ -233,6 +242,7 @@ impl Consumer {
     /// Refuses a queue that is seen to let other consumers work beside this one.
     pub(crate) fn only_alone(mut self) -> Self {
         self.options.must_be_alone = true;
+        self.options.may_keep_order = true;
         self
     }
 

@@ -4,13 +4,10 @@
 //! delivery does not start until the handler that has the same message has returned, or has been aborted
 //! for outlasting the consumer timeout.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tower_rabbitmq_layers::{Degradation, HeaderValue, Message, format::names};
+use tower_rabbitmq_layers::{Degradation, Message, driver::Driver, format::names};
 
 use super::{Context, control::Group, state::intake::Ticket};
 
@@ -23,13 +20,9 @@ pub(super) struct Likeness {
 
 impl Likeness {
     pub(super) fn of(message: &Message) -> Self {
-        // Not the envelope's id, which a layer may have adopted for the one and not yet for the other.
         let properties = message.properties();
-        let header = properties.headers.get(names::ID).and_then(HeaderValue::as_str);
-        let id = header.or(properties.message_id.as_deref());
-        let mut hasher = DefaultHasher::new();
-        (id, message.body()).hash(&mut hasher);
-        Self { hash: hasher.finish(), has_id: id.is_some() }
+        let has_id = properties.headers.contains_key(names::ID) || properties.message_id.is_some();
+        Self { hash: Driver::likeness(message), has_id }
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    Message, Verdict,
+    Message, Observation, Verdict,
     driver::{Driver, Plan, Then},
     settle::Settlement,
 };
@@ -20,6 +20,7 @@ use tracing::{Instrument, Span};
 
 use super::{
     Context,
+    clean_returns::{Counts, note_clean_close},
     control::Tally,
     deliveries::{Deliveries, OpenDelivery},
     handlers::Finished,
@@ -40,6 +41,8 @@ use crate::{
     transport::{Acknowledgement, LastAcks},
     wire::Error,
 };
+
+const OUT_OF_ORDER: &str = "moved messages to the back of the queue, out of their order, since they were at its delivery limit";
 
 pub(super) struct Starting {
     pub(super) ticket: Ticket,
@@ -70,7 +73,7 @@ pub(super) struct Session {
     /// Why the consumer must.
     failure: Option<Error>,
     handed_back: usize,
-    /// Open tags of an ordered consumer, which go back together when the channel closes.
+    /// Open tags of a consumer that keeps order, which go back together when the channel closes.
     kept_for_close: usize,
 }
 
@@ -147,8 +150,9 @@ impl Session {
         }
     }
 
-    fn receive(&mut self, Arrival { tag, message, returns, defect }: Arrival, arrived: Instant) {
-        let held = OpenDelivery::new(message, returns, arrived);
+    fn receive(&mut self, arrival: Arrival, arrived: Instant) {
+        let Arrival { tag, message, returns, clean_returns, defect } = arrival;
+        let held = OpenDelivery::new(message, returns, clean_returns, arrived);
         // Held for its wait, a redelivery could come back again and reach the delivery limit.
         let longest_hold =
             if returns > 0 { Duration::ZERO } else { self.context.options.longest_wait };
@@ -209,7 +213,7 @@ impl Session {
         self.subscription.returns()
     }
 
-    fn keeps_order(&self) -> bool {
+    pub(super) fn keeps_order(&self) -> bool {
         self.context.source().is_ordered() || self.cancel_cost.hands_over()
     }
 
@@ -229,6 +233,10 @@ impl Session {
         };
         let candidates = if self.keeps_order() { 1 } else { usize::MAX };
         self.line.iter().take(candidates).find(is_free).copied()
+    }
+
+    pub(super) fn first_message(&self) -> Option<&Message> {
+        self.message_of(&self.first_waiter()?)
     }
 
     pub(super) fn message_of(&self, waiter: &Waiter) -> Option<&Message> {
@@ -324,7 +332,7 @@ impl Session {
     }
 
     fn hands_back_by_copy(&self, held: &OpenDelivery, keeps_order: bool) -> bool {
-        self.returns().hands_back_by_copy(held.message.delivery_count(), keeps_order)
+        self.returns().hands_back_by_copy(held.message.delivery_count(), held.returns, keeps_order)
     }
 
     /// A waiting message that an ordered consumer would hand back in another way than this one.
@@ -347,6 +355,9 @@ impl Session {
         for waiter @ Waiter { tag, .. } in self.line.take(selection) {
             let Some(held) = self.deliveries.0.get(tag) else { continue };
             if matches!(selection, Selection::NearTheLimit(_)) {
+                if keeps_order {
+                    self.context.source().report(Observation::Damage(OUT_OF_ORDER));
+                }
                 self.replacements.begin(waiter, Instant::now());
                 self.settle_later(tag, Forward::replace);
             } else if self.hands_back_by_copy(held, keeps_order) {
@@ -365,7 +376,12 @@ impl Session {
         if let Some(held) = self.deliveries.0.get_mut(tag) {
             let hold =
                 held.hold.take().unwrap_or_else(|| StuckTracker::new(self.context.clone(), tag));
-            let standing = Standing { arrived: held.arrived, returns, keeps_order };
+            let standing = Standing {
+                arrived: held.arrived,
+                returns,
+                returns_so_far: held.returns,
+                keeps_order,
+            };
             let forward = Forward::new(self.context.clone(), held.message.clone(), hold, standing);
             let work = Box::pin(work(forward)).instrument(held.span.clone());
             self.forwards.push(work.map(move |forwarded| (tag, forwarded)).boxed());
@@ -373,6 +389,10 @@ impl Session {
     }
 
     fn settle(&mut self, tag: u64, ending: Ending) {
+        let source = self.context.source();
+        let is_draining = source.shutdown().is_draining();
+        // Outside the drain, only an ordered stack is worth the close of a channel.
+        let goes_back_in_order = source.is_ordered() || (is_draining && self.keeps_order());
         let Some(held) = self.deliveries.0.get_mut(tag) else { return };
         held.hold = None;
         if held.message.delivery_count() > 0 {
@@ -381,12 +401,11 @@ impl Session {
         self.context.metrics.settled(ending.disposition, held.took, &held.span);
         self.handed_back += usize::from(ending.settlement == Settlement::HandedBack);
 
-        let source = self.context.source();
-        if ending.acknowledgement == Acknowledgement::Requeue && source.is_ordered() {
+        if ending.acknowledgement == Acknowledgement::Requeue && goes_back_in_order {
             // Alone it would come back behind its successors, so they all go back with it.
             held.at_close = ending.settlement;
             self.kept_for_close += 1;
-            if !source.shutdown().is_draining() {
+            if !is_draining {
                 self.end(Error::connection("starting over, to hand a message back in order"));
             }
         } else {
@@ -504,7 +523,16 @@ impl Session {
 
     /// Sends what has finished and closes the subscription, which hands back the rest.
     pub(super) fn close(mut self) -> BoxFuture<'static, LastAcks> {
+        let clean =
+            if self.keeps_order() { self.deliveries.clean_returns() } else { Counts::new() };
         self.withdraw();
-        self.subscription.close()
+        let Self { context, subscription, .. } = self;
+        if clean.is_empty() {
+            return subscription.close();
+        }
+        Box::pin(async move {
+            note_clean_close(&context, clean).await;
+            subscription.close().await
+        })
     }
 }

@@ -105,6 +105,8 @@ pub(super) struct Arrival {
     pub(super) message: Message,
     /// How often the broker has had this very copy back.
     pub(super) returns: u32,
+    /// Those of them that are [known](super::clean_returns) to have been no crashes.
+    pub(super) clean_returns: u32,
     /// What could not be read of it.
     pub(super) defect: Option<String>,
 }

@@ -1,5 +1,7 @@
 use serde::Serialize;
 
+use crate::wire::BrokerVersion;
+
 /// What [`Doctor::examine`](super::Doctor::examine) found. It is the command's `--json`.
 #[derive(Debug, Serialize)]
 pub struct Diagnosis {
@@ -13,6 +15,60 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
     /// What could not be read, and why.
     pub not_checked: Vec<String>,
+}
+
+impl Diagnosis {
+    pub(super) fn of(queue: &str) -> Self {
+        let (findings, not_checked) = Default::default();
+        Self { queue: queue.to_owned(), broker: String::new(), ok: true, findings, not_checked }
+    }
+
+    /// Adds what was found for one queue. Partitions share side queues, so some of it may be known.
+    pub(super) fn add(
+        &mut self,
+        broker: BrokerVersion,
+        findings: Vec<Finding>,
+        not_checked: Vec<String>,
+    ) {
+        self.broker = broker.to_string();
+        self.ok &= findings.iter().all(|it| it.severity == Severity::Advice);
+        let earlier = self.findings.len();
+        for finding in findings {
+            if !self.findings[..earlier]
+                .iter()
+                .any(|it| (it.id, &it.queue) == (finding.id, &finding.queue))
+            {
+                self.findings.push(finding);
+            }
+        }
+        self.findings.sort_by_key(|finding| finding.severity);
+        for omission in not_checked {
+            if !self.not_checked.contains(&omission) {
+                self.not_checked.push(omission);
+            }
+        }
+    }
+
+    /// Makes one finding, with all their commands, of what holds for each of the `partitions`.
+    pub(super) fn join_those_of_all(&mut self, partitions: &[String]) {
+        let mut rest = std::mem::take(&mut self.findings);
+        while !rest.is_empty() {
+            let (id, severity) = (rest[0].id, rest[0].severity);
+            let is_alike = |it: &Finding| {
+                (it.id, it.severity) == (id, severity) && partitions.contains(&it.queue)
+            };
+            let is_of_all = is_alike(&rest[0])
+                && rest.iter().filter(|it| is_alike(it)).count() == partitions.len();
+            let mut first = rest.remove(0);
+            if is_of_all {
+                first
+                    .commands
+                    .extend(rest.extract_if(.., |it| is_alike(it)).flat_map(|it| it.commands));
+                first.queue.clone_from(&self.queue);
+            }
+            self.findings.push(first);
+        }
+    }
 }
 
 /// One thing to mend.

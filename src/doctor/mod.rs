@@ -83,17 +83,24 @@ impl Doctor {
         rejects: bool,
     ) -> Result<Diagnosis> {
         check_queue_name(queue)?;
-        let side = SideQueues { names, rejects, ..SideQueues::of(queue) };
-        side.check_names()?;
-        let facts = gather::facts(self, broker, side).await?;
-        let findings = remedy::complete(&facts, checks::all(&facts));
-        Ok(Diagnosis {
-            queue: queue.to_owned(),
-            broker: facts.version.to_string(),
-            ok: findings.iter().all(|it| it.severity == Severity::Advice),
-            findings,
-            not_checked: facts.not_checked,
-        })
+        SideQueues { names: names.clone(), rejects, ..SideQueues::of(queue) }.check_names()?;
+        let partitions = broker.find_partitions(queue).await?;
+        let (sources, names) = match &partitions {
+            Some(partitions) => (partitions.queues(), partitions.side_names(names)),
+            None => (vec![queue.to_owned()], names),
+        };
+        let mut diagnosis = Diagnosis::of(queue);
+        let mut granted = Vec::new();
+        for source in sources {
+            let side = SideQueues { names: names.clone(), rejects, ..SideQueues::of(source) };
+            let facts = gather::facts(self, broker, side).await?;
+            let findings = remedy::complete(&facts, checks::all(&facts), &mut granted);
+            diagnosis.add(facts.version, findings, facts.not_checked);
+        }
+        if let Some(partitions) = &partitions {
+            diagnosis.join_those_of_all(&partitions.queues());
+        }
+        Ok(diagnosis)
     }
 
     /// Tells `failures` what the management API shows of the queues that it would read.

@@ -15,7 +15,10 @@ use super::{
     account::{Account, reassign},
     scan::{LARGEST_WINDOW, WINDOW_BYTES, weight},
 };
-use crate::wire::{Content, Error, ErrorKind, Result, republishable};
+use crate::{
+    topology::Partitions,
+    wire::{Content, Error, ErrorKind, Result, republishable},
+};
 
 const FORMAT: u32 = 1;
 /// The largest body, at six characters for each escaped byte, with room for the headers.
@@ -120,7 +123,9 @@ impl Failures {
     fn adopt(&self, mut content: Content) -> Content {
         let headers = &mut content.properties.headers;
         if let Some(source) = self.places.source()
-            && Account::of(headers).queue.is_some_and(|stated| stated != source)
+            && Account::of(headers)
+                .queue
+                .is_some_and(|stated| stated != source && !Partitions::may_include(source, stated))
         {
             reassign(headers, source);
         }

@@ -36,7 +36,7 @@ pub use self::{
 use self::{places::Places, safety::Looks, walk::Action};
 use crate::{
     broker::Broker,
-    topology::{QueueStatus, SideNames, rung::other_name},
+    topology::{Partitions, QueueStatus, SideNames, rung::other_name},
     wire::{Content, Error, ErrorKind, Result},
 };
 
@@ -93,7 +93,7 @@ impl Failures {
     pub fn of_any_queue(broker: &Broker, names: SideNames) -> Self {
         Self {
             broker: broker.clone(),
-            places: Places { source: None, names, assumes_source: false },
+            places: Places { source: None, partitions: None, names, assumes_source: false },
             filter: Filter::new(),
             limit: u64::MAX,
             rate: None,
@@ -164,23 +164,31 @@ impl Failures {
     }
 
     /// The name and status of the queue, its dead-letter and parked queues, and the rungs of `policy`
-    /// with their twins.
+    /// with their twins. A partitioned queue has the messages of all its partitions, and the consumers of
+    /// the one that has fewest.
     /// Dropping the future has no effect.
     ///
     /// # Errors
     /// As [`Broker::queue_status`].
     pub async fn status(&self, policy: &RetryPolicy) -> Result<Vec<(String, Option<QueueStatus>)>> {
-        let mut names = Vec::from_iter(self.places.source().map(str::to_owned));
+        let partitions = self.find_partitions().await?;
+        let mut all = Vec::new();
+        if let Some(partitions) = &partitions {
+            all.push((partitions.name().to_owned(), self.status_of_all(partitions).await?));
+        }
+        let mut names =
+            Vec::from_iter(self.places.source().filter(|_| all.is_empty()).map(str::to_owned));
         names.extend(
             [State::Dead, State::Parked].into_iter().filter_map(|it| self.places.queue(it)),
         );
         names.dedup();
-        let mut all = Vec::new();
         for queue in names {
             let status = self.broker.queue_status(&queue).await?;
             all.push((queue, status));
         }
-        let Some(side) = self.places.side() else { return Ok(all) };
+        let Some(side) = self.places.side().filter(|_| partitions.is_none()) else {
+            return Ok(all);
+        };
         for rung in side.rungs_of(policy)?.into_iter().map(|delay| side.rung(delay)) {
             let twin = other_name(&rung);
             let usual = self.broker.queue_status(&rung).await?;
@@ -240,6 +248,28 @@ impl Failures {
         let make = |frame_size| Ok::<_, PublishError>(content(frame_size));
         let sent = self.broker.outbound().send(true, make).await;
         sent.map_err(|error| Error::caused_by(ErrorKind::Transfer, "cannot publish", error))
+    }
+
+    async fn find_partitions(&self) -> Result<Option<Partitions>> {
+        let Some(source) = self.places.source() else { return Ok(None) };
+        self.broker.find_partitions(source).await
+    }
+
+    async fn status_of_all(&self, partitions: &Partitions) -> Result<Option<QueueStatus>> {
+        let mut all = QueueStatus { messages: 0, consumers: u32::MAX };
+        for queue in partitions.queues() {
+            let Some(one) = self.broker.queue_status(&queue).await? else { return Ok(None) };
+            all.messages = all.messages.saturating_add(one.messages);
+            all.consumers = all.consumers.min(one.consumers);
+        }
+        Ok(Some(all))
+    }
+
+    async fn require_source(&self) -> Result<()> {
+        match self.places.source() {
+            Some(source) if self.places.partitions.is_none() => self.require(source).await,
+            _ => Ok(()),
+        }
     }
 
     async fn require(&self, queue: &str) -> Result<()> {

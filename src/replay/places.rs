@@ -2,7 +2,7 @@
 
 use super::{Failure, State};
 use crate::{
-    topology::{SideNames, SideQueues},
+    topology::{Partitions, SideNames, SideQueues},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -10,6 +10,8 @@ use crate::{
 pub(super) struct Places {
     /// `None` for the failures of any queue.
     pub(super) source: Option<String>,
+    /// Set once an operation has found that the source is a partitioned queue.
+    pub(super) partitions: Option<Partitions>,
     pub(super) names: SideNames,
     pub(super) assumes_source: bool,
 }
@@ -67,9 +69,20 @@ impl Places {
         Ok(queues)
     }
 
+    /// Where a replay sends `failure`, which belongs to `owner`. The number of partitions may have changed.
+    pub(super) fn way_back(&self, owner: &str, failure: &Failure) -> String {
+        let headers = &failure.message.properties().headers;
+        self.partitions.as_ref().map_or_else(|| owner.to_owned(), |it| it.queue_for(headers))
+    }
+
     /// Several queues may dead-letter into `holder`, unless it is named after one of them.
     pub(super) fn owner<'a>(&'a self, failure: &'a Failure, holder: &str) -> Owner<'a> {
         match (failure.failed_on(), self.source()) {
+            (Some(stated), Some(source))
+                if self.partitions.is_some() && Partitions::may_include(source, stated) =>
+            {
+                Owner::Wanted(source)
+            }
             (Some(stated), Some(source)) if stated != source => Owner::Other,
             (Some(stated), _) => Owner::Wanted(stated),
             (None, Some(source)) if self.assumes_source || is_named_after(holder, source) => {

@@ -46,8 +46,14 @@ struct Walk<'a, 'b> {
 impl Failures {
     pub(super) async fn run(&self, action: Action<'_>) -> Result<Progress> {
         let _hold = self.broker.shutdown().hold();
-        if let Some(source) = self.places.source().filter(|_| action.needs_a_destination()) {
-            self.require(source).await?;
+        let mut failures = self.clone();
+        failures.places.partitions = self.find_partitions().await?;
+        failures.walk(action).await
+    }
+
+    async fn walk(&self, action: Action<'_>) -> Result<Progress> {
+        if action.needs_a_destination() {
+            self.require_source().await?;
         }
         let scans = self.prepare_scans().await?;
         let total = scans.iter().map(Scan::remaining).sum();
@@ -82,7 +88,7 @@ impl Failures {
             }
         }
         if let Some(side) = self.places.side().filter(|_| scans.is_empty()) {
-            self.require(&side.source).await?;
+            self.require_source().await?;
             // The filter may have left out the one that exists.
             if self.broker.queue_status(&side.dead_letter()).await?.is_none()
                 && self.broker.queue_status(&side.parked()).await?.is_none()
@@ -148,7 +154,7 @@ impl Walk<'_, '_> {
         }
         let needs_a_destination = self.action.needs_a_destination();
         let left = match places.owner(failure, holder) {
-            Owner::Wanted(_) if !needs_a_destination => None,
+            Owner::Wanted(_) if !needs_a_destination || places.partitions.is_some() => None,
             Owner::Wanted(queue) if !self.exists(queue).await? => {
                 Some(&mut self.progress.of_missing_queues)
             }
@@ -205,13 +211,15 @@ impl Walk<'_, '_> {
                 let from = scan.queue();
                 let mut copies = Vec::new();
                 for Seen { failure, .. } in step {
-                    let to = failures.places.source().or(failure.failed_on()).unwrap_or_default();
-                    if !self.inlets.contains_key(to) {
-                        self.inlets.insert(to.to_owned(), has_inlet(&failures.broker, to).await);
+                    let owner =
+                        failures.places.source().or(failure.failed_on()).unwrap_or_default();
+                    let to = failures.places.way_back(owner, failure);
+                    if !self.inlets.contains_key(&to) {
+                        self.inlets.insert(to.clone(), has_inlet(&failures.broker, &to).await);
                     }
-                    let has_inlet = self.inlets[to];
+                    let has_inlet = self.inlets[&to];
                     copies.push(failures.publish(move |frame_size| {
-                        failure.replayed(from, to, has_inlet, frame_size)
+                        failure.replayed(from, &to, has_inlet, frame_size)
                     }));
                 }
                 // A long list is polled in order, too.

@@ -87,22 +87,16 @@ impl Supervisor {
 
     /// Adds a consumer and its stack.
     pub fn consumer(self, consumer: Consumer, stack: impl Stack) -> Self {
-        let handle = consumer.handle();
-        self.running.push(self.members.enrol(handle, self.in_stage(consumer).run(stack)));
-        self
+        self.consumer_by(consumer, |consumer| consumer.run(stack))
     }
 
-    /// Adds a consumer that starts once `preparation` has succeeded.
-    pub(crate) fn consumer_after(
-        self,
-        preparation: impl Future<Output = Result<()>> + Send + 'static,
-        consumer: Consumer,
-        stack: impl Stack,
-    ) -> Self {
+    /// Adds a consumer that `run` starts in its own way.
+    pub(crate) fn consumer_by<F>(self, consumer: Consumer, run: impl FnOnce(Consumer) -> F) -> Self
+    where
+        F: Future<Output = Result<Report>> + Send + 'static,
+    {
         let handle = consumer.handle();
-        self.running.push(
-            self.members.enrol(handle, self.in_stage(consumer).run_after(preparation, stack)),
-        );
+        self.running.push(self.members.enrol(handle, run(self.in_stage(consumer))));
         self
     }
 
@@ -123,10 +117,7 @@ impl Supervisor {
         subscriptions: usize,
         stack: impl Stack + Clone,
     ) -> Self {
-        let handle = consumer.handle();
-        let group = self.in_stage(consumer).run_group(subscriptions, stack);
-        self.running.push(self.members.enrol(handle, group));
-        self
+        self.consumer_by(consumer, |consumer| consumer.run_group(subscriptions, stack))
     }
 
     /// Adds the reader of a stream and its stack.

@@ -17,6 +17,8 @@ pub struct Binding {
     pub(crate) exchange: String,
     pub(crate) key: String,
     pub(crate) arguments: Headers,
+    /// Whether it would take messages that are meant for other bindings, if it were made before those.
+    pub(crate) comes_last: bool,
 }
 
 impl Binding {
@@ -28,6 +30,7 @@ impl Binding {
             exchange: exchange.into(),
             key: String::new(),
             arguments: Headers::new(),
+            comes_last: false,
         }
     }
 

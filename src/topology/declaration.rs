@@ -8,7 +8,7 @@ use tower_rabbitmq_layers::{
     },
 };
 
-use super::{Binding, Exchange, Queue, Role};
+use super::{Binding, Exchange, Queue, Role, partitions::ALTERNATE_EXCHANGE};
 use crate::wire::{Error, Result};
 
 /// One step of a topology.
@@ -61,13 +61,16 @@ impl Declaration {
     /// It is declared once the steps of all earlier stages have been.
     pub(crate) fn stage(&self) -> u8 {
         match self {
-            Self::Binding(_) => 3,
+            Self::Binding(it) if it.comes_last => 5,
+            Self::Binding(_) => 4,
             // A dead-letter queue that the application names comes before one that we would add. And no
             // delayed message is taken before the queues in which it waits exist.
-            Self::Queue(it) if !it.added_route.is_empty() || it.name == delay::QUEUE => 2,
+            Self::Queue(it) if !it.added_route.is_empty() || it.name == delay::QUEUE => 3,
             // A queue that is refused gets no side queues.
-            Self::Queue(it) if matches!(it.role, Role::SetAside | Role::Rung | Role::SafeRung) => 1,
-            Self::Exchange(_) | Self::Queue(_) => 0,
+            Self::Queue(it) if matches!(it.role, Role::SetAside | Role::Rung | Role::SafeRung) => 2,
+            // A partitioned queue that is refused for its number gets no partitions.
+            Self::Exchange(it) if it.arguments.contains_key(ALTERNATE_EXCHANGE) => 0,
+            Self::Exchange(_) | Self::Queue(_) => 1,
         }
     }
 

@@ -1,11 +1,13 @@
 //! Exchanges, queues and bindings. The [guide](crate::guide::topology) shows how to use those of others.
 
 pub(crate) mod delay_queues;
+pub(crate) mod order_aids;
 pub(crate) mod rung;
 
 mod binding;
 mod declaration;
 mod exchange;
+mod partitions;
 mod queue;
 mod removal;
 mod side_names;
@@ -24,6 +26,7 @@ pub use self::{
 };
 pub(crate) use self::{
     declaration::{Declaration, Subject},
+    partitions::Partitions,
     queue::{
         DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, MESSAGE_TTL, QUEUE_TYPE,
         Role,
@@ -74,8 +77,10 @@ impl Topology {
     pub fn queue(self, queue: impl Into<Queue>) -> Self {
         let queue = queue.into();
         if !queue.needs_a_dead_letter_route() {
-            return self
-                .with([Declaration::Queue(queue.unless_it_exists(Queue::refusing_when_full))]);
+            let queue = queue
+                .unless_it_exists(Queue::refusing_when_full)
+                .unless_it_exists(Queue::outlasting_deploys);
+            return self.with([Declaration::Queue(queue)]);
         }
         // A queue of failed messages is the end of the route, so it gets no limit to pass.
         if SideQueues::is_for_set_aside(&queue.name) && !queue.has(DELIVERY_LIMIT) {
@@ -84,7 +89,9 @@ impl Topology {
             return self.with([Declaration::Queue(queue)]);
         }
         let side = SideQueues { replicated: true, ..SideQueues::of_declared(&queue) };
-        let queue = queue.unless_it_exists(|it| side.wire(it).dead_lettering_at_least_once());
+        let queue = queue
+            .unless_it_exists(|it| side.wire(it).dead_lettering_at_least_once())
+            .unless_it_exists(Queue::outlasting_deploys);
         self.with([Declaration::Queue(Queue {
             added_route: side.declare_dead_letter_queue(),
             ..queue
@@ -116,7 +123,10 @@ impl Topology {
         let queue = Queue { is_shared: true, ..queue.into() };
         let side = SideQueues::of_declared(&queue);
         let mut queue = side.wire(queue).unless_it_exists(Queue::refusing_when_full);
-        queue.other_arguments.push(queue.clone().dead_lettering_at_least_once().arguments);
+        let replicated = queue.clone().dead_lettering_at_least_once();
+        queue
+            .other_arguments
+            .extend([replicated.clone(), replicated.outlasting_deploys()].map(|it| it.arguments));
         self.with([Declaration::Queue(queue)]).with_side_queues(&side, policy)
     }
 
@@ -131,7 +141,8 @@ impl Topology {
         let queue = side
             .wire(queue)
             .unless_it_exists(Queue::refusing_when_full)
-            .unless_it_exists(Queue::dead_lettering_at_least_once);
+            .unless_it_exists(Queue::dead_lettering_at_least_once)
+            .unless_it_exists(Queue::outlasting_deploys);
         self.with([Declaration::Queue(queue)]).with_side_queues(&side, policy)
     }
 

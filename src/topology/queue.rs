@@ -7,6 +7,8 @@ pub(crate) const EXPIRES: &str = "x-expires";
 /// Long enough for a broker to restart.
 const TEMPORARY_EXPIRES_MILLIS: i32 = 5 * 60 * 1000;
 const DAY_MILLIS: i64 = 24 * 3600 * 1000;
+/// No number of deploys reaches it. RabbitMQ 3 would take -1, which means none, for 0.
+const LIMIT_IN_ORDER: i32 = 1_000_000;
 const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub(crate) const QUEUE_TYPE: &str = "x-queue-type";
 pub(crate) const DELIVERY_LIMIT: &str = "x-delivery-limit";
@@ -120,7 +122,8 @@ impl Queue {
         Self { role, ..self }
     }
 
-    /// Delivers to one consumer at a time, which keeps order across replicas.
+    /// Delivers to one consumer at a time, which keeps order across replicas. A new quorum queue also gets
+    /// a delivery limit of a million, unless you set one, since each deploy returns what the consumer holds.
     pub fn single_active_consumer(self) -> Self {
         self.argument(SINGLE_ACTIVE_CONSUMER, true)
     }
@@ -158,6 +161,17 @@ impl Queue {
     pub(crate) fn refusing_when_full(self) -> Self {
         if self.drops_when_full() && self.role != Role::AsWritten && !self.has(OVERFLOW) {
             self.argument(OVERFLOW, "reject-publish")
+        } else {
+            self
+        }
+    }
+
+    /// Near its delivery limit a message is replaced by a copy, which would break the order. The consumer
+    /// parks one that keeps crashing the process, whatever the limit.
+    pub(crate) fn outlasting_deploys(self) -> Self {
+        let is_open = self.role == Role::Application && !self.has(DELIVERY_LIMIT);
+        if self.is_quorum() && self.has_single_active_consumer() && is_open {
+            self.argument(DELIVERY_LIMIT, LIMIT_IN_ORDER)
         } else {
             self
         }
@@ -267,6 +281,6 @@ impl From<String> for Queue {
 pub struct QueueStatus {
     /// The messages that wait. Those that a consumer holds are not counted.
     pub messages: u32,
-    /// The subscriptions.
+    /// The subscriptions. On a quorum queue, those that stand by for a single active one are not counted.
     pub consumers: u32,
 }

@@ -186,6 +186,8 @@ async fn a_single_active_consumer_gets_everything(world: &World) {
     let standby = consume(&second, standby);
     second.subscribed().await.unwrap();
 
+    assert_eq!(world.status("q").await.unwrap().consumers, 1);
+
     world.send_numbers("q", 6).await;
     active_calls.take(6).await.into_iter().for_each(|call| drop(call.ack()));
     active.stop().await;

@@ -10,6 +10,7 @@ mod exceptions;
 mod files;
 mod foreign;
 mod names;
+mod partitions;
 mod precedence;
 mod selecting;
 mod takeover;

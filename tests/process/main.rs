@@ -6,6 +6,7 @@ mod support;
 mod drill;
 mod examples;
 mod monitoring;
+mod partitions;
 mod restarts;
 mod tenants;
 mod webhooks;

@@ -11,6 +11,7 @@ mod audit;
 mod delays;
 mod example;
 mod faults;
+mod partitions;
 mod patterns;
 mod repeating;
 mod replies;

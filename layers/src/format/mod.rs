@@ -6,6 +6,7 @@ pub mod delay;
 pub mod frames;
 pub mod limits;
 pub mod names;
+pub mod partition;
 pub mod trace;
 
 mod clock;

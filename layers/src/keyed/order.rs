@@ -1,11 +1,15 @@
 use std::{
+    future::{poll_fn, ready},
     hash::Hash,
     pin::pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, maybe_done},
+};
 use parking_lot::Mutex;
 use tower::{BoxError, Service};
 
@@ -24,16 +28,13 @@ use crate::{
 /// keys side by side.
 ///
 /// Put it outermost. What the layers inside would retry, defer or requeue waits here and runs again
-/// in place, so nothing overtakes it; such a wait holds a prefetch slot, and should add up to less
-/// than the broker's consumer timeout (30 minutes). Only a dead-lettered or parked message is
-/// passed. Attempts made in place are not stored, so a restart begins them again.
+/// in place, so nothing overtakes it; such a wait holds a prefetch slot. Only a dead-lettered or parked
+/// message is passed. Attempts made in place are not stored, so another process begins them again.
 ///
 /// A message keeps its key's turn until it is settled, and so until what it
 /// [publishes](Outcome::and_publish) is confirmed.
 ///
-/// Across replicas, declare the queue with a single active consumer. On a quorum queue two things
-/// still reorder: lowering the prefetch while messages that were handed back are waiting, and a
-/// message's fifth hand-back, which moves it to the back so that the delivery limit cannot drop it.
+/// One replica works at a time, and the others stand by. `Worker::order_by` sets all this up.
 ///
 /// ```
 /// # use tower_rabbitmq_layers::*;
@@ -77,29 +78,28 @@ impl<S: Stack + Clone, K: Hash + Eq + Clone + Send + 'static> Service<Message>
 
     fn call(&mut self, message: Message) -> Self::Future {
         message.source().keep_order();
+        if message.is_withdrawn() {
+            return ready(Ok(Outcome::requeue())).boxed();
+        }
         let place_in_line = self.layer.queues.join((self.layer.key_of)(&message), 1);
         run_in_order(place_in_line, self.inner.clone(), message).map(Ok).boxed()
     }
 }
 
 async fn run_in_order(
-    place_in_line: impl Future<Output: Send + 'static>,
+    place_in_line: impl Future<Output: Send> + Send + 'static,
     inner: impl Stack + Clone,
     mut message: Message,
 ) -> Outcome {
     if let Err(refusal) = placement::enter(&mut message, Kind::OrderByKey) {
         return refusal;
     }
-    // When the consumer runs a delivery again, as after a failed commit, that still has its turn.
-    let turn = hooks::hold(&mut message, Arc::new(Mutex::new(None)));
-    if turn.lock().is_some() {
-        drop(place_in_line);
-    } else {
-        // A message leaves its line early only when it is withdrawn, and then so are those behind it.
-        let Some(granted) = message.wait(at_rest(place_in_line, &message)).await else {
-            return Outcome::requeue();
-        };
-        *turn.lock() = Some(granted);
+    // The consumer runs a delivery again after a failed commit, or a timeout further out. It then still
+    // has its place, and later its turn, which it gives up only when it is settled.
+    let place = hooks::hold(&mut message, Arc::new(Mutex::new(maybe_done(place_in_line.boxed()))));
+    let turn = poll_fn(|cx| place.lock().poll_unpin(cx));
+    if message.wait(at_rest(turn, &message)).await.is_none() {
+        return Outcome::requeue();
     }
 
     let run = move |message| {

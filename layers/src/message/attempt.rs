@@ -15,7 +15,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Message;
+use super::{Message, interrupted::NextRun};
 use crate::format::names;
 
 /// A deferred message holds a prefetch slot while it pauses, so a longer pause delays those behind it.
@@ -35,6 +35,8 @@ pub(super) struct Attempt {
     /// From the consumer's call until the stack has answered or been dropped.
     is_with_the_stack: AtomicBool,
     rerun: Mutex<Option<Rerun>>,
+    /// It outlasts a call of the stack, which a timeout further out may drop in a wait.
+    next_run: Mutex<Option<NextRun>>,
 }
 
 /// The latest run in place within one call of the stack.
@@ -174,6 +176,14 @@ impl Message {
 
     pub(crate) fn set_rerun(&self, rerun: Option<Rerun>) {
         *self.attempt().rerun.lock() = rerun;
+    }
+
+    pub(crate) fn next_run(&self) -> Option<NextRun> {
+        *self.attempt().next_run.lock()
+    }
+
+    pub(crate) fn set_next_run(&self, next: NextRun) {
+        *self.attempt().next_run.lock() = Some(next);
     }
 
     pub(crate) fn progress(&self) -> AttemptState {

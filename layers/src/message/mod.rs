@@ -4,6 +4,7 @@ mod adoption;
 mod attempt;
 mod builder;
 mod envelope;
+pub(crate) mod interrupted;
 mod redaction;
 mod source;
 
@@ -175,6 +176,17 @@ impl Message {
             kind.unwrap_or_default(),
         ];
         hash_of(content, &names.map(str::as_bytes))
+    }
+
+    /// Not from the envelope's id, which is random if none came, and which a layer may adopt.
+    pub(crate) fn likeness(&self) -> u64 {
+        let arrived = self.as_arrived();
+        hash_of(0, &[arrived.sent_id().unwrap_or_default().as_bytes(), arrived.body()]) as u64
+    }
+
+    fn sent_id(&self) -> Option<&str> {
+        let header = self.properties().headers.get(names::ID).and_then(|id| id.as_str());
+        header.or(self.properties().message_id.as_deref())
     }
 
     /// The value of type `T` that a layer further out attached.

@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::Message;
+use super::{Message, interrupted::InterruptedRuns};
 use crate::{Shutdown, Verdict};
 
 /// A reason may quote an error, so there is no end to the different ones.
@@ -87,6 +87,7 @@ struct SourceInner {
     max_message_size: AtomicUsize,
     incidents: Mutex<VecDeque<Incident>>,
     resting: AtomicUsize,
+    interrupted: InterruptedRuns,
     driver_waker: AtomicWaker,
     /// Weak, since a message may outlive its consumer, and that one's gauges must not.
     observer: OnceLock<Weak<dyn Observer>>,
@@ -128,6 +129,7 @@ impl Source {
             max_message_size: AtomicUsize::new(crate::format::limits::DEFAULT_MAX_BODY_SIZE),
             incidents: Mutex::default(),
             resting: AtomicUsize::new(0),
+            interrupted: InterruptedRuns::default(),
             driver_waker: AtomicWaker::new(),
             observer: OnceLock::new(),
         }))
@@ -227,6 +229,10 @@ impl Source {
     /// Whether a layer has called [`keep_order`](Self::keep_order).
     pub fn is_ordered(&self) -> bool {
         self.0.is_ordered.load(Relaxed)
+    }
+
+    pub(crate) fn interrupted_runs(&self) -> &InterruptedRuns {
+        &self.0.interrupted
     }
 
     pub(super) fn rest(&self) -> impl Drop + Send + use<> {

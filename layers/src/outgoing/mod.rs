@@ -16,7 +16,9 @@ use uuid::Uuid;
 use self::seal::Sealing;
 use crate::{
     Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
-    format::{PERSISTENT, derived_id, epoch_millis, hash_of, limits, names, new_id, now, trace},
+    format::{
+        PERSISTENT, derived_id, epoch_millis, hash_of, limits, names, new_id, now, partition, trace,
+    },
 };
 
 /// A message to publish. It has its id from the start, so sending a clone again makes a duplicate
@@ -190,10 +192,13 @@ impl Outgoing {
         self
     }
 
-    /// Has an outbox publish it only after the earlier messages with this `key`, such as the id of an
-    /// order. The key is not sent, and does nothing for a publisher or in an outcome.
+    /// Keeps it in order with the other messages that have this `key`, such as the id of an order. A
+    /// partitioned queue gives them all to one partition, and an outbox publishes it only after the earlier
+    /// ones. The key is not sent, but its CRC-32 is, in a header.
     pub fn ordered_by(mut self, key: impl ToString) -> Self {
-        self.order_key = Some(key.to_string().into());
+        let key = key.to_string();
+        partition::mark(&mut self.properties.headers, &key);
+        self.order_key = Some(key.into());
         self
     }
 

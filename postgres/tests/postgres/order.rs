@@ -8,6 +8,7 @@ on_rabbitmq!(
     a_row_waits_for_the_one_before_it_and_for_no_other,
     a_key_stays_in_order_with_many_recorders_and_relays,
     the_next_row_goes_out_when_an_operator_deletes_the_first,
+    the_rows_of_a_key_reach_its_partition_in_order,
     a_relay_of_an_earlier_release_leaves_alone_what_has_a_key_or_is_taken,
 );
 
@@ -85,4 +86,13 @@ async fn a_relay_of_an_earlier_release_leaves_alone_what_has_a_key_or_is_taken(w
     eventually("it is renewed", async || rows(&pool, after_a_lease).await == 1).await;
     assert_eq!(rows(&pool, it_would_take).await, 0);
     assert_eq!(rows(&pool, "attempts > 0 AND next_attempt_at = 'infinity'").await, 1);
+}
+
+async fn the_rows_of_a_key_reach_its_partition_in_order(world: &World) {
+    let pool = database(world).await;
+    let broker = world.with(Topology::new().partitioned_queue("q", 16)).await;
+    let change = |body| Outgoing::to_exchange("q", "changed", body).ordered_by("123456789");
+    record(&pool, ["a", "b", "c"].map(change)).await;
+    start_a_relay(&pool, &broker);
+    assert!(world.take("q.partition-6", 3).await.iter().map(text).eq(["a", "b", "c"]));
 }

@@ -2,6 +2,7 @@
 
 mod opening;
 mod receive;
+mod turn;
 
 use std::{
     future::poll_fn,
@@ -11,20 +12,24 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tower_rabbitmq_layers::driver::CHANNEL_CLOSE;
 
-use self::receive::Reception;
+use self::{receive::Reception, turn::Company};
 use super::{
     Context,
-    state::{holdings::CancelCost, returns::Returns},
+    clean_returns::read_note,
+    state::{holdings::CancelCost, returns::Returns, suspects::SUSPECT},
     subscription::{Event, Subscriber, Subscription, SubscriptionState},
 };
 use crate::{
     link::Tenancy,
-    transport::{Channel, ChannelEvent, LastAcks, SettleFrame},
+    transport::{Channel, ChannelEvent, LastAcks, RawDelivery, SettleFrame},
     wire::Result,
 };
+
+/// What one close has returned comes within this time, so one look at the note serves for all of it.
+const NOTE_IS_FRESH_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct QueueSubscriber;
@@ -33,21 +38,26 @@ impl Subscriber for QueueSubscriber {
     fn open<'a>(
         &'a self,
         context: &'a Arc<Context>,
-        again: bool,
+        mut again: bool,
     ) -> BoxFuture<'a, Result<Box<dyn Subscription>>> {
         Box::pin(async move {
-            let tenancy = context.broker.consuming().tenancy().await;
-            let channel = opening::open_channel(context, again).await?;
-            let reception = Reception::new(context.source().clone(), &context.control.facts());
-            let context = context.clone();
-            Ok(Box::new(QueueSubscription {
-                context,
-                channel,
-                reception,
-                tenancy,
-                is_subscribed: false,
-                was_lost: false,
-            }) as _)
+            loop {
+                let tenancy = context.broker.consuming().tenancy().await;
+                let channel = opening::open_channel(context, again).await?;
+                let company = if turn::is_needed(context) {
+                    turn::take(context, again).await?
+                } else {
+                    Some(Company::Unchecked)
+                };
+                if let Some(company) = company {
+                    return Ok(
+                        Box::new(QueueSubscription::new(context, channel, tenancy, company)) as _,
+                    );
+                }
+                drop((channel, tenancy));
+                turn::stand_by(context).await?;
+                again = true;
+            }
         })
     }
 }
@@ -57,9 +67,77 @@ struct QueueSubscription {
     channel: Box<dyn Channel>,
     reception: Reception,
     tenancy: Tenancy,
+    company: Company,
+    /// A delivery whose count depends on the note that is being read. Later events wait behind it.
+    awaiting_note: Option<(RawDelivery, BoxFuture<'static, ()>)>,
+    note_read_at: Option<Instant>,
     /// From a subscribe until the answer to a cancel.
     is_subscribed: bool,
+    /// Whether the broker has answered a subscribe.
+    has_subscribed: bool,
     was_lost: bool,
+}
+
+impl QueueSubscription {
+    fn new(
+        context: &Arc<Context>,
+        channel: Box<dyn Channel>,
+        tenancy: Tenancy,
+        company: Company,
+    ) -> Self {
+        Self {
+            context: context.clone(),
+            reception: Reception::new(context.clone()),
+            channel,
+            tenancy,
+            company,
+            awaiting_note: None,
+            note_read_at: None,
+            is_subscribed: false,
+            has_subscribed: false,
+            was_lost: false,
+        }
+    }
+
+    fn may_have_company(&self) -> bool {
+        matches!(self.company, Company::Unchecked | Company::Checking(_))
+            && turn::is_needed(&self.context)
+    }
+
+    /// The event that ends the session, if the consumer keeps order and is not alone.
+    fn poll_company(&mut self, cx: &mut task::Context<'_>) -> Option<Event> {
+        if self.has_subscribed
+            && matches!(self.company, Company::Unchecked)
+            && self.may_have_company()
+        {
+            self.company = Company::Checking(turn::check_alone(self.context.clone()).boxed());
+        }
+        let Company::Checking(checking) = &mut self.company else { return None };
+        let Poll::Ready(answer) = checking.poll_unpin(cx) else { return None };
+        self.company = Company::Checked;
+        answer.map_or_else(|cause| Some(Event::Lost(cause)), |refusal| refusal.map(Event::Failed))
+    }
+
+    fn poll_channel(&mut self, cx: &mut task::Context<'_>) -> Poll<ChannelEvent> {
+        loop {
+            if let Some((_, reading)) = &mut self.awaiting_note {
+                ready!(reading.poll_unpin(cx));
+                self.note_read_at = Some(Instant::now());
+            }
+            if let Some((delivery, _)) = self.awaiting_note.take() {
+                return Poll::Ready(ChannelEvent::Delivery(delivery));
+            }
+            match ready!(self.channel.poll_event(cx)) {
+                ChannelEvent::Delivery(delivery)
+                    if self.reception.returns_of(&delivery) >= SUSPECT
+                        && self.note_read_at.is_none_or(|at| at.elapsed() >= NOTE_IS_FRESH_FOR) =>
+                {
+                    self.awaiting_note = Some((delivery, read_note(self.context.clone()).boxed()));
+                }
+                event => return Poll::Ready(event),
+            }
+        }
+    }
 }
 
 impl Subscription for QueueSubscription {
@@ -81,13 +159,17 @@ impl Subscription for QueueSubscription {
     }
 
     fn poll_event(&mut self, cx: &mut task::Context<'_>) -> Poll<Event> {
-        let event = self.channel.poll_event(cx);
+        if let Some(end) = self.poll_company(cx) {
+            return Poll::Ready(end);
+        }
+        let event = self.poll_channel(cx);
         if event.is_pending() {
             self.tenancy.poll_notice(cx);
         }
         Poll::Ready(match ready!(event) {
             ChannelEvent::Delivery(delivery) => Event::Delivery(self.reception.receive(delivery)),
             ChannelEvent::Subscribed => {
+                self.has_subscribed = true;
                 self.context.note_subscribed();
                 Event::Subscribed
             }
@@ -106,6 +188,7 @@ impl Subscription for QueueSubscription {
         match (self.channel.is_open(), self.tenancy.has_notice()) {
             (false, _) => SubscriptionState::Closed,
             (true, true) => SubscriptionState::Retiring,
+            (true, false) if self.may_have_company() => SubscriptionState::Suspended,
             (true, false) => SubscriptionState::Open,
         }
     }
@@ -127,13 +210,13 @@ impl Subscription for QueueSubscription {
     }
 
     fn close(self: Box<Self>) -> BoxFuture<'static, LastAcks> {
-        let Self { channel, tenancy, is_subscribed, was_lost, .. } = *self;
+        let Self { channel, tenancy, company, is_subscribed, was_lost, .. } = *self;
         let closing = if was_lost && channel.is_open() {
             requeue_all_and_close(channel, is_subscribed).boxed()
         } else {
             channel.close()
         };
-        closing.inspect(|_| drop(tenancy)).boxed()
+        closing.inspect(|_| drop((tenancy, company))).boxed()
     }
 }
 

@@ -1,19 +1,24 @@
 //! Turns deliveries into messages, whose counts are the broker's and ours, and not a publisher's.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    HeaderValue, Headers, Properties, Source,
+    HeaderValue, Headers, Message, Properties,
     driver::Driver,
     format::{epoch_millis, names, now},
 };
 
 use crate::{
     consumer::{
-        facts::QueueFacts,
-        state::{returns::Returns, suspects::Blame},
+        Context,
+        clean_returns::Noted,
+        state::{
+            returns::Returns,
+            suspects::{Blame, SUSPECT, count_after_trial},
+        },
         subscription::Arrival,
+        trial::OnTrial,
     },
     topology::SideQueues,
     transport::RawDelivery,
@@ -22,15 +27,23 @@ use crate::{
 
 /// It lasts as long as a channel, since the queue may be made again with another type.
 pub(super) struct Reception {
-    source: Source,
+    context: Arc<Context>,
     returns: Returns,
     version: BrokerVersion,
     blame: Blame,
+    has_used_a_note: bool,
 }
 
 impl Reception {
-    pub(super) fn new(source: Source, facts: &QueueFacts) -> Self {
-        Self { source, returns: facts.returns(), version: facts.version, blame: Blame::default() }
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        let facts = context.control.facts();
+        Self {
+            context,
+            returns: facts.returns(),
+            version: facts.version,
+            blame: Blame::default(),
+            has_used_a_note: false,
+        }
     }
 
     pub(super) fn returns(&self) -> Returns {
@@ -38,8 +51,9 @@ impl Reception {
     }
 
     pub(super) fn receive(&mut self, delivery: RawDelivery) -> Arrival {
+        let returns = self.returns_of(&delivery);
         let RawDelivery { tag, redelivered, mut content, defect } = delivery;
-        let queue = self.source.queue();
+        let queue = self.context.source().queue();
         restore_held_back(&mut content.properties);
         let headers = &mut content.properties.headers;
         if !SideQueues::is_for_set_aside(queue) {
@@ -48,20 +62,45 @@ impl Reception {
         if was_moved_back(headers, queue) {
             headers.remove(names::ATTEMPT);
         }
-        let returns = if redelivered { self.returns_of(headers) } else { 0 };
-        let count = self.blame.count(earlier_returns(headers, queue), returns, Instant::now);
-        let builder = content.into_message().redelivered(redelivered || count > 0);
-        let mut message = builder.source(self.source.clone()).build();
+        let earlier = earlier_returns(headers, queue);
+        let builder = content.into_message().redelivered(redelivered || earlier > 0);
+        let mut message = builder.source(self.context.source().clone()).build();
+        let Noted { clean_returns, crashed_at } = self.noted_of(&message, returns);
+        let clean_returns = clean_returns.min(returns);
+        let is_in_a_partition = self.context.options.partition.is_some();
+        let count = match crashed_at.filter(|_| is_in_a_partition) {
+            Some(crashed_at) => count_after_trial(earlier, returns - clean_returns, crashed_at),
+            None => self.blame.count(earlier, returns - clean_returns, Instant::now),
+        };
+        if is_in_a_partition && count >= SUSPECT {
+            message.insert_extension(OnTrial::in_partition(&self.context));
+        }
         Driver::set_delivery_count(&mut message, count);
         if let Some(end) =
             time_left(message.properties()).and_then(|it| Instant::now().checked_add(it))
         {
             Driver::set_expiry(&mut message, end);
         }
-        Arrival { tag, message, returns, defect }
+        Arrival { tag, message, returns, clean_returns, defect }
     }
 
-    fn returns_of(&self, headers: &Headers) -> u32 {
+    fn noted_of(&mut self, message: &Message, returns: u32) -> Noted {
+        let notes = &self.context.clean_returns;
+        if returns >= SUSPECT {
+            self.has_used_a_note = true;
+            return notes.claim(Driver::likeness(message));
+        }
+        if returns == 0 && std::mem::take(&mut self.has_used_a_note) {
+            notes.note_a_first_delivery();
+        }
+        Noted::default()
+    }
+
+    pub(super) fn returns_of(&self, delivery: &RawDelivery) -> u32 {
+        if !delivery.redelivered {
+            return 0;
+        }
+        let headers = &delivery.content.properties.headers;
         // From 4.3 on, a nack or a consumer timeout raises only this one.
         let acquired = headers.get(names::ACQUIRED_COUNT).filter(|_| !self.version.is_before(4, 3));
         match self.returns {

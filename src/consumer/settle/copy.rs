@@ -10,7 +10,10 @@ use tower_rabbitmq_layers::{
     },
 };
 
-use crate::wire::{BrokerVersion, republishable};
+use crate::{
+    topology::Partitions,
+    wire::{BrokerVersion, republishable},
+};
 
 /// The highest that a quorum queue does not count as high.
 const NORMAL_PRIORITY: u8 = 4;
@@ -54,8 +57,9 @@ pub(super) fn annotated(
     if republish.purpose.sets_aside() {
         copy.headers.insert(names::FAILED_ON, message.source().queue());
         copy.headers.insert(names::FAILED_AFTER, i64::from(message.envelope().replay_count()));
-        if message.source().scope() != message.source().queue() {
-            copy.headers.insert(names::READER, message.source().scope());
+        let (scope, queue) = (message.source().scope(), message.source().queue());
+        if scope != queue && !Partitions::may_include(scope, queue) {
+            copy.headers.insert(names::READER, scope);
         }
         copy.headers.insert(names::ERROR, "");
     }

@@ -113,6 +113,8 @@ enum Halt {
 pub(super) struct Standing {
     pub(super) arrived: Instant,
     pub(super) returns: Returns,
+    /// How often the broker has had this very copy back.
+    pub(super) returns_so_far: u32,
     pub(super) keeps_order: bool,
 }
 
@@ -165,8 +167,8 @@ impl Forward {
     }
 
     pub(super) async fn hand_back_unrun(mut self) -> Forwarded {
-        // Only a run clears a suspect. In order, the count may be made of our own requeues.
-        let is_suspect = !self.standing.keeps_order && is_suspect(self.message.delivery_count(), 0);
+        // Only a run clears a suspect.
+        let is_suspect = is_suspect(self.message.delivery_count(), 0);
         let copy = if is_suspect { self.counted_copy() } else { fresh_copy() };
         let copied = self.hand_back_by_copy(copy).await;
         self.end_unrun(copied)
@@ -214,9 +216,10 @@ impl Forward {
             pause(&self.message, plan.wait(), Stage::Draining).await?;
             return Err(Halt::HandBack);
         }
-        // A failure that arose outside the order layer, as in a commit, must not lose its place by a copy.
+        // What arose outside the order layer, as in a commit or a timeout, must not cost a place by a copy.
         if self.message.source().is_ordered()
-            && plan.outcome().verdict() == Verdict::Retry
+            && matches!(plan.outcome().verdict(), Verdict::Retry | Verdict::Defer)
+            && !plan.is_early()
             && let Some(wait) = plan.wait_in_place()
         {
             pause(&self.message, wait, Stage::Draining).await?;
@@ -435,8 +438,13 @@ impl Forward {
         let source = self.message.source();
         let may_loop =
             self.message.redelivered() && !source.is_ordered() && !source.shutdown().is_draining();
-        let count = self.message.delivery_count();
-        may_loop || self.standing.returns.hands_back_by_copy(count, self.standing.keeps_order)
+        let Standing { returns, returns_so_far, keeps_order, .. } = self.standing;
+        may_loop
+            || returns.hands_back_by_copy(
+                self.message.delivery_count(),
+                returns_so_far,
+                keeps_order,
+            )
     }
 
     /// A hand-back that starts the broker's delivery count over. An error if the copy certainly did not

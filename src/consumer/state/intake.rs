@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    holdings::{CancelCost, Holdings, MOST_STUCK_WITHOUT_A_SLOT},
+    holdings::{Holdings, MOST_STUCK_WITHOUT_A_SLOT},
     line::{Selection, Waiter},
     replacements::ACKS_ARRIVE,
     window::Window,
@@ -335,12 +335,10 @@ impl Intake {
         }
 
         self.gate = Gate::Paused;
-        // A single active consumer that cannot work, and runs nothing, had better hand over.
-        if matches!(holdings.cancel_cost, CancelCost::Deletes | CancelCost::Both) {
+        if !holdings.may_cancel() {
             return Step::Wait(None);
         }
-        // It could not widen its window again without handing over.
-        self.window.set_probing(holdings.may_cancel());
+        self.window.set_probing(true);
         match self.stop(Why::Unready) {
             // It was stopped for another reason, and now has deliveries to hand back.
             Step::Wait(_) if self.is_stopped() => Step::HandBack(Selection::BehindTheFirst),
@@ -375,10 +373,10 @@ impl Intake {
         self.surplus = None;
     }
 
-    /// An ordered consumer stays subscribed, or the next single active consumer would overtake what
+    /// One that keeps order stays subscribed, or the next single active consumer would overtake what
     /// this one still holds.
-    pub(crate) fn drain(&mut self, is_ordered: bool) -> Step {
-        if is_ordered { Step::Wait(None) } else { self.stop(Why::Draining) }
+    pub(crate) fn drain(&mut self, keeps_order: bool) -> Step {
+        if keeps_order { Step::Wait(None) } else { self.stop(Why::Draining) }
     }
 
     pub(crate) fn pause(&self) -> Option<Pause> {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use proptest::prelude::*;
 
 use super::{
-    super::{line::Line, replacements::Replacements, returns::Returns},
+    super::{holdings::CancelCost, line::Line, replacements::Replacements, returns::Returns},
     *,
 };
 

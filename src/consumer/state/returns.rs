@@ -3,14 +3,13 @@
 //! A quorum queue counts each return of a message, and past its limit gives the message up. A classic
 //! queue counts nothing, so a message that kills the process would come back for ever. The cure for
 //! both is a copy at the back of the queue, whose header carries the count so far, and for which the
-//! broker starts at zero. That costs the message its place, so it is put off for as long as is safe.
+//! broker starts at zero. That costs the message its place, so a consumer that keeps order does it only
+//! when the limit leaves no other way.
 
 /// A policy can set a limit that no client sees, so even a roomy queue's count is kept this low.
 const MOST_RETURNS: u64 = 2;
 /// What a consumer that keeps order goes by when it cannot read the limit: RabbitMQ's default.
 const USUAL_LIMIT: u64 = 20;
-/// Such a consumer requeues a message this often, which is too few to have it blamed for a crash.
-const MOST_REQUEUES_IN_ORDER: u64 = 4;
 
 /// What a queue makes of a message that comes back to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,16 +40,13 @@ impl Returns {
         }
     }
 
-    /// Whether to hand back a message that has this count by a copy, which has none. Our own
-    /// hand-backs then neither pass the limit nor make a suspect.
-    pub(crate) fn hands_back_by_copy(self, count: u32, keeps_order: bool) -> bool {
-        let limit = self.limit().unwrap_or(u64::MAX);
-        let most_requeues = if keeps_order {
-            MOST_REQUEUES_IN_ORDER.min(limit)
-        } else {
-            limit.saturating_sub(1).min(1)
-        };
-        u64::from(count) >= most_requeues
+    /// Whether to hand back by a copy a message that has this `count`, and that the broker has had back
+    /// so many times. Our own hand-backs then neither pass the limit nor make a suspect.
+    pub(crate) fn hands_back_by_copy(self, count: u32, returns: u32, keeps_order: bool) -> bool {
+        if keeps_order {
+            return self.are_used_up(returns);
+        }
+        u64::from(count) >= self.limit().unwrap_or(u64::MAX).saturating_sub(1).min(1)
     }
 
     /// Whether a message that the broker has had back so often would be given up at its next return.

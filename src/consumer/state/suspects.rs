@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-const SUSPECT: u32 = 3;
+pub(crate) const SUSPECT: u32 = 3;
 const BLAMED: u32 = 5;
 /// At this count the consumer parks a message unrun. It lies above the park layer's default, so that
 /// the layer's destination and hooks apply where a stack has one.
@@ -19,6 +19,11 @@ const ONE_CRASH: Duration = Duration::from_secs(1);
 /// `channels_lost` are those that this consumer has outlived, so they were no crashes.
 pub(crate) fn is_suspect(count: u32, channels_lost: u64) -> bool {
     count >= BLAMED || u64::from(count).saturating_sub(channels_lost) >= SUSPECT.into()
+}
+
+/// As [`Blame::count`], where it is known at which count the message last began a run that never ended.
+pub(crate) fn count_after_trial(earlier: u32, returns: u32, crashed_at: u32) -> u32 {
+    earlier.saturating_add(returns).min(crashed_at.saturating_add(1).max(earlier).max(BLAMED))
 }
 
 #[derive(Debug, Default)]

@@ -93,7 +93,7 @@ impl StreamSubscription {
         self.window.open(after, unfinished);
         self.unsettled.insert(offset);
         self.lag.note_oldest_unfinished(self.window.oldest_offset().unwrap_or(offset));
-        Arrival { tag: offset, message, returns: 0, defect }
+        Arrival { tag: offset, message, returns: 0, clean_returns: 0, defect }
     }
 
     fn finish(&mut self, offset: u64) {

@@ -23,6 +23,7 @@ pub(super) fn all(facts: &Facts) -> Vec<Draft> {
         drafts.extend(no_dead_letter_exchange(facts, source));
         drafts.extend(unroutable(facts, source));
         drafts.extend(negative_limit(facts, source).or_else(|| limit_of_zero(facts, source)));
+        drafts.extend(hidden_limit_in_order(facts, source));
         drafts.extend(consumer_timeout(source));
     }
     for queue in facts.holders() {
@@ -143,10 +144,30 @@ fn looks_count(facts: &Facts, queue: &QueueFacts) -> Option<Draft> {
 }
 
 /// A single active consumer is the only sign on the broker that order matters.
+fn is_ordered(source: &QueueFacts) -> bool {
+    source.argument("single-active-consumer").is_some_and(|it| *it == true)
+}
+
+fn hidden_limit_in_order(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
+    let seen =
+        facts.version.delivery_limit(source.argument(DELIVERY_LIMIT).and_then(|it| it.as_i64()));
+    let is_hidden = |limit: &u64| *limit > 0 && seen.is_none_or(|seen| *limit < seen);
+    let limit =
+        source.delivery_limit(facts.version).filter(is_hidden).filter(|_| is_ordered(source))?;
+    let (severity, fate) = fate(facts, source);
+    let draft = Draft::new("hidden-delivery-limit", severity, &source.name)
+        .problem(format!(
+            "A consumer that keeps order cannot see a policy's delivery limit. A message that more than {limit} deploys in a row hand back is {fate} ({}).",
+            source.origins(&[DELIVERY_LIMIT])
+        ))
+        .remedy("Remove the delivery limit from the policy.");
+    Some(draft.remove([DELIVERY_LIMIT]))
+}
+
 fn consumer_timeout(source: &QueueFacts) -> Option<Draft> {
-    let is_ordered = source.argument("single-active-consumer").is_some_and(|it| *it == true);
     let millis = source.number(CONSUMER_TIMEOUT).unwrap_or(DEFAULT_TIMEOUT_MILLIS);
-    let is_tight = millis < DEFAULT_TIMEOUT_MILLIS || (is_ordered && millis < AMPLE_TIMEOUT_MILLIS);
+    let is_tight =
+        millis < DEFAULT_TIMEOUT_MILLIS || (is_ordered(source) && millis < AMPLE_TIMEOUT_MILLIS);
     is_tight.then(|| {
         Draft::new("consumer-timeout", Advice, &source.name)
             .problem(format!(

@@ -112,10 +112,13 @@ impl Draft {
 ///
 /// A queue has one policy, and a login one set of permissions. So each command also holds the
 /// changes of the findings before it, and running them all in order undoes none.
-pub(super) fn complete(facts: &Facts, mut drafts: Vec<Draft>) -> Vec<Finding> {
+pub(super) fn complete(
+    facts: &Facts,
+    mut drafts: Vec<Draft>,
+    granted: &mut Vec<Permission>,
+) -> Vec<Finding> {
     drafts.sort_by_key(|draft| draft.finding.severity);
     let mut edited = BTreeMap::new();
-    let mut granted = Vec::new();
     let mut findings = Vec::new();
     for mut draft in drafts {
         let mut commands = Vec::new();
@@ -125,7 +128,7 @@ pub(super) fn complete(facts: &Facts, mut drafts: Vec<Draft>) -> Vec<Finding> {
         if let Some(patterns) = facts.access.patterns.as_ref().filter(|_| !draft.grants.is_empty())
         {
             granted.append(&mut draft.grants);
-            commands.push(commands::grant(facts, patterns, &granted));
+            commands.push(commands::grant(facts, patterns, granted));
         }
         if let Some(queue) = facts.queue(&draft.finding.queue) {
             let definitions = edited.entry(&queue.name).or_insert_with(|| Definitions::of(queue));

@@ -22,7 +22,12 @@ pub(super) struct Failure {
     pub(super) error: &'static str,
 }
 
-pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings: &mut Findings) {
+pub(super) fn check_delivery(
+    delivery: &Delivery,
+    all: &[&Delivery],
+    promises: &Promises,
+    findings: &mut Findings,
+) {
     let first = delivery.message.envelope().attempt();
     if delivery.call.is_some_and(|(_, attempt)| attempt < first) {
         findings.blame(delivery, Breach::FailedWithoutCharge, "was run as an earlier attempt");
@@ -32,8 +37,15 @@ pub(super) fn check_delivery(delivery: &Delivery, promises: &Promises, findings:
         findings.blame(delivery, Breach::FailedWithoutCharge, "was copied with an earlier attempt");
     }
     let worked = delivery.work.iter().map(|work| work.attempt);
+    // In order, a process goes on with the attempts that it made before it lost its channel.
+    let is_resumed = |earlier: &&&Delivery| {
+        promises.order_by.is_some()
+            && earlier.delivered < delivery.delivered
+            && (earlier.id(), &earlier.process) == (delivery.id(), &delivery.process)
+    };
     for attempt in first..copied.chain(worked).max().unwrap_or(first) {
-        let failures = failures_at(attempt, delivery, promises);
+        let rounds = all.iter().filter(is_resumed).chain([&delivery]);
+        let failures: Vec<_> = rounds.flat_map(|it| failures_at(attempt, it, promises)).collect();
         if failures.is_empty() {
             let what = format_args!("was charged attempt {attempt}, at which nothing failed");
             findings.blame(delivery, Breach::ChargedWithoutFailure, what);
@@ -141,5 +153,5 @@ fn must_be_charged(work: &Work, delivery: &Delivery, promises: &Promises) -> boo
         _ => false,
     };
     // The drain hands back what fails in it, and a lost channel has done so already.
-    has_failed && work.ended < delivery.drain.min(delivery.ended)
+    has_failed && work.ended < delivery.withdrawn()
 }

@@ -42,7 +42,7 @@ fn check_last_run_counts(delivery: &Delivery, promises: &Promises, findings: &mu
     let (Some(run), Some(verdict)) = (delivery.runs().next_back(), delivery.verdict()) else {
         return;
     };
-    let is_withdrawn = delivery.drain.min(delivery.ended) < delivery.answered;
+    let is_withdrawn = delivery.withdrawn() < delivery.answered;
     let counts = match final_verdict(run) {
         Some(decided) => verdict == decided,
         None => verdict != Verdict::Requeue || run.ending == Ending::Requeued || is_withdrawn,
@@ -97,7 +97,7 @@ fn check_copies(delivery: &Delivery, findings: &mut Findings) {
             continue;
         }
         let ack_is_lost =
-            delivery.end != End::Acked && (delivery.lost_its_channel || delivery.is_stranded());
+            delivery.end != End::Acked && (delivery.lost_its_channel() || delivery.is_stranded());
         if !ack_is_lost
             && !delivery.timed_out(forward)
             && !delivery.is_replaced_for_an_overdue_confirm(forward)

@@ -15,7 +15,7 @@ pub(super) const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
 impl Delivery {
     /// Whether a fault kept the consumer from carrying out the stack's answer.
     pub(crate) fn is_touched_by_a_fault(&self) -> bool {
-        self.lost_its_channel || self.is_stranded() || self.has_a_failed_forward()
+        self.lost_its_channel() || self.is_stranded() || self.has_a_failed_forward()
     }
 
     /// Whether its stack was still busy at the bound, or its forward was unfinished after it.

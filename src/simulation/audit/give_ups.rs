@@ -4,10 +4,18 @@ use super::{
     Breach, Findings, Promises,
     history::{Delivery, History, Place},
 };
-use crate::transport::memory::{Overflow, record::GiveUpCause};
+use crate::{
+    topology::order_aids::note_queue,
+    transport::memory::{Overflow, record::GiveUpCause},
+};
 
 pub(super) fn check(queue: &str, history: &History, promises: &Promises, findings: &mut Findings) {
-    let own = history.copies.iter().filter(|(_, copy)| copy.queue.starts_with(queue));
+    // Each note takes the place of the one before, and none is the application's message.
+    let notes = note_queue(queue);
+    let own = history
+        .copies
+        .iter()
+        .filter(|(_, copy)| copy.queue.starts_with(queue) && copy.queue != notes.name());
     for (&number, copy) in own {
         let Some((cause, when)) = copy.taken_by_the_broker() else { continue };
         let is_listed = match cause {
@@ -39,7 +47,7 @@ pub(super) fn check(queue: &str, history: &History, promises: &Promises, finding
 
 /// Whether the return that passed the limit came before a copy could take the message's place.
 fn could_not_be_copied(delivery: &Delivery, promises: &Promises) -> bool {
-    let is_cut_off = delivery.lost_its_channel || delivery.is_stranded();
+    let is_cut_off = delivery.lost_its_channel() || delivery.is_stranded();
     // Under a limit of 0 even a first delivery has no return left, and the queue dead-letters it.
     if promises.delivery_limit == Some(0) && is_cut_off {
         return true;

@@ -95,8 +95,8 @@ pub(crate) struct Delivery {
     pub(crate) ended: Moment,
     /// When the broker knew that, which is later if acks are slow.
     pub(crate) released: Moment,
-    /// Whether a fault ended its channel, or its subscription, while it was held.
-    pub(crate) lost_its_channel: bool,
+    /// When a fault ended its channel, or its subscription, while it was held. The close may come later.
+    pub(crate) lost: Moment,
     /// Whether it is the one that outlasted the consumer timeout.
     pub(crate) timed_out: bool,
     /// Whether its process had no connection that could publish at some time between the stack's
@@ -207,7 +207,7 @@ impl Delivery {
             end: End::StillHeld,
             ended: Moment::NEVER,
             released: Moment::NEVER,
-            lost_its_channel: false,
+            lost: Moment::NEVER,
             timed_out: false,
             could_not_publish: false,
             came_while_unable_to_publish: false,
@@ -221,6 +221,15 @@ impl Delivery {
     pub(crate) fn note_drain(&mut self, began: Moment, bound: Duration) {
         self.drain = self.drain.min(began);
         self.bound = self.bound.min(bound);
+    }
+
+    pub(crate) fn lost_its_channel(&self) -> bool {
+        self.lost != Moment::NEVER
+    }
+
+    /// From when it no longer runs again in place.
+    pub(crate) fn withdrawn(&self) -> Moment {
+        self.drain.min(self.lost).min(self.ended)
     }
 
     pub(crate) fn id(&self) -> &str {

@@ -59,7 +59,7 @@ fn check_promises(queue: &str, history: &History, promises: &Promises, findings:
     for delivery in &deliveries {
         ends::check_delivery(delivery, &deliveries, promises, findings);
         duplicates::check_delivery(delivery, promises, findings);
-        attempts::check_delivery(delivery, promises, findings);
+        attempts::check_delivery(delivery, &deliveries, promises, findings);
         set_aside::check_delivery(delivery, promises, findings);
         waits::check_not_late(delivery, findings);
         process::check_delivery(delivery, promises, findings);

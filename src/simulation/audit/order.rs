@@ -11,9 +11,7 @@ use super::{
     history::{Delivery, History, Moment, Place},
 };
 
-/// A message's fifth hand-back moves it to the back, and so does an earlier one that would take it to
-/// its delivery limit.
-const MOVED_BACK_AFTER_RETURNS: u32 = 4;
+const DEFAULT_DELIVERY_LIMIT: u32 = 20;
 
 pub(super) fn check(
     queue: &str,
@@ -67,13 +65,11 @@ fn gives_way(delivery: &Delivery, promises: &Promises) -> Option<Moment> {
     if let Some(forward) = parked_unasked.filter(|_| delivery.call.is_none()) {
         return Some(forward.sent);
     }
-    let moved_back = delivery.stored_forwards().find(|forward| forward.place == Place::Back);
-    let is_near_its_limit =
-        promises.delivery_limit.is_some_and(|limit| delivery.returns + 1 >= limit);
-    if is_near_its_limit && delivery.returns > 0 && delivery.call.is_none() {
+    // Only the delivery limit can force a copy to the back of the queue.
+    let limit = promises.delivery_limit.unwrap_or(DEFAULT_DELIVERY_LIMIT);
+    if delivery.returns + 1 >= limit && delivery.returns > 0 && delivery.call.is_none() {
         return Some(delivery.delivered);
     }
-    moved_back
-        .filter(|_| delivery.count() >= MOVED_BACK_AFTER_RETURNS || is_near_its_limit)
-        .map(|it| it.sent)
+    let moved_back = delivery.stored_forwards().find(|forward| forward.place == Place::Back);
+    moved_back.filter(|_| delivery.returns >= limit).map(|it| it.sent)
 }

@@ -93,7 +93,7 @@ fn unanswered(timeline: &Timeline, now: Moment) -> impl Iterator<Item = (u64, &'
 }
 
 fn is_stuck(delivery: &Delivery, now: Moment) -> bool {
-    let is_lost = delivery.lost_its_channel && delivery.ended.at <= now.at;
+    let is_lost = delivery.lost.at <= now.at;
     !is_lost && (is_stuck_in_place(delivery, now) || is_stuck_in_a_hold(delivery, now))
 }
 

@@ -237,7 +237,8 @@ impl Reader {
     fn lose(&mut self, channel: u64, now: Moment) {
         self.history.channel_faults.push(now.at);
         for delivery in self.held_by(channel) {
-            self.delivery(delivery).lost_its_channel = true;
+            let delivery = self.delivery(delivery);
+            delivery.lost = delivery.lost.min(now);
         }
     }
 
@@ -263,7 +264,7 @@ impl Reader {
                 });
             let next = Delivery {
                 refused_for,
-                lost_its_channel: last.lost_its_channel,
+                lost: last.lost,
                 // The broker may have taken it back a moment before the consumer heard of that.
                 end: last.end,
                 ended: last.ended,

@@ -74,7 +74,7 @@ fn may_lose_its_wait(delivery: &Delivery, promises: &Promises) -> bool {
 
 /// What needs no wait is done at once, whatever is wrong with other messages and other queues.
 pub(super) fn check_not_late(delivery: &Delivery, findings: &mut Findings) {
-    if delivery.lost_its_channel {
+    if delivery.lost_its_channel() {
         return;
     }
     let asked = delivery.place_asked_for();

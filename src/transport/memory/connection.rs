@@ -118,6 +118,13 @@ impl MemoryConnection {
             Ok(match &queue.log {
                 // RabbitMQ does not count a stream's consumers here.
                 Some(log) => QueueStatus { messages: log.entries().count() as u32, consumers: 0 },
+                // Nor those that stand by on a quorum queue.
+                None if queue.declared.is_quorum() && queue.has_single_active_consumer() => {
+                    QueueStatus {
+                        messages: queue.ready.len() as u32,
+                        consumers: (!queue.consumers.is_empty()).into(),
+                    }
+                }
                 None => QueueStatus {
                     messages: queue.ready.len() as u32,
                     consumers: queue.consumers.len() as u32,

@@ -1,6 +1,7 @@
 //! Declaring and removing exchanges, queues and bindings.
 
 use tokio::time::Instant;
+use tower_rabbitmq_layers::HeaderValue;
 
 use super::{
     Version,
@@ -27,16 +28,25 @@ impl VirtualHost {
                 }
                 let existing =
                     self.exchanges.entry(exchange.name.clone()).or_insert_with(|| exchange.clone());
+                let differs = |argument: &str, received: &str, current: &str| {
+                    let text = format_args!(
+                        "PRECONDITION_FAILED - inequivalent arg '{argument}' for exchange '{}': received '{received}' but current is '{current}'",
+                        exchange.name.escape_debug(),
+                    );
+                    Err(Error::of_the_broker(ErrorKind::Conflict, text))
+                };
+                let [received, current] = [exchange, &*existing]
+                    .map(|it| it.arguments.get("alternate-exchange").and_then(HeaderValue::as_str));
                 if existing == exchange {
                     Ok(())
                 } else if existing.kind != exchange.kind {
-                    let text = format_args!(
-                        "PRECONDITION_FAILED - inequivalent arg 'type' for exchange '{}': received '{}' but current is '{}'",
-                        exchange.name.escape_debug(),
-                        exchange.kind,
-                        existing.kind
-                    );
-                    Err(Error::of_the_broker(ErrorKind::Conflict, text))
+                    differs("type", &exchange.kind, &existing.kind)
+                } else if received != current {
+                    differs(
+                        "alternate-exchange",
+                        received.unwrap_or_default(),
+                        current.unwrap_or_default(),
+                    )
                 } else {
                     Err(inequivalent(Declaration::Exchange(existing.clone())))
                 }

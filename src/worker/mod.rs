@@ -1,27 +1,37 @@
 //! A queue, its topology and the usual stack, in one expression.
 
+mod topology;
+
 use std::{fmt, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, ServiceBuilder};
 use tower_rabbitmq_layers::{
-    BoxError, DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
-    RetryRungLayer, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard, reply::ReplyLayer,
+    BoxError, DeadLetterLayer, DrainGuardLayer, HeaderValue, Message, OrderByKeyLayer, ParkLayer,
+    RetryPolicy, RetryRungLayer, Shutdown, Stack,
+    body::BodyLayer,
+    drain_guard::DrainGuard,
+    format::partition::{KEY_HASH, SLOT},
+    from_fn,
+    reply::ReplyLayer,
 };
 
+use self::topology::OwnTopology;
 use crate::{
     broker::Broker,
-    consumer::Consumer,
-    link::inspect::found_type,
+    consumer::{Consumer, try_suspects_in_turn},
     supervisor::Supervisor,
-    topology::{Exchange, Queue, Topology},
-    wire::{Error, ErrorKind, Report, Result},
+    topology::{Partitions, Queue},
+    wire::{Error, Report, Result},
 };
 
 /// It leaves room in a connection pool of ten, which is sqlx's default.
 const DEFAULT_CONCURRENCY: u16 = 8;
 /// Enough that a quick handler never waits for the broker, and few enough to share a backlog.
 const PREFETCH_FOR_EACH_HANDLER: u16 = 8;
+/// Shared out among the partitions. One replica may have them all, and what it holds must run within the
+/// consumer timeout.
+const PREFETCH_OF_ALL_PARTITIONS: u16 = 16;
 const ATTEMPTS: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_secs(5);
 const FIRST_WAIT_IN_ORDER: Duration = Duration::from_secs(1);
@@ -57,6 +67,7 @@ struct Setup {
     park: ParkLayer,
     replies: Option<ReplyLayer>,
     order: Option<OrderByKeyLayer<String>>,
+    partitions: Option<usize>,
     bodies: Option<BodyLayer>,
     settings: Vec<Box<dyn FnOnce(Consumer) -> Consumer + Send>>,
     tasks: Vec<(String, MakeTask)>,
@@ -64,14 +75,6 @@ struct Setup {
 
 type MakeTask =
     Box<dyn FnOnce(Broker, Shutdown) -> BoxFuture<'static, Result<(), BoxError>> + Send>;
-
-struct OwnTopology {
-    queue: Queue,
-    /// Whether a queue that exists will do, whatever it is like.
-    is_plain_name: bool,
-    /// Each is an exchange and a key.
-    bindings: Vec<(String, String)>,
-}
 
 impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// A worker that gives the messages of `queue` to `service`, which is usually a
@@ -81,10 +84,8 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// [replicated work queue](Topology::replicated_work_queue). A [`Queue`] of another type, or with
     /// arguments, must match the one that exists.
     pub fn new(queue: impl Into<Queue>, service: S) -> Self {
-        let queue = queue.into();
-        let is_plain_name = queue == Queue::from(queue.name());
         let setup = Setup {
-            topology: OwnTopology { queue, is_plain_name, bindings: Vec::new() },
+            topology: OwnTopology::of(queue.into()),
             policy: None,
             concurrency: DEFAULT_CONCURRENCY,
             timeout: None,
@@ -92,6 +93,7 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
             park: ParkLayer::new(),
             replies: None,
             order: None,
+            partitions: None,
             bodies: None,
             settings: Vec::new(),
             tasks: Vec::new(),
@@ -104,7 +106,7 @@ impl<S: Stack + Clone> Worker<S> {
     /// Binds the queue to `exchange` for `routing_key`. An exchange that does not exist is made as a
     /// topic exchange, or for an empty key as a fanout.
     pub fn bind(mut self, exchange: impl Into<String>, routing_key: impl Into<String>) -> Self {
-        self.setup.topology.bindings.push((exchange.into(), routing_key.into()));
+        self.setup.topology.bind(exchange.into(), routing_key.into());
         self
     }
 
@@ -116,7 +118,7 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// How many messages run at once, which also limits the size of a [batch](crate::batch()). The
-    /// default is 8, and the least 1. The prefetch is eight times as many.
+    /// default is 8, and the least 1. The prefetch is eight times as many, or 16 times for all partitions together.
     pub fn concurrency(mut self, most: usize) -> Self {
         self.setup.concurrency = u16::try_from(most.max(1)).unwrap_or(u16::MAX);
         self
@@ -166,7 +168,16 @@ impl<S: Stack + Clone> Worker<S> {
     /// single active consumer, so that other replicas stand by, and one that exists without is refused.
     pub fn order_by(mut self, key_of: impl Fn(&Message) -> String + Send + Sync + 'static) -> Self {
         self.setup.order = Some(OrderByKeyLayer::new(key_of));
-        self.setup.topology.queue = self.setup.topology.queue.single_active_consumer();
+        self.setup.topology = self.setup.topology.for_one_consumer();
+        self
+    }
+
+    /// Keeps the messages of each key in order, and shares the keys among the replicas. The queue becomes
+    /// `count` [partitions](crate::Topology::partitioned_queue), from 1 to 96, behind an exchange that has
+    /// its name. Publishers send to that exchange, and give the key with
+    /// [`ordered_by`](crate::Outgoing::ordered_by). The [guide](crate::guide::order) has an example.
+    pub fn partitions(mut self, count: usize) -> Self {
+        self.setup.partitions = Some(count);
         self
     }
 
@@ -209,14 +220,27 @@ impl Supervisor {
     pub fn worker(mut self, worker: Worker<impl Stack + Clone>) -> Self {
         let Worker { service, setup } = worker;
         let Setup { topology, concurrency, .. } = setup;
-        let (broker, is_ordered) = (self.broker().clone(), setup.order.is_some());
+        let broker = self.broker().clone();
+        let partitions = setup.partitions.map(|count| match setup.order {
+            None => Partitions::new(topology.name(), count),
+            Some(_) => Err(Error::invalid(
+                "in partitions, the key is the one that the publisher gives to `ordered_by`; leave out `order_by`",
+            )),
+        });
+        let (order, prefetch) = match setup.partitions {
+            Some(count) => {
+                let of_all = concurrency.saturating_mul(PREFETCH_OF_ALL_PARTITIONS);
+                let of_each = of_all.div_ceil(u16::try_from(count.max(1)).unwrap_or(u16::MAX));
+                (Some(OrderByKeyLayer::new(published_key)), of_each.max(2))
+            }
+            None => (setup.order, concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER)),
+        };
+        let is_ordered = order.is_some();
         let policy = setup.policy.unwrap_or_else(|| default_policy(is_ordered));
         // An ordered message waits in place, and never on a rung.
         let policy = if is_ordered { policy.rung_threshold(Duration::ZERO) } else { policy };
 
-        let consumer = Consumer::new(&broker, topology.queue.name())
-            .prefetch(concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER))
-            .rungs(&policy);
+        let consumer = Consumer::new(&broker, topology.name()).prefetch(prefetch).rungs(&policy);
         let consumer = if is_ordered { consumer.only_alone() } else { consumer };
         let consumer =
             setup.settings.into_iter().fold(consumer, |consumer, change| change(consumer));
@@ -225,10 +249,11 @@ impl Supervisor {
 
         let stack = ServiceBuilder::new()
             .option_layer(setup.replies)
-            .option_layer(setup.order)
+            .option_layer(order)
             .layer(setup.dead_letter)
             .layer(setup.park)
             .layer(RetryRungLayer::new(policy.clone()))
+            .option_layer(setup.partitions.map(|_| from_fn(try_suspects_in_turn)))
             .option_layer(setup.bodies)
             .concurrency_limit(concurrency.into())
             .timeout(setup.timeout.unwrap_or(longest_run))
@@ -248,26 +273,32 @@ impl Supervisor {
             });
         }
 
-        let is_first = self.claim_for_a_worker(topology.queue.name());
-        let may_declare = consumer.declares();
-        let declaring = async move {
-            if !is_first {
-                Err(Error::invalid(
-                    "two workers would each get some of the other's messages; give them a queue each, or use a `Router`",
-                ))
-            } else if may_declare {
-                topology.declare_queue(&broker, &policy).await?;
-                topology.bind(&broker).await
-            } else if topology.bindings.is_empty() {
-                Ok(())
-            } else {
-                Err(Error::invalid(
-                    "with `declare(false)` it cannot bind; have the binding made, and leave out `bind`",
-                ))
+        let partitions = match self.claim_for_a_worker(topology.name()) {
+            true => partitions.transpose(),
+            false => Err(Error::invalid(
+                "two workers would each get some of the other's messages; give them a queue each, or use a `Router`",
+            )),
+        };
+        let (may_declare, to_run) = (consumer.declares(), partitions.clone().ok().flatten());
+        let preparing = async move {
+            match may_declare {
+                true => topology.declare(&broker, &policy, partitions?).await,
+                false => topology.check(&broker, partitions?).await,
             }
         };
-        self.consumer_after(declaring, consumer, stack)
+        match to_run {
+            Some(partitions) => {
+                self.consumer_by(consumer, |it| it.run_partitions(preparing, partitions, stack))
+            }
+            None => self.consumer_by(consumer, |it| it.run_after(preparing, stack)),
+        }
     }
+}
+
+/// Messages that have no key may depend on one another, so they all count as having the same.
+fn published_key(message: &Message) -> String {
+    let number = |name| message.properties().headers.get(name).and_then(HeaderValue::as_i64);
+    number(KEY_HASH).or(number(SLOT)).map(|it| it.to_string()).unwrap_or_default()
 }
 
 fn default_policy(is_ordered: bool) -> RetryPolicy {
@@ -279,50 +310,8 @@ fn default_policy(is_ordered: bool) -> RetryPolicy {
     RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT)
 }
 
-fn is_anothers(refusal: &Error) -> bool {
-    matches!(refusal.kind(), ErrorKind::Conflict | ErrorKind::AccessRefused)
-}
-
-impl OwnTopology {
-    /// Where this makes no side queues, the consumer does.
-    async fn declare_queue(&self, broker: &Broker, policy: &RetryPolicy) -> Result<()> {
-        if self.queue.needs_a_dead_letter_route() {
-            let work_queue = Topology::new().replicated_work_queue(self.queue.clone(), policy);
-            match broker.declare(work_queue).await {
-                Err(refusal) if is_anothers(&refusal) => {}
-                declared => return declared,
-            }
-        }
-        if self.is_plain_name && broker.has_queue(self.queue.name()).await? {
-            return Ok(());
-        }
-        broker.declare(Topology::new().queue(self.queue.clone())).await
-    }
-
-    async fn bind(&self, broker: &Broker) -> Result<()> {
-        for (exchange, key) in &self.bindings {
-            let wanted =
-                if key.is_empty() { Exchange::fanout(exchange) } else { Exchange::topic(exchange) };
-            let is_pattern = key.split('.').any(|word| ["*", "#"].contains(&word));
-            match broker.declare(Topology::new().exchange(wanted)).await {
-                Err(refusal) if is_pattern && found_type(&refusal).as_deref() == Some("direct") => {
-                    let why =
-                        format_args!("a direct exchange would match {key:?} letter by letter");
-                    return Err(refusal.context(why));
-                }
-                Err(refusal) if is_anothers(&refusal) => {}
-                declared => declared?,
-            }
-            broker.declare(Topology::new().bind(self.queue.name(), exchange, key)).await?;
-        }
-        Ok(())
-    }
-}
-
 impl<S> fmt::Debug for Worker<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker")
-            .field("queue", &self.setup.topology.queue.name())
-            .finish_non_exhaustive()
+        f.debug_struct("Worker").field("queue", &self.setup.topology.name()).finish_non_exhaustive()
     }
 }
