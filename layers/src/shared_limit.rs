@@ -7,9 +7,10 @@
 //! ```
 //! # use tower::Layer;
 //! # use tower_rabbitmq_layers::*;
-//! let database = SharedLimitLayer::new(10);
-//! let orders = database.layer(handler(|| async {}));
-//! let refunds = database.layer(handler(|| async {}));
+//! fn sharing_ten(orders: impl Stack + Clone, refunds: impl Stack + Clone) -> (impl Stack, impl Stack) {
+//!     let database = SharedLimitLayer::new(10);
+//!     (database.layer(orders), database.layer(refunds))
+//! }
 //! ```
 
 use std::{
