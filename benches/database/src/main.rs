@@ -26,9 +26,10 @@ const HOW: &str = "run it under `POSTGRES_FSYNC=on scripts/with-servers`";
 async fn main() -> Result<(), BoxError> {
     let rabbitmq = std::env::var("TEST_AMQP_URL").map_err(|_| HOW)?;
     println!("{HEADING}");
-    let handling = async || Ok((rate::ours().await?, rate::by_hand().await?));
-    row("A message with the inbox, a write and an outbox row", "k/s", AtLeast(0.8), handling)
-        .await?;
+    let same = async || Ok((rate::ours().await?, rate::the_same_by_hand().await?));
+    row("A message, against the same statements by hand", "k/s", AtLeast(0.8), same).await?;
+    let least = async || Ok((rate::ours().await?, rate::the_least_by_hand().await?));
+    row("A message, against the fewest statements", "k/s", AtLeast(0.8), least).await?;
 
     for (name, recorder) in
         [("a handler's", Recorder::Handler), ("your own", Recorder::Application)]

@@ -23,6 +23,22 @@ const OUTBOX: &str = "
     INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, virtual_host)
     VALUES ('', 'events', $1, $2, '/')";
 
+/// What the crate sends for one message, in the order of `the_same_by_hand`.
+const OUR_BEGIN: &str = "
+    BEGIN; SET LOCAL tcp_keepalives_idle = 10; SET LOCAL tcp_keepalives_interval = 5;
+    SET LOCAL tcp_keepalives_count = 3";
+const OUR_INBOX: &str = "
+    INSERT INTO tower_rabbitmq_dedup (queue, key_hash, identity, expires_at)
+    SELECT 'test', sha256($1), sha256($1), clock_timestamp() + make_interval(secs => $2)
+    WHERE pg_try_advisory_xact_lock($3)
+    ON CONFLICT DO NOTHING";
+const OUR_OUTBOX: &str = "
+    INSERT INTO tower_rabbitmq_outbox
+        (exchange, routing_key, properties, body, mandatory, key_hash, next_attempt_at, virtual_host)
+    VALUES ('', 'events', $1, $2, true, NULL, '-infinity', '/')
+    RETURNING id";
+const OUR_CHECK: &str = "SELECT";
+
 pub async fn ours() -> Result<f64, BoxError> {
     let work = handler(async |transaction: Transaction| {
         let mut db = transaction.connection().await?;
@@ -40,16 +56,42 @@ pub async fn ours() -> Result<f64, BoxError> {
     .await
 }
 
-pub async fn by_hand() -> Result<f64, BoxError> {
-    async fn one(pool: PgPool, id: String) -> Result<(), BoxError> {
+pub async fn the_same_by_hand() -> Result<f64, BoxError> {
+    by_hand(|pool, id| async move {
+        let mut db = pool.begin_with(OUR_BEGIN).await?;
+        let inbox = sqlx::query(OUR_INBOX).bind(id.as_bytes()).bind(86_400.0);
+        if inbox.bind(Uuid::new_v4().as_u128() as i64).execute(&mut *db).await?.rows_affected() == 1
+        {
+            sqlx::query(WRITE).bind(BODY).execute(&mut *db).await?;
+            sqlx::query(OUR_OUTBOX).bind(properties()).bind(BODY).fetch_one(&mut *db).await?;
+        }
+        sqlx::raw_sql(OUR_CHECK).execute(&mut *db).await?;
+        Ok(db.commit().await?)
+    })
+    .await
+}
+
+/// With none of the safeguards: for a dead host, a duplicate that is still running, or an ignored error.
+pub async fn the_least_by_hand() -> Result<f64, BoxError> {
+    by_hand(|pool, id| async move {
         let mut db = pool.begin().await?;
         if sqlx::query(INBOX).bind(id.as_bytes()).execute(&mut *db).await?.rows_affected() == 1 {
             sqlx::query(WRITE).bind(BODY).execute(&mut *db).await?;
-            let properties = format!(r#"{{"message_id":"{}"}}"#, Uuid::new_v4());
-            sqlx::query(OUTBOX).bind(properties).bind(BODY).execute(&mut *db).await?;
+            sqlx::query(OUTBOX).bind(properties()).bind(BODY).execute(&mut *db).await?;
         }
         Ok(db.commit().await?)
-    }
+    })
+    .await
+}
+
+fn properties() -> String {
+    format!(r#"{{"message_id":"{}"}}"#, Uuid::new_v4())
+}
+
+async fn by_hand<F>(one: fn(PgPool, String) -> F) -> Result<f64, BoxError>
+where
+    F: Future<Output = Result<(), BoxError>> + Send + 'static,
+{
     with_a_database(async |pool| {
         let shared = pool.clone();
         measure(pool, move |id| one(shared.clone(), id)).await

@@ -2,6 +2,7 @@
 
 mod growth;
 mod reconnect;
+mod replicas;
 #[path = "../../src/rounds.rs"]
 mod rounds;
 #[path = "../../src/slow_link.rs"]
@@ -14,7 +15,7 @@ use tower_rabbitmq::BoxError;
 
 use self::{
     rounds::{HEADING, row},
-    verdict::Bound::AtMost,
+    verdict::Bound::{AtLeast, AtMost},
 };
 
 #[tokio::main]
@@ -29,5 +30,7 @@ async fn main() -> Result<(), BoxError> {
         let both = async || Ok((cpu(1500).await?, cpu(150).await?));
         row(&format!("CPU for each of 1,500 queues, on {name}"), "ms", AtMost(1.5), both).await?;
     }
-    Ok(())
+    let rate = async |replicas| replicas::messages_a_second(replicas, &rabbitmq).await;
+    let both = async || Ok((rate(4).await?, rate(1).await?));
+    row("Ordered work by four replicas", "/s", AtLeast(2.5), both).await
 }

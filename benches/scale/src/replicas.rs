@@ -1,0 +1,46 @@
+//! How fast replicas work off a backlog in 16 partitions, with a handler that waits.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
+use tower_rabbitmq::{BoxError, prelude::*};
+
+const QUEUE: &str = "scale.ordered";
+const KEYS: u32 = 1000;
+const MESSAGES: u32 = 4000;
+const WORK: Duration = Duration::from_millis(20);
+
+/// From the first publish until the last message has run, so the slowest replica sets the figure.
+pub async fn messages_a_second(replicas: usize, url: &str) -> Result<f64, BoxError> {
+    let (shutdown, finished, mut running) =
+        (Shutdown::new(), Arc::new(Semaphore::new(0)), JoinSet::new());
+    for _ in 0..replicas {
+        let (broker, finished) = (Broker::connect(url, &shutdown).await?, finished.clone());
+        let wait = handler(move || async move {
+            sleep(WORK).await;
+            finished.add_permits(1);
+        });
+        running.spawn(Worker::new(QUEUE, wait).partitions(16).run(&broker));
+        broker.subscribed().await?;
+    }
+
+    let sender = Broker::connect(url, &Shutdown::new()).await?;
+    let message = |number| Outgoing::to_exchange(QUEUE, "work", "body").ordered_by(number % KEYS);
+    let began = Instant::now();
+    sender
+        .publisher()
+        .send_all((0..MESSAGES).map(message))
+        .await
+        .into_iter()
+        .collect::<Result<(), _>>()?;
+    drop(finished.acquire_many(MESSAGES).await?);
+    let took = began.elapsed();
+
+    shutdown.trigger();
+    running.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
+    sender.close().await?;
+    Ok(f64::from(MESSAGES) / took.as_secs_f64())
+}
