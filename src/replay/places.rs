@@ -1,5 +1,7 @@
 //! Which queues are read, and which queue each of their messages belongs to.
 
+use tower_rabbitmq_layers::format::partition::slot_of;
+
 use super::{Failure, State};
 use crate::{
     topology::{Partitions, SideNames, SideQueues},
@@ -71,8 +73,11 @@ impl Places {
 
     /// Where a replay sends `failure`, which belongs to `owner`. The number of partitions may have changed.
     pub(super) fn way_back(&self, owner: &str, failure: &Failure) -> String {
-        let headers = &failure.message.properties().headers;
-        self.partitions.as_ref().map_or_else(|| owner.to_owned(), |it| it.queue_for(headers))
+        let Some(partitions) = &self.partitions else { return owner.to_owned() };
+        let stated = || partitions.queues().into_iter().find(|it| failure.failed_on() == Some(it));
+        let by_key = slot_of(&failure.message.properties().headers)
+            .map(|slot| partitions.queue_of_slot(slot));
+        by_key.or_else(stated).unwrap_or_else(|| partitions.queue_of_slot(0))
     }
 
     /// Several queues may dead-letter into `holder`, unless it is named after one of them.

@@ -1,14 +1,14 @@
 //! Several queues behind one name, each with the messages of some keys.
 //!
-//! The name is that of a headers exchange, which routes by a key's slot. What has no slot goes through its
+//! The name is that of a direct exchange, which routes by a key's slot. What has no slot goes through its
 //! alternate exchange to the first partition. RabbitMQ compares the names of alternate exchanges when one
 //! is declared again, and this one has the number of partitions in it, so another number is refused.
 
 use std::time::Duration;
 
 use tower_rabbitmq_layers::{
-    HeaderValue, Headers, RetryPolicy,
-    format::partition::{SLOT, SLOTS},
+    RetryPolicy,
+    format::partition::{SLOTS, routing_key},
 };
 
 use super::{Binding, Exchange, Queue, SideNames, SideQueues, Topology};
@@ -56,16 +56,7 @@ impl Partitions {
         (0..self.count).map(|number| Self::queue_at(&self.name, number)).collect()
     }
 
-    /// The partition to which the exchange sends a message that has these headers.
-    pub(crate) fn queue_for(&self, headers: &Headers) -> String {
-        let is_number = |value: &&HeaderValue| value.as_str().is_none();
-        let slot = headers.get(SLOT).filter(is_number).and_then(HeaderValue::as_i64);
-        self.queue_of_slot(
-            slot.and_then(|it| it.try_into().ok()).filter(|&it| it < SLOTS).unwrap_or(0),
-        )
-    }
-
-    fn queue_of_slot(&self, slot: u8) -> String {
+    pub(crate) fn queue_of_slot(&self, slot: u8) -> String {
         Self::queue_at(&self.name, usize::from(slot) % self.count)
     }
 
@@ -127,10 +118,10 @@ impl Topology {
         }
         for slot in 0..SLOTS {
             let binding = Binding::queue(partitions.queue_of_slot(slot), name);
-            self = self.binding(binding.argument(SLOT, i32::from(slot)));
+            self = self.binding(binding.key(routing_key(slot)));
         }
         let for_the_rest = Binding::queue(partitions.queue_of_slot(0), &alternate);
-        self.exchange(Exchange::headers(name).argument(ALTERNATE_EXCHANGE, alternate.as_str()))
+        self.exchange(Exchange::direct(name).argument(ALTERNATE_EXCHANGE, alternate.as_str()))
             .exchange(Exchange::fanout(alternate))
             .binding(Binding { comes_last: true, ..for_the_rest })
     }

@@ -8,12 +8,8 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, ServiceBuilder};
 use tower_rabbitmq_layers::{
     BoxError, DeadLetterLayer, DrainGuardLayer, HeaderValue, Message, OrderByKeyLayer, ParkLayer,
-    RetryPolicy, RetryRungLayer, Shutdown, Stack,
-    body::BodyLayer,
-    drain_guard::DrainGuard,
-    format::partition::{KEY_HASH, SLOT},
-    from_fn,
-    reply::ReplyLayer,
+    RetryPolicy, RetryRungLayer, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
+    format::partition::KEY_HASH, from_fn, reply::ReplyLayer,
 };
 
 use self::topology::OwnTopology;
@@ -297,8 +293,8 @@ impl Supervisor {
 
 /// Messages that have no key may depend on one another, so they all count as having the same.
 fn published_key(message: &Message) -> String {
-    let number = |name| message.properties().headers.get(name).and_then(HeaderValue::as_i64);
-    number(KEY_HASH).or(number(SLOT)).map(|it| it.to_string()).unwrap_or_default()
+    let hash = message.properties().headers.get(KEY_HASH).and_then(HeaderValue::as_i64);
+    hash.map(|hash| hash.to_string()).unwrap_or_default()
 }
 
 fn default_policy(is_ordered: bool) -> RetryPolicy {

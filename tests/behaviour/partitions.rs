@@ -8,6 +8,7 @@ use crate::support::*;
 
 on_both!(
     a_key_has_the_documented_partition_and_what_has_none_goes_to_the_first,
+    the_slot_changes_no_other_route,
     keys_of_one_partition_run_side_by_side_and_each_in_order,
     a_new_replica_takes_over_partitions_without_overtaking,
     a_message_that_crashes_the_process_is_the_only_one_that_is_parked,
@@ -55,8 +56,33 @@ async fn a_key_has_the_documented_partition_and_what_has_none_goes_to_the_first(
     let keyed = world.take_one(&format!("q.partition-{}", 0xcbf4_3926_u32 % 96 % 16)).await;
     let header = |name| keyed.properties().headers.get(name).and_then(HeaderValue::as_i64);
     assert_eq!(header("tower-rabbitmq-key-hash"), Some(0xcbf4_3926));
-    assert_eq!(header("tower-rabbitmq-slot"), Some(0xcbf4_3926 % 96));
     assert_eq!(text(&world.take_one("q.partition-0").await), "no key");
+
+    let slot = vec![HeaderValue::from("tower-rabbitmq.the.slot.of.its.key.is.38")];
+    world.send([Outgoing::to_exchange("q", "changed", "foreign").header("BCC", slot)]).await;
+    assert_eq!(text(&world.take_one("q.partition-6").await), "foreign");
+}
+
+async fn the_slot_changes_no_other_route(world: &World) {
+    let mut topology = Topology::new().partitioned_queue("q", 16).queue("copied").queue("others");
+    for pattern in ["*", "*.*", "*.*.*.*", "#.paid"] {
+        topology = topology.bind("others", "amq.topic", pattern);
+    }
+    let to_partitions = topology::Binding::exchange("q", "amq.topic").key("order.#");
+    world.with(topology.bind("copied", "amq.topic", "audit").binding(to_partitions)).await;
+    let placed = || Outgoing::to_exchange("amq.topic", "order.was.placed", "body");
+    let audit = || vec![HeaderValue::from("audit")];
+    world.send([placed().ordered_by("replaced").ordered_by("123456789")]).await;
+    assert_eq!(world.depth("others").await, 0);
+
+    let before = placed().header("BCC", audit()).ordered_by("123456789");
+    world.send([before, placed().ordered_by("123456789").header("BCC", audit())]).await;
+    world.wait_for_depth("copied", 2).await;
+    for number in 0..16 {
+        world
+            .wait_for_depth(&format!("q.partition-{number}"), if number == 6 { 3 } else { 0 })
+            .await;
+    }
 }
 
 async fn keys_of_one_partition_run_side_by_side_and_each_in_order(world: &World) {

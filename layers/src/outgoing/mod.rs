@@ -169,7 +169,11 @@ impl Outgoing {
         if names::is_reserved(name) {
             return self.invalid(format_args!("the header name {name:?} is reserved"));
         }
-        self.set(name, value)
+        let this = self.set(name, value);
+        match this.order_key.clone().filter(|_| name == partition::MORE_ROUTING_KEYS) {
+            Some(key) => this.ordered_by(key),
+            None => this,
+        }
     }
 
     /// Sets the priority, for a queue that has priorities.
