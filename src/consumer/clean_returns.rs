@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tower_rabbitmq_layers::{
-    Properties, PublishError,
-    driver::{Stage, reached},
-    format::PERSISTENT,
+    HeaderValue, Message, Properties, PublishError,
+    driver::{Driver, Stage, reached},
+    format::{PERSISTENT, names},
 };
 
 use super::Context;
@@ -28,7 +28,14 @@ use crate::{
 /// With no note, messages run alone for a while. That is not worth a longer wait.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// A number for each message, by its likeness.
+/// What a note knows a message by. The copy that replaces one near its delivery limit carries a higher count,
+/// so what was noted of the one does not hold for the other.
+pub(super) fn key_of(message: &Message) -> u64 {
+    let earlier = message.properties().headers.get(names::RETURNS).and_then(HeaderValue::as_i64);
+    Driver::likeness(message).wrapping_add_signed(earlier.unwrap_or(0))
+}
+
+/// A number for each message, by its [key](key_of).
 pub(super) type Counts = BTreeMap<u64, u32>;
 
 /// It is stored as JSON.
@@ -66,17 +73,12 @@ pub(super) struct Noted {
 
 impl CleanReturns {
     /// For a message that has just come.
-    pub(super) fn claim(&self, likeness: u64) -> Noted {
+    pub(super) fn claim(&self, key: u64) -> Noted {
         let Notes { latest, can_be_read, own, awaited } = &mut *self.0.lock();
-        awaited.remove(&likeness);
+        awaited.remove(&key);
         Noted {
-            clean_returns: latest
-                .clean
-                .get(&likeness)
-                .max(own.get(&likeness))
-                .copied()
-                .unwrap_or(0),
-            crashed_at: can_be_read.then(|| latest.running.get(&likeness).copied().unwrap_or(0)),
+            clean_returns: latest.clean.get(&key).max(own.get(&key)).copied().unwrap_or(0),
+            crashed_at: can_be_read.then(|| latest.running.get(&key).copied().unwrap_or(0)),
         }
     }
 
@@ -91,16 +93,16 @@ pub(super) async fn note_clean_close(context: &Context, held: Counts) {
     let edit = |Notes { latest, own, awaited, .. }: &mut Notes| {
         *own = awaited.clone().into_iter().chain(held).collect();
         latest.clean.clone_from(own);
-        latest.running.retain(|likeness, _| own.contains_key(likeness));
+        latest.running.retain(|key, _| own.contains_key(key));
     };
     leave_note(context, edit).await;
 }
 
 /// `count` is the message's as a run begins, and `None` when that has ended. Dropping the future gives up.
-pub(super) async fn note_run(context: &Context, likeness: u64, count: Option<u32>) {
+pub(super) async fn note_run(context: &Context, key: u64, count: Option<u32>) {
     let edit = |notes: &mut Notes| match count {
-        Some(count) => drop(notes.latest.running.insert(likeness, count)),
-        None => drop(notes.latest.running.remove(&likeness)),
+        Some(count) => drop(notes.latest.running.insert(key, count)),
+        None => drop(notes.latest.running.remove(&key)),
     };
     leave_note(context, edit).await;
 }

@@ -7,7 +7,7 @@ use tower_rabbitmq_layers::{Message, driver::Driver, settle::Settlement};
 use tracing::Span;
 
 use super::{
-    clean_returns::Counts,
+    clean_returns::{Counts, key_of},
     orphans::Likeness,
     settle::StuckTracker,
     state::{
@@ -84,7 +84,7 @@ impl Deliveries {
             let clean =
                 if is_at_work { held.clean_returns } else { held.returns.saturating_add(1) };
             // Messages with no id may be alike, and then the first has come back most often.
-            counts.entry(Driver::likeness(&held.message)).or_insert(clean);
+            counts.entry(key_of(&held.message)).or_insert(clean);
         }
         counts
     }

@@ -9,9 +9,12 @@ use std::{
 };
 
 use tokio::time::timeout;
-use tower_rabbitmq_layers::{Message, Next, Outcome, driver::Driver};
+use tower_rabbitmq_layers::{Message, Next, Outcome};
 
-use super::{Context, clean_returns::note_run};
+use super::{
+    Context,
+    clean_returns::{key_of, note_run},
+};
 
 /// How long a suspect waits for the one before it, which may never return.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -31,14 +34,14 @@ pub(crate) async fn try_suspects_in_turn(message: Message, next: Next) -> Outcom
     let Some(context) = message.extension::<OnTrial>().and_then(|it| it.0.upgrade()) else {
         return next.run(message).await;
     };
-    let likeness = Driver::likeness(&message);
+    let key = key_of(&message);
     let beginning = async {
         let turn = timeout(PATIENCE, context.control.trials.lock()).await;
-        note_run(&context, likeness, Some(message.delivery_count())).await;
+        note_run(&context, key, Some(message.delivery_count())).await;
         turn
     };
     let Some(_turn) = message.wait(beginning).await else { return Outcome::requeue() };
     let outcome = next.run(message).await;
-    note_run(&context, likeness, None).await;
+    note_run(&context, key, None).await;
     outcome
 }

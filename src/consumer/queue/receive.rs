@@ -12,7 +12,7 @@ use tower_rabbitmq_layers::{
 use crate::{
     consumer::{
         Context,
-        clean_returns::Noted,
+        clean_returns::{Noted, key_of},
         state::{
             returns::Returns,
             suspects::{Blame, SUSPECT, count_after_trial},
@@ -66,7 +66,8 @@ impl Reception {
         let builder = content.into_message().redelivered(redelivered || earlier > 0);
         let mut message = builder.source(self.context.source().clone()).build();
         let Noted { clean_returns, crashed_at } = self.noted_of(&message, returns);
-        let clean_returns = clean_returns.min(returns);
+        // One always counts, or a message that crashes could be replaced by equal copies for ever.
+        let clean_returns = clean_returns.min(returns.saturating_sub(1));
         let is_in_a_partition = self.context.options.partition.is_some();
         let count = match crashed_at.filter(|_| is_in_a_partition) {
             Some(crashed_at) => count_after_trial(earlier, returns - clean_returns, crashed_at),
@@ -88,7 +89,7 @@ impl Reception {
         let notes = &self.context.clean_returns;
         if returns >= SUSPECT {
             self.has_used_a_note = true;
-            return notes.claim(Driver::likeness(message));
+            return notes.claim(key_of(message));
         }
         if returns == 0 && std::mem::take(&mut self.has_used_a_note) {
             notes.note_a_first_delivery();
