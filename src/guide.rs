@@ -34,6 +34,9 @@ pub mod retries {}
 #[doc = include_str!("../docs/order.md")]
 pub mod order {}
 
+#[doc = include_str!("../docs/sagas.md")]
+pub mod sagas {}
+
 #[doc = include_str!("../docs/topology.md")]
 pub mod topology {}
 

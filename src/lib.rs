@@ -38,6 +38,8 @@
 //! | `simulation` | | the `simulation` module, which tests your worker under faults |
 //! | `cli` | | the `tower-rabbitmq` command |
 
+#[cfg(feature = "asyncapi")]
+pub mod asyncapi;
 pub mod control;
 pub mod credentials;
 pub mod delay;
@@ -46,6 +48,7 @@ pub mod memory;
 pub mod prelude;
 pub mod replay;
 pub mod reply;
+pub mod saga;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 pub mod stream;
@@ -84,14 +87,14 @@ pub use tower_rabbitmq_layers::{BoxError, Bytes};
 // What is left out serves only whoever drives a stack, or publishes a layer as a crate.
 #[doc(inline)]
 pub use tower_rabbitmq_layers::{
-    CircuitBreakerLayer, ConcurrencyLimitByKeyLayer, DeadLetterLayer, DedupLayer, Degradation,
-    Destination, DrainGuardLayer, Encode, Envelope, EnvelopeLayer, Extension, FromMessage,
-    HeaderValue, Headers, Json, MarkedError, Message, MessageBuilder, Next, Observation,
-    OrderByKeyLayer, Outcome, Outgoing, ParkLayer, Properties, PublishError, PublishErrorKind,
-    RetryPolicy, RetryRungLayer, Router, SharedLimitLayer, Shutdown, ShutdownBuilder,
-    ShutdownGuard, Source, Stack, State, Verdict, batch, body, breaker, dead_letter, dedup,
-    drain_guard, envelope, extract, fatal, from_fn, handler, hooks, keyed, park, release_readiness,
-    retry, retry_after, router, settle, shared_limit, slip, unreadable,
+    CircuitBreakerLayer, ConcurrencyLimitByKeyLayer, Contract, DeadLetterLayer, DedupLayer,
+    Degradation, Destination, DrainGuardLayer, Encode, Envelope, EnvelopeLayer, Extension,
+    FromMessage, HeaderValue, Headers, Json, MarkedError, Message, MessageBuilder, Next,
+    Observation, OrderByKeyLayer, Outcome, Outgoing, ParkLayer, Properties, PublishError,
+    PublishErrorKind, RetryPolicy, RetryRungLayer, Router, SharedLimitLayer, Shutdown,
+    ShutdownBuilder, ShutdownGuard, Source, Stack, State, Verdict, batch, body, breaker,
+    dead_letter, dedup, drain_guard, envelope, extract, fatal, from_fn, handler, hooks, keyed,
+    park, release_readiness, retry, retry_after, router, settle, shared_limit, slip, unreadable,
 };
 
 /// The clock by which the library dates messages.

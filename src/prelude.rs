@@ -19,8 +19,9 @@
 // By their full paths, so that the modules of the same names stay out: axum has a `handler` module.
 #[doc(no_inline)]
 pub use tower_rabbitmq_layers::{
-    CircuitBreakerLayer, DeadLetterLayer, DedupLayer, DrainGuardLayer, Envelope, EnvelopeLayer,
-    Message, Outcome, Outgoing, ParkLayer, RetryPolicy, RetryRungLayer, Shutdown, Stack, Verdict,
+    CircuitBreakerLayer, Contract, DeadLetterLayer, DedupLayer, DrainGuardLayer, Envelope,
+    EnvelopeLayer, Message, Outcome, Outgoing, ParkLayer, RetryPolicy, RetryRungLayer, Shutdown,
+    Stack, Verdict,
     batch::{batch, batch_with_state},
     fatal,
     handler::handler,

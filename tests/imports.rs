@@ -10,6 +10,7 @@ use std::{
 const ROWS: &[&[&str]] = &[
     &["doctor", "simulation"],
     &["settings", "prelude", "control", "memory", "stream", "guide"],
+    &["saga", "asyncapi"],
     &["worker"],
     &["supervisor", "health", "replay", "reply"],
     &["delay"],

@@ -19,10 +19,10 @@ use std::{
 };
 
 use pin_project::pin_project;
-use tower::{BoxError, Layer, Service};
+use tower::{BoxError, Layer, Service, util::MapRequestLayer};
 
 use crate::{
-    Destination, Message, Outcome,
+    Contract, Destination, FromMessage, Message, Outcome, Outgoing,
     accessors::{accessors, opaque_debug},
     catch_panic,
     decide::{Decide, Deciding},
@@ -97,6 +97,26 @@ impl DeadLetterLayer {
         }
         outcome
     }
+}
+
+/// A layer that publishes what `event_of` gives, for each `M` that is dead-lettered or parked. So a step that
+/// has failed for good can tell its saga.
+///
+/// The event is sent before the dead letter, and may be sent twice. If no queue takes it, it is left out. The layer
+/// reads the body, so it stands inside any `BodyLayer`, as a worker's `layer` does.
+pub fn announce<M: Contract>(
+    event_of: impl Fn(M) -> Outgoing + Clone + Send + Sync + 'static,
+) -> MapRequestLayer<impl FnMut(Message) -> Message + Clone> {
+    MapRequestLayer::new(move |mut message| {
+        let event_of = event_of.clone();
+        hooks::on_set_aside(&mut message, move |failure, message| {
+            match M::from_message(message, &()) {
+                Ok(failed) => failure.and_publish(event_of(failed).caused_by(message)),
+                Err(_) => failure,
+            }
+        });
+        message
+    })
 }
 
 impl fmt::Debug for DeadLetterLayer {

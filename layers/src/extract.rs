@@ -3,6 +3,7 @@
 //! | Argument | Gives | If it cannot |
 //! |---|---|---|
 //! | [`Json<T>`](crate::Json), `Protobuf<T>` | the decoded body | parked |
+//! | a [`Contract`](crate::Contract) | the decoded body, upgraded if it is old | parked |
 //! | `String` | the body as UTF-8 | parked |
 //! | [`Bytes`](crate::Bytes) | the body | parked, if that is still encrypted or a claim check |
 //! | [`Envelope`] | id, type, attempt, first route | |

@@ -68,7 +68,7 @@ pub use self::keyed::RateLimitByKeyLayer;
 pub use self::{
     batch::batch,
     breaker::CircuitBreakerLayer,
-    codec::{Encode, Json},
+    codec::{Contract, Encode, Json},
     dead_letter::DeadLetterLayer,
     dedup::DedupLayer,
     drain_guard::DrainGuardLayer,

@@ -5,10 +5,10 @@ use std::{error::Error, fmt, sync::Arc};
 use tower::{BoxError, ServiceExt, util::BoxCloneService};
 
 use crate::{
-    Message, Outcome, Stack,
+    Contract, Message, Outcome, Stack,
     dispatch::always_ready,
     format::topic_matches,
-    handler::box_error,
+    handler::{Typed, box_error},
     placement::Kind,
     turns::{DEFAULT_PATIENCE, Queues, run_in_turn},
 };
@@ -123,6 +123,11 @@ impl Router {
         Self::default()
     }
 
+    /// Adds a route for the [`Contract`] that `handler` takes as its last argument.
+    pub fn on<H: Typed + Stack + Clone>(self, handler: H) -> Self {
+        self.by_type(H::Contract::TYPE, handler)
+    }
+
     /// Adds a route for one [message type](crate::Envelope::message_type).
     pub fn by_type(mut self, message_type: &str, stack: impl Stack + Clone) -> Self {
         self.routes.push((Matcher::Type(message_type.into()), Route::new(stack)));
@@ -156,6 +161,14 @@ impl Router {
     pub fn route_cap(mut self, cap: u16) -> Self {
         self.cap = Some(cap);
         self
+    }
+
+    /// The message types that have a route of their own.
+    pub fn types(&self) -> impl Iterator<Item = &str> {
+        self.routes.iter().filter_map(|(matcher, _)| match matcher {
+            Matcher::Type(name) => Some(&**name),
+            _ => None,
+        })
     }
 
     fn respond(&self, message: Message) -> impl Future<Output = Outcome> + use<> {

@@ -15,7 +15,7 @@ use tower_rabbitmq::{
 
 use crate::{
     Transaction,
-    pruning::Pruning,
+    pruning::{PRUNE_INBOX, Pruning},
     sql::{Statement, run_alone, seconds},
     transaction::Owned,
 };
@@ -194,7 +194,7 @@ impl CheckpointStore for PgCheckpoints {
         message: &mut Message,
     ) -> Option<Commit> {
         let transaction = Transaction::join_or_attach(&self.pool, message);
-        self.pruning.start_if_due(&self.pool);
+        self.pruning.start_if_due(&self.pool, PRUNE_INBOX);
         Some(Box::pin(commit(
             Owned(transaction),
             message.clone(),

@@ -51,7 +51,7 @@ const END_AN_IDLE_HOLDER: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = $1
         AND datname = current_database() AND usename = session_user
-        AND state LIKE 'idle in transaction%' AND state_change < clock_timestamp() - make_interval(secs => $2)";
+        AND state LIKE 'idle in transaction%' AND state_change < pg_catalog.clock_timestamp() - make_interval(secs => $2)";
 
 const ATTACH: &str = "
     UPDATE tower_rabbitmq_dedup SET unpublished = $3, answer = $4 WHERE queue = $1 AND identity = sha256($2)";

@@ -9,7 +9,7 @@ use std::{
 };
 
 use sqlx::{
-    Connection, PgConnection, PgPool, Postgres, SqlStr, pool::PoolConnection,
+    Connection, PgConnection, PgPool, Postgres, SqlSafeStr, pool::PoolConnection,
     postgres::PgTransactionManager,
 };
 use sqlx_core::transaction::TransactionManager;
@@ -30,10 +30,11 @@ impl Lent {
     /// that a `begin` of the application's makes a savepoint.
     pub(crate) async fn in_transaction(
         pool: &PgPool,
-        begin: &'static str,
+        begin: impl SqlSafeStr,
     ) -> Result<Self, sqlx::Error> {
+        let begin = begin.into_sql_str();
         let mut lent = Self(Some(pool.acquire().await?));
-        PgTransactionManager::begin(&mut lent, Some(SqlStr::from_static(begin))).await?;
+        PgTransactionManager::begin(&mut lent, Some(begin)).await?;
         Ok(lent)
     }
 

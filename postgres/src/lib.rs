@@ -33,15 +33,21 @@ mod pools;
 mod pruning;
 mod recurring;
 mod row;
+mod sagas;
 mod schema;
 mod sql;
 mod store;
+#[cfg(feature = "simulation")]
+mod test_database;
 mod transaction;
 mod worker;
 
+#[cfg(feature = "simulation")]
+pub use self::test_database::TestDatabase;
 pub use self::{
     checkpoints::PgCheckpoints,
     recurring::{InvalidRecurring, Missed, Recurring},
+    sagas::{PgSagaLock, PgSagas},
     schema::migrate,
     store::{PgClaim, PgStore},
     transaction::Transaction,

@@ -11,7 +11,7 @@ use crate::sql::{LONGEST_CALL, Statement, begin_read_committed, within};
 pub(crate) const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
 /// A lapsed claim of an earlier release stays a day, since its handler may yet finish.
-const PRUNE_INBOX: &str = "
+pub(crate) const PRUNE_INBOX: &str = "
     DELETE FROM tower_rabbitmq_dedup WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM tower_rabbitmq_dedup
         WHERE expires_at < now() AND unpublished IS NULL
@@ -33,21 +33,22 @@ pub(crate) async fn in_batches(
     Ok(())
 }
 
-/// When the inbox was last pruned. Clones share that.
+/// When a table was last pruned. Clones share that.
 #[derive(Clone, Default)]
 pub(crate) struct Pruning(Arc<Mutex<Option<Instant>>>);
 
 impl Pruning {
-    pub(crate) fn start_if_due(&self, pool: &PgPool) {
+    /// `delete` is a statement for [`in_batches`].
+    pub(crate) fn start_if_due(&self, pool: &PgPool, delete: &'static str) {
         let mut pruned_at = self.0.lock();
         if pruned_at.is_none_or(|at| at.elapsed() >= PRUNE_EVERY) {
             *pruned_at = Some(Instant::now());
             let pool = pool.clone();
             tokio::spawn(async move {
-                let delete = |most| sqlx::query(PRUNE_INBOX).bind(most);
+                let delete = |most| sqlx::query(delete).bind(most);
                 if let Err(error) = in_batches(&pool, delete).await {
                     let error = error.to_string();
-                    tracing::warn!(error, "old deduplication keys were not pruned");
+                    tracing::warn!(error, "old deduplication keys or sagas were not pruned");
                 }
             });
         }

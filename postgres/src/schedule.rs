@@ -125,7 +125,7 @@ pub async fn cancel_for(
     delete(transaction, key, Some(broker.virtual_host())).await
 }
 
-async fn upsert(
+pub(crate) async fn upsert(
     transaction: &mut PgConnection,
     key: &str,
     virtual_host: Option<&str>,
@@ -144,7 +144,7 @@ async fn upsert(
     }
 }
 
-async fn delete(
+pub(crate) async fn delete(
     transaction: &mut PgConnection,
     key: &str,
     virtual_host: Option<&str>,

@@ -24,7 +24,7 @@ const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 const APPLIED: &str = "SELECT version, checksum FROM tower_rabbitmq_migrations WHERE success";
 
 /// A released file never changes: its checksum is in users' databases.
-const MIGRATIONS: [(&str, &str); 9] = [
+const MIGRATIONS: [(&str, &str); 10] = [
     ("dedup", include_str!("../migrations/0001_dedup.sql")),
     ("outbox", include_str!("../migrations/0002_outbox.sql")),
     ("unpublished", include_str!("../migrations/0003_unpublished.sql")),
@@ -34,6 +34,7 @@ const MIGRATIONS: [(&str, &str); 9] = [
     ("order", include_str!("../migrations/0007_order.sql")),
     ("schedules", include_str!("../migrations/0008_schedules.sql")),
     ("kept by readers", include_str!("../migrations/0009_kept_by_readers.sql")),
+    ("sagas", include_str!("../migrations/0010_sagas.sql")),
 ];
 
 /// Creates or upgrades the tables, in the first schema of the search path. Replicas may call it at

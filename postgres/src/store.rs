@@ -12,7 +12,7 @@ use crate::{
     Transaction,
     inbox::Entry,
     pools::SharedPool,
-    pruning::Pruning,
+    pruning::{PRUNE_INBOX, Pruning},
     sql::{begin_read_committed, run_alone},
     transaction::{Owned, begin},
 };
@@ -96,7 +96,7 @@ impl DedupStore for PgStore {
         lease: Duration,
         message: &mut Message,
     ) -> Result<Claim<PgClaim>, BoxError> {
-        self.pruning.start_if_due(self.pool());
+        self.pruning.start_if_due(self.pool(), PRUNE_INBOX);
         let (entry, mut open) = (Entry::new(key, message), begin(self.pool()).await?);
         let refusal = match entry.insert(&mut open, self.retention).await? {
             Claim::Granted(()) => {

@@ -32,7 +32,7 @@ const LONGEST_TURN: Duration = Duration::from_secs(5);
 const HELD: &str = "`Transaction::connection` was called while an earlier call's guard is held, and that was not \
     used or dropped in 5 s; pass the connection to the function that needs it, or drop the guard first";
 const ENDED: &str = "the message's transaction has ended";
-const MISSING: &str = "a `Transaction` needs `Worker::database`, a `DedupLayer` with a `PgStore`, or a \
+const MISSING: &str = "a `Transaction` needs `Worker::database`, `PgSagas`, a `DedupLayer` with a `PgStore`, or a \
     `TransactionLayer`";
 
 /// An extractor for the transaction in which [`PgStore`](crate::PgStore) records the message as
@@ -101,6 +101,11 @@ impl Transaction {
         Self::new(pool, Lifecycle::Open(open), Some(entry))
     }
 
+    /// One that has begun, and holds the lock of a saga's instance.
+    pub(crate) fn begun(pool: PgPool, open: Lent) -> Self {
+        Self::new(pool, Lifecycle::Open(open), None)
+    }
+
     /// The one that `message` has on `pool`, or else a new one that begins when it is first used.
     pub(crate) fn join_or_attach(pool: &PgPool, message: &mut Message) -> Self {
         let outer =
@@ -153,8 +158,13 @@ impl Transaction {
         open.execute("SELECT").await?;
         open.commit().await?;
         self.0.is_committed.store(true, Relaxed);
-        wake::if_recorded_since(self.0.made_at);
+        self.wake_relays();
         Ok(())
+    }
+
+    /// For after its commit.
+    pub(crate) fn wake_relays(&self) {
+        wake::if_recorded_since(self.0.made_at);
     }
 }
 

@@ -1,7 +1,7 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use sqlx::PgPool;
-use tower_rabbitmq::{DedupLayer, Stack, Worker, dedup::Dedup};
+use tower_rabbitmq::{Broker, DedupLayer, Shutdown, Stack, Worker, dedup::Dedup};
 
 use crate::{PgStore, outbox::Relay, pools::SharedPool};
 
@@ -20,17 +20,22 @@ pub trait WorkerExt<S> {
 impl<S: Stack + Clone> WorkerExt<S> for Worker<S> {
     fn database(self, pool: &PgPool) -> Worker<Dedup<S, PgStore>> {
         let shared = SharedPool::of(pool.clone());
-        self.layer(DedupLayer::new(PgStore::new(pool.clone())).lease(LEASE)).task(
-            "outbox",
-            async move |broker, stop| {
-                // One that never had its turn still sends what its last handlers recorded.
-                let _turn = tokio::select! {
-                    biased;
-                    turn = shared.turn_to_relay(broker.virtual_host()).lock_owned() => Some(turn),
-                    () = stop.draining() => None,
-                };
-                Relay::new(shared.pool().clone(), &broker).stop_with(&stop).run().await
-            },
-        )
+        self.layer(DedupLayer::new(PgStore::new(pool.clone())).lease(LEASE))
+            .task("outbox", |broker, stop| relay_in_turn(shared, broker, stop))
     }
+}
+
+/// Runs a relay while no other worker on this pool does.
+pub(crate) async fn relay_in_turn(
+    shared: Arc<SharedPool>,
+    broker: Broker,
+    stop: Shutdown,
+) -> Result<(), sqlx::Error> {
+    // One that never had its turn still sends what its last handlers recorded.
+    let _turn = tokio::select! {
+        biased;
+        turn = shared.turn_to_relay(broker.virtual_host()).lock_owned() => Some(turn),
+        () = stop.draining() => None,
+    };
+    Relay::new(shared.pool().clone(), &broker).stop_with(&stop).run().await
 }

@@ -11,6 +11,8 @@ mod faults;
 mod order;
 #[path = "postgres/relay.rs"]
 mod relay;
+#[path = "postgres/sagas/mod.rs"]
+mod sagas;
 #[path = "postgres/schedules.rs"]
 mod schedules;
 #[path = "postgres/servers.rs"]

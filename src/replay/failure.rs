@@ -118,6 +118,7 @@ impl Failure {
             headers.insert(names::WRITTEN_ON, to);
         }
         headers.retain(|name, _| !names::OF_WAITING.contains(&name));
+        headers.remove(names::HELD_UNTIL);
         headers.insert(names::ATTEMPT, 1);
         headers.insert(
             names::REPLAY_COUNT,

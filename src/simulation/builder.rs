@@ -1,5 +1,6 @@
 use std::{
     fmt,
+    future::ready,
     ops::Range,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -16,7 +17,7 @@ use super::{
     queues::Queues,
     remote::Remote,
     search::Search,
-    setup::Setup,
+    setup::{RealIo, Setup},
 };
 use crate::{broker::Broker, topology::Topology};
 
@@ -37,6 +38,7 @@ impl<T: Send + 'static> Simulation<T> {
         let setup = Setup {
             topology,
             state: Box::new(state),
+            real_io: None,
             messages: Box::new(Vec::new),
             processes: Vec::new(),
             clients: Vec::new(),
@@ -100,8 +102,40 @@ impl<T: Send + 'static> Simulation<T> {
     /// Adds a check of your state and the queues, once the work is done and the processes have shut
     /// down. It fails by panicking, as an `assert!` does.
     pub fn check(mut self, check: impl Fn(&T, &Queues) + Send + Sync + 'static) -> Self {
-        self.setup.checks.push(Box::new(check));
+        self.setup.checks.push(Box::new(move |state, queues| {
+            check(state, &queues);
+            ready(()).boxed_local()
+        }));
         self
+    }
+
+    /// As [`check`](Self::check), for one that has to ask a [real server](Self::real_io).
+    pub fn check_async<F>(mut self, check: impl Fn(T, Queues) -> F + Send + Sync + 'static) -> Self
+    where
+        T: Clone,
+        F: Future<Output = ()> + 'static,
+    {
+        self.setup
+            .checks
+            .push(Box::new(move |state, queues| check(state.clone(), queues).boxed_local()));
+        self
+    }
+
+    /// Lets the state be a handle to a real server, as `TestDatabase` of the PostgreSQL crate is. Each run
+    /// begins with `prepare`. The clock runs at its real speed while `is_busy` is true, which must be
+    /// whenever an answer of the server is awaited. Such runs [do not repeat](Breach::NotRepeatable).
+    pub fn real_io<F>(
+        mut self,
+        prepare: impl Fn(T) -> F + Send + Sync + 'static,
+        is_busy: fn(&T) -> bool,
+    ) -> Self
+    where
+        T: Clone,
+        F: Future<Output = Result<(), BoxError>> + 'static,
+    {
+        let prepare = Box::new(move |state: &T| prepare(state.clone()).boxed_local());
+        self.setup.real_io = Some(RealIo { prepare, is_busy });
+        self.allow(Breach::NotRepeatable)
     }
 
     /// How many of each process run at once: one by default, and at least.

@@ -27,7 +27,7 @@
 //!
 //! # What it cannot see
 //!
-//! - A real database, or any other real I/O. Stand in for it with a [`Remote`].
+//! - A real server, unless you say when it is [busy](Simulation::real_io). Stand in for it with a [`Remote`].
 //! - A blocked thread or a race between threads. A run has one thread, on which work takes no time.
 //! - A crash that skips destructors, or that stops a task from `tokio::spawn` at once. Such a task runs
 //!   on until its next [`Remote::call`], and can publish nothing.
@@ -44,6 +44,7 @@ mod failure;
 mod fault;
 mod listing;
 mod names;
+mod pace;
 mod panics;
 mod play;
 mod process;

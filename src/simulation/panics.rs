@@ -3,8 +3,11 @@
 use std::{
     cell::RefCell,
     fmt,
+    future::poll_fn,
     panic::{self, AssertUnwindSafe},
+    pin::pin,
     sync::Once,
+    task::Poll,
 };
 
 use tower_rabbitmq_layers::{format::NO_REASON, handler::Panicked};
@@ -74,4 +77,13 @@ pub(super) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Panic> {
             location: None,
         })
     })
+}
+
+pub(super) async fn catch_while_polled(work: impl Future<Output = ()>) -> Result<(), Panic> {
+    let mut work = pin!(work);
+    poll_fn(|cx| match catch(|| work.as_mut().poll(cx)) {
+        Ok(polled) => polled.map(Ok),
+        Err(panic) => Poll::Ready(Err(panic)),
+    })
+    .await
 }

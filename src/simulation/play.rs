@@ -5,17 +5,19 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tower_rabbitmq_layers::{Message, Outgoing, Shutdown};
+use tower_rabbitmq_layers::{BoxError, Message, Outgoing, Shutdown, format::describe};
 
 use super::{
     case::{Case, Extent},
     cluster::Cluster,
     event::Event,
     fault::LONGEST_SPAN,
+    pace::Pace,
     panics,
     queues::Queues,
     remote::Outside,
     run::Run,
+    setup::RealIo,
     story::SENDER,
     world::World,
 };
@@ -32,14 +34,21 @@ const STEPS_OF_A_MESSAGE: usize = 1000;
 
 pub(super) fn play<T: Send + 'static>(case: &Case<T>) -> (Run, Extent) {
     let mut extent = Extent::default();
-    let mut run = Run::of(case.seed, async |world| {
-        script(case, &world, &mut extent).await;
-    });
+    let pace = Arc::new(Pace::default());
+    let mut run =
+        Run::at_pace(case.seed, case.setup.real_io.as_ref().map(|_| pace.clone()), async |world| {
+            script(case, &world, &pace, &mut extent).await;
+        });
     run.allowed.clone_from(&case.setup.allowed);
     (run, extent)
 }
 
-async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut Extent) {
+async fn script<T: Send + 'static>(
+    case: &Case<T>,
+    world: &World,
+    pace: &Pace,
+    extent: &mut Extent,
+) {
     let setup = &case.setup;
     let messages = (setup.messages)();
     extent.messages = messages.len();
@@ -54,6 +63,11 @@ async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut E
         state: Mutex::new((setup.state)()),
         latencies: case.timing.map(|timing| Mutex::new(Rng::with_seed(timing))),
     });
+    if let Some(real_io) = &setup.real_io
+        && let Err(error) = prepare(real_io, &outside, pace).await
+    {
+        return world.give_up(format_args!("the run cannot be prepared: {}", describe(&*error)));
+    }
     world.memory().delay_confirms(outside.latency());
     world.memory().delay_acks(outside.latency());
     let mut cluster = Cluster::start(case, world, &outside);
@@ -78,10 +92,27 @@ async fn script<T: Send + 'static>(case: &Case<T>, world: &World, extent: &mut E
     cluster.shut_down().await;
     world.catch_up();
     let queues = Queues { memory: world.memory().clone(), sent };
-    let state = outside.state.lock();
-    if let Err(panic) = panics::catch(|| setup.checks.iter().for_each(|it| it(&state, &queues))) {
+    let checking = async {
+        for check in &setup.checks {
+            let rest = check(&outside.state.lock(), queues.clone());
+            rest.await;
+        }
+    };
+    if let Err(panic) = panics::catch_while_polled(checking).await {
         world.add(Event::CheckFailed(panic));
     }
+}
+
+async fn prepare<T: Send + 'static>(
+    real_io: &RealIo<T>,
+    outside: &Arc<Outside<T>>,
+    pace: &Pace,
+) -> Result<(), BoxError> {
+    // The runtime keeps the pace, and a socket in the state keeps the runtime.
+    let (watched, is_busy) = (Arc::downgrade(outside), real_io.is_busy);
+    pace.follow(move || watched.upgrade().is_some_and(|it| is_busy(&it.state.lock())));
+    let preparing = (real_io.prepare)(&outside.state.lock());
+    preparing.await
 }
 
 /// Declares the topology and sends the case's messages, which it returns as the broker got them.
@@ -134,7 +165,9 @@ async fn finish_the_work<T: Send + 'static>(
             return false;
         }
         lingerings += 1;
-        let was_idle = lingered.elapsed().is_zero() || lingerings >= MOST_LINGERINGS;
+        // A timer takes a millisecond at least. Less than that passes while a real server is busy.
+        let was_idle =
+            lingered.elapsed() < Duration::from_millis(1) || lingerings >= MOST_LINGERINGS;
         if was_idle && cluster.faults_struck() == faults {
             return true;
         }

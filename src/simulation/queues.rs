@@ -3,7 +3,7 @@ use tower_rabbitmq_layers::Message;
 use crate::transport::memory::MemoryBroker;
 
 /// The broker at the end of a run, for your [check](super::Simulation::check).
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Queues {
     pub(super) memory: MemoryBroker,
     pub(super) sent: Vec<Message>,

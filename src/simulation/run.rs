@@ -7,6 +7,7 @@ use tower_rabbitmq_layers::format::make_repeatable;
 use super::{
     audit::{Breach, Promises, Violation, audit},
     event::Event,
+    pace::Pace,
     panics,
     timeline::Timeline,
     world::{Steps, World},
@@ -23,6 +24,8 @@ pub struct Run {
     pub promises: BTreeMap<String, Promises>,
     pub(super) allowed: Vec<Breach>,
     pub(super) steps: usize,
+    /// If so, its steps say little of how long it takes, and it does not repeat.
+    pub(super) has_real_io: bool,
 }
 
 impl Run {
@@ -34,17 +37,32 @@ impl Run {
     /// # Panics
     /// Inside an async runtime. A [`Search`](super::custom::Search) has threads of its own.
     pub fn of(seed: u64, script: impl AsyncFnOnce(World)) -> Self {
+        Self::at_pace(seed, None, script)
+    }
+
+    /// Only a run that has a `pace` can use sockets.
+    pub(super) fn at_pace(
+        seed: u64,
+        pace: Option<Arc<Pace>>,
+        script: impl AsyncFnOnce(World),
+    ) -> Self {
         let is_in_a_runtime = tokio::runtime::Handle::try_current().is_ok();
         assert!(!is_in_a_runtime, "a run makes a runtime of its own, so it cannot start in one");
         let steps = Arc::new(Steps::new(MOST_STEPS));
         let counted = steps.clone();
+        let has_real_io = pace.is_some();
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        if has_real_io {
+            builder.enable_all();
+        }
         // An idle runtime parks, and under paused time that is a jump to its next timer.
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .on_thread_park(move || counted.take(1))
-            .build()
-            .expect("a runtime with no I/O needs nothing that can fail");
+        let on_park = move || {
+            if pace.as_deref().is_none_or(Pace::adjust) {
+                counted.take(1);
+            }
+        };
+        let runtime = builder.enable_time().start_paused(true).on_thread_park(on_park).build();
+        let runtime = runtime.expect("the simulation can start a runtime");
 
         let _keeping = panics::keep();
         let inside = runtime.enter();
@@ -72,7 +90,7 @@ impl Run {
         drop(inside);
         // Dropping it would wait for whatever was given to `spawn_blocking`.
         runtime.shutdown_background();
-        Self { timeline, promises, allowed: Vec::new(), steps: steps.taken() }
+        Self { timeline, promises, allowed: Vec::new(), steps: steps.taken(), has_real_io }
     }
 
     /// What the audit finds.

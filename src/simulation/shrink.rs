@@ -1,5 +1,7 @@
 //! Takes out of a failing scenario all that it fails without, and sees whether it repeats.
 
+use std::time::{Duration, Instant};
+
 use super::{
     audit::Violation,
     failure::Failure,
@@ -8,6 +10,8 @@ use super::{
 
 /// The steps of all the runs of one shrinking. Real time would not give the same result again.
 const MOST_STEPS: usize = 3_000_000;
+/// Runs that wait for a real server give another result each time in any case.
+const LONGEST_WITH_REAL_IO: Duration = Duration::from_secs(20);
 /// One random choice between two ways goes unseen in this many replays once in a thousand times.
 const REPLAYS: usize = 10;
 const MOST_REPLAYED_STEPS: usize = 200_000;
@@ -20,18 +24,23 @@ pub(super) fn shrink<S: Scenario>(
     play: &impl Fn(&S) -> Run,
 ) -> Failure {
     let at_first = scenario.to_string();
-    let replays = (MOST_REPLAYED_STEPS / run.steps.max(1)).clamp(1, REPLAYS);
+    let deadline = run.has_real_io.then(|| Instant::now() + LONGEST_WITH_REAL_IO);
+    let replays = match deadline {
+        Some(_) => 0,
+        None => (MOST_REPLAYED_STEPS / run.steps.max(1)).clamp(1, REPLAYS),
+    };
     let unrepeatable = (0..replays).find_map(|_| difference(&run, &play(&scenario)));
 
+    let is_spent = |steps| steps >= MOST_STEPS || deadline.is_some_and(|at| Instant::now() > at);
     let mut steps = 0;
-    while steps < MOST_STEPS {
+    while !is_spent(steps) {
         let mut found = None;
         for smaller in scenario.smaller() {
             let run = play(&smaller);
             steps += run.steps;
             let same = run.violations().into_iter().find(|it| it.is_like(&violation));
             found = same.map(|same| (smaller, run, same));
-            if found.is_some() || steps >= MOST_STEPS {
+            if found.is_some() || is_spent(steps) {
                 break;
             }
         }

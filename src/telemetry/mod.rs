@@ -14,6 +14,7 @@ mod parts;
 mod process;
 mod publish;
 mod request;
+mod saga;
 mod stream;
 
 pub(crate) use self::{
@@ -26,5 +27,6 @@ pub(crate) use self::{
     process::{process_span, record_foreign_envelope},
     publish::{PublishMetrics, PublishRecord},
     request::{DroppedReplies, DroppedReply, RequestEnd, RequestMetrics},
+    saga::count_late,
     stream::StreamMetrics,
 };

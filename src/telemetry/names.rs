@@ -25,6 +25,7 @@ pub(super) const RUNG_MISSING: &str = "acemq.retry.rung.missing";
 pub(super) const DRAIN_DURATION: &str = "acemq.drain.duration";
 pub(super) const PIPELINE_RUNS: &str = "acemq.pipeline.run.total";
 pub(super) const PIPELINE_RUN_DURATION: &str = "acemq.pipeline.run.duration";
+pub(super) const SAGA_LATE: &str = "acemq.saga.late.total";
 pub(super) const DELAY_TOTAL: &str = "acemq.delay.total";
 pub(super) const DELAY_LATENESS: &str = "acemq.delay.lateness";
 pub(super) const STREAM_LAG: &str = "acemq.stream.lag";
@@ -85,6 +86,7 @@ pub(super) fn describe() {
         "Retries that waited in the consumer because their rung could not be used."
     );
     describe_histogram!(DRAIN_DURATION, "Seconds that the drain of a consumer took.");
+    describe_counter!(SAGA_LATE, "Messages that came after a saga had gone past their handlers.");
     describe_counter!(PIPELINE_RUNS, "Runs of a routing slip that have ended, by how they did.");
     describe_histogram!(
         PIPELINE_RUN_DURATION,

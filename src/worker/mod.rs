@@ -2,13 +2,13 @@
 
 mod topology;
 
-use std::{fmt, time::Duration};
+use std::{any::Any, fmt, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, ServiceBuilder};
 use tower_rabbitmq_layers::{
     BoxError, DeadLetterLayer, DrainGuardLayer, HeaderValue, Message, OrderByKeyLayer, ParkLayer,
-    RetryPolicy, RetryRungLayer, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
+    RetryPolicy, RetryRungLayer, Router, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
     format::partition::KEY_HASH, from_fn, reply::ReplyLayer,
 };
 
@@ -56,6 +56,8 @@ pub struct Worker<S> {
 
 struct Setup {
     topology: OwnTopology,
+    /// The message types that its service is known to take.
+    types: Vec<String>,
     policy: Option<RetryPolicy>,
     concurrency: u16,
     timeout: Option<Duration>,
@@ -80,8 +82,10 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// [replicated work queue](Topology::replicated_work_queue). A [`Queue`] of another type, or with
     /// arguments, must match the one that exists.
     pub fn new(queue: impl Into<Queue>, service: S) -> Self {
+        let router = (&service as &dyn Any).downcast_ref::<Router>();
         let setup = Setup {
             topology: OwnTopology::of(queue.into()),
+            types: router.into_iter().flat_map(Router::types).map(str::to_owned).collect(),
             policy: None,
             concurrency: DEFAULT_CONCURRENCY,
             timeout: None,
@@ -207,6 +211,30 @@ impl<S: Stack + Clone> Worker<S> {
     /// If the broker refuses a declaration. Otherwise as [`Consumer::run`].
     pub fn run(self, broker: &Broker) -> impl Future<Output = Result<Report>> + Send + use<S> {
         Supervisor::new(broker).worker(self).run()
+    }
+}
+
+/// What a worker shows to other services.
+#[cfg(feature = "asyncapi")]
+pub(crate) struct Outline<'a> {
+    pub(crate) queue: &'a Queue,
+    /// Each is an exchange and a key.
+    pub(crate) bindings: &'a [(String, String)],
+    pub(crate) partitions: Option<usize>,
+    pub(crate) types: &'a [String],
+}
+
+impl<S> Worker<S> {
+    pub(crate) fn taking(mut self, types: &[&str]) -> Self {
+        self.setup.types = types.iter().copied().map(str::to_owned).collect();
+        self
+    }
+
+    #[cfg(feature = "asyncapi")]
+    pub(crate) fn outline(&self) -> Outline<'_> {
+        let Setup { topology: OwnTopology { queue, bindings, .. }, types, partitions, .. } =
+            &self.setup;
+        Outline { queue, bindings, partitions: *partitions, types }
     }
 }
 

@@ -10,11 +10,11 @@ use crate::{
 };
 
 pub(super) struct OwnTopology {
-    queue: Queue,
+    pub(super) queue: Queue,
     /// Whether a queue that exists will do, whatever it is like.
     is_plain_name: bool,
     /// Each is an exchange and a key.
-    bindings: Vec<(String, String)>,
+    pub(super) bindings: Vec<(String, String)>,
 }
 
 impl OwnTopology {

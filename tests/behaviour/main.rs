@@ -10,6 +10,7 @@ mod by_key;
 mod combinations;
 mod commits;
 mod connecting;
+mod contracts;
 mod control;
 mod credentials;
 mod dedup;

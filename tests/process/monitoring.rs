@@ -13,8 +13,14 @@ const RULES: &str = include_str!("../../docs/monitoring/alerts.yml");
 /// Prometheus adds these to every series that it scrapes.
 const TARGET_LABELS: [&str; 2] = ["job", "instance"];
 /// The example does not use these parts. Their own tests hold their metrics to the manual.
-const OF_OTHER_PARTS: &[&str] =
-    &["acemq_delay", "acemq_outbox", "acemq_request", "acemq_pipeline", "acemq_stream"];
+const OF_OTHER_PARTS: &[&str] = &[
+    "acemq_delay",
+    "acemq_outbox",
+    "acemq_request",
+    "acemq_pipeline",
+    "acemq_saga",
+    "acemq_stream",
+];
 
 /// The metrics page of the example, after one order.
 async fn scrape() -> String {

@@ -2,8 +2,14 @@
 
 #[path = "../../examples/mistakes/addresses.rs"]
 mod addresses;
+#[path = "../../examples/shop/checkout.rs"]
+mod checkout;
+#[path = "../../examples/shop/messages.rs"]
+mod messages;
 #[path = "../../examples/mistakes/payments.rs"]
 mod payments;
+#[path = "../../examples/shop/services.rs"]
+mod services;
 #[path = "../../examples/mistakes/shipping.rs"]
 mod shipping;
 
@@ -16,6 +22,7 @@ mod patterns;
 mod repeating;
 mod replies;
 mod reports;
+mod shop;
 mod slips;
 mod streams;
 

@@ -1,12 +1,14 @@
 //! Bodies. A codec is a wrapper that implements [`Encode`] for the way out and
 //! [`FromMessage`] for the way in.
 
+mod contract;
 mod encoding;
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tower::BoxError;
 
+pub use self::contract::Contract;
 use self::encoding::undecodable;
 use crate::{
     Message, accessors::deref_to_inner, error::JsonError, extract::FromMessage, format::frames,
@@ -21,6 +23,11 @@ use crate::{
 pub trait Encode {
     /// The MIME type of the encoded value.
     fn content_type(&self) -> &str;
+
+    /// The type and the version that it gives its message, as a [`Contract`] does.
+    fn contract(&self) -> Option<(&'static str, u16)> {
+        None
+    }
 
     /// The body.
     ///

@@ -46,6 +46,7 @@ pub const RUNG: &str = "tower-rabbitmq-rung";
 pub const RETURNS: &str = "tower-rabbitmq-returns";
 pub const RETURNED_TO: &str = "tower-rabbitmq-returned-to";
 pub const PRIORITY: &str = "tower-rabbitmq-priority";
+pub const HELD_UNTIL: &str = "tower-rabbitmq-held-until";
 pub const DEATHS: &str = "tower-rabbitmq-deaths";
 
 /// What records how a message came to one queue, and how it failed there.

@@ -26,7 +26,12 @@ pub fn slot_of(headers: &Headers) -> Option<u8> {
 }
 
 pub(crate) fn mark(headers: &mut Headers, key: &str) {
-    headers.insert(KEY_HASH, i64::from(crc32fast::hash(key.as_bytes())));
+    mark_with_hash(headers, crc32fast::hash(key.as_bytes()).into());
+}
+
+/// Has a message go where the key with this hash does.
+pub fn mark_with_hash(headers: &mut Headers, hash: i64) {
+    headers.insert(KEY_HASH, hash);
     let slot = slot_of(headers).map(|slot| HeaderValue::from(routing_key(slot)));
     let is_a_slot =
         |key: &HeaderValue| key.as_str().is_some_and(|key| key.starts_with(SLOT_PREFIX));

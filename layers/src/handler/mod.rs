@@ -13,7 +13,9 @@ use tower::{BoxError, Service};
 
 pub use self::future::ResponseFuture;
 pub use crate::error::{Panicked, box_error};
-use crate::{Json, Message, Outcome, Outgoing, accessors::opaque_debug, extract::FromMessage};
+use crate::{
+    Contract, Json, Message, Outcome, Outgoing, accessors::opaque_debug, extract::FromMessage,
+};
 
 /// Makes a service of an async function whose arguments are [extractors](crate::extract).
 ///
@@ -86,6 +88,34 @@ handler_of!(A1 A2 A3 A4 A5);
 handler_of!(A1 A2 A3 A4 A5 A6);
 handler_of!(A1 A2 A3 A4 A5 A6 A7);
 handler_of!(A1 A2 A3 A4 A5 A6 A7 A8);
+
+/// A [`handler`](handler()) whose last argument is a [`Contract`].
+#[diagnostic::on_unimplemented(
+    message = "this stack does not say which type of message it takes",
+    note = "pass `handler(..)` of a function whose last argument is a `Contract`",
+    note = "if it has layers around it, use `by_type` with that contract's `TYPE`"
+)]
+pub trait Typed {
+    /// That argument.
+    type Contract: Contract;
+}
+
+macro_rules! typed_after {
+    ($($arg:ident)*) => {
+        impl<F, N, S, $($arg,)* Last: Contract> Typed for HandlerService<F, ($($arg,)* Last,), N, S> {
+            type Contract = Last;
+        }
+    };
+}
+
+typed_after!();
+typed_after!(A1);
+typed_after!(A1 A2);
+typed_after!(A1 A2 A3);
+typed_after!(A1 A2 A3 A4);
+typed_after!(A1 A2 A3 A4 A5);
+typed_after!(A1 A2 A3 A4 A5 A6);
+typed_after!(A1 A2 A3 A4 A5 A6 A7);
 
 /// What a handler may return.
 ///

@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use self::seal::Sealing;
 use crate::{
-    Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
+    Contract, Encode, HeaderValue, Message, Properties, PublishError, PublishErrorKind,
     format::{
         PERSISTENT, derived_id, epoch_millis, hash_of, limits, names, new_id, now, partition, trace,
     },
@@ -61,7 +61,8 @@ impl Outgoing {
         Self::to_exchange("", queue, body)
     }
 
-    /// A message to `exchange`. Its type is the routing key unless [set](Self::message_type).
+    /// A message to `exchange`. Its type is the routing key, unless the body is a [`Contract`] or you
+    /// [set](Self::message_type) one.
     pub fn to_exchange(
         exchange: impl Into<String>,
         routing_key: impl Into<String>,
@@ -69,6 +70,7 @@ impl Outgoing {
     ) -> Self {
         let mut this = Self::raw(exchange, routing_key, Properties::default(), Bytes::new());
         this.properties.content_type = Some(body.content_type().to_owned());
+        let contract = body.contract();
         match body.encode() {
             Ok(body) => this.body = body,
             Err(error) => this.mistake = Some(PublishError::unencodable(&*error)),
@@ -80,11 +82,19 @@ impl Outgoing {
         this.default_id = Some(default_id);
         this.is_raw = false;
         add_envelope(&mut this.properties, default_id, default_type, first_seen);
+        if let Some((message_type, version)) = contract {
+            this = this.message_type(message_type).version(version);
+        }
         if let Some(cause) = Message::current() {
             this = this.caused_by(&cause);
         }
         trace::inject_current(&mut this.properties.headers);
         this
+    }
+
+    /// A typed message to `exchange`, with its type as the routing key.
+    pub fn event<T: Contract>(exchange: impl Into<String>, event: T) -> Self {
+        Self::to_exchange(exchange, T::TYPE, event)
     }
 
     /// A handler's value: a message that a layer further out [addresses](Self::set_address), as the

@@ -32,6 +32,11 @@ const TICKS: &str = "
     WHERE virtual_host = $1 AND name = ANY($2) AND next_at < now()
     ORDER BY next_at LIMIT 1";
 
+const TIMERS: &str = "
+    SELECT name, extract(epoch FROM now() - next_timer_at)::float8 FROM tower_rabbitmq_sagas
+    WHERE virtual_host = $1 AND next_timer_at < now()
+    ORDER BY next_timer_at LIMIT 1";
+
 pub(super) struct Backlog<'a> {
     broker: &'a Broker,
     rows: Gauge,
@@ -40,6 +45,7 @@ pub(super) struct Backlog<'a> {
     scheduled: Gauge,
     overdue_schedule: Gauge,
     overdue_tick: Gauge,
+    overdue_timer: Gauge,
     lateness: Vec<Degradation>,
 }
 
@@ -51,11 +57,12 @@ impl<'a> Backlog<'a> {
         describe_gauge!(SCHEDULED, "Scheduled messages that wait for their time.");
         describe_gauge!(
             OVERDUE,
-            "Seconds since the earliest schedule or tick was due, if it is unsent."
+            "Seconds since the earliest schedule or tick was due, if it is unsent, or the earliest timer, if it is unhandled."
         );
         let host = ("virtual.host", broker.virtual_host().to_owned());
         let overdue = |kind: &str| gauge!(OVERDUE, &[host.clone(), ("kind", kind.to_owned())]);
         let (overdue_schedule, overdue_tick) = (overdue("scheduled"), overdue("recurring"));
+        let overdue_timer = overdue("timer");
         let labels = [host];
         Self {
             broker,
@@ -65,6 +72,7 @@ impl<'a> Backlog<'a> {
             scheduled: gauge!(SCHEDULED, &labels),
             overdue_schedule,
             overdue_tick,
+            overdue_timer,
             lateness: Vec::new(),
         }
     }
@@ -87,8 +95,10 @@ impl<'a> Backlog<'a> {
         let (scheduled, overdue): (i64, f64) =
             sqlx::query_as(SCHEDULES).bind(host).fetch_one(&mut *database).await?;
         let tick =
-            sqlx::query_as(TICKS).bind(host).bind(recurring).fetch_optional(database).await?;
+            sqlx::query_as(TICKS).bind(host).bind(recurring).fetch_optional(&mut *database).await?;
         let (name, tick_overdue): (String, f64) = tick.unwrap_or_default();
+        let timer = sqlx::query_as(TIMERS).bind(host).fetch_optional(database).await?;
+        let (saga, timer_overdue): (String, f64) = timer.unwrap_or_default();
 
         self.rows.set(rows as f64);
         self.failing.set(failing as f64);
@@ -96,6 +106,7 @@ impl<'a> Backlog<'a> {
         self.scheduled.set(scheduled as f64);
         self.overdue_schedule.set(overdue);
         self.overdue_tick.set(tick_overdue);
+        self.overdue_timer.set(timer_overdue);
 
         let cause = match (has_no_relay, error) {
             (true, _) => {
@@ -118,6 +129,12 @@ impl<'a> Backlog<'a> {
                 ),
             ),
             (tick_overdue, format!("a tick of {name:?} is {tick_overdue:.0} s overdue")),
+            (
+                timer_overdue,
+                format!(
+                    "a timer of the saga {saga:?} is {timer_overdue:.0} s overdue; its message waits, has failed or was purged"
+                ),
+            ),
         ];
         let late = reasons.into_iter().filter(|(seconds, _)| *seconds >= LATE_FROM_SECONDS);
         self.lateness = late.map(|(_, reason)| self.broker.degrade(reason)).collect();

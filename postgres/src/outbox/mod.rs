@@ -69,7 +69,7 @@ pub async fn record_for(
     insert(transaction, message, Some(broker.virtual_host())).await
 }
 
-async fn insert(
+pub(crate) async fn insert(
     transaction: &mut PgConnection,
     message: Outgoing,
     virtual_host: Option<&str>,

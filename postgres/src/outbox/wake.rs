@@ -40,7 +40,7 @@ pub(crate) fn if_recorded_since(began: Instant) {
     }
 }
 
-pub(super) fn now() {
+pub(crate) fn now() {
     NEWS.send_modify(|news| news.commits += 1);
 }
 
