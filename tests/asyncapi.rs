@@ -62,11 +62,12 @@ fn follow<'a>(document: &'a Value, reference: &Value) -> &'a Value {
     document.pointer(&reference["$ref"].as_str().unwrap()[1..]).unwrap()
 }
 
-/// Each operation's action, its channel's address, and the names of that channel's messages.
+/// Each operation's action, its channel's address, and the names of its messages.
 fn operations(document: &Value) -> Vec<String> {
     let describe = |operation: &Value| {
         let channel = follow(document, &operation["channel"]);
-        let messages = channel["messages"].as_object().into_iter().flat_map(|it| it.values());
+        let messages =
+            operation["messages"].as_array().unwrap().iter().map(|it| follow(document, it));
         let names: Value = messages.map(|it| follow(document, it)["name"].clone()).collect();
         format!("{} {} {names}", operation["action"], channel["address"]).replace('"', "")
     };
@@ -153,4 +154,35 @@ fn the_document_of_the_shop_is_valid_and_whole() {
 
     document["channels"]["stock"]["bindings"]["amqp"]["is"] = json!("stream");
     assert!(errors_of_the_parser(&document).contains("channels/stock/bindings"));
+}
+
+#[test]
+fn each_worker_has_the_schema_of_what_it_really_reads_or_writes() {
+    #[derive(Deserialize, JsonSchema, Serialize)]
+    struct Whole {
+        #[serde(rename(serialize = "written"))]
+        read: u8,
+    }
+    #[derive(Deserialize, JsonSchema, Serialize)]
+    struct Part {
+        some: u8,
+    }
+    impl Contract for Whole {
+        const TYPE: &str = "paid";
+    }
+    impl Contract for Part {
+        const TYPE: &str = "paid";
+    }
+    let document = AsyncApi::new("", "")
+        .worker(&idle("a"), Messages::new().receives::<Part>().publishes::<Part>("x"))
+        .worker(&idle("b"), Messages::new().receives::<Whole>().publishes::<Whole>("x"))
+        .to_json();
+    let fields = ["a.receive", "a.send.paid", "b.receive", "b.send.paid"].map(|id| {
+        let [listed] = &document["operations"][id]["messages"].as_array().unwrap()[..] else {
+            panic!()
+        };
+        let message = follow(&document, follow(&document, listed));
+        follow(&document, &message["payload"])["required"][0].clone()
+    });
+    assert_eq!(fields, ["some", "some", "read", "written"]);
 }

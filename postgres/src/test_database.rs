@@ -1,13 +1,16 @@
 //! A real database as the state of a simulation.
 
-use std::{fmt, sync::Arc, thread, time::Duration};
+use std::{fmt, panic::resume_unwind, sync::Arc, thread};
 
 use parking_lot::Mutex;
 use sqlx::{
-    AssertSqlSafe, PgConnection, PgPool,
+    AssertSqlSafe, ConnectOptions, Executor, PgConnection, PgPool, RawSql,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
-use tower_rabbitmq::{BoxError, Topology, simulation::Simulation};
+use tower_rabbitmq::{
+    BoxError, Topology,
+    simulation::{Remote, Simulation},
+};
 use tower_rabbitmq_layers::format::{epoch_millis, now};
 use uuid::Uuid;
 
@@ -15,11 +18,10 @@ use crate::migrate;
 
 /// A run takes a second or two, most of it for the relays' looks at the outbox.
 const SEEDS: u64 = 30;
-const LINGER: Duration = Duration::from_secs(10);
 
 /// Leases, backoffs and schedules go by the database's clock, so that must jump with the run's. A schema
 /// that stands before `pg_catalog` in the search path hides its functions.
-const SEARCH_PATH: &str = "public,simulated,pg_catalog";
+const FIND_CLOCK: &str = "SELECT set_config('search_path', current_setting('search_path') || ', simulated, pg_catalog', false)";
 const CLOCK: &str = "
     CREATE SCHEMA simulated;
     CREATE FUNCTION simulated.now() RETURNS timestamptz STABLE LANGUAGE sql
@@ -34,7 +36,8 @@ const SET_CLOCK: &str = "
 #[derive(Clone)]
 pub struct TestDatabase {
     scratch: Arc<Scratch>,
-    pools: Arc<Mutex<Vec<PgPool>>>,
+    own: PgPool,
+    others: Arc<Mutex<Vec<PgPool>>>,
 }
 
 /// The one database that a simulation makes, anew for each run. Dropping this deletes it.
@@ -45,12 +48,11 @@ struct Scratch {
 
 impl TestDatabase {
     /// A simulation of 30 seeds, each of whose runs has a new database on the server at `url`. That is
-    /// [migrated](migrate), and then given to `prepare`, which makes your own tables.
-    ///
-    /// The role needs the right to create databases. The one that `url` names is left as it is.
+    /// [migrated](migrate), and then given to `prepare`, which makes your own tables. The database that
+    /// `url` names is left as it is.
     ///
     /// # Panics
-    /// If `url` is not that of a PostgreSQL.
+    /// If the server cannot be reached, or the role may not create databases.
     #[track_caller]
     pub fn simulation<F, E>(
         url: &str,
@@ -61,53 +63,60 @@ impl TestDatabase {
         F: Future<Output = Result<(), E>> + 'static,
         E: Into<BoxError>,
     {
-        let server = url.parse().expect("the URL is that of a PostgreSQL");
-        let name = format!("tower_rabbitmq_simulation_{}", Uuid::new_v4().simple());
-        let (scratch, prepare) = (Arc::new(Scratch { server, name }), Arc::new(prepare));
-        let create = move |database: Self| {
-            let prepare = prepare.clone();
-            async move { prepare(database.create().await?).await.map_err(Into::into) }
+        let scratch = match Scratch::create(url) {
+            Ok(scratch) => Arc::new(scratch),
+            Err(error) => panic!("the simulation cannot make its database: {error}"),
         };
-        Simulation::new(topology, move || Self { scratch: scratch.clone(), pools: Arc::default() })
-            .real_io(create, Self::is_busy)
-            .seeds(0..SEEDS)
-            .linger(LINGER)
+        let prepare = Arc::new(prepare);
+        let renew = move |database: Self| {
+            let prepare = prepare.clone();
+            async move {
+                database.renew().await?;
+                prepare(database.pool().clone()).await.map_err(Into::into)
+            }
+        };
+        let state =
+            move || Self { own: scratch.pool(), others: Arc::default(), scratch: scratch.clone() };
+        Simulation::new(topology, state).real_io(renew, Self::is_busy).seeds(0..SEEDS)
     }
 
-    /// A new pool of ten connections, for one process or a check. On these, `now()` and
-    /// `clock_timestamp()` give the time of the run.
-    pub fn pool(&self) -> PgPool {
-        let Scratch { server, name } = &*self.scratch;
-        let options = PgPoolOptions::new()
-            .test_before_acquire(false)
-            .after_connect(|connection, _| Box::pin(set_clock(connection)))
-            .before_acquire(|connection, _| {
-                Box::pin(async { set_clock(connection).await.map(|()| true) })
-            });
-        let database = server.clone().database(name).options([("search_path", SEARCH_PATH)]);
-        self.watch(options.connect_lazy_with(database))
+    /// A new pool of ten connections for the process that has `remote`. It closes when that process ends.
+    pub fn pool_for(remote: &Remote<Self>) -> PgPool {
+        let pool = remote.with(|database| database.watch(database.scratch.pool()));
+        let (ended, closing) = (remote.ended(), pool.clone());
+        tokio::spawn(async move {
+            ended.await;
+            closing.close().await;
+        });
+        pool
+    }
+
+    /// The pool for a check.
+    pub fn pool(&self) -> &PgPool {
+        &self.own
     }
 
     fn watch(&self, pool: PgPool) -> PgPool {
-        self.pools.lock().push(pool.clone());
+        self.others.lock().push(pool.clone());
         pool
     }
 
     /// A pool's size includes the connections that it is opening, or taking back.
     fn is_busy(&self) -> bool {
-        self.pools.lock().iter().any(|pool| pool.size() as usize > pool.num_idle())
+        self.others
+            .lock()
+            .iter()
+            .chain([&self.own])
+            .any(|pool| pool.size() as usize > pool.num_idle())
     }
 
-    async fn create(&self) -> Result<PgPool, BoxError> {
+    async fn renew(&self) -> Result<(), BoxError> {
         let server = self.watch(PgPool::connect_lazy_with(self.scratch.server.clone()));
-        self.scratch.delete(&server).await?;
-        sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {}", self.scratch.name)))
-            .execute(&server)
-            .await?;
-        let pool = self.pool();
-        sqlx::raw_sql(CLOCK).execute(&pool).await?;
-        migrate(&pool).await?;
-        Ok(pool)
+        for statement in [self.scratch.deletion(), self.scratch.creation()] {
+            statement.execute(&server).await?;
+        }
+        sqlx::raw_sql(CLOCK).execute(&self.own).await?;
+        Ok(migrate(&self.own).await?)
     }
 }
 
@@ -117,23 +126,52 @@ async fn set_clock(connection: &mut PgConnection) -> Result<(), sqlx::Error> {
 }
 
 impl Scratch {
-    async fn delete(&self, server: &PgPool) -> Result<(), sqlx::Error> {
-        let statement = format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", self.name);
-        sqlx::raw_sql(AssertSqlSafe(statement)).execute(server).await.map(drop)
+    fn create(url: &str) -> Result<Self, sqlx::Error> {
+        let name = format!("tower_rabbitmq_simulation_{}", Uuid::new_v4().simple());
+        let scratch = Self { server: url.parse()?, name };
+        scratch.run_blocking(scratch.creation()).map(|()| scratch)
+    }
+
+    fn creation(&self) -> RawSql {
+        sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {}", self.name)))
+    }
+
+    fn deletion(&self) -> RawSql {
+        sqlx::raw_sql(AssertSqlSafe(format!("DROP DATABASE IF EXISTS {} WITH (FORCE)", self.name)))
+    }
+
+    fn pool(&self) -> PgPool {
+        PgPoolOptions::new()
+            .test_before_acquire(false)
+            .after_connect(|connection, _| {
+                Box::pin(async {
+                    connection.execute(FIND_CLOCK).await?;
+                    set_clock(connection).await
+                })
+            })
+            .before_acquire(|connection, _| {
+                Box::pin(async { set_clock(connection).await.map(|()| true) })
+            })
+            .connect_lazy_with(self.server.clone().database(&self.name))
+    }
+
+    /// It uses no pool, since that would try an absent server again and again, and then report only a timeout.
+    fn run_blocking(&self, statement: RawSql) -> Result<(), sqlx::Error> {
+        let run = || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(async {
+                statement.execute(&mut self.server.connect().await?).await.map(drop)
+            })
+        };
+        // This thread may be in a runtime, and then cannot start another.
+        thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let delete = || -> Result<(), sqlx::Error> {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(async {
-                self.delete(&PgPool::connect_lazy_with(self.server.clone())).await
-            })
-        };
-        // This thread may be in a runtime, and then cannot start another.
-        if let Ok(Err(error)) = thread::scope(|scope| scope.spawn(delete).join()) {
-            tracing::warn!(%error, database = self.name, "the simulation's database is left behind");
+        if let Err(error) = self.run_blocking(self.deletion()) {
+            tracing::warn!(%error, database = self.name, "the simulation's database cannot be deleted");
         }
     }
 }

@@ -18,27 +18,47 @@
 //! println!("{:#}", api.to_json());
 //! ```
 
+mod payloads;
 mod section;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings};
+use std::borrow::Cow;
+
+use schemars::JsonSchema;
 use serde_json::{Value, json};
 use tower_rabbitmq_layers::{Contract, format::names};
 
-use self::section::Section;
+use self::{
+    payloads::{Payloads, Typed},
+    section::Section,
+};
 use crate::worker::{Outline, Worker};
 
 const BINDING_VERSION: &str = "0.3.0";
+const PARTITIONED: &str = "This exchange keeps order by key. A message names its key in two headers, as tower-rabbitmq's \
+    guide to order describes. Without them it goes to the first partition.";
 
-/// An AsyncAPI document. It names no server, and making it needs none.
+/// An AsyncAPI document. It names no server, and making it needs none. A payload is described as it is before
+/// any compression or encryption.
 #[derive(Debug)]
 #[must_use]
 pub struct AsyncApi {
     info: Value,
     channels: Section<Channel>,
     operations: Section<(String, Channel)>,
-    /// By type, and by version where that is known.
-    messages: Section<(String, Option<u16>)>,
-    schemas: SchemaGenerator,
+    messages: Section<Body>,
+    payloads: Payloads,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Body {
+    /// Only its message's type is known.
+    Unknown(String),
+    Typed {
+        name: &'static str,
+        version: u16,
+        schema_id: Cow<'static, str>,
+        as_sent: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -54,19 +74,6 @@ pub struct Messages {
     received: Vec<Typed>,
     /// Each with its exchange.
     published: Vec<(String, Typed)>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Typed {
-    name: &'static str,
-    version: u16,
-    schema: fn(&mut SchemaGenerator) -> Schema,
-}
-
-impl Typed {
-    fn of<M: Contract + JsonSchema>() -> Self {
-        Self { name: M::TYPE, version: M::VERSION, schema: SchemaGenerator::subschema_for::<M> }
-    }
 }
 
 impl Messages {
@@ -91,33 +98,33 @@ impl Messages {
 impl AsyncApi {
     /// A document with no workers, for this version of your service.
     pub fn new(title: &str, version: &str) -> Self {
-        // AsyncAPI's schemas are those of draft 7.
-        let settings =
-            SchemaSettings::draft07().with(|it| it.definitions_path = "/components/schemas".into());
         Self {
             info: json!({ "title": title, "version": version }),
             channels: Section::at("channels"),
             operations: Section::at("operations"),
             messages: Section::at("components/messages"),
-            schemas: settings.into_generator(),
+            payloads: Payloads::new(),
         }
     }
 
-    /// Adds a worker's queue, its bindings and its `messages`. If its router or its saga takes a type that
-    /// those leave out, that is listed too, with no schema.
+    /// Adds a worker's queue, its bindings and its `messages`. If it was made of a saga or of a router with no
+    /// layer around it, the types that `messages` leaves out are listed too, with no schema.
     pub fn worker<S>(mut self, worker: &Worker<S>, messages: Messages) -> Self {
         let (outline, Messages { received, published }) = (worker.outline(), messages);
         let queue = outline.queue.name();
-        let mut taken: Vec<_> = received.iter().map(|&typed| self.typed_message(typed)).collect();
+        let mut taken: Vec<_> =
+            received.iter().map(|typed| self.typed_message(typed, false)).collect();
         for name in outline.types.iter().filter(|&name| received.iter().all(|it| it.name != name)) {
-            taken.push(self.messages.enter((name.clone(), None), name, || message_named(name)).0);
+            taken.push(
+                self.messages.enter(Body::Unknown(name.clone()), name, || message_named(name)).0,
+            );
         }
 
         let channel = Channel::Queue(queue.to_owned());
         let receive = json!({ "action": "receive", "bindings": amqp(json!({ "ack": true })) });
         self.add_operation(queue, channel, || queue_channel(&outline), receive, taken);
         for (exchange, typed) in published {
-            let sent = vec![self.typed_message(typed)];
+            let sent = vec![self.typed_message(&typed, !typed.is_sent_as_it_is_read())];
             let send = json!({ "action": "send", "bindings": amqp(json!({ "deliveryMode": 2 })) });
             let channel = Channel::Route { exchange: exchange.clone(), key: typed.name };
             self.add_operation(queue, channel, || route_channel(&exchange, typed.name), send, sent);
@@ -134,26 +141,29 @@ impl AsyncApi {
             "operations": self.operations.entries(),
             "components": {
                 "messages": self.messages.entries(),
-                "schemas": self.schemas.clone().take_definitions(true),
+                "schemas": self.payloads.definitions(),
             },
         })
     }
 
     /// Gives its id.
-    fn typed_message(&mut self, Typed { name, version, schema }: Typed) -> String {
+    fn typed_message(&mut self, typed: &Typed, as_sent: bool) -> String {
+        let Typed { name, version, .. } = *typed;
         let describe = || {
             let mut message = message_named(name);
             message["contentType"] = json!("application/json");
+            message["payload"] = self.payloads.schema(typed, as_sent);
             message["headers"]["properties"][names::VERSION] = json!({ "const": version });
-            message["payload"] = schema(&mut self.schemas).into();
+            // A message that has no version counts as having the first.
+            if version != 1 {
+                message["headers"]["required"] = json!([names::TYPE, names::VERSION]);
+            }
             message
         };
-        self.messages
-            .enter((name.to_owned(), Some(version)), &format!("{name}.v{version}"), describe)
-            .0
+        let body = Body::Typed { schema_id: typed.schema_id.clone(), name, version, as_sent };
+        self.messages.enter(body, &format!("{name}.v{version}"), describe).0
     }
 
-    /// An operation that lists no messages has all those of its channel.
     fn add_operation(
         &mut self,
         worker: &str,
@@ -170,11 +180,21 @@ impl AsyncApi {
         };
         let (channel_id, described) =
             self.channels.enter(channel.clone(), &channel_name, describe_channel);
-        for id in messages {
-            described["messages"][&id] = self.messages.reference(&id);
+        for id in &messages {
+            described["messages"][id] = self.messages.reference(id);
         }
         operation["channel"] = self.channels.reference(&channel_id);
-        self.operations.enter((worker.to_owned(), channel), &name, || operation);
+        operation["messages"] = json!([]);
+        let (_, operation) =
+            self.operations.enter((worker.to_owned(), channel), &name, || operation);
+        if let Value::Array(listed) = &mut operation["messages"] {
+            for id in messages {
+                let reference = self.channels.reference(&format!("{channel_id}/messages/{id}"));
+                if !listed.contains(&reference) {
+                    listed.push(reference);
+                }
+            }
+        }
     }
 }
 
@@ -186,7 +206,7 @@ fn amqp(mut binding: Value) -> Value {
 fn message_named(name: &str) -> Value {
     json!({
         "name": name,
-        "headers": { "type": "object", "properties": { names::TYPE: { "const": name } } },
+        "headers": { "type": "object", "properties": { names::TYPE: { "const": name } }, "required": [names::TYPE] },
         "bindings": amqp(json!({ "messageType": name })),
     })
 }
@@ -207,6 +227,7 @@ fn queue_channel(&Outline { queue, bindings, partitions, .. }: &Outline<'_>) -> 
         Some(count) => {
             let mut channel = route_channel(name, name);
             channel["x-partitions"] = json!(count);
+            channel["description"] = json!(PARTITIONED);
             channel
         }
         None => {

@@ -123,7 +123,8 @@ impl<T: Send + 'static> Simulation<T> {
 
     /// Lets the state be a handle to a real server, as `TestDatabase` of the PostgreSQL crate is. Each run
     /// begins with `prepare`. The clock runs at its real speed while `is_busy` is true, which must be
-    /// whenever an answer of the server is awaited. Such runs [do not repeat](Breach::NotRepeatable).
+    /// whenever an answer of the server is awaited. Such runs begin on today's date, and
+    /// [do not repeat](Breach::NotRepeatable).
     pub fn real_io<F>(
         mut self,
         prepare: impl Fn(T) -> F + Send + Sync + 'static,

@@ -32,7 +32,8 @@ impl Failure {
     pub(super) fn blocked(seed: u64, limit: Duration) -> Self {
         let detail = format!(
             "a run has taken over {limit:?} by the real clock. Something blocks its thread, waits \
-             for the world outside, or loops without waiting."
+             for the world outside, holds on to a connection to a real server, or loops without \
+             waiting. If it only needs longer, raise `time_limit`."
         );
         Self::new(seed, Violation { breach: Breach::Blocked, detail, location: None })
     }

@@ -3,10 +3,7 @@
 use std::{
     future::{pending, poll_fn},
     pin::pin,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
     task::Poll,
     time::Duration,
 };
@@ -41,7 +38,7 @@ pub(super) struct Life {
     bound: Duration,
     told_to_stop: CancellationToken,
     main: OnceLock<AbortHandle>,
-    is_dead: AtomicBool,
+    pub(super) death: CancellationToken,
     listener: OnceLock<AwaitListener>,
 }
 
@@ -68,7 +65,7 @@ impl World {
             bound,
             told_to_stop: CancellationToken::new(),
             main: OnceLock::new(),
-            is_dead: AtomicBool::new(false),
+            death: CancellationToken::new(),
             listener: OnceLock::new(),
         });
         let builder = Broker::builder(self.memory().url()).name(&life.name);
@@ -173,7 +170,7 @@ impl Life {
     }
 
     pub(super) fn is_dead(&self) -> bool {
-        self.is_dead.load(Relaxed)
+        self.death.is_cancelled()
     }
 
     pub(super) fn tell_to_stop(&self) {
@@ -197,7 +194,7 @@ impl Life {
     }
 
     fn kill(&self) {
-        self.is_dead.store(true, Relaxed);
+        self.death.cancel();
         self.world.memory().kill(&self.name);
         if let Some(main) = self.main.get() {
             main.abort();

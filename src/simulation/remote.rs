@@ -59,6 +59,11 @@ impl<T> Remote<T> {
         change(&mut state.expect("the state cannot be used from inside a change to it"))
     }
 
+    /// Waits until its lifetime has ended, as a task may that then closes the process's real connections.
+    pub fn ended(&self) -> impl Future<Output = ()> + Send + use<T> {
+        self.life.death.clone().cancelled_owned()
+    }
+
     async fn travel(&self) {
         // A handler's awaits are counted already.
         if Message::current().is_none() && !self.life.is_dead() {

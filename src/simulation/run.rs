@@ -1,6 +1,10 @@
 //! Plays one script under paused time.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use tower_rabbitmq_layers::format::make_repeatable;
 
@@ -14,6 +18,8 @@ use super::{
 };
 
 const MOST_STEPS: usize = 2_000_000;
+/// The start of 2025, since the Unix epoch.
+const FIRST_DATE: Duration = Duration::from_secs(1_735_689_600);
 
 /// What a script came to.
 #[derive(Clone, Debug)]
@@ -67,7 +73,8 @@ impl Run {
         let _keeping = panics::keep();
         let inside = runtime.enter();
         fastrand::seed(seed);
-        let _repeatable = make_repeatable(seed);
+        let first_date = if has_real_io { SystemTime::now() } else { UNIX_EPOCH + FIRST_DATE };
+        let _repeatable = make_repeatable(seed, first_date);
         let world = World::new(steps.clone());
         let bounded = async {
             let script = std::pin::pin!(script(world.clone()));

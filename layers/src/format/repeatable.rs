@@ -1,19 +1,13 @@
 //! Ids and dates that come out the same in every run of a simulation.
 
-use std::{
-    cell::RefCell,
-    marker::PhantomData,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{cell::RefCell, marker::PhantomData, time::SystemTime};
 
 use tokio::time::Instant;
 use uuid::Uuid;
 
-/// The start of 2025, since the Unix epoch.
-const FIRST_DATE: Duration = Duration::from_secs(1_735_689_600);
-
 struct Seeded {
     ids: fastrand::Rng,
+    first_date: SystemTime,
     began: Instant,
 }
 
@@ -22,10 +16,10 @@ thread_local! {
 }
 
 /// Until the guard is dropped, this thread's [ids](super::new_id) follow from `seed`, and its
-/// [clock](super::now) runs with tokio's from a fixed date. It is for tests alone, since the same
+/// [clock](super::now) runs with tokio's from `first_date`. It is for tests alone, since the same
 /// seed gives the same ids.
 #[must_use]
-pub fn make_repeatable(seed: u64) -> impl Drop {
+pub fn make_repeatable(seed: u64, first_date: SystemTime) -> impl Drop {
     /// It must be dropped on the thread that made it.
     struct Guard(PhantomData<*const ()>);
 
@@ -35,7 +29,11 @@ pub fn make_repeatable(seed: u64) -> impl Drop {
         }
     }
 
-    SEEDED.set(Some(Seeded { ids: fastrand::Rng::with_seed(seed), began: Instant::now() }));
+    SEEDED.set(Some(Seeded {
+        ids: fastrand::Rng::with_seed(seed),
+        first_date,
+        began: Instant::now(),
+    }));
     Guard(PhantomData)
 }
 
@@ -45,5 +43,5 @@ pub(super) fn id() -> Option<Uuid> {
 }
 
 pub(super) fn date() -> Option<SystemTime> {
-    SEEDED.with_borrow(|seeded| Some(UNIX_EPOCH + FIRST_DATE + seeded.as_ref()?.began.elapsed()))
+    SEEDED.with_borrow(|seeded| seeded.as_ref().map(|it| it.first_date + it.began.elapsed()))
 }
