@@ -5,6 +5,7 @@ mod latency;
 mod rate;
 #[path = "../../src/rounds.rs"]
 mod rounds;
+mod saga;
 #[path = "../../src/verdict.rs"]
 #[allow(dead_code, reason = "the other benchmark uses the rest")]
 mod verdict;
@@ -48,7 +49,13 @@ async fn main() -> Result<(), BoxError> {
         let both = async || Ok((micros(10).await?, micros(1).await?));
         row(&format!("Relaying a row, with ten times the {name}"), "µs", AtMost(1.2), both).await?;
     }
-    Ok(())
+
+    let stepping = async || Ok((saga::ours(10_000).await?, saga::by_hand(10_000).await?));
+    row("A saga's step, against the same statements by hand", "k/s", AtLeast(0.7), stepping)
+        .await?;
+    let micros = async |open| saga::ours(open).await.map(|rate| 1000.0 / rate);
+    let both = async || Ok((micros(100_000).await?, micros(10_000).await?));
+    row("A saga's step, with ten times the open sagas and timers", "µs", AtMost(1.2), both).await
 }
 
 /// Gives `work` a new database that has our tables, and drops that afterwards.
