@@ -2,8 +2,12 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
 
-/// Reads seconds (`20`, `0.5`), units (`20s`, `1m 30s`, `2 days`) or ISO 8601 (`PT20S`).
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+/// Reads seconds (`20`, `0.5`), units (`20s`, `1m 30s`, `2 days`) or ISO 8601 (`PT20S`), as the settings do.
+///
+/// # Errors
+/// With words for the person who typed it.
+#[cfg_attr(not(feature = "inspect"), allow(unreachable_pub))]
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     // A comma may mark a fraction or thousands, and `M` minutes or months.
     let has_comma_in_a_number =

@@ -25,6 +25,9 @@ pub mod credentials {}
 #[doc = include_str!("../docs/secrets.md")]
 pub mod secrets {}
 
+#[doc = include_str!("../docs/console.md")]
+pub mod console {}
+
 #[doc = include_str!("../docs/control.md")]
 pub mod control {}
 

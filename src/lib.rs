@@ -36,7 +36,8 @@
 //! | `encryption` | | AES-GCM bodies |
 //! | `object-store` | | a claim check in S3 and its kin; the one in a folder needs no feature |
 //! | `simulation` | | the `simulation` module, which tests your worker under faults |
-//! | `cli` | | the `tower-rabbitmq` command |
+//! | `asyncapi` | | the `asyncapi` module, which describes workers to other teams |
+//! | `inspect` | | the `inspect` module, for tools such as the `tower-rabbitmq` command |
 
 #[cfg(feature = "asyncapi")]
 pub mod asyncapi;
@@ -44,6 +45,8 @@ pub mod control;
 pub mod credentials;
 pub mod delay;
 pub mod guide;
+#[cfg(feature = "inspect")]
+pub mod inspect;
 pub mod memory;
 pub mod prelude;
 pub mod replay;
@@ -57,8 +60,6 @@ pub mod topology;
 mod backoff;
 mod broker;
 mod consumer;
-#[cfg(feature = "cli")]
-mod doctor;
 #[cfg(feature = "settings")]
 mod duration;
 mod hand_over;
@@ -100,13 +101,6 @@ pub use tower_rabbitmq_layers::{
 /// The clock by which the library dates messages.
 pub mod format {
     pub use tower_rabbitmq_layers::format::now;
-}
-
-/// For the command. Not covered by semver.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod __doctor {
-    pub use crate::doctor::{Diagnosis, Doctor, Finding, Severity, Whereabouts};
 }
 
 #[cfg(feature = "settings")]

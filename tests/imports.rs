@@ -8,7 +8,7 @@ use std::{
 
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
-    &["doctor", "simulation"],
+    &["inspect", "simulation"],
     &["settings", "prelude", "control", "memory", "stream", "guide"],
     &["saga", "asyncapi"],
     &["worker"],

@@ -97,6 +97,8 @@ impl Broker {
             {
                 Ok(false)
             }
+            // It is exclusive to another connection.
+            Err(error) if error.kind() == ErrorKind::Conflict => Ok(true),
             found => found,
         }
     }

@@ -5,7 +5,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq_layers::{
-    HeaderValue, Headers, Message,
+    HeaderValue, Headers, Message, Properties,
     format::{
         NO_REASON,
         limits::{check_name, properties_size},
@@ -161,11 +161,9 @@ impl Failure {
     }
 
     fn id_from_content(&self) -> Uuid {
-        // A quorum queue changes these at every look.
-        let mut properties = self.message.properties().clone();
-        properties.headers.remove(names::DELIVERY_COUNT);
-        properties.headers.remove(names::ACQUIRED_COUNT);
-        let properties = serde_json::to_vec(&properties).unwrap_or_default();
+        // A look changes the counts of deliveries, and may replace the message by a copy.
+        let properties =
+            serde_json::to_vec(&with_its_deaths(self.message.properties())).unwrap_or_default();
         Uuid::new_v5(&Uuid::new_v5(&Uuid::nil(), &properties), self.message.body())
     }
 
@@ -176,6 +174,17 @@ impl Failure {
     fn headers(&self) -> &Headers {
         &self.message.properties().headers
     }
+}
+
+/// Those of a copy that stays a failure. The broker's record of a death is the only reason that some have.
+pub(super) fn with_its_deaths(original: &Properties) -> Properties {
+    let mut properties = republishable(original);
+    for (name, value) in
+        original.headers.iter().filter(|(name, _)| name.starts_with("x-") && name.contains("death"))
+    {
+        properties.headers.insert(name, value.clone());
+    }
+    properties
 }
 
 /// AMQP asks for seconds since the Unix epoch, and producers write whatever their language gives.

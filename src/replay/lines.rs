@@ -13,11 +13,12 @@ use tower_rabbitmq_layers::{Properties, format::binary};
 use super::{
     Failures, Progress, State,
     account::{Account, reassign},
+    failure::with_its_deaths,
     scan::{LARGEST_WINDOW, WINDOW_BYTES, weight},
 };
 use crate::{
     topology::Partitions,
-    wire::{Content, Error, ErrorKind, Result, republishable},
+    wire::{Content, Error, ErrorKind, Result},
 };
 
 const FORMAT: u32 = 1;
@@ -185,16 +186,7 @@ impl Failures {
                 line.body.len()
             ));
         }
-        // The broker's record of a death is the only reason that such a message has.
-        let mut properties = republishable(&line.properties);
-        for (name, value) in line
-            .properties
-            .headers
-            .iter()
-            .filter(|(name, _)| name.starts_with("x-") && name.contains("death"))
-        {
-            properties.headers.insert(name, value.clone());
-        }
+        let properties = with_its_deaths(&line.properties);
         let queue = self.places.queue(line.state).ok_or("no queue is named for its state")?;
         let content = Content::to_queue(queue, properties, line.body);
         content.check(frame_size).map_err(|error| error.to_string())?;

@@ -13,6 +13,10 @@
 //! unacked and without its body, until it ends; the broker then has those back in their order. It
 //! sees the messages that were there when it began, so a replay ends even if they fail again at once.
 //!
+//! On a quorum queue each such return counts towards a delivery limit. Our own have none, unless a policy
+//! sets one, which AMQP does not show. So there it returns nothing. It moves every message to the back of
+//! the queue as a copy, which leaves them in their order unless it is stopped early.
+//!
 //! A message is removed only after its copy has been confirmed. If the future is dropped or the
 //! process dies, each message is in one queue or both. A shutdown stops the work in good order.
 
@@ -21,7 +25,7 @@ mod failure;
 mod filter;
 mod lines;
 mod places;
-pub(crate) mod safety;
+mod safety;
 mod scan;
 mod walk;
 
@@ -32,8 +36,9 @@ use tower_rabbitmq_layers::{PublishError, RetryPolicy};
 pub use self::{
     failure::{Failure, State},
     filter::Filter,
+    safety::Looks,
 };
-use self::{places::Places, safety::Looks, walk::Action};
+use self::{places::Places, walk::Action};
 use crate::{
     broker::Broker,
     topology::{Partitions, QueueStatus, SideNames, rung::other_name},
@@ -66,6 +71,8 @@ pub struct Progress {
     pub seen: u64,
     /// Those that passed the filter, and have been dealt with.
     pub matched: u64,
+    /// Those that it has taken and left, and that are not back in their queue yet.
+    pub held: u64,
     /// Whether the shutdown ended it early.
     pub interrupted: bool,
     /// Those that passed the filter, and were left because they failed on another queue.
@@ -143,8 +150,8 @@ impl Failures {
         Self { rate: Some(per_second), ..self }
     }
 
-    /// Allows reading a queue that is not known to be classic. On a quorum queue every look counts
-    /// as a delivery, and a message past the delivery limit (20 by default) is dropped.
+    /// Allows reading a queue that may have a delivery limit, and makes no copies. On a quorum queue every
+    /// look then counts as a delivery, and a message past the limit (20 by default) is dropped.
     ///
     /// A queue that drops a message at the first look is refused even so. That is one with a limit
     /// of 0 or, before RabbitMQ 4.0, of -1. On those versions, a login that lacks the `configure`
@@ -153,9 +160,10 @@ impl Failures {
         Self { risk_delivery_limit, ..self }
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn shown(self, shown: BTreeMap<String, Looks>) -> Self {
-        Self { shown, ..self }
+    /// Says what looking does to the messages of `queue`, as the management API has shown. Only that sees policies.
+    pub fn shown(mut self, queue: impl Into<String>, looks: Looks) -> Self {
+        self.shown.insert(queue.into(), looks);
+        self
     }
 
     /// Calls `report` as the work goes on.
@@ -165,7 +173,7 @@ impl Failures {
 
     /// The name and status of the queue, its dead-letter and parked queues, and the rungs of `policy`
     /// with their twins. A partitioned queue has the messages of all its partitions, and the consumers of
-    /// the one that has fewest.
+    /// the one that has fewest. A queue of which the login may not ask is left out.
     /// Dropping the future has no effect.
     ///
     /// # Errors
@@ -183,16 +191,15 @@ impl Failures {
         );
         names.dedup();
         for queue in names {
-            let status = self.broker.queue_status(&queue).await?;
-            all.push((queue, status));
+            all.extend(self.visible_status(&queue).await?.map(|status| (queue, status)));
         }
         let Some(side) = self.places.side().filter(|_| partitions.is_none()) else {
             return Ok(all);
         };
         for rung in side.rungs_of(policy)?.into_iter().map(|delay| side.rung(delay)) {
             let twin = other_name(&rung);
-            let usual = self.broker.queue_status(&rung).await?;
-            let other = self.broker.queue_status(&twin).await?;
+            let Some(usual) = self.visible_status(&rung).await? else { continue };
+            let other = self.visible_status(&twin).await?.flatten();
             if usual.is_some() || other.is_none() {
                 all.push((rung, usual));
             }
@@ -255,6 +262,13 @@ impl Failures {
         self.broker.find_partitions(source).await
     }
 
+    async fn visible_status(&self, queue: &str) -> Result<Option<Option<QueueStatus>>> {
+        match self.broker.queue_status(queue).await {
+            Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(None),
+            status => status.map(Some),
+        }
+    }
+
     async fn status_of_all(&self, partitions: &Partitions) -> Result<Option<QueueStatus>> {
         let mut all = QueueStatus { messages: 0, consumers: u32::MAX };
         for queue in partitions.queues() {
@@ -273,7 +287,13 @@ impl Failures {
     }
 
     async fn require(&self, queue: &str) -> Result<()> {
-        self.broker.queue_status(queue).await?.map(drop).ok_or_else(|| missing(queue))
+        if self.may_exist(queue).await? { Ok(()) } else { Err(missing(queue)) }
+    }
+
+    /// Newer brokers answer only a login that has a permission on the queue. A copy for one that is
+    /// missing after all comes back, and its message stays.
+    async fn may_exist(&self, queue: &str) -> Result<bool> {
+        Ok(self.visible_status(queue).await? != Some(None))
     }
 
     fn report(&self, progress: Progress) {

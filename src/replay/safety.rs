@@ -2,6 +2,7 @@
 //! which a message is dropped.
 
 use crate::{
+    broker::Broker,
     link::inspect::{Inspected, inspect},
     topology::Queue,
     transport::Connection,
@@ -19,9 +20,13 @@ pub(super) struct Safety {
 
 /// What looking does to the messages of a queue.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Looks {
+#[non_exhaustive]
+pub enum Looks {
+    /// It has no delivery limit, and keeps its order.
     AreFree,
-    /// There is a limit, or a policy may set one.
+    /// It was declared with no limit, and a policy may have given it one.
+    CountUnderAPolicy,
+    /// There may be a limit, or a look changes the order.
     MayCount,
     /// The first look is the last.
     Drop,
@@ -29,22 +34,28 @@ pub(crate) enum Looks {
     DeleteTheQueue,
 }
 
-impl Looks {
-    /// For a quorum queue, where `None` is no limit that we know of.
-    pub(crate) fn under(limit: Option<u64>) -> Self {
-        if limit == Some(0) { Self::Drop } else { Self::MayCount }
-    }
+/// What is done with a message that has been looked at, and is to stay.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Afterwards {
+    Return,
+    /// A copy starts with no deliveries, and an ack is not counted.
+    MoveToTheBack,
 }
 
 impl Safety {
-    pub(super) async fn check(self, connection: &dyn Connection, queue: &str) -> Result<()> {
+    pub(super) async fn check(
+        self,
+        broker: &Broker,
+        connection: &dyn Connection,
+        queue: &str,
+    ) -> Result<Afterwards> {
         let version = connection.version();
         let looks = match self.shown {
             Some(looks) => Some(looks),
             None => ask(connection, queue, self.is_foreign).await?,
         };
         let why = match looks {
-            Some(Looks::AreFree) => return Ok(()),
+            Some(Looks::AreFree) => return Ok(Afterwards::Return),
             Some(Looks::Drop) => format!(
                 "{queue:?} has a delivery limit at which {version} drops a message after one look, so it is never read; `tower-rabbitmq doctor` has the remedy"
             ),
@@ -54,7 +65,12 @@ impl Safety {
             None if version.takes_negative_limits_literally() => format!(
                 "{queue:?} may have a delivery limit of -1, at which {version} drops a message after one look; finding out takes the configure permission on it, or the command's --management"
             ),
-            _ if self.accepts_risk => return Ok(()),
+            _ if self.accepts_risk => return Ok(Afterwards::Return),
+            Some(Looks::CountUnderAPolicy)
+                if matches!(broker.outbound().try_publishing("").await, Some(Ok(()))) =>
+            {
+                return Ok(Afterwards::MoveToTheBack);
+            }
             _ if self.shown.is_some() => format!(
                 "on {version}, looking at {queue:?} counts towards a delivery limit, past which a message is dropped, or changes its order; to read it anyway, pass --risk-delivery-limit"
             ),
@@ -78,7 +94,12 @@ async fn ask(connection: &dyn Connection, queue: &str, is_foreign: bool) -> Resu
         Ok(Inspected::Known(it)) if it.is_classic() || by_type.is_some() => {
             Ok(Some(Looks::AreFree))
         }
-        Ok(Inspected::Known(it)) => Ok(Some(Looks::under(it.delivery_limit(connection.version())))),
+        Ok(Inspected::Known(it)) => Ok(Some(match it.delivery_limit(connection.version()) {
+            Some(0) => Looks::Drop,
+            // On RabbitMQ 3, the record of deaths on a copy can pass for a cycle.
+            None if !connection.version().is_before(4, 0) => Looks::CountUnderAPolicy,
+            _ => Looks::MayCount,
+        })),
         Ok(Inspected::Unreadable { .. }) => Ok(by_type),
         Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Ok(by_type),
         Err(error) => Err(error),

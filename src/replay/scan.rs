@@ -4,12 +4,15 @@
 //! one after another, until it has enough bytes. The last is cancelled before anything is acked, so
 //! the broker sends no more until it is asked.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{collections::HashSet, future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 use tower_rabbitmq_layers::{Source, format::limits::properties_size};
 
-use super::{Failure, State, safety::Safety};
+use super::{
+    Failure, State,
+    safety::{Afterwards, Safety},
+};
 use crate::{
     broker::Broker,
     transport::{Acknowledgement, Channel, ChannelEvent, Connection, SettleFrame},
@@ -37,6 +40,9 @@ pub(super) fn weight(content: &Content) -> usize {
 }
 
 pub(super) struct Scan {
+    afterwards: Afterwards,
+    /// The tags of the last window that have been acked.
+    removed: HashSet<u64>,
     state: State,
     source: Source,
     connection: Arc<dyn Connection>,
@@ -59,10 +65,13 @@ impl Scan {
     ) -> Result<Option<Self>> {
         let Some(status) = broker.queue_status(queue).await? else { return Ok(None) };
         let connection = broker.consuming().connected().await?;
-        if status.messages > 0 {
-            safety.check(&*connection, queue).await?;
-        }
+        let afterwards = match status.messages {
+            0 => Afterwards::Return,
+            _ => safety.check(broker, &*connection, queue).await?,
+        };
         Ok(Some(Self {
+            afterwards,
+            removed: HashSet::new(),
             state,
             source: Source::new(queue, 1, broker.shutdown()),
             connection,
@@ -82,7 +91,20 @@ impl Scan {
         self.remaining
     }
 
+    pub(super) fn held(&self) -> u64 {
+        self.held
+    }
+
+    /// Those of the last window that must be replaced by copies, and not given back.
+    pub(super) fn to_move<'a>(&self, window: &'a [Seen]) -> Vec<&'a Seen> {
+        let must_move = |seen: &&Seen| {
+            self.afterwards == Afterwards::MoveToTheBack && !self.removed.contains(&seen.tag)
+        };
+        window.iter().filter(must_move).collect()
+    }
+
     pub(super) async fn next_window(&mut self, at_most: u64) -> Result<Vec<Seen>> {
+        self.removed.clear();
         if self.channels.is_empty() || self.held_by_last >= HELD_BY_A_CHANNEL {
             self.channels.push(self.connection.channel(self.source.queue()).await?);
             self.held_by_last = 0;
@@ -159,26 +181,31 @@ impl Scan {
         };
         let frames: Vec<_> = messages.map(ack).collect();
         channel.settle_together(&frames);
+        self.removed.extend(frames.iter().map(|frame| frame.tag));
         self.held -= frames.len() as u64;
         self.held_by_last -= frames.len();
         Ok(())
     }
 
-    /// Closing, unlike a nack, keeps the order on every kind of queue.
-    pub(super) async fn give_back(mut self) -> Result<()> {
+    /// Closing, unlike a nack, keeps the order on every kind of queue. Gives how many have not come back.
+    pub(super) async fn give_back(mut self) -> Result<u64> {
         let intact = self.check_channels();
-        let waiting = if self.held > 0 { self.depth().await? } else { 0 };
+        let expected = if self.held > 0 { self.depth().await? + self.held } else { 0 };
         for channel in std::mem::take(&mut self.channels) {
             channel.close().await;
         }
         // The queue takes them back a moment after the close. Another reader may take them again.
+        let mut absent = self.held;
         for _ in 0..100 {
-            if self.held == 0 || self.depth().await? >= waiting + self.held {
+            if absent > 0 {
+                absent = expected.saturating_sub(self.depth().await?);
+            }
+            if absent == 0 {
                 break;
             }
             sleep(Duration::from_millis(20)).await;
         }
-        intact
+        intact.map(|()| absent)
     }
 
     async fn depth(&mut self) -> Result<u64> {

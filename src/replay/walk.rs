@@ -1,13 +1,15 @@
 //! One operation: it opens the queues, chooses among their messages, and acts on those.
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{collections::BTreeMap, io, num::NonZeroU32, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::time::{Interval, MissedTickBehavior, interval};
 use tower_rabbitmq_layers::format::names;
 
 use super::{
-    Failure, Failures, Progress, missing,
+    Failure, Failures, Progress,
+    failure::with_its_deaths,
+    missing,
     places::{Owner, nowhere_to_look},
     safety::Safety,
     scan::{Scan, Seen},
@@ -15,7 +17,7 @@ use super::{
 use crate::{
     broker::{Broker, check_queue_name},
     topology::rung::inlet_of,
-    wire::{Error, ErrorKind, Result},
+    wire::{Content, Error, ErrorKind, Result},
 };
 
 pub(super) enum Action<'a> {
@@ -31,10 +33,27 @@ impl Action<'_> {
     }
 }
 
+/// Timers are no finer than a millisecond, so a high rate goes in steps of several.
+struct Pace {
+    step: usize,
+    ticks: Interval,
+}
+
+impl Pace {
+    fn new(per_second: NonZeroU32) -> Self {
+        let step = per_second.get().div_ceil(100);
+        let mut ticks = interval(Duration::from_secs(step.into()) / per_second.get());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self { step: step as usize, ticks }
+    }
+}
+
 struct Walk<'a, 'b> {
     failures: &'a Failures,
     action: Action<'b>,
     progress: Progress,
+    /// Those of earlier queues that have not come back.
+    absent: u64,
     /// By name, whether a queue that messages failed on still exists.
     destinations: BTreeMap<String, bool>,
     /// By name, whether it is a stream.
@@ -62,6 +81,7 @@ impl Failures {
             failures: self,
             action,
             progress,
+            absent: 0,
             destinations: BTreeMap::new(),
             streams: BTreeMap::new(),
             inlets: BTreeMap::new(),
@@ -69,7 +89,8 @@ impl Failures {
         for mut scan in scans {
             let walked = walk.through(&mut scan).await;
             let returned = scan.give_back().await;
-            walked.and(returned)?;
+            walk.absent += walked.and(returned)?;
+            walk.progress.held = walk.absent;
         }
         Ok(walk.progress)
     }
@@ -90,8 +111,8 @@ impl Failures {
         if let Some(side) = self.places.side().filter(|_| scans.is_empty()) {
             self.require_source().await?;
             // The filter may have left out the one that exists.
-            if self.broker.queue_status(&side.dead_letter()).await?.is_none()
-                && self.broker.queue_status(&side.parked()).await?.is_none()
+            if !self.may_exist(&side.dead_letter()).await?
+                && !self.may_exist(&side.parked()).await?
             {
                 return Err(nowhere_to_look(&side));
             }
@@ -103,47 +124,72 @@ impl Failures {
 impl Walk<'_, '_> {
     async fn through(&mut self, scan: &mut Scan) -> Result<()> {
         let failures = self.failures;
-        let shutdown = failures.broker.shutdown();
         let mut pace =
-            failures.rate.filter(|_| matches!(self.action, Action::Replay)).map(|rate| {
-                // Timers are no finer than a millisecond, so a high rate goes in steps of several.
-                let step = rate.get().div_ceil(100);
-                let mut ticks = interval(Duration::from_secs(step.into()) / rate.get());
-                ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-                (step as usize, ticks)
-            });
-
-        while self.progress.matched < failures.limit && scan.remaining() > 0 {
+            failures.rate.filter(|_| matches!(self.action, Action::Replay)).map(Pace::new);
+        // Once some have gone to the back, the rest must follow, or the order would change.
+        let mut has_moved_any = false;
+        while (self.progress.matched < failures.limit || has_moved_any) && scan.remaining() > 0 {
             let wanted = failures.limit - self.progress.matched;
-            let at_most = if failures.filter.passes_all() { wanted } else { u64::MAX };
+            let at_most =
+                if failures.filter.passes_all() && wanted > 0 { wanted } else { u64::MAX };
             let window = scan.next_window(at_most).await?;
             self.progress.seen += window.len() as u64;
-            let mut chosen = Vec::new();
-            for seen in window {
-                if (chosen.len() as u64) < wanted && self.takes(&seen.failure, scan.queue()).await?
-                {
-                    chosen.push(seen);
-                }
-            }
-
-            for step in chosen.chunks(pace.as_ref().map_or(usize::MAX, |(step, _)| *step)) {
-                if let Some((_, ticks)) = &mut pace {
-                    ticks.tick().await;
-                }
-                if shutdown.is_triggered() {
-                    break;
-                }
-                self.act(scan, step).await?;
-                self.progress.matched += step.len() as u64;
-                failures.report(self.progress);
-            }
-            failures.report(self.progress);
-            if shutdown.is_triggered() {
+            let dealt_with = self.deal_with(scan, &window, &mut pace).await;
+            let to_move = scan.to_move(&window);
+            has_moved_any |= !to_move.is_empty();
+            dealt_with.and(self.move_to_the_back(scan, &to_move).await)?;
+            self.report(scan);
+            if failures.broker.shutdown().is_triggered() {
                 self.progress.interrupted = true;
                 break;
             }
         }
         Ok(())
+    }
+
+    async fn deal_with(
+        &mut self,
+        scan: &mut Scan,
+        window: &[Seen],
+        pace: &mut Option<Pace>,
+    ) -> Result<()> {
+        let wanted = self.failures.limit - self.progress.matched;
+        let mut chosen = Vec::new();
+        for seen in window {
+            if (chosen.len() as u64) < wanted && self.takes(&seen.failure, scan.queue()).await? {
+                chosen.push(seen);
+            }
+        }
+        for step in chosen.chunks(pace.as_ref().map_or(usize::MAX, |pace| pace.step)) {
+            if let Some(pace) = pace {
+                pace.ticks.tick().await;
+            }
+            if self.failures.broker.shutdown().is_triggered() {
+                break;
+            }
+            self.act(scan, step).await?;
+            self.progress.matched += step.len() as u64;
+            self.report(scan);
+        }
+        Ok(())
+    }
+
+    async fn move_to_the_back(&mut self, scan: &mut Scan, messages: &[&Seen]) -> Result<()> {
+        let copy = |Seen { failure: Failure { message, .. }, .. }: &&Seen| {
+            let content = Content::to_queue(
+                scan.queue(),
+                with_its_deaths(message.properties()),
+                message.body().clone(),
+            );
+            self.failures.publish(|_| content)
+        };
+        let copies: Vec<_> = messages.iter().map(copy).collect();
+        remove_those_that_succeeded(scan, messages, join_all(copies).await)
+    }
+
+    fn report(&mut self, scan: &Scan) {
+        self.progress.held = self.absent + scan.held();
+        self.failures.report(self.progress);
     }
 
     /// Counts a message that passes the filter and is left all the same.
@@ -177,8 +223,7 @@ impl Walk<'_, '_> {
             return Ok(false);
         }
         if !self.destinations.contains_key(queue) {
-            let status = self.failures.broker.queue_status(queue).await?;
-            self.destinations.insert(queue.to_owned(), status.is_some());
+            self.destinations.insert(queue.to_owned(), self.failures.may_exist(queue).await?);
         }
         Ok(self.destinations[queue])
     }
@@ -197,7 +242,7 @@ impl Walk<'_, '_> {
         Ok(self.streams.get(queue) == Some(&true))
     }
 
-    async fn act(&mut self, scan: &mut Scan, step: &[Seen]) -> Result<()> {
+    async fn act(&mut self, scan: &mut Scan, step: &[&Seen]) -> Result<()> {
         let failures = self.failures;
         let results = match &mut self.action {
             Action::Look(look) => {
@@ -226,11 +271,19 @@ impl Walk<'_, '_> {
                 join_all(copies).await
             }
         };
-        scan.remove(
-            step.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(seen, _)| seen),
-        )?;
-        results.into_iter().collect()
+        remove_those_that_succeeded(scan, step, results)
     }
+}
+
+fn remove_those_that_succeeded(
+    scan: &mut Scan,
+    messages: &[&Seen],
+    results: Vec<Result<()>>,
+) -> Result<()> {
+    scan.remove(
+        messages.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(seen, _)| *seen),
+    )?;
+    results.into_iter().collect()
 }
 
 async fn has_inlet(broker: &Broker, queue: &str) -> bool {

@@ -59,7 +59,7 @@ const OVERRULES: [(&str, &[&str]); 4] = [
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     fields: Fields,
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    #[cfg_attr(not(feature = "inspect"), allow(dead_code))]
     management_url: Option<Secret>,
 }
 
@@ -146,8 +146,9 @@ impl Settings {
         }
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn management_url(&self) -> Option<&str> {
+    /// `RABBITMQ_MANAGEMENT_URL`, as [`from_env`](Self::from_env) found it. It may hold a password.
+    #[cfg(feature = "inspect")]
+    pub fn management_url(&self) -> Option<&str> {
         self.management_url.as_ref().map(Secret::expose)
     }
 
@@ -226,8 +227,9 @@ impl Settings {
         }
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn consumers_declare(&self) -> bool {
+    /// `CONSUMER__DECLARE`.
+    #[cfg(feature = "inspect")]
+    pub fn consumers_declare(&self) -> bool {
         self.fields.consumer.declare
     }
 

@@ -7,7 +7,7 @@ pub(crate) mod refusal;
 mod report;
 mod republish;
 pub(crate) mod said;
-mod version;
+pub(crate) mod version;
 
 use std::time::SystemTime;
 

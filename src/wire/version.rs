@@ -5,10 +5,13 @@ const DEFAULT_DELIVERY_LIMIT: u64 = 20;
 
 /// The broker's version, from the handshake. One that is not known is taken to be recent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct BrokerVersion(Option<(u32, u32)>);
+#[cfg_attr(not(feature = "inspect"), allow(unreachable_pub))]
+pub struct BrokerVersion(Option<(u32, u32)>);
 
+#[cfg_attr(not(feature = "inspect"), allow(unreachable_pub))]
 impl BrokerVersion {
-    pub(crate) const fn new(major: u32, minor: u32) -> Self {
+    /// That of this release series.
+    pub const fn new(major: u32, minor: u32) -> Self {
         Self(Some((major, minor)))
     }
 
@@ -19,12 +22,13 @@ impl BrokerVersion {
         Self(numbers.next().zip(numbers.next()))
     }
 
-    pub(crate) fn is_before(self, major: u32, minor: u32) -> bool {
+    /// Whether it is known to be older than this release series.
+    pub fn is_before(self, major: u32, minor: u32) -> bool {
         self.0.is_some_and(|version| version < (major, minor))
     }
 
     /// Before 4.0, a delivery limit of -1 does not mean "none": every count is past it.
-    pub(crate) fn takes_negative_limits_literally(self) -> bool {
+    pub fn takes_negative_limits_literally(self) -> bool {
         self.is_before(4, 0)
     }
 
@@ -35,7 +39,7 @@ impl BrokerVersion {
     }
 
     /// How often a message may return to a quorum queue with this setting; `None` for no limit.
-    pub(crate) fn delivery_limit(self, setting: Option<i64>) -> Option<u64> {
+    pub fn delivery_limit(self, setting: Option<i64>) -> Option<u64> {
         match setting {
             Some(..0) => self.takes_negative_limits_literally().then_some(0),
             Some(limit) => Some(limit.unsigned_abs()),

@@ -1,11 +1,13 @@
-//! Runs `tower-rabbitmq doctor`, and reads what it found. Only this package has the command,
-//! so the tests that need this include it by its path.
+//! Runs `tower-rabbitmq doctor`, and reads what it found. The tests that need this include it by its path.
 #![allow(dead_code, unreachable_pub)]
 
 use serde::Deserialize;
 use tokio::process::Command;
 
-use crate::support::{PASSWORD, World, process::Process};
+use crate::support::{
+    PASSWORD, World,
+    process::{Process, built},
+};
 
 #[derive(Debug, Deserialize)]
 pub struct Diagnosis {
@@ -22,6 +24,8 @@ pub struct Finding {
     pub problem: String,
     pub remedy: String,
     pub commands: Vec<String>,
+    #[serde(default)]
+    pub api_commands: Vec<String>,
 }
 
 impl Diagnosis {
@@ -47,8 +51,12 @@ impl Diagnosis {
 impl World {
     /// The command, with this world's login and no management API.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tower-rabbitmq"));
-        command.env("ACEMQ_URL", &self.url).env_remove("RABBITMQ_MANAGEMENT_URL").args(args);
+        let mut command = Command::new(built("tower-rabbitmq"));
+        command
+            .env("ACEMQ_URL", &self.url)
+            .env_remove("RABBITMQ_MANAGEMENT_URL")
+            .env_remove("DATABASE_URL")
+            .args(args);
         command
     }
 

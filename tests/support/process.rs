@@ -15,13 +15,17 @@ use tokio::{
 use tower_rabbitmq::{Json, Outgoing};
 
 pub fn example(name: &str) -> Command {
-    let path: PathBuf =
-        std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    Command::new(built(&format!("examples/{name}")))
+}
+
+/// A program of any package in the workspace.
+pub fn built(name: &str) -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
     assert!(
         path.exists(),
-        "{path:?} is missing: build it with `cargo build --workspace --examples`"
+        "{path:?} is missing: build it with `cargo build --workspace --bins --examples`"
     );
-    Command::new(path)
+    path
 }
 
 /// `drill`, with `ACEMQ_CONSUMER__` settings.

@@ -30,7 +30,17 @@ async fn main() -> Result<(), BoxError> {
         let both = async || Ok((cpu(1500).await?, cpu(150).await?));
         row(&format!("CPU for each of 1,500 queues, on {name}"), "ms", AtMost(1.5), both).await?;
     }
-    let rate = async |replicas| replicas::messages_a_second(replicas, &rabbitmq).await;
-    let both = async || Ok((rate(4).await?, rate(1).await?));
-    row("Ordered work by four replicas", "/s", AtLeast(2.5), both).await
+    for partitions in [16, 48] {
+        let rate =
+            async |replicas| replicas::messages_a_second(replicas, partitions, &rabbitmq).await;
+        let both = async || Ok((rate(4).await?, rate(1).await?));
+        row(
+            &format!("Ordered work by four replicas, in {partitions} partitions"),
+            "/s",
+            AtLeast(2.5),
+            both,
+        )
+        .await?;
+    }
+    Ok(())
 }

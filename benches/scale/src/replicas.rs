@@ -1,4 +1,4 @@
-//! How fast replicas work off a backlog in 16 partitions, with a handler that waits.
+//! How fast replicas work off a partitioned backlog, with a handler that waits.
 
 use std::{
     sync::Arc,
@@ -8,13 +8,17 @@ use std::{
 use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
 use tower_rabbitmq::{BoxError, prelude::*};
 
-const QUEUE: &str = "scale.ordered";
 const KEYS: u32 = 1000;
 const MESSAGES: u32 = 4000;
 const WORK: Duration = Duration::from_millis(20);
 
 /// From the first publish until the last message has run, so the slowest replica sets the figure.
-pub async fn messages_a_second(replicas: usize, url: &str) -> Result<f64, BoxError> {
+pub async fn messages_a_second(
+    replicas: usize,
+    partitions: usize,
+    url: &str,
+) -> Result<f64, BoxError> {
+    let queue = &*format!("scale.ordered-{partitions}");
     let (shutdown, finished, mut running) =
         (Shutdown::new(), Arc::new(Semaphore::new(0)), JoinSet::new());
     for _ in 0..replicas {
@@ -23,12 +27,12 @@ pub async fn messages_a_second(replicas: usize, url: &str) -> Result<f64, BoxErr
             sleep(WORK).await;
             finished.add_permits(1);
         });
-        running.spawn(Worker::new(QUEUE, wait).partitions(16).run(&broker));
+        running.spawn(Worker::new(queue, wait).partitions(partitions).run(&broker));
         broker.subscribed().await?;
     }
 
     let sender = Broker::connect(url, &Shutdown::new()).await?;
-    let message = |number| Outgoing::to_exchange(QUEUE, "work", "body").ordered_by(number % KEYS);
+    let message = |number| Outgoing::to_exchange(queue, "work", "body").ordered_by(number % KEYS);
     let began = Instant::now();
     sender
         .publisher()

@@ -22,6 +22,16 @@ pub(crate) struct Login {
 impl Login {
     /// That of the first URL, with the hosts of all.
     pub(crate) fn of(config: &Config) -> Result<Self> {
+        if config.urls.expose().starts_with("memory://") {
+            return Ok(Self {
+                username: String::new(),
+                password: Secret::new(""),
+                virtual_host: "/".to_owned(),
+                uses_tls: false,
+                tls: Tls::new(),
+                hosts: vec!["memory".to_owned()],
+            });
+        }
         let addresses = address::parse_all(config)?;
         let first = addresses.first().ok_or_else(|| Error::invalid("no broker URL was given"))?;
         let password = match config.provider.as_deref() {

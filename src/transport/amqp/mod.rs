@@ -12,7 +12,7 @@ mod connection;
 mod driver;
 mod errors;
 mod handshake;
-#[cfg(feature = "cli")]
+#[cfg(feature = "inspect")]
 pub(crate) mod login;
 mod multiplexer;
 mod parameters;

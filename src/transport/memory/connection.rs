@@ -113,6 +113,10 @@ impl MemoryConnection {
     fn look_at(&self, queue: &str) -> Result<QueueStatus> {
         self.lost().map_or(Ok(()), Err)?;
         self.broker.0.state.read(|state| {
+            if state.faults.version == Version::V4_3 {
+                let check = |access| state.check_access(access, queue);
+                check(Access::Read).or(check(Access::Write)).or(check(Access::Configure))?;
+            }
             state.check_lock(queue, self.id)?;
             let queue = state.find_queue(queue)?;
             Ok(match &queue.log {

@@ -111,7 +111,7 @@ impl Tls {
             .map_err(|error| from_io(&error))
     }
 
-    #[cfg(feature = "cli")]
+    #[cfg(feature = "inspect")]
     pub(crate) fn expected_name(&self) -> Option<&str> {
         self.server_name.as_deref()
     }
