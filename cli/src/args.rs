@@ -13,7 +13,7 @@ Exit codes:
   2    bad arguments, settings or input
   3    no such queue, or its dead letters go elsewhere
   4    nothing matched
-  5    not confirmed, or looking could drop messages
+  5    not confirmed, or it could drop messages
   6    doctor found that messages can be lost or stuck
   130  interrupted
 

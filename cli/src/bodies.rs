@@ -28,3 +28,8 @@ pub(crate) fn readable_body(message: &Message) -> Option<Bytes> {
     };
     Bytes::from_message(&decoded.ok()?, &()).ok()
 }
+
+/// Of the body as it is stored.
+pub(crate) fn body_hash(message: &Message) -> String {
+    format!("{:08x}", tower_rabbitmq_layers::format::hash_of(0, &[message.body()]) >> 96)
+}

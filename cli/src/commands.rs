@@ -4,11 +4,14 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
     io::{self, BufReader, BufWriter, Seek, Write},
     path::Path,
+    time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressFinish};
 use serde_json::json;
+use tokio::sync::watch;
 use tower_rabbitmq::{
+    Shutdown,
     replay::{Failure, Failures, Progress},
     topology::SideNames,
 };
@@ -33,6 +36,9 @@ impl Session {
         if command.changes_queues() && !json {
             let (host, virtual_host) = self.site.place()?;
             note(&format!("using the virtual host {virtual_host:?} on {host}"));
+        }
+        if matches!(command, Command::Peek(_) | Command::Export { output: None, .. }) {
+            tokio::spawn(exit_if_it_hangs_after(self.broker.shutdown().clone()));
         }
         match command {
             Command::Status { queue: Some(queue), holders, rung_prefix } => {
@@ -62,12 +68,12 @@ impl Session {
                 Ok(conclude(self.review(&selection, result).await?))
             }
             Command::Replay { mut selection, rate, dry_run } => {
-                self.spare_parked(&mut selection).await?;
+                self.prepare_a_replay(&mut selection).await?;
                 let failures =
-                    with_bar(rate.into_iter().fold(self.select(&selection).await?, Failures::rate));
+                    rate.into_iter().fold(self.select(&selection).await?, Failures::rate);
                 let (action, result) = match dry_run {
-                    true => ("would replay", failures.dry_run().await),
-                    false => ("replayed", failures.replay().await),
+                    true => ("would replay", with_bar(failures).dry_run().await),
+                    false => ("replayed", replay(failures).await),
                 };
                 self.summarize(action, self.review(&selection, result).await?, json)
             }
@@ -194,13 +200,38 @@ fn conclude(progress: Progress) -> Exit {
     }
 }
 
-/// The bar shows only on a terminal, and goes when the value is dropped.
 fn with_bar(failures: Failures) -> Failures {
+    failures.on_progress(bar())
+}
+
+/// It shows only on a terminal, and goes when the value is dropped.
+fn bar() -> impl Fn(Progress) {
     let bar = ProgressBar::new(0).with_finish(ProgressFinish::AndClear);
-    failures.on_progress(move |progress| {
+    move |progress| {
         bar.set_length(progress.total);
         bar.set_position(progress.seen);
-    })
+    }
+}
+
+async fn replay(failures: Failures) -> Result<Progress, tower_rabbitmq::Error> {
+    let (bar, (count, counted)) = (bar(), watch::channel(0));
+    let watched = failures.on_progress(move |progress| {
+        bar(progress);
+        count.send_replace(progress.matched);
+    });
+    let result = watched.replay().await;
+    drop(watched);
+    if result.is_err() && *counted.borrow() > 0 {
+        note(&format!("replayed at least {} before it failed", *counted.borrow()));
+    }
+    result
+}
+
+/// A write to a pager blocks, and the command could then not look at its shutdown. It holds nothing that an exit would lose.
+async fn exit_if_it_hangs_after(shutdown: Shutdown) {
+    shutdown.draining().await;
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    std::process::exit(Exit::Interrupted as i32);
 }
 
 fn fingerprint(failure: &Failure) -> u64 {

@@ -11,6 +11,7 @@ mod failed;
 mod groups;
 mod overview;
 mod peek;
+mod precautions;
 mod search;
 mod selection;
 mod session;

@@ -139,6 +139,11 @@ impl Session {
             self.all_in(family.dead.as_slice()).await?,
             self.all_in(family.parked.as_slice()).await?,
         );
+        // Its dead letters are then in a queue that we do not know.
+        let mut sources = family.sources.iter().filter_map(|it| doctor.listed(it));
+        let dead = dead.filter(|_| {
+            family.dead.is_some() || !sources.any(QueueFacts::has_dead_letter_exchange)
+        });
         let queues = family.sources.iter().chain(&family.rungs).chain(family.holders());
         let is_down = queues.filter_map(|it| doctor.listed(it)).any(|it| it.is_down);
         let state = match () {

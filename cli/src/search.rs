@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tower_rabbitmq::{
     Error, ErrorKind,
     inspect::Probe,
-    replay::{Failures, Filter, Progress, State},
+    replay::{Failures, Progress, State},
 };
 
 use crate::{
@@ -29,6 +29,20 @@ impl Session {
             .filter(selection.filter())
             .limit(selection.limit.unwrap_or(u64::MAX))
             .risk_delivery_limit(selection.risk_delivery_limit);
+        for queue in failures.queues() {
+            if self
+                .broker
+                .queue_status(&queue)
+                .await
+                .ok()
+                .flatten()
+                .is_some_and(|it| it.consumers > 0)
+            {
+                (self.note)(&format!(
+                    "{queue:?} has another reader, and what that holds is not seen here"
+                ));
+            }
+        }
         self.unless_interrupted(self.doctor()?.inform(&self.broker, failures)).await
     }
 
@@ -42,7 +56,10 @@ impl Session {
         let failures = selection.holders.failures(&self.broker, selection.queue.as_deref());
         let read = failures.filter(selection.filter()).queues();
         let progress = match result {
-            Ok(progress) if progress.interrupted => return Ok(progress),
+            Ok(progress) if progress.interrupted => {
+                self.note_what_was_left(selection, progress);
+                return Ok(progress);
+            }
             Ok(progress) => progress,
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
                 let hint = elsewhere(&self.whereabouts(selection, &read).await?);
@@ -130,38 +147,18 @@ impl Session {
                 (self.note)(&format!("left out {count} {why}"));
             }
         }
+        if progress.moved > 0 {
+            (self.note)(&format!(
+                "moved {} to the back of their queue as copies, so that no delivery limit counts the look; --management can spare that",
+                progress.moved
+            ));
+        }
         if progress.held > 0 {
             (self.note)(&format!(
                 "{} that were looked at are not ready again yet; another reader has them, or a delayed-retry policy hides them for a while",
                 progress.held
             ));
         }
-    }
-
-    /// Takes parked messages out of a replay that has not asked for them, and says so.
-    pub(crate) async fn spare_parked(&self, selection: &mut Selection) -> Result<(), Failed> {
-        if !selection.names_a_queue() || !selection.spares_parked() {
-            return Ok(());
-        }
-        let holders = selection.holders.failures(&self.broker, selection.queue.as_deref());
-        let parked = holders.filter(Filter::new().state(State::Parked)).queues();
-        if selection.holders.dead_letter_queue.as_ref().is_some_and(|dead| parked.contains(dead)) {
-            return Err(Failed::bad_input(
-                "parked messages are among these dead letters; to replay both, pass --dead --parked",
-            ));
-        }
-        selection.dead = true;
-        for queue in parked {
-            if let Ok(Some(status)) = self.broker.queue_status(&queue).await
-                && status.messages > 0
-            {
-                (self.note)(&format!(
-                    "{queue:?} has {}, which may have killed a process; --parked replays those",
-                    status.messages
-                ));
-            }
-        }
-        Ok(())
     }
 
     async fn whereabouts(

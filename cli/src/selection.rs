@@ -16,7 +16,7 @@ use tower_rabbitmq::{
 
 use crate::{
     args::Holders,
-    bodies::readable_body,
+    bodies::{body_hash, readable_body},
     groups::{group_of, shape},
     terminal::{command_line, flag, header_text, printable},
 };
@@ -36,6 +36,9 @@ pub(crate) struct Selection {
     /// Only this group, as `failures --json` or the console names it
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub(crate) group: Option<String>,
+    /// Only bodies that have this hash, by which the console tells apart messages that have one id
+    #[arg(long, value_name = "HASH", value_parser = NonEmptyStringValueParser::new())]
+    pub(crate) body_hash: Option<String>,
     /// Only this type; may be repeated
     #[arg(long = "type", value_name = "TYPE")]
     pub(crate) types: Vec<String>,
@@ -96,7 +99,7 @@ impl Selection {
     pub(crate) fn filter(&self) -> Filter {
         let mut filter = self.state().into_iter().fold(Filter::new(), Filter::state);
         // With no test at all, a limit spares the rest of the queue from being read.
-        let texts = [&self.group, &self.reason, &self.body].map(Option::is_some);
+        let texts = [&self.group, &self.reason, &self.body, &self.body_hash].map(Option::is_some);
         let ages = [self.older_than, self.newer_than].map(|age| age.is_some());
         if texts.contains(&true)
             || ages.contains(&true)
@@ -120,6 +123,10 @@ impl Selection {
                 .reason
                 .as_ref()
                 .is_none_or(|text| is_in_reason(&text.to_lowercase(), &failure.reason()))
+            && self
+                .body_hash
+                .as_ref()
+                .is_none_or(|hash| hash.trim() == body_hash(failure.message()))
             && self.header.iter().all(|test| test.passes(failure))
             && is_aged(self.older_than, Duration::ge)
             && is_aged(self.newer_than, Duration::lt)
@@ -150,6 +157,7 @@ impl Selection {
             ("reason", self.reason.clone()),
             ("header", self.header.first().map(header)),
             ("body", self.body.clone()),
+            ("body-hash", self.body_hash.clone()),
             ("limit", self.limit.map(|limit| limit.to_string())),
         ];
         let mut flags: Vec<_> =

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use serde_json::json;
-use tower_rabbitmq::inspect::Probe;
+use tower_rabbitmq::{inspect::Probe, replay::State};
 
 use crate::{
     diagnosis::{print_findings, verdict},
@@ -50,8 +50,17 @@ impl Session {
         let with_holders =
             families.into_iter().filter(|it| it.holders().next().is_some()).collect();
         let lines = self.unless_interrupted(self.overview(with_holders)).await?;
+        let may_have_any = |it: &Line| {
+            let holders = [
+                (State::Dead, &it.family.dead, it.dead),
+                (State::Parked, &it.family.parked, it.parked),
+            ];
+            holders.into_iter().any(|(state, queue, count)| {
+                wanted.state().is_none_or(|it| it == state) && queue.is_some() && count != Some(0)
+            })
+        };
         let (mut all, mut exit) = (Vec::new(), Exit::Done);
-        for Line { family, .. } in lines.iter().filter(|it| [it.dead, it.parked] != [Some(0); 2]) {
+        for Line { family, .. } in lines.iter().filter(|it| may_have_any(it)) {
             let Selection { queue, holders, .. } = family.selection();
             let selection = Selection { queue, holders, ..wanted.clone() };
             let (groups, result) = self.group(&selection).await?;

@@ -24,6 +24,7 @@ mod account;
 mod failure;
 mod filter;
 mod lines;
+mod moving;
 mod places;
 mod safety;
 mod scan;
@@ -73,6 +74,8 @@ pub struct Progress {
     pub matched: u64,
     /// Those that it has taken and left, and that are not back in their queue yet.
     pub held: u64,
+    /// Those that it has moved to the back of their queue, as copies.
+    pub moved: u64,
     /// Whether the shutdown ended it early.
     pub interrupted: bool,
     /// Those that passed the filter, and were left because they failed on another queue.

@@ -75,7 +75,7 @@ impl Safety {
                 "on {version}, looking at {queue:?} counts towards a delivery limit, past which a message is dropped, or changes its order; to read it anyway, pass --risk-delivery-limit"
             ),
             _ => format!(
-                "{queue:?} may be a quorum queue with a delivery limit, which each look counts towards, and past which a message is dropped; from RabbitMQ 4.0 on, the command's --management can show that it has none; to read it anyway, pass --risk-delivery-limit or call `risk_delivery_limit`"
+                "{queue:?} may be a quorum queue with a delivery limit, which each look counts towards, and past which a message is dropped; from RabbitMQ 4.0 on, the command's --management can show that it has none; to read it anyway, pass --risk-delivery-limit, or in code call `risk_delivery_limit`"
             ),
         };
         Err(Error::new(ErrorKind::DeliveryLimit, why))

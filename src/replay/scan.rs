@@ -11,12 +11,13 @@ use tower_rabbitmq_layers::{Source, format::limits::properties_size};
 
 use super::{
     Failure, State,
+    moving::Mover,
     safety::{Afterwards, Safety},
 };
 use crate::{
     broker::Broker,
     transport::{Acknowledgement, Channel, ChannelEvent, Connection, SettleFrame},
-    wire::{Content, Error, Result},
+    wire::{Content, Error, ErrorKind, Result},
 };
 
 pub(super) const WINDOW_BYTES: usize = 4 << 20;
@@ -41,6 +42,8 @@ pub(super) fn weight(content: &Content) -> usize {
 
 pub(super) struct Scan {
     afterwards: Afterwards,
+    mover: Mover,
+    has_met_a_new_copy: bool,
     /// The tags of the last window that have been acked.
     removed: HashSet<u64>,
     state: State,
@@ -71,6 +74,8 @@ impl Scan {
         };
         Ok(Some(Self {
             afterwards,
+            mover: Mover::new(),
+            has_met_a_new_copy: false,
             removed: HashSet::new(),
             state,
             source: Source::new(queue, 1, broker.shutdown()),
@@ -103,12 +108,32 @@ impl Scan {
         window.iter().filter(must_move).collect()
     }
 
+    pub(super) fn copy_of(&self, seen: &Seen) -> Content {
+        self.mover.copy(self.queue(), &seen.failure.message)
+    }
+
+    /// Fails once it could no longer see each message just once.
+    pub(super) fn check_alone(&self) -> Result<()> {
+        if !self.has_met_a_new_copy {
+            return Ok(());
+        }
+        let text = format_args!(
+            "{:?} changed while it was read, as when another command reads it too; nothing is lost, so run it again",
+            self.queue()
+        );
+        Err(Error::new(ErrorKind::Conflict, text))
+    }
+
     pub(super) async fn next_window(&mut self, at_most: u64) -> Result<Vec<Seen>> {
         self.removed.clear();
+        let is_first = self.channels.is_empty();
         if self.channels.is_empty() || self.held_by_last >= HELD_BY_A_CHANNEL {
             self.channels.push(self.connection.channel(self.source.queue()).await?);
             self.held_by_last = 0;
         }
+        // If its copy is refused, a message has to be given back after all. So one is tried before many are taken.
+        let is_first_move = self.afterwards == Afterwards::MoveToTheBack && is_first;
+        let at_most = if is_first_move { 1 } else { at_most };
         let size = self.remaining.min(at_most).min(LARGEST_WINDOW as u64) as usize;
         let seen = self.receive(size).await?;
         self.held += seen.len() as u64;
@@ -117,7 +142,17 @@ impl Scan {
     }
 
     async fn receive(&mut self, size: usize) -> Result<Vec<Seen>> {
-        let Self { state, source, connection, channels, remaining, prefetch, .. } = self;
+        let Self {
+            state,
+            source,
+            connection,
+            channels,
+            remaining,
+            prefetch,
+            mover,
+            has_met_a_new_copy,
+            ..
+        } = self;
         let mut seen = Vec::new();
         let Some(channel) = channels.last_mut() else { return Ok(seen) };
         let mut asked = size.min(*prefetch);
@@ -130,7 +165,8 @@ impl Scan {
                 Ok(ChannelEvent::Cancelled) => break,
                 Ok(ChannelEvent::Lost(cause)) => return Err(cause),
                 Ok(ChannelEvent::Subscribed) => false,
-                Ok(ChannelEvent::Delivery(delivery)) => {
+                Ok(ChannelEvent::Delivery(mut delivery)) => {
+                    *has_met_a_new_copy |= mover.restore(&mut delivery.content.properties);
                     let weight = weight(&delivery.content);
                     bytes += weight;
                     largest = largest.max(weight);
@@ -213,7 +249,7 @@ impl Scan {
     }
 
     /// What a closed channel held is at the head of the queue again, and would be seen twice.
-    fn check_channels(&self) -> Result<()> {
+    pub(super) fn check_channels(&self) -> Result<()> {
         if self.channels.iter().all(|channel| channel.is_open()) {
             return Ok(());
         }

@@ -7,9 +7,7 @@ use tokio::time::{Interval, MissedTickBehavior, interval};
 use tower_rabbitmq_layers::format::names;
 
 use super::{
-    Failure, Failures, Progress,
-    failure::with_its_deaths,
-    missing,
+    Failure, Failures, Progress, missing,
     places::{Owner, nowhere_to_look},
     safety::Safety,
     scan::{Scan, Seen},
@@ -17,7 +15,7 @@ use super::{
 use crate::{
     broker::{Broker, check_queue_name},
     topology::rung::inlet_of,
-    wire::{Content, Error, ErrorKind, Result},
+    wire::{Error, ErrorKind, Result},
 };
 
 pub(super) enum Action<'a> {
@@ -153,6 +151,7 @@ impl Walk<'_, '_> {
         window: &[Seen],
         pace: &mut Option<Pace>,
     ) -> Result<()> {
+        scan.check_alone()?;
         let wanted = self.failures.limit - self.progress.matched;
         let mut chosen = Vec::new();
         for seen in window {
@@ -175,16 +174,21 @@ impl Walk<'_, '_> {
     }
 
     async fn move_to_the_back(&mut self, scan: &mut Scan, messages: &[&Seen]) -> Result<()> {
-        let copy = |Seen { failure: Failure { message, .. }, .. }: &&Seen| {
-            let content = Content::to_queue(
-                scan.queue(),
-                with_its_deaths(message.properties()),
-                message.body().clone(),
-            );
+        // What a closed channel held is back already.
+        scan.check_channels()?;
+        let copy = |seen: &&Seen| {
+            let content = scan.copy_of(seen);
             self.failures.publish(|_| content)
         };
         let copies: Vec<_> = messages.iter().map(copy).collect();
-        remove_those_that_succeeded(scan, messages, join_all(copies).await)
+        let results = join_all(copies).await;
+        self.progress.moved += results.iter().filter(|it| it.is_ok()).count() as u64;
+        remove_those_that_succeeded(scan, messages, results).map_err(|error| {
+            error.context(format_args!(
+                "a message of {:?} could not be moved to its back, so this look has counted as a delivery; give the command --management before you look again",
+                scan.queue()
+            ))
+        })
     }
 
     fn report(&mut self, scan: &Scan) {

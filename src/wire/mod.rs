@@ -15,7 +15,10 @@ pub(crate) use self::{
     content::Content,
     error::{Obstacle, Result},
     report::Reports,
-    republish::{bare, forget_foreign_record, last_death, republishable, restore_held_back},
+    republish::{
+        bare, forget_foreign_record, hold_priority_back, last_death, republishable,
+        restore_held_back,
+    },
     version::BrokerVersion,
 };
 pub use self::{

@@ -74,3 +74,12 @@ pub(crate) fn restore_held_back(properties: &mut Properties) {
         headers.insert(names::DEATH, deaths);
     }
 }
+
+/// A quorum queue lets a message of high priority overtake others, and on a rung keep them from expiring.
+pub(crate) fn hold_priority_back(copy: &mut Properties) {
+    const NORMAL_PRIORITY: u8 = 4;
+    if let Some(priority) = copy.priority.filter(|&priority| priority > NORMAL_PRIORITY) {
+        copy.headers.insert(names::PRIORITY, i32::from(priority));
+        copy.priority = Some(NORMAL_PRIORITY);
+    }
+}

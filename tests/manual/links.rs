@@ -21,7 +21,8 @@ fn anchor(heading: &str) -> String {
 fn leads_somewhere(page: &Path, link: &str) -> bool {
     let (file, heading) = link.split_once('#').unwrap_or((link, ""));
     let target = if file.is_empty() { page.to_owned() } else { page.with_file_name(file) };
-    let Ok(text) = fs::read_to_string(target) else { return false };
+    let Ok(bytes) = fs::read(target) else { return false };
+    let text = String::from_utf8_lossy(&bytes);
     heading.is_empty() || text.lines().any(|line| line.starts_with('#') && anchor(line) == heading)
 }
 

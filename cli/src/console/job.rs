@@ -167,7 +167,7 @@ impl Job {
         };
         let before = self.failures(session).await;
         self.state.send_modify(|state| state.failures_before = before);
-        session.spare_parked(&mut selection).await?;
+        session.prepare_a_replay(&mut selection).await?;
         let failures = rate.into_iter().fold(session.select(&selection).await?, Failures::rate);
         session.review(&selection, watched(failures).replay().await).await
     }

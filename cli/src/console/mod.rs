@@ -78,7 +78,8 @@ pub(crate) async fn run(places: Places, options: Options) -> Result<Exit> {
     let shutdown = Shutdown::on_signal()?;
     FLAGS_OF_THE_CONSOLE.get_or_init(|| {
         let flags = [
-            ("--url BROKER_URL ", places.url.is_some()),
+            ("--url BROKER_URL ", places.url.is_some() || options.demo),
+            ("--management API_URL ", places.management.is_some()),
             ("--database DATABASE_URL ", places.database != std::env::var("DATABASE_URL").ok()),
         ];
         flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect()

@@ -15,8 +15,9 @@ use crate::{
 pub(super) struct Wanted {
     pub(super) queue: String,
     pub(super) group: String,
-    /// That of one message.
+    /// With the hash of its body, this names one message.
     pub(super) id: String,
+    pub(super) hash: String,
     /// What is searched for, and where.
     pub(super) text: String,
     pub(super) field: Field,
@@ -54,8 +55,9 @@ impl Wanted {
         let given = |text: &String| Some(text.clone()).filter(|it| !it.is_empty());
         all.group = given(&self.group);
         match (given(&self.id), given(&self.text), self.field) {
-            // A publisher may have given one id to several.
-            (Some(id), ..) => (all.id, all.limit) = (vec![id], Some(1)),
+            (Some(id), ..) => {
+                (all.id, all.body_hash, all.limit) = (vec![id], given(&self.hash), Some(1))
+            }
             (_, None, _) => {}
             (_, text, Field::Reason) => all.reason = text,
             (_, text, Field::Body) => all.body = text,
@@ -66,6 +68,12 @@ impl Wanted {
             (_, Some(text), Field::Type) => all.types = vec![text],
         }
         Ok(all)
+    }
+
+    /// Whether it wants nothing that `other` does not.
+    pub(super) fn is_within(&self, other: &Self) -> bool {
+        (other.group.is_empty() || other.group == self.group)
+            && (other.text.is_empty() || (&other.text, other.field) == (&self.text, self.field))
     }
 
     pub(super) fn at(&self, page: &str) -> String {
@@ -79,6 +87,7 @@ impl Wanted {
                 ("queue", &*self.queue),
                 ("group", &self.group),
                 ("id", &self.id),
+                ("hash", &self.hash),
                 ("text", &self.text),
                 ("field", field),
             ],

@@ -78,6 +78,16 @@ impl Command {
                 database.virtual_host, database.place
             ));
         }
+        let named = match &self {
+            Self::Outbox {
+                change: Some(OutboxChange::Retry { ids } | OutboxChange::Discard { ids, .. }),
+                ..
+            } => ids.len(),
+            Self::Schedules { change: Some(SchedulesChange::Cancel { keys, .. }), .. } => {
+                keys.len()
+            }
+            _ => 0,
+        };
         let (action, changed) = match self {
             Self::Outbox { change: None, limit } => {
                 return list_outbox(&mut database, limit, json).await;
@@ -114,6 +124,13 @@ impl Command {
                 &json!({"action": action, "matched": changed, "virtual_host": database.virtual_host}),
             )?,
             false => writeln!(io::stdout(), "{action} {changed}")?,
+        }
+        if changed < named as u64 {
+            let why = if action == "retried" { "in a long backoff" } else { "waiting" };
+            note(&format!(
+                "{} of those are not {why} in this virtual host",
+                named as u64 - changed
+            ));
         }
         Ok(if changed == 0 { Exit::NothingMatched } else { Exit::Done })
     }

@@ -41,11 +41,10 @@ impl Database {
         // sqlx reads any other scheme as its own, and its errors may quote a part of the URL.
         let is_postgres =
             ["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme));
-        let has_a_stray_login = url.split_once("://").is_some_and(|(_, rest)| {
-            rest.find(['/', '?', '#']).is_some_and(|end| {
-                rest[end..].contains('@') && rest[..end].contains(':') && !rest[..end].contains('@')
-            })
-        });
+        // Read as written, part of such a password would become the host or the name, and be printed.
+        let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
+        let has_a_stray_login =
+            rest.find(['/', '?', '#']).is_some_and(|end| rest[end..].contains('@'));
         let options = url.parse::<PgConnectOptions>().ok().filter(|_| is_postgres && !has_a_stray_login).ok_or_else(|| {
             Failed::bad_input("the database URL must be like postgres://user:password@host/name, with / ? # and @ in a password written as %2F %3F %23 and %40")
         })?;
@@ -63,13 +62,20 @@ impl Database {
 
 async fn bounded<T>(call: impl Future<Output = Result<T, sqlx::Error>>) -> Result<T> {
     let answer = timeout(LONGEST_CALL, call).await;
-    answer.map_err(|_| Failed::because(format_args!("the database did not answer within {LONGEST_CALL:?}")))?.map_err(|error| {
-        match error.as_database_error().and_then(|it| it.code()) {
-            Some(code) if UNDEFINED_TABLE_OR_COLUMN.contains(&&*code) => {
-                Failed::because(format_args!("{error}; is this the service's database, and has it run this release's `migrate`?"))
-            }
-            _ => Failed::because(error),
+    let answer = answer.map_err(|_| {
+        Failed::because(format_args!("the database did not answer within {LONGEST_CALL:?}"))
+    })?;
+    answer.map_err(|error| match error.as_database_error() {
+        Some(said)
+            if said.code().is_some_and(|code| UNDEFINED_TABLE_OR_COLUMN.contains(&&*code)) =>
+        {
+            Failed::because(format_args!(
+                "{}; is this the service's database, and has it run this release's `migrate`?",
+                said.message()
+            ))
         }
+        Some(said) => Failed::because(said.message()),
+        None => Failed::because(error),
     })
 }
 

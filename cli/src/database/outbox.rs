@@ -3,29 +3,32 @@ use serde::{Deserialize, Serialize};
 use super::{Database, Excerpt, bounded, excerpt};
 use crate::failed::Result;
 
-/// As for health, the rows that no relay may take count for every virtual host, or nobody would see them.
+/// The rows that a relay of this virtual host would send.
 macro_rules! waiting_here {
     () => {
         "published_at IS NULL AND coalesce(
-            virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays), true)"
+            virtual_host = $1, NOT EXISTS (SELECT FROM tower_rabbitmq_relays WHERE virtual_host <> $1))"
     };
 }
 
-const STUCK: &str = concat!(
-    "SELECT row_to_json(stuck)::text, total FROM (
+/// As for health, it also lists the rows that no relay may take, or nobody would see them.
+const STUCK: &str = "
+    SELECT row_to_json(stuck)::text, total FROM (
         SELECT id, virtual_host, exchange, routing_key, attempts, last_error, due_at = 'infinity' AS is_behind,
+            coalesce(virtual_host <> $1, false) AS is_of_another_virtual_host,
             greatest(extract(epoch FROM now() - created_at), 0)::bigint AS age_seconds, count(*) OVER () AS total
         FROM tower_rabbitmq_outbox
-        WHERE (last_error IS NOT NULL OR created_at < now() - interval '1 minute') AND ",
-    waiting_here!(),
-    " ORDER BY last_error IS NULL, id LIMIT $2) AS stuck"
-);
+        WHERE (last_error IS NOT NULL OR created_at < now() - interval '1 minute') AND published_at IS NULL
+            AND coalesce(virtual_host = $1 OR virtual_host NOT IN (SELECT virtual_host FROM tower_rabbitmq_relays), true)
+        ORDER BY last_error IS NULL, id LIMIT $2) AS stuck";
 
-/// A row that waits behind another of its key keeps its place. Earlier releases must not see one that has a key.
+/// A row that waits behind another of its key keeps its place. One that is due within 6 s may be leased
+/// to a relay, and a second relay could then send it after its successor. Earlier releases must not see one that has a key.
 const RETRY: &str = concat!(
     "UPDATE tower_rabbitmq_outbox
     SET due_at = '-infinity', next_attempt_at = CASE WHEN key_hash IS NULL THEN timestamptz '-infinity' ELSE 'infinity' END
-    WHERE last_error IS NOT NULL AND due_at <> 'infinity' AND (cardinality($2::bigint[]) = 0 OR id = ANY($2)) AND ",
+    WHERE last_error IS NOT NULL AND due_at <> 'infinity' AND due_at > now() + interval '6 seconds'
+        AND (cardinality($2::bigint[]) = 0 OR id = ANY($2)) AND ",
     waiting_here!()
 );
 
@@ -43,15 +46,18 @@ pub(crate) struct StuckRow {
     pub(crate) attempts: u32,
     pub(crate) last_error: Option<String>,
     is_behind: bool,
+    pub(crate) is_of_another_virtual_host: bool,
     pub(crate) age_seconds: u64,
 }
 
 impl StuckRow {
     pub(crate) fn why(&self) -> String {
         match (&self.last_error, &self.virtual_host) {
+            (_, Some(host)) if self.is_of_another_virtual_host => {
+                format!("it is for the virtual host {host:?}, where no relay has run")
+            }
             (Some(error), _) => error.clone(),
             _ if self.is_behind => "it waits behind an earlier row of its key".to_owned(),
-            (_, Some(host)) => format!("no relay of the virtual host {host:?} has tried it"),
             _ => "no relay has tried it".to_owned(),
         }
     }

@@ -15,7 +15,8 @@ const LIST: &str = concat!(
         SELECT key, rule, exchange, routing_key, extract(epoch FROM due_at)::bigint AS due,
             extract(epoch FROM due_at - now())::bigint AS due_in_seconds, count(*) OVER () AS total
         FROM (
-            SELECT key, NULL AS rule, exchange, routing_key, due_at FROM tower_rabbitmq_schedules WHERE ",
+            SELECT key, NULL AS rule, exchange, routing_key, least(due_at, '9999-01-01') AS due_at
+            FROM tower_rabbitmq_schedules WHERE ",
     of_the_application!(),
     " UNION ALL SELECT name, rule, NULL, NULL, next_at FROM tower_rabbitmq_recurring WHERE virtual_host = $1
         ) AS either

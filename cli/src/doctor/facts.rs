@@ -178,6 +178,10 @@ impl QueueFacts {
         self.kind == Kind::Stream
     }
 
+    pub(crate) fn has_dead_letter_exchange(&self) -> bool {
+        self.text(DEAD_LETTER_EXCHANGE).is_some()
+    }
+
     /// Whether whoever declared it meant it to go away.
     pub(crate) fn is_temporary(&self) -> bool {
         self.is_exclusive || self.is_auto_delete || self.argument(EXPIRES).is_some()

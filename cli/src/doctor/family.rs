@@ -9,7 +9,8 @@ use tower_rabbitmq::{
 
 use super::QueueFacts;
 
-/// Delayed messages enter here, and wait in the queues whose names go on from this.
+/// Delayed messages enter here, and wait in the queues whose names go on from this. Those in
+/// `.overdue` cannot be delivered, so that queue stands by itself.
 pub(crate) const DELAYS: &str = "tower-rabbitmq.delay";
 
 /// A queue and its side queues, as far as they exist and have the usual names.
@@ -33,8 +34,9 @@ impl Family {
                         .is_ok_and(|it| it.is_rung(queue))
             };
             let aided = queue.strip_suffix(".returns").or(queue.strip_suffix(".turn"));
-            let delays = Some(DELAYS)
-                .filter(|_| queue.strip_prefix(DELAYS).is_some_and(|it| it.starts_with('.')));
+            let delays = Some(DELAYS).filter(|_| {
+                queue.strip_prefix(DELAYS).is_some_and(|it| it.starts_with('.') && it != ".overdue")
+            });
             let stem = queue.rsplit_once(".retry.").map(|(stem, _)| stem);
             if let Some(name) = queue.strip_suffix(".dlq") {
                 Self::entry(&mut families, name).dead = Some(queue.clone());

@@ -11,6 +11,7 @@ on_rabbitmq!(
     only_its_own_pages_get_in_and_only_allowed_actions_are_done,
     a_scan_of_a_hundred_thousand_is_bounded_and_can_be_stopped,
     the_demo_needs_no_server,
+    a_button_takes_no_more_than_its_page_shows,
 );
 
 const MARKUP: &str = "<img src=x onerror=alert(1)></a>\"'><b>bold</b>";
@@ -80,7 +81,7 @@ async fn a_browser_goes_from_the_overview_to_a_finished_replay(world: &World) {
         browser.click("Search the messages").await;
         browser.choose("body").await;
         browser.enter("text", "42").await;
-        browser.sees(&["tower-rabbitmq replay q --body 42"]).await;
+        browser.sees(&["replay q --body 42"]).await;
         assert_eq!(browser.evaluate("document.querySelectorAll('tbody tr').length").await, 1);
         browser.click_the_first_row().await;
         browser.click("Replay this message").await;
@@ -156,7 +157,7 @@ async fn markup_stays_text_and_fits_a_phone(world: &World) {
         shows(&["As scanned", MARKUP]).await;
         browser.click("Search the messages").await;
         browser.enter("text", MARKUP).await;
-        shows(&["dead letters that match", MARKUP]).await;
+        shows(&["dead letters, as far as they match", MARKUP]).await;
         hides_the_body().await;
         browser.click_the_first_row().await;
         shows(&[&format!("Headers {MARKUP} {MARKUP}")]).await;
@@ -182,7 +183,8 @@ async fn markup_stays_text_and_fits_a_phone(world: &World) {
         browser.click("Outbox").await;
         browser.click("Retry").await;
         browser.click("Try it now").await;
-        shows(&["Done.", "Row 1", "Row 3"]).await;
+        eventually("it is logged", async || console.process.err.text().contains("outbox retry 1")).await;
+        shows(&["Row 1", "Row 3"]).await;
         browser.click("Discard").await;
         browser.click("Delete it for good").await;
         eventually("the row is gone", async || service.count("tower_rabbitmq_outbox WHERE id = 1").await == 0).await;
@@ -255,10 +257,9 @@ async fn only_its_own_pages_get_in_and_only_allowed_actions_are_done(world: &Wor
     );
     assert!(world.take("q.dlq", 3).await.iter().all(|it| !it.redelivered()));
     assert!(
-        console
-            .get("outbox")
-            .await
-            .contains("tower-rabbitmq --database DATABASE_URL outbox discard 1")
+        console.get("outbox").await.contains(
+            "tower-rabbitmq --management API_URL --database DATABASE_URL outbox discard 1"
+        )
     );
     expect(world, "console", 2, &["--management"]).await;
 }
@@ -315,4 +316,28 @@ async fn the_demo_needs_no_server(world: &World) {
         browser.sees(&["No database"]).await;
     })
     .await;
+}
+
+async fn a_button_takes_no_more_than_its_page_shows(world: &World) {
+    world.with(classic()).await;
+    world
+        .send(
+            ["one", "two", "three"]
+                .map(|body| with_headers("q.dlq", body, &[("x-acemq-id", "same")])),
+        )
+        .await;
+    let console = Console::start(world, &managed(world, "console --allow replay")).await;
+    console.post("scan?queue=q&field=body&text=two").await;
+    eventually("it has ended", async || {
+        console.get("messages?queue=q&field=body&text=two").await.contains("replay?")
+    })
+    .await;
+    for wider in ["queue?queue=q", "messages?queue=q", "messages?queue=q&field=body&text=t"] {
+        assert!(!console.get(wider).await.contains("replay?"), "{wider}");
+    }
+    let page = console.get("message?scan=1&at=0").await;
+    let action =
+        page.split('"').find(|it| it.starts_with("replay?")).unwrap().replace("&amp;", "&");
+    eventually("the scan has let go", async || console.post(&action).await == StatusCode::OK).await;
+    assert_eq!(text(&world.take_one("q").await), "two");
 }

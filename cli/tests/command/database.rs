@@ -157,7 +157,12 @@ async fn a_stuck_row_is_listed_retried_and_discarded(world: &World) {
         run_json(world, &service.with("outbox")).await == json!([])
     })
     .await;
-    expect(world, &service.with("outbox discard 2 3 --yes"), 4, &["discarded 0"]).await;
+
+    service.execute("INSERT INTO tower_rabbitmq_outbox (exchange, routing_key, properties, body, last_error, virtual_host)
+        VALUES ('', 'q', '{}', '', 'no', 'another')").await;
+    expect(world, &service.with("outbox"), 0, &[r#"for the virtual host "another""#]).await;
+    expect(world, &service.with("outbox discard 2 3 4 --yes"), 4, &["discarded 0", "3 of those"])
+        .await;
 }
 
 async fn schedules_are_cancelled_but_not_those_of_a_saga_or_of_another_virtual_host(world: &World) {
@@ -211,6 +216,7 @@ async fn a_wrong_database_is_named_and_its_password_is_not(world: &World) {
             r#""missing" does not exist"#,
         ),
         ("postgres://localhost:123/hunter2@db/name".to_owned(), 2, "%2F"),
+        ("postgres://u:pa@localhost/hunter2@db/name".to_owned(), 2, "%40"),
         (format!("mysql://root:hunter2@{address}/name"), 2, "postgres://"),
     ] {
         let (actual, output) =

@@ -12,6 +12,10 @@ use crate::{diagnosis::Diagnosis, support::*, *};
 on_rabbitmq!(
     an_operator_policy_with_a_key_for_another_type_is_seen,
     a_healthy_stream_passes,
+    a_replay_that_its_queue_would_drop_is_refused,
+    messages_of_high_priority_are_each_seen_once,
+    two_readers_that_move_messages_never_report_a_wrong_whole,
+    ctrl_c_ends_a_command_whose_output_nobody_reads,
     a_hosts_ample_length_limit_is_advice_and_has_a_remedy_by_http,
     parked_messages_are_replayed_only_when_asked_for,
     a_body_is_searched_decompressed_and_the_unreadable_are_counted,
@@ -273,4 +277,88 @@ async fn a_replay_needs_no_permission_on_its_queue_where_asking_takes_one() {
     assert_eq!(seen, ["q.dlq", "q.parked"]);
     assert_eq!(failures.replay().await.unwrap().matched, 3);
     assert_eq!(memory.messages("q").len(), 3);
+}
+
+async fn a_replay_that_its_queue_would_drop_is_refused(world: &World) {
+    world.make_queue("q", json!({"x-max-length": 3})).await;
+    world.make_queue("q.dlq", json!({})).await;
+    kill(world, 0..10, "no").await;
+    for args in [
+        "replay q".to_owned(),
+        "replay q --dry-run".to_owned(),
+        managed(world, "replay q --limit 4"),
+    ] {
+        expect(world, &args, 5, &["room for 3"]).await;
+    }
+    expect(world, "replay q --limit 2", 0, &["replayed 2 of 10"]).await;
+    world.set_policy("brief", "^q$", json!({"message-ttl": 600_000})).await;
+    expect(world, &managed(world, "replay q --limit 1"), 5, &["no consumer"]).await;
+    assert_eq!((world.depth("q").await, world.depth("q.dlq").await), (2, 8));
+}
+
+async fn messages_of_high_priority_are_each_seen_once(world: &World) {
+    world.with(replicated()).await;
+    world
+        .send((0..300).map(|number| {
+            Outgoing::to_queue("q.dlq", Json(number)).priority(if number < 5 { 9 } else { 4 })
+        }))
+        .await;
+    if world.is_before_4().await {
+        return expect(world, "export q", 5, &[]).await;
+    }
+    for _ in 0..2 {
+        let lines = json_lines(world, "export q").await;
+        let seen: BTreeSet<_> = lines.iter().map(|it| it["body"].to_string()).collect();
+        assert_eq!(
+            (
+                lines.len(),
+                seen.len(),
+                lines.iter().filter(|it| it["properties"]["priority"] == 9).count()
+            ),
+            (300, 300, 5)
+        );
+    }
+    expect(world, "replay q --limit 1", 0, &[]).await;
+    let replayed = world.take_one("q").await;
+    assert!(
+        replayed.properties().priority == Some(9)
+            && replayed.properties().headers.get("tower-rabbitmq-moved").is_none()
+    );
+}
+
+async fn two_readers_that_move_messages_never_report_a_wrong_whole(world: &World) {
+    world.with(replicated()).await;
+    kill(world, 0..2000, "no").await;
+    let refusal = if world.is_before_4().await { "--risk-delivery-limit" } else { "run it again" };
+    let export = async || {
+        let mut process = Process::spawn(&mut command(world, "export q"));
+        let is_done = process.exit().await.success();
+        let (lines, said) = (process.out.all(), process.err.text());
+        assert_eq!(BTreeSet::from_iter(&lines).len(), lines.len());
+        assert!(
+            if is_done {
+                lines.len() == 2000 || said.contains("another reader")
+            } else {
+                said.contains(refusal)
+            },
+            "{said}"
+        );
+    };
+    tokio::join!(export(), export());
+    world.wait_for_depth("q.dlq", 2000).await;
+}
+
+async fn ctrl_c_ends_a_command_whose_output_nobody_reads(world: &World) {
+    world.with(classic()).await;
+    kill(world, 0..2000, &"no".repeat(1000)).await;
+    let mut unread = command(world, "export q")
+        .stdout(std::process::Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
+    eventually("it holds some", async || world.depth("q.dlq").await < 1800).await;
+    let process = nix::unistd::Pid::from_raw(unread.id().unwrap() as i32);
+    nix::sys::signal::kill(process, nix::sys::signal::Signal::SIGINT).unwrap();
+    assert_eq!(unread.wait().await.unwrap().code(), Some(130));
+    world.wait_for_depth("q.dlq", 2000).await;
 }

@@ -53,10 +53,10 @@ async fn every_kind_of_queue_is_in_its_place_and_the_worst_comes_first(world: &W
         ["theirs_error", "unconsumed", 1, 0, 0],
         ["gone", "failures", 0, 0, 5],
         ["q", "failures", 0, 7, 2],
+        ["theirs", "unknown", 0, 0, null],
         ["brief", "ok", 0, 0, 0],
         ["idle", "ok", 0, 0, 0],
         ["log", "ok", 0, 0, 0],
-        ["theirs", "ok", 0, 0, 0],
     ]);
     assert_eq!(columns(&rows, &["queue", "state", "messages", "waiting", "dead"]), expected);
 
@@ -69,6 +69,7 @@ async fn every_kind_of_queue_is_in_its_place_and_the_worst_comes_first(world: &W
         &["QUEUE", r#""theirs_error" too, which has 1"#],
     )
     .await;
+    assert!(!run(world, &managed(world, "failures --parked")).await.1.contains("the failures of"));
     let by_group = format!("replay q --dry-run --group {}", groups[1]["group"].as_str().unwrap());
     kill(world, 0..1, "timed out again").await;
     expect(world, &by_group, 0, &["would replay 2 of 3"]).await;

@@ -12,11 +12,9 @@ use tower_rabbitmq_layers::{
 
 use crate::{
     topology::Partitions,
-    wire::{BrokerVersion, republishable},
+    wire::{BrokerVersion, hold_priority_back, republishable},
 };
 
-/// The highest that a quorum queue does not count as high.
-const NORMAL_PRIORITY: u8 = 4;
 const LONGEST_REASON: usize = 4096;
 /// Room for the delivery count that a queue adds.
 const QUEUE_HEADROOM: usize = 64;
@@ -81,14 +79,6 @@ pub(super) fn annotated(
 fn keep_deaths(headers: &mut Headers, message: &Message) {
     if let Some(deaths) = message.properties().headers.get(names::DEATH) {
         headers.insert(names::DEATHS, deaths.clone());
-    }
-}
-
-/// A rung would let a message of high priority keep older ones from expiring.
-fn hold_priority_back(copy: &mut Properties) {
-    if let Some(priority) = copy.priority.filter(|&priority| priority > NORMAL_PRIORITY) {
-        copy.headers.insert(names::PRIORITY, i32::from(priority));
-        copy.priority = Some(NORMAL_PRIORITY);
     }
 }
 

@@ -59,7 +59,7 @@ fn outcome(changed: Option<u64>) -> Markup {
     html! {
         @match changed {
             None => {},
-            Some(0) => p.notice role="status" { "Nothing was changed. It may have been sent meanwhile." },
+            Some(0) => p.notice role="status" { "Nothing was changed. It has been sent meanwhile, or is about to be tried." },
             Some(_) => p.notice.good role="status" { "Done." },
         }
     }
@@ -99,10 +99,12 @@ pub(crate) async fn outbox(State(console): Shared, Query(asked): Query<Asked>) -
                 p { strong { "Row " (row.id) } " " (text(&route(&row.exchange, &row.routing_key))) }
                 p { (text(&row.why())) }
                 p.faint { (age(Some(Duration::from_secs(row.age_seconds)))) " old, refused " (counted(row.attempts.into(), "time")) }
-                @if row.last_error.is_some() {
+                @if row.last_error.is_some() && !row.is_of_another_virtual_host {
                     (action(&console, Action::OutboxRetry, "Retry", ("Try it now", format!("outbox-retry?id={}", row.id)), &row_command("retry", row.id)))
                 }
-                (action(&console, Action::OutboxDiscard, "Discard", ("Delete it for good", format!("outbox-discard?id={}", row.id)), &row_command("discard", row.id)))
+                @if !row.is_of_another_virtual_host {
+                    (action(&console, Action::OutboxDiscard, "Discard", ("Delete it for good", format!("outbox-discard?id={}", row.id)), &row_command("discard", row.id)))
+                }
             } } }
             (rest(&stuck))
             (command("tower-rabbitmq outbox"))

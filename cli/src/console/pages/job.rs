@@ -25,7 +25,7 @@ pub(crate) async fn job(State(console): Shared) -> Response {
     };
     let (state, is_a_scan) = (job.state.borrow().clone(), job.work == Work::Scan);
     let (progress, of_the_queue) = (state.progress, Wanted::of(&job.family.name));
-    let results = if job.wanted.text.is_empty() {
+    let results = if job.wanted.text.is_empty() && job.wanted.group.is_empty() {
         of_the_queue.at("queue")
     } else {
         job.wanted.at("messages")
@@ -33,14 +33,17 @@ pub(crate) async fn job(State(console): Shared) -> Response {
     if is_a_scan
         && matches!(state.end, Some(Ok(())))
         && !progress.interrupted
-        && (state.notes.is_empty() || progress.total == 0)
+        && (state.notes.len() == usize::from(progress.moved > 0) || progress.total == 0)
     {
         return Redirect::to(&results).into_response();
     }
 
     let loading = async {
-        let failed_again =
-            if is_a_scan { None } else { job.failed_since(&console.session()).await };
+        let failed_again = if is_a_scan || matches!(state.end, Some(Err(_))) {
+            None
+        } else {
+            job.failed_since(&console.session()).await
+        };
         let how = match &state.end {
             None if job.is_stopping() => "is stopping",
             None => "is running",

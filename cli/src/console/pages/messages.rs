@@ -8,7 +8,7 @@ use axum::{
 };
 use maud::{Markup, html};
 use serde::Deserialize;
-use tower_rabbitmq::replay::Failure;
+use tower_rabbitmq::replay::{Failure, State::Parked};
 
 use super::{
     Page, Shared, Tab,
@@ -16,7 +16,7 @@ use super::{
     show,
 };
 use crate::{
-    bodies::readable_body,
+    bodies::{body_hash, readable_body},
     console::{
         Console,
         snapshot::Snapshot,
@@ -70,6 +70,10 @@ pub(super) fn age_of(snapshot: &Snapshot) -> Markup {
     }
 }
 
+fn warning_of_parked() -> Markup {
+    html! { p.notice { "A parked message could not be read, or may have killed its process. Replay it only once that is mended." } }
+}
+
 fn trail(queue: &str) -> Markup {
     html! { p.trail { a href="./" { "Queues" } " / " a href=(Wanted::of(queue).at("queue")) { (text(queue)) } } }
 }
@@ -90,26 +94,35 @@ pub(crate) async fn messages(State(console): Shared, Query(wanted): Query<Wanted
             .iter()
             .filter(|it| group.is_none() || group_of(it) == wanted.group)
             .count() as u64;
-        let label = match (group, wanted.text.is_empty()) {
-            (Some(_), true) => "Replay this group",
-            (None, true) => "Replay all dead letters",
-            (Some(_), false) => "Replay all of the group that match",
-            (None, false) if wanted.field == Field::Id => "Replay all that have this id",
-            (None, false) => "Replay all dead letters that match",
+        let has_seen_all = snapshot.is_whole && wanted.is_within(&snapshot.wanted);
+        let whom = match group {
+            Some(_) => "this group",
+            None if selection.spares_parked() => "all dead letters",
+            None => "all dead and parked messages",
         };
+        let label = &format!(
+            "Replay {whom}{}",
+            if wanted.text.is_empty() { "" } else { ", as far as they match" }
+        );
+        let takes_parked =
+            !selection.spares_parked() && found.iter().any(|(_, it)| it.state() == Parked);
         let content = html! {
             (trail(&wanted.queue))
             h1 { @match group { Some(group) => (text(&group.reason)), None => "Failed messages" } }
             (age_of(&snapshot))
             (search_form(&wanted))
-            @if kept < in_reach {
+            @if !has_seen_all {
+                p.notice { "That scan did not cover all of this, so the queue may have more than is shown." }
+                (scan_form(&wanted, &selection, "Scan the whole queue for this"))
+            } @else if kept < in_reach {
                 p.notice { "The scan has kept " (thousands(kept)) " of these " (thousands(in_reach)) ". A search here covers only those, and a replay covers all." }
                 @if !wanted.text.is_empty() { (scan_form(&wanted, &selection, "Scan the whole queue for this")) }
             }
             @if found.is_empty() {
                 (empty("No message matches", html! { "Bodies that are encrypted or in a store cannot be searched." }))
             } @else {
-                (replay_form(&console, &wanted, &selection, label))
+                @if takes_parked { (warning_of_parked()) }
+                @if has_seen_all { (replay_form(&console, &wanted, &selection, label)) }
                 (table(&snapshot, &found))
             }
         };
@@ -154,7 +167,12 @@ pub(crate) async fn message(State(console): Shared, Query(place): Query<Place>) 
             snapshot_if(&console, |it| it.number == place.scan && place.at < it.kept.len())?;
         let failure = &snapshot.kept[place.at];
         let (message, id) = (failure.message(), printable(&failure.id(), usize::MAX));
-        let wanted = Wanted { id, group: group_of(failure), ..Wanted::of(&snapshot.wanted.queue) };
+        let wanted = Wanted {
+            id,
+            hash: body_hash(message),
+            group: group_of(failure),
+            ..Wanted::of(&snapshot.wanted.queue)
+        };
         let selection = wanted.narrow(snapshot.all.clone())?;
         let content = html! {
             (trail(&wanted.queue))
@@ -168,6 +186,7 @@ pub(crate) async fn message(State(console): Shared, Query(place): Query<Place>) 
                 dt { "Replayed" } dd { (counted(message.envelope().replay_count().into(), "time")) }
                 @if let Some(queue) = failure.failed_on() { dt { "Failed on" } dd { code { (text(queue)) } } }
             }
+            @if failure.state() == Parked { (warning_of_parked()) }
             (replay_form(&console, &wanted, &selection, "Replay this message"))
             h2 #body { "Body" }
             @if place.body { (body(failure)) } @else {

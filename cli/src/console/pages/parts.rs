@@ -46,7 +46,9 @@ pub(super) fn figure(number: Option<u64>) -> Markup {
 /// The command that does the same as what stands beside it.
 pub(super) fn command(line: &str) -> Markup {
     let flags = FLAGS_OF_THE_CONSOLE.get().map_or("", String::as_str);
-    let line = &line.replacen("tower-rabbitmq ", &format!("tower-rabbitmq {flags}"), 1);
+    let line = &line
+        .strip_prefix("tower-rabbitmq ")
+        .map_or(line.to_owned(), |rest| format!("tower-rabbitmq {flags}{rest}"));
     html! { pre.command { code { (printable(line, usize::MAX)) } } }
 }
 

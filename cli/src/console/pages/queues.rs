@@ -153,13 +153,16 @@ fn failures(console: &Console, line: &Line, snapshot: Option<&Snapshot>) -> Mark
             @if snapshot.groups.is_empty() { (empty("The scan found none", html! { "Scan again to see what has failed since." })) }
             @else { (groups(snapshot)) }
             (scan_form(&wanted, &all, "Scan again"))
+        } @else if line.family.holders().next().is_none() {
+            (empty("It has no .dlq or .parked queue", html! { "If its failures are kept under another name, this command says where." }))
+            (command(&all.command_line("failures", [])))
         } @else if line.dead == Some(0) && line.parked == Some(0) {
             (empty("Nothing has failed", html! { "The dead-letter and parked queues are empty." }))
         } @else {
             p { "A scan reads " (counted(line.failures(), "failed message")) " to see why they failed. They are hidden from other readers while it runs, and all stay in their queue." }
             (scan_form(&wanted, &all, "Scan"))
         }
-        @if line.dead > Some(0) && snapshot.is_some() {
+        @if line.dead > Some(0) && snapshot.is_some_and(|it| it.is_whole && wanted.is_within(&it.wanted)) {
             (replay_form(console, &wanted, &all, "Replay all dead letters"))
         }
     }
