@@ -199,7 +199,7 @@ async fn queues_with_the_longest_names_are_used_and_read(world: &World) {
     };
     let broker = world.with(topology(&classic, &replicated)).await;
     broker.declare(topology(&replicated, &classic)).await.unwrap();
-    for (queue, needs_risk) in [(classic, false), (replicated, true)] {
+    for (queue, needs_risk) in [(classic, false), (replicated, world.is_before_4().await)] {
         world.send_numbers(&format!("{queue}.dlq"), 1).await;
         let failures = Failures::of(&broker, queue);
         assert_eq!(failures.for_each(|_| Ok(())).await.is_err(), needs_risk);

@@ -12,7 +12,7 @@ on_both!(
     looking_leaves_everything_in_order,
     a_replay_has_a_fresh_budget_goes_to_one_queue_and_ends,
     what_the_broker_or_acemq_dead_lettered_is_read_and_replayed,
-    a_quorum_queue_is_read_only_on_request,
+    a_quorum_queue_is_read_by_copies_unless_the_risk_is_accepted,
     a_refused_replay_loses_nothing,
     a_bad_line_is_named_before_anything_is_sent,
     large_messages_behind_small_ones_are_not_taken_all_at_once,
@@ -157,12 +157,14 @@ async fn what_the_broker_or_acemq_dead_lettered_is_read_and_replayed(world: &Wor
     assert_eq!(text(&world.take_one("q.dlq").await), "other", "it did not fail on q");
 }
 
-async fn a_quorum_queue_is_read_only_on_request(world: &World) {
+async fn a_quorum_queue_is_read_by_copies_unless_the_risk_is_accepted(world: &World) {
     let broker = world.with(Topology::new().replicated_work_queue("q", &once())).await;
     world.send_numbers("q.dlq", 30).await;
-    let error = Failures::of(&broker, "q").for_each(|_| panic!("looked")).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::DeliveryLimit);
     let keeps_order = !world.is_before_4().await;
+    match Failures::of(&broker, "q").limit(2).for_each(|_| Ok(())).await {
+        Ok(progress) => assert!(keeps_order && (progress.matched, progress.moved) == (2, 30)),
+        Err(error) => assert!(!keeps_order && error.kind() == ErrorKind::DeliveryLimit),
+    }
     // Ours have no limit, so more than twenty looks drop nothing.
     for _ in 0..22 {
         let mut seen = bodies(Failures::of(&broker, "q").risk_delivery_limit(true)).await;

@@ -63,6 +63,8 @@ pub(super) enum Fate {
     SetAside {
         cause: Cause,
         place: Option<Place>,
+        /// It counts only if the message cannot get there, and has to run again.
+        asked_wait: Option<Duration>,
     },
 }
 
@@ -148,12 +150,18 @@ impl Fate {
             (&Self::Deferred { wait, .. }, via) => Self::Deferred { via, wait },
             (&Self::Requeued { wait, .. }, via) => Self::Requeued { via, wait },
             (Self::SetAside { .. }, Some(to)) if to.leads_back() => self,
-            (&Self::SetAside { cause, .. }, to) => Self::SetAside { cause, place: to.map(Place) },
+            (&Self::SetAside { cause, asked_wait, .. }, to) => {
+                Self::SetAside { cause, place: to.map(Place), asked_wait }
+            }
             (_, None) => Self::Failed { asked_wait: self.asked_wait() },
             (_, Some(to)) if to.leads_back() => {
                 Self::Retried { via: WayBack(to), wait: self.wait() }
             }
-            (_, Some(to)) => Self::SetAside { cause: Cause::GivenUp, place: Some(Place(to)) },
+            (_, Some(to)) => Self::SetAside {
+                cause: Cause::GivenUp,
+                place: Some(Place(to)),
+                asked_wait: self.asked_wait(),
+            },
         }
     }
 
@@ -176,11 +184,16 @@ impl Fate {
     /// A dead letter keeps its place, whatever becomes its cause.
     pub(super) fn set_aside(self, cause: Cause) -> Self {
         let is_parked = |cause| cause == Cause::Unreadable;
+        let asked_wait = self.wait_of_one_set_aside().or(self.asked_wait());
         let place = match self {
-            Self::SetAside { cause: old, place } if is_parked(old) == is_parked(cause) => place,
+            Self::SetAside { cause: old, place, .. } if is_parked(old) == is_parked(cause) => place,
             _ => None,
         };
-        Self::SetAside { cause, place }
+        Self::SetAside { cause, place, asked_wait }
+    }
+
+    pub(super) fn wait_of_one_set_aside(&self) -> Option<Duration> {
+        if let Self::SetAside { asked_wait, .. } = self { *asked_wait } else { None }
     }
 
     /// A layer that gives a message its way back turns the handler's wait into the least wait, and may

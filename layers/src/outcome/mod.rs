@@ -185,6 +185,11 @@ impl Outcome {
         matches!(self.fate(), Fate::SetAside { .. })
     }
 
+    /// What the handler had asked for, before the message was given up.
+    pub(crate) fn wait_of_one_set_aside(&self) -> Option<Duration> {
+        self.fate().wait_of_one_set_aside()
+    }
+
     /// Changes the verdict. What was decided for the old one goes: its destination, and any wait but one
     /// that the handler asked for. To or from an ack, its [publishes](Self::and_publish) and its
     /// [work](Self::before_ack) go too.

@@ -193,7 +193,7 @@ impl Plan {
     /// The wait before the next run that the handler asked for. A policy's own backoff is none.
     pub fn asked_wait(&self) -> Option<Duration> {
         let deferral = self.outcome.delay().filter(|_| self.outcome.verdict() == Verdict::Defer);
-        self.outcome.least_wait().or(deferral).filter(|_| !self.outcome.is_final())
+        self.outcome.least_wait().or(deferral).or(self.outcome.wait_of_one_set_aside())
     }
 
     /// Ends the [wait](Self::wait) after `waited`, and has the copy carry what is left of it. False,

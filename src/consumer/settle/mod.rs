@@ -14,7 +14,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 use tower_rabbitmq_layers::{
     Destination, Message, Outcome, Outgoing, PublishError, PublishErrorKind, Verdict,
     driver::{Plan, Purpose, Republish, Stage, Then, reached, send_once},
@@ -261,10 +261,11 @@ impl Forward {
         self.hold.trying();
         let (publisher, destination) = (self.context.broker.publisher(), destination_of(outgoing));
         loop {
+            let deadline = self.context.broker.outbound().deadline();
             let sending = send_once(outgoing, reply::send(&publisher, outgoing.clone()));
             let note =
                 |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
-            let Err(cause) = self.await_confirm_past_timeout(sending, &destination, note).await?
+            let Err(cause) = self.await_confirm_past(deadline, sending, &destination, note).await?
             else {
                 break;
             };
@@ -363,25 +364,31 @@ impl Forward {
         let note = |context: &_, message: &_, cause| {
             note_unsent(context, message, plan, copy, &SendError::Publish(cause));
         };
-        self.await_confirm_past_timeout(
-            send(&context, &message, plan, copy),
-            &copy.destination,
-            note,
-        )
-        .await
+        let (destination, deadline) = (&copy.destination, context.broker.outbound().deadline());
+        let sending = send::send_first(&context, &message, plan, copy);
+        match self.await_confirm_past(deadline, sending, destination, note).await? {
+            Err(miss) if miss.is_of_something_missing() => {
+                // On a slow link, this first answer may have taken long.
+                self.note_held(destination, &miss, Duration::ZERO);
+                let sending = Box::pin(send::mend_and_send(&context, &message, plan, copy, miss));
+                self.await_confirm_past(deadline, sending, destination, note).await
+            }
+            sent => Ok(sent),
+        }
     }
 
     /// Awaits a publish past its confirm timeout, while the delivery shows as stuck. On a link that is
     /// only slow, a second copy would come later still, and both would arrive.
-    async fn await_confirm_past_timeout<T>(
+    async fn await_confirm_past<T>(
         &mut self,
+        deadline: Instant,
         sending: impl Future<Output = T>,
         destination: &Destination,
         note_overdue: impl Fn(&Context, &Message, PublishError),
     ) -> Result<T, Halt> {
         let mut sending = pin!(sending);
         let patience = self.context.broker.outbound().confirm_timeout();
-        if let Ok(answer) = timeout(patience, &mut sending).await {
+        if let Ok(answer) = timeout_at(deadline, &mut sending).await {
             return Ok(answer);
         }
         // A replacement would go to the very queue that does not answer, and both might arrive.

@@ -44,6 +44,10 @@ pub(super) enum SendError {
 }
 
 impl SendError {
+    pub(super) fn is_of_something_missing(&self) -> bool {
+        matches!(self, Self::Publish(cause) if is_missing(cause.kind()))
+    }
+
     pub(super) fn failure(&self) -> CopyFailure {
         match self {
             Self::Publish(cause) => CopyFailure::Publish(cause.kind()),
@@ -79,22 +83,47 @@ impl From<Error> for SendError {
     }
 }
 
-/// What a copy finds missing is declared then, which covers first use and deletion alike. Once the copy
-/// has been written, this waits for its confirm however late that is.
+/// Once the copy has been written, this waits for its confirm however late that is.
 pub(super) async fn send(
     context: &Context,
     message: &Message,
     plan: &Plan,
     republish: &Republish,
 ) -> Result<(), SendError> {
-    let destination = &republish.destination;
-    // The rung of an early message is named by its headers, which any publisher can set.
-    let may_declare = context.options.declare && !plan.is_early();
-    let first = address(context, message, destination, may_declare, false).await?;
-    let sent = send_to(context, first, message, plan, republish).await;
-    if !matches!(&sent, Err(SendError::Publish(cause)) if is_missing(cause.kind())) {
-        return sent;
+    match send_first(context, message, plan, republish).await {
+        Err(miss) if miss.is_of_something_missing() => {
+            mend_and_send(context, message, plan, republish, miss).await
+        }
+        sent => sent,
     }
+}
+
+/// The rung of an early message is named by its headers, which any publisher can set.
+fn may_declare(context: &Context, plan: &Plan) -> bool {
+    context.options.declare && !plan.is_early()
+}
+
+pub(super) async fn send_first(
+    context: &Context,
+    message: &Message,
+    plan: &Plan,
+    republish: &Republish,
+) -> Result<(), SendError> {
+    let first =
+        address(context, message, &republish.destination, may_declare(context, plan), false)
+            .await?;
+    send_to(context, first, message, plan, republish).await
+}
+
+/// What a copy finds missing is declared then, which covers first use and deletion alike.
+pub(super) async fn mend_and_send(
+    context: &Context,
+    message: &Message,
+    plan: &Plan,
+    republish: &Republish,
+    miss: SendError,
+) -> Result<(), SendError> {
+    let (destination, sent) = (&republish.destination, Err(miss));
     let steps = match destination {
         Destination::Rung(_) => Vec::new(),
         _ if !context.options.declare => return sent,
@@ -110,7 +139,7 @@ pub(super) async fn send(
         tracing::warn!(%cause, "cannot make a missing queue");
         return sent;
     }
-    let address = address(context, message, destination, may_declare, true).await?;
+    let address = address(context, message, destination, may_declare(context, plan), true).await?;
     send_to(context, address, message, plan, republish).await
 }
 
