@@ -79,7 +79,7 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// [`handler`](crate::handler()) or a [`Router`](crate::Router).
     ///
     /// A plain name takes a queue that exists as it is, and otherwise makes a
-    /// [replicated work queue](Topology::replicated_work_queue). A [`Queue`] of another type, or with
+    /// [replicated work queue](crate::Topology::replicated_work_queue). A [`Queue`] of another type, or with
     /// arguments, must match the one that exists.
     pub fn new(queue: impl Into<Queue>, service: S) -> Self {
         let router = (&service as &dyn Any).downcast_ref::<Router>();

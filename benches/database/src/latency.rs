@@ -46,7 +46,7 @@ async fn commit_a_row(recorder: Recorder, pool: &PgPool, store: &PgStore) -> Res
             outbox::record(&mut transaction, event()).await?;
             transaction.commit().await?;
         }
-        Recorder::AnotherProcess => drop(sqlx::query(UNANNOUNCED).execute(pool).await?),
+        Recorder::AnotherProcess => sqlx::query(UNANNOUNCED).execute(pool).await.map(drop)?,
     }
     Ok(())
 }
