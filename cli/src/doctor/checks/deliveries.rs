@@ -142,13 +142,17 @@ fn negative_limit(facts: &Facts, queue: &QueueFacts) -> Option<Draft> {
 fn limit_of_zero(facts: &Facts, source: &QueueFacts) -> Option<Draft> {
     (source.delivery_limit(facts.version) == Some(0)).then(|| {
         let (severity, fate) = fate(facts, source);
-        Draft::new("delivery-limit-zero", severity.min(Stall), &source.name)
+        let draft = Draft::new("delivery-limit-zero", severity.min(Stall), &source.name)
             .problem(format!(
                 "At every stop of a consumer, even a clean one, what it held and had not run is {fate} ({}).",
                 source.origins(&[DELIVERY_LIMIT])
             ))
-            .remedy(format!("Raise the delivery limit to {AMPLE_DELIVERY_LIMIT}."))
-            .set(DELIVERY_LIMIT, AMPLE_DELIVERY_LIMIT)
+            ;
+        // Any limit in a policy would be hidden from its consumer.
+        if is_ordered(source) {
+            return draft.remedy("Remove the delivery limit.").remove([DELIVERY_LIMIT]);
+        }
+        draft.remedy(format!("Raise the delivery limit to {AMPLE_DELIVERY_LIMIT}.")).set(DELIVERY_LIMIT, AMPLE_DELIVERY_LIMIT)
     })
 }
 
