@@ -27,6 +27,12 @@ fn replicated() -> Topology {
     Topology::new().replicated_work_queue("q", &one_rung())
 }
 
+/// A node listens a moment before it counts as running, and until then its API shows no queue's policy.
+async fn start_whole(node: &mut Node) {
+    node.start().await;
+    node.ctl(&["await_startup"]).await;
+}
+
 /// Checks the findings, runs all their commands in order, and checks that none is left.
 async fn follow(node: &Node, world: &World, queue: &str, expected: &[&str]) {
     let diagnosis = world.diagnose(queue).await;
@@ -49,7 +55,7 @@ async fn look(world: &World) -> Result<u64, Error> {
 async fn each_suggested_command_clears_its_finding() {
     let (_turn, home) = turn().await;
     let mut node = Node::new(home.path(), "");
-    node.start().await;
+    start_whole(&mut node).await;
     node.world().await.run(async |world| policies(&node, world).await).await;
     node.world().await.run(async |world| delivery_limits(&node, world).await).await;
     node.world().await.run(async |world| dead_letter_routes(&node, world).await).await;
@@ -63,7 +69,7 @@ async fn each_suggested_command_clears_its_finding() {
 async fn it_answers_under_a_memory_alarm() {
     let (_turn, home) = turn().await;
     let mut node = Node::new(home.path(), "");
-    node.start().await;
+    start_whole(&mut node).await;
     let test = async |world: &World| {
         world.with(replicated()).await;
         node.set_memory_alarm(true).await;
@@ -220,7 +226,7 @@ async fn replace(node: &Node, world: &World, queue: &str, declare: &Topology) {
 async fn replacing_a_queue_as_the_manual_says_keeps_its_messages_and_clears_its_finding() {
     let (_turn, home) = turn().await;
     let mut node = Node::new(home.path(), "").with_shovel();
-    node.start().await;
+    start_whole(&mut node).await;
 
     // As version 0.1.0 declares it, which is unsafe before 4.0. From then on, 0 does the same.
     node.world()
@@ -284,7 +290,7 @@ async fn replacing_a_queue_as_the_manual_says_keeps_its_messages_and_clears_its_
 async fn a_source_queue_is_replaced_with_its_backlog() {
     let (_turn, home) = turn().await;
     let mut node = Node::new(home.path(), "").with_shovel();
-    node.start().await;
+    start_whole(&mut node).await;
     let test = async |world: &World| {
         let source = Queue::quorum("q").argument("x-delivery-limit", 0);
         world.with(Topology::new().replicated_work_queue(source, &one_rung())).await;
@@ -326,7 +332,7 @@ async fn the_management_api_is_reached_with_the_tls_settings() {
             &format!("{group}.verify = verify_peer\n{group}.fail_if_no_peer_cert = true\n");
     }
     let mut node = Node::new(home.path(), &configuration);
-    node.start().await;
+    start_whole(&mut node).await;
     let world = node.world().await;
     world.with(replicated()).await;
     world.allow_management().await;

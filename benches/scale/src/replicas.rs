@@ -5,14 +5,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::JoinSet,
+    time::sleep,
+};
 use tower_rabbitmq::{BoxError, prelude::*};
 
 const KEYS: u32 = 1000;
 const MESSAGES: u32 = 4000;
 const WORK: Duration = Duration::from_millis(20);
 
-/// From the first publish until the last message has run, so the slowest replica sets the figure.
+/// From when all are in their queues until the last has run, so the slowest replica sets the figure.
 pub async fn messages_a_second(
     replicas: usize,
     partitions: usize,
@@ -21,9 +25,12 @@ pub async fn messages_a_second(
     let queue = &*format!("scale.ordered-{partitions}");
     let (shutdown, finished, mut running) =
         (Shutdown::new(), Arc::new(Semaphore::new(0)), JoinSet::new());
+    let (start, started) = watch::channel(false);
     for _ in 0..replicas {
+        let mut started = started.clone();
         let (broker, finished) = (Broker::connect(url, &shutdown).await?, finished.clone());
         let wait = handler(move || async move {
+            let _ = started.wait_for(|&it| it).await;
             sleep(WORK).await;
             finished.add_permits(1);
         });
@@ -33,13 +40,14 @@ pub async fn messages_a_second(
 
     let sender = Broker::connect(url, &Shutdown::new()).await?;
     let message = |number| Outgoing::to_exchange(queue, "work", "body").ordered_by(number % KEYS);
-    let began = Instant::now();
     sender
         .publisher()
         .send_all((0..MESSAGES).map(message))
         .await
         .into_iter()
         .collect::<Result<(), _>>()?;
+    let began = Instant::now();
+    start.send_replace(true);
     drop(finished.acquire_many(MESSAGES).await?);
     let took = began.elapsed();
 

@@ -71,6 +71,9 @@ pub(super) async fn facts(
     }
 
     for queue in &mut found.queues {
+        if queue.is_down {
+            found.not_checked.push(format!("the policies of {:?}, which is down", queue.name));
+        }
         queue.route = dead_letter_route(doctor, broker, queue).await?;
         if queue.ready.is_none() && !queue.length_limits().is_empty() && queue.can_be_asked() {
             queue.ready =
