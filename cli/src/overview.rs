@@ -61,6 +61,11 @@ impl Condition {
 }
 
 impl Line {
+    /// In the order in which they are shown.
+    pub(crate) fn figures(&self) -> [Option<u64>; 6] {
+        [self.messages, self.unacked, self.consumers, self.waiting, self.dead, self.parked]
+    }
+
     pub(crate) fn failures(&self) -> u64 {
         self.dead.unwrap_or(0) + self.parked.unwrap_or(0)
     }

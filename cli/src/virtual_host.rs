@@ -20,8 +20,7 @@ impl Session {
     pub(crate) async fn status_of_all(&self, json: bool) -> Result<Exit> {
         let lines = self.overview(self.doctor()?.families(&self.broker).await?).await?;
         let cells = |it: &Line| {
-            let [messages, unacked, consumers, waiting, dead, parked] =
-                [it.messages, it.unacked, it.consumers, it.waiting, it.dead, it.parked].map(figure);
+            let [messages, unacked, consumers, waiting, dead, parked] = it.figures().map(figure);
             [
                 it.queue.clone(),
                 it.state.name().to_owned(),

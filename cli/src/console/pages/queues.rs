@@ -86,7 +86,7 @@ fn all_queues(console: &Console, rows: &[(Line, Vec<Severity>)], find: &str) -> 
                 tbody { @for (line, risks) in rows.iter().take(MOST_LINES) { tr {
                     th scope="row" { a href=(Wanted::of(&line.queue).at("queue")) { (text(&line.queue)) } }
                     td data-label="State" { (condition(line.state)) }
-                    @for (name, number) in FIGURES.into_iter().zip(figures(line)) { td.number data-label=(name) { (figure(number)) } }
+                    @for (name, number) in FIGURES.into_iter().zip(line.figures()) { td.number data-label=(name) { (figure(number)) } }
                     td data-label="Risk" { @match risks.first() { Some(&worst) => (severity(worst)), None => span.faint { "none seen" } } }
                 } } }
             }
@@ -102,10 +102,6 @@ fn all_queues(console: &Console, rows: &[(Line, Vec<Severity>)], find: &str) -> 
 }
 
 const FIGURES: [&str; 6] = ["Ready", "Unacked", "Consumers", "Waiting", "Dead", "Parked"];
-
-fn figures(line: &Line) -> [Option<u64>; 6] {
-    [line.messages, line.unacked, line.consumers, line.waiting, line.dead, line.parked]
-}
 
 pub(super) fn tile(name: &str, number: Option<u64>, is_bad_news: bool) -> Markup {
     html! { div.bad[is_bad_news && number > Some(0)] { dt { (name) } dd { (figure(number)) } } }
@@ -134,7 +130,7 @@ pub(crate) async fn queue(
         let content = html! {
             p.trail { a href="./" { "Queues" } }
             h1 { (text(&queue)) " " (condition(line.state)) }
-            dl.tiles { @for (name, number) in FIGURES.into_iter().zip(figures(line)) { (tile(name, number, ["Dead", "Parked"].contains(&name))) } }
+            dl.tiles { @for (name, number) in FIGURES.into_iter().zip(line.figures()) { (tile(name, number, ["Dead", "Parked"].contains(&name))) } }
             h2 { "Failures" }
             (failures(&console, line, snapshot.as_deref()))
             h2 { "Doctor" }
