@@ -91,8 +91,9 @@ impl ConsumerHandle {
         self.wish(|group| group.is_paused = false);
     }
 
-    /// Changes the [prefetch](crate::Consumer::prefetch), of which the least is 1. No message is
-    /// handed back, so a lower one takes hold as the consumer works off what it has.
+    /// Changes the [prefetch](crate::Consumer::prefetch), of which the least is 1. The consumer hands
+    /// nothing back, so a lower one takes hold as it works off what it has. A quorum queue takes back what was
+    /// on its way at that moment, and delivers it again.
     ///
     /// # Errors
     /// [`ErrorKind::Conflict`] if the consumer is ordered, exclusive or a single active one, since a new

@@ -296,14 +296,17 @@ async fn the_prefetch_changes_with_nothing_handed_back(world: &World) {
     wait_for_counts(&handle, 2, 5).await;
     assert_eq!(running[0].source().prefetch(), 5);
 
+    // A quorum queue takes back what is on its way to a subscription that ends. So the next resize comes
+    // while the window is full: these two acks belong to the subscription before.
+    running.drain(..2).for_each(|call| drop(call.ack()));
+    running.extend(calls.take(2).await);
     handle.set_prefetch(0).unwrap();
     assert_eq!(handle.status().prefetch, 1);
-    running.into_iter().for_each(|call| drop(call.ack()));
-    for left in (0..25).rev() {
+    wait_for_counts(&handle, 1, 5).await;
+    running.into_iter().for_each(|call| assert!(!call.ack().redelivered()));
+    for left in (0..23).rev() {
         let call = calls.next().await;
-        if left < 20 {
-            assert_eq!(world.depth("q").await, left);
-        }
+        assert_eq!(world.depth("q").await, left);
         calls.assert_none();
         assert!(!call.ack().redelivered());
     }
