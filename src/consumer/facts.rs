@@ -112,6 +112,10 @@ impl QueueFacts {
         self.is_known_to(|it| !it.has_single_active_consumer() && !it.exclusive)
     }
 
+    pub(super) fn may_share(&self) -> bool {
+        self.kind != QueueKind::Stream && (self.queue.is_none() || self.is_known_to_share())
+    }
+
     pub(super) fn is_exclusive(&self) -> bool {
         self.is_known_to(|it| it.exclusive)
     }

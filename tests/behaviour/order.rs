@@ -17,6 +17,8 @@ on_both!(
     a_single_active_consumer_that_is_unready_keeps_what_it_holds,
     a_second_replica_stands_by_on_a_queue_that_would_share,
     replicas_that_start_together_take_turns,
+    a_replica_that_cannot_see_its_queue_stands_by,
+    replicas_that_cannot_see_their_single_active_consumer_start_together,
     a_boxed_ordered_stack_is_refused_beside_another_consumer_and_works_alone,
     nothing_overtakes_a_retry_whose_layer_is_outside,
     nothing_overtakes_a_message_that_a_timeout_outside_has_dropped,
@@ -177,6 +179,47 @@ async fn replicas_that_start_together_take_turns(world: &World) {
     ack_all(&mut calls, 0..250).await;
     assert_eq!(world.status("q").await.unwrap().consumers, 1);
     for replica in replicas {
+        replica.stop().await;
+    }
+}
+
+/// Its login may not ask whether the queue has a single active consumer.
+async fn start_blind(world: &World, service: &Scripted) -> (Broker, Running) {
+    world.refuse_access(tower_rabbitmq::memory::Access::Configure, "q").await;
+    let broker = world.connect(Shutdown::new()).await;
+    let consumer = Consumer::new(&broker, "q").declare(false);
+    let running = start(&broker, consumer, in_order(once(), service.clone()));
+    (broker, running)
+}
+
+async fn a_replica_that_cannot_see_its_queue_stands_by(world: &World) {
+    let (_, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
+    let (old, leaving) = start_blind(world, &service).await;
+    old.subscribed().await.unwrap();
+    let (new, arriving) = start_blind(world, &service).await;
+    new.subscribed().await.unwrap();
+    assert_eq!(world.status("q").await.unwrap().consumers, 1);
+
+    world.send_numbers("q", 150).await;
+    ack_all(&mut calls, 0..20).await;
+    let running = calls.next().await;
+    old.shutdown().trigger();
+    running.ack();
+    leaving.stop().await;
+    ack_all(&mut calls, 21..150).await;
+    arriving.stop().await;
+}
+
+async fn replicas_that_cannot_see_their_single_active_consumer_start_together(world: &World) {
+    let queue = Queue::quorum("q").single_active_consumer();
+    world.with(Topology::new().work_queue(queue, &once())).await;
+    world.send_numbers("q", 150).await;
+    let (service, mut calls) = scripted();
+    let replicas =
+        futures_util::future::join_all([(); 3].map(|()| start_blind(world, &service))).await;
+    ack_all(&mut calls, 0..150).await;
+    eventually("one is left", async || world.status("q").await.unwrap().consumers == 1).await;
+    for (_, replica) in replicas {
         replica.stop().await;
     }
 }

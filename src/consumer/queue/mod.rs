@@ -75,6 +75,7 @@ struct QueueSubscription {
     is_subscribed: bool,
     /// Whether the broker has answered a subscribe.
     has_subscribed: bool,
+    has_received: bool,
     was_lost: bool,
 }
 
@@ -95,27 +96,9 @@ impl QueueSubscription {
             note_read_at: None,
             is_subscribed: false,
             has_subscribed: false,
+            has_received: false,
             was_lost: false,
         }
-    }
-
-    fn may_have_company(&self) -> bool {
-        matches!(self.company, Company::Unchecked | Company::Checking(_))
-            && turn::is_needed(&self.context)
-    }
-
-    /// The event that ends the session, if the consumer keeps order and is not alone.
-    fn poll_company(&mut self, cx: &mut task::Context<'_>) -> Option<Event> {
-        if self.has_subscribed
-            && matches!(self.company, Company::Unchecked)
-            && self.may_have_company()
-        {
-            self.company = Company::Checking(turn::check_alone(self.context.clone()).boxed());
-        }
-        let Company::Checking(checking) = &mut self.company else { return None };
-        let Poll::Ready(answer) = checking.poll_unpin(cx) else { return None };
-        self.company = Company::Checked;
-        answer.map_or_else(|cause| Some(Event::Lost(cause)), |refusal| refusal.map(Event::Failed))
     }
 
     fn poll_channel(&mut self, cx: &mut task::Context<'_>) -> Poll<ChannelEvent> {
@@ -159,15 +142,19 @@ impl Subscription for QueueSubscription {
     }
 
     fn poll_event(&mut self, cx: &mut task::Context<'_>) -> Poll<Event> {
-        if let Some(end) = self.poll_company(cx) {
-            return Poll::Ready(end);
-        }
-        let event = self.poll_channel(cx);
-        if event.is_pending() {
+        let Poll::Ready(event) = self.poll_channel(cx) else {
             self.tenancy.poll_notice(cx);
-        }
-        Poll::Ready(match ready!(event) {
-            ChannelEvent::Delivery(delivery) => Event::Delivery(self.reception.receive(delivery)),
+            if !self.has_subscribed {
+                return Poll::Pending;
+            }
+            let has_received = self.has_received || self.awaiting_note.is_some();
+            return self.company.poll_check(&self.context, has_received, cx);
+        };
+        Poll::Ready(match event {
+            ChannelEvent::Delivery(delivery) => {
+                self.has_received = true;
+                Event::Delivery(self.reception.receive(delivery))
+            }
             ChannelEvent::Subscribed => {
                 self.has_subscribed = true;
                 self.context.note_subscribed();
@@ -188,7 +175,9 @@ impl Subscription for QueueSubscription {
         match (self.channel.is_open(), self.tenancy.has_notice()) {
             (false, _) => SubscriptionState::Closed,
             (true, true) => SubscriptionState::Retiring,
-            (true, false) if self.may_have_company() => SubscriptionState::Suspended,
+            (true, false) if self.company.is_in_doubt(&self.context) => {
+                SubscriptionState::Suspended
+            }
             (true, false) => SubscriptionState::Open,
         }
     }

@@ -1,16 +1,21 @@
-//! Keeps an ordered consumer alone on a queue that has no single active consumer.
+//! Keeps an ordered consumer alone on a queue that has no single active consumer, or may have none.
 //!
 //! Two consumers would each get some of a key's messages. So a replica stands by until the queue has no
 //! consumer, and a lock decides among those that see this at once.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{self, Poll},
+    time::Duration,
+};
 
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::sleep;
 
 use crate::{
     broker::check_queue_name,
-    consumer::Context,
+    consumer::{Context, subscription::Event},
     topology::{Declaration, order_aids::turn_queue},
     transport::{Channel, ChannelEvent, Connection, Terms},
     wire::{Error, ErrorKind, Obstacle, Result, said::Said},
@@ -21,7 +26,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// What is known of the queue's other consumers, which matters once this one keeps order.
 pub(super) enum Company {
     Unchecked,
-    Checking(BoxFuture<'static, Result<Option<Error>>>),
+    Checking {
+        consumers: BoxFuture<'static, Result<u32>>,
+        is_last_look: bool,
+    },
     /// There were none, or the session is ending because there were.
     Checked,
     /// Dropping the lock lets another replica have the turn.
@@ -30,10 +38,63 @@ pub(super) enum Company {
     },
 }
 
+impl Company {
+    pub(super) fn is_in_doubt(&self, context: &Context) -> bool {
+        matches!(self, Self::Unchecked | Self::Checking { .. }) && is_needed(context)
+    }
+
+    /// For a consumer that has subscribed with no lock. Gives the event that ends its session, if it is not alone.
+    pub(super) fn poll_check(
+        &mut self,
+        context: &Arc<Context>,
+        has_received: bool,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Event> {
+        while self.is_in_doubt(context) {
+            let Self::Checking { consumers, is_last_look } = self else {
+                *self = Self::look(context.clone(), false);
+                continue;
+            };
+            let (count, was_last_look) = (task::ready!(consumers.poll_unpin(cx)), *is_last_look);
+            *self = Self::Checked;
+            match count {
+                Err(cause) => return Poll::Ready(Event::Lost(cause)),
+                Ok(0 | 1) => {}
+                // It can still stand by. Where there is a single active consumer, all the others do this.
+                Ok(_) if !has_received => {
+                    let why = "it keeps order, and another consumer subscribed at the same moment";
+                    return Poll::Ready(Event::Lost(Error::connection(why)));
+                }
+                Ok(_) if !was_last_look => *self = Self::look(context.clone(), true),
+                Ok(_) => {
+                    let why = "its `OrderByKeyLayer` is inside a box, or it may not declare a lock";
+                    let queue = context.source().queue();
+                    let refusal = not_alone(why).context(format_args!("cannot consume {queue:?}"));
+                    return Poll::Ready(Event::Failed(refusal));
+                }
+            }
+        }
+        Poll::Pending
+    }
+
+    fn look(context: Arc<Context>, is_last_look: bool) -> Self {
+        let consumers = async move {
+            // The others need a moment to leave, and a queue to notice that the process before this one has gone.
+            if is_last_look {
+                sleep(LOOK_EVERY).await;
+            }
+            consumers(&context).await
+        };
+        Self::Checking { consumers: consumers.boxed(), is_last_look }
+    }
+}
+
+/// A partition is made with a single active consumer, and its replicas must all subscribe.
 pub(super) fn is_needed(context: &Context) -> bool {
     context.source().is_ordered()
         && !context.options.terms.is_exclusive
-        && context.control.facts().is_known_to_share()
+        && context.options.partition.is_none()
+        && context.control.facts().may_share()
 }
 
 /// `None` if it must stand by. `again` if it has started.
@@ -106,23 +167,9 @@ pub(super) async fn stand_by(context: &Context) -> Result<()> {
     }
 }
 
-/// For a consumer that has subscribed with no lock. Gives why it must stop, if it must.
-pub(super) async fn check_alone(context: Arc<Context>) -> Result<Option<Error>> {
-    if consumers(&context).await? > 1 {
-        // A queue takes a moment to notice that the process before this one has gone.
-        sleep(LOOK_EVERY).await;
-        if consumers(&context).await? > 1 {
-            let why = "its `OrderByKeyLayer` is inside a box, or it may not declare a lock";
-            let queue = context.source().queue();
-            return Ok(Some(not_alone(why).context(format_args!("cannot consume {queue:?}"))));
-        }
-    }
-    Ok(None)
-}
-
 fn not_alone(why: &str) -> Error {
     Error::invalid(format_args!(
-        "it keeps order, the queue has another consumer, and it cannot stand by, because {why}; use a queue that has a single active consumer"
+        "it keeps order, the queue has another consumer, and it cannot stand by, because {why}; use a queue that has a single active consumer, and a login that can see this by the configure permission"
     ))
 }
 
