@@ -68,9 +68,8 @@ impl Session {
                 Ok(conclude(self.review(&selection, result).await?))
             }
             Command::Replay { mut selection, rate, dry_run } => {
-                self.prepare_a_replay(&mut selection).await?;
-                let failures =
-                    rate.into_iter().fold(self.select(&selection).await?, Failures::rate);
+                let failures = self.prepare_a_replay(&mut selection).await?;
+                let failures = rate.into_iter().fold(failures, Failures::rate);
                 let (action, result) = match dry_run {
                     true => ("would replay", with_bar(failures).dry_run().await),
                     false => ("replayed", replay(failures).await),

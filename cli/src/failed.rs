@@ -37,7 +37,7 @@ impl From<Error> for Failed {
             ErrorKind::InvalidInput => Exit::BadInput,
             ErrorKind::NotFound => Exit::NoSuchQueue,
             ErrorKind::Shutdown => Exit::Interrupted,
-            ErrorKind::DeliveryLimit => Exit::Refused,
+            ErrorKind::DeliveryLimit | ErrorKind::NoRoom => Exit::Refused,
             _ => Exit::Failure,
         };
         Self(exit, error.to_string())

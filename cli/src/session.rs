@@ -76,7 +76,7 @@ impl Site {
         Session { broker, site: self.clone(), doctor: OnceLock::new(), note: Box::new(note) }
     }
 
-    fn doctor(&self) -> Result<Doctor> {
+    pub(crate) fn doctor(&self) -> Result<Doctor> {
         let doctor = Doctor::new(&self.settings, self.management.as_deref())?;
         if self.is_management_inherited && doctor.manages_another_host() {
             return Err(Failed::bad_input(

@@ -26,20 +26,22 @@ mod filter;
 mod lines;
 mod moving;
 mod places;
+mod room;
 mod safety;
 mod scan;
 mod walk;
 
 use std::{collections::BTreeMap, fmt, io, num::NonZeroU32, sync::Arc};
 
-use tower_rabbitmq_layers::{PublishError, RetryPolicy};
+use tower_rabbitmq_layers::{BoxError, PublishError, RetryPolicy};
 
 pub use self::{
     failure::{Failure, State},
     filter::Filter,
+    room::Drops,
     safety::Looks,
 };
-use self::{places::Places, walk::Action};
+use self::{places::Places, room::ShowDrops, walk::Action};
 use crate::{
     broker::Broker,
     topology::{Partitions, QueueStatus, SideNames, rung::other_name},
@@ -59,6 +61,7 @@ pub struct Failures {
     risk_delivery_limit: bool,
     /// By queue, what the management API has shown.
     shown: BTreeMap<String, Looks>,
+    show_drops: Option<ShowDrops>,
     on_progress: Option<Arc<dyn Fn(Progress) + Send + Sync>>,
 }
 
@@ -109,6 +112,7 @@ impl Failures {
             rate: None,
             risk_delivery_limit: false,
             shown: BTreeMap::new(),
+            show_drops: None,
             on_progress: None,
         }
     }
@@ -167,6 +171,15 @@ impl Failures {
     pub fn shown(mut self, queue: impl Into<String>, looks: Looks) -> Self {
         self.shown.insert(queue.into(), looks);
         self
+    }
+
+    /// Has a replay ask `show` what each queue that it sends to would drop. Otherwise it reads the queue's
+    /// arguments, which takes the `configure` permission and shows no policy.
+    pub fn drops_shown_by<F>(self, show: impl Fn(String) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Drops, BoxError>> + Send + 'static,
+    {
+        Self { show_drops: Some(Arc::new(move |queue| Box::pin(show(queue)))), ..self }
     }
 
     /// Calls `report` as the work goes on.
@@ -231,6 +244,7 @@ impl Failures {
     ///
     /// # Errors
     /// [`ErrorKind::Transfer`] if the queue refuses one. That one and the rest stay where they were.
+    /// [`ErrorKind::NoRoom`] if the queue would [drop](Drops) messages.
     /// [`ErrorKind::InvalidInput`] if the queue is a stream, all of whose readers would get them again.
     pub async fn replay(&self) -> Result<Progress> {
         self.run(Action::Replay).await

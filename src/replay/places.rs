@@ -71,9 +71,11 @@ impl Places {
         Ok(queues)
     }
 
-    /// Where a replay sends `failure`, which belongs to `owner`. The number of partitions may have changed.
-    pub(super) fn way_back(&self, owner: &str, failure: &Failure) -> String {
-        let Some(partitions) = &self.partitions else { return owner.to_owned() };
+    /// Where a replay sends `failure`. The number of partitions may have changed.
+    pub(super) fn way_back(&self, failure: &Failure) -> String {
+        let Some(partitions) = &self.partitions else {
+            return self.source().or(failure.failed_on()).unwrap_or_default().to_owned();
+        };
         let stated = || partitions.queues().into_iter().find(|it| failure.failed_on() == Some(it));
         let by_key = slot_of(&failure.message.properties().headers)
             .map(|slot| partitions.queue_of_slot(slot));

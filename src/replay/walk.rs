@@ -9,6 +9,7 @@ use tower_rabbitmq_layers::format::names;
 use super::{
     Failure, Failures, Progress, missing,
     places::{Owner, nowhere_to_look},
+    room::Rooms,
     safety::Safety,
     scan::{Scan, Seen},
 };
@@ -58,6 +59,7 @@ struct Walk<'a, 'b> {
     streams: BTreeMap<String, bool>,
     /// By name, whether its consumers have made it an [inlet](crate::topology::rung) that we may use.
     inlets: BTreeMap<String, bool>,
+    rooms: Rooms,
 }
 
 impl Failures {
@@ -83,7 +85,15 @@ impl Failures {
             destinations: BTreeMap::new(),
             streams: BTreeMap::new(),
             inlets: BTreeMap::new(),
+            rooms: Rooms::default(),
         };
+        // Where the one destination is known, a replay that may not fit is not begun.
+        if let Some(source) = self.places.source().filter(|_| self.places.partitions.is_none())
+            && walk.action.needs_a_destination()
+            && total > 0
+        {
+            walk.rooms.require(self, source, total.min(self.limit)).await?;
+        }
         for mut scan in scans {
             let walked = walk.through(&mut scan).await;
             let returned = scan.give_back().await;
@@ -156,6 +166,10 @@ impl Walk<'_, '_> {
         let mut chosen = Vec::new();
         for seen in window {
             if (chosen.len() as u64) < wanted && self.takes(&seen.failure, scan.queue()).await? {
+                if self.action.needs_a_destination() {
+                    let to = self.failures.places.way_back(&seen.failure);
+                    self.rooms.take_one(self.failures, &to).await?;
+                }
                 chosen.push(seen);
             }
         }
@@ -260,9 +274,7 @@ impl Walk<'_, '_> {
                 let from = scan.queue();
                 let mut copies = Vec::new();
                 for Seen { failure, .. } in step {
-                    let owner =
-                        failures.places.source().or(failure.failed_on()).unwrap_or_default();
-                    let to = failures.places.way_back(owner, failure);
+                    let to = failures.places.way_back(failure);
                     if !self.inlets.contains_key(&to) {
                         self.inlets.insert(to.clone(), has_inlet(&failures.broker, &to).await);
                     }

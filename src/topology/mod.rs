@@ -28,8 +28,8 @@ pub(crate) use self::{
     declaration::{Declaration, Subject},
     partitions::Partitions,
     queue::{
-        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, MESSAGE_TTL, QUEUE_TYPE,
-        Role,
+        DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, LENGTH_LIMITS, MESSAGE_TTL,
+        QUEUE_TYPE, Role,
     },
     removal::Removal,
     side_queues::{RETRY_EXCHANGE, SideQueues},

@@ -65,6 +65,8 @@ pub enum ErrorKind {
     DrainCutShort,
     /// Reading a queue could use up its delivery limit, and that was not allowed.
     DeliveryLimit,
+    /// A replay would make its queue drop messages.
+    NoRoom,
     /// The broker did not confirm a replayed or imported message, or a file could not be used.
     Transfer,
     /// The credentials provider or the password file gave no secret, or a secret expired.

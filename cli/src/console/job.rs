@@ -167,8 +167,8 @@ impl Job {
         };
         let before = self.failures(session).await;
         self.state.send_modify(|state| state.failures_before = before);
-        session.prepare_a_replay(&mut selection).await?;
-        let failures = rate.into_iter().fold(session.select(&selection).await?, Failures::rate);
+        let failures = session.prepare_a_replay(&mut selection).await?;
+        let failures = rate.into_iter().fold(failures, Failures::rate);
         session.review(&selection, watched(failures).replay().await).await
     }
 }

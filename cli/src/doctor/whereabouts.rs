@@ -1,6 +1,6 @@
 //! What becomes of the messages that a queue gives up.
 
-use tower_rabbitmq::Broker;
+use tower_rabbitmq::{Broker, replay::Drops};
 
 use super::{
     Doctor,
@@ -22,32 +22,19 @@ pub(crate) enum Whereabouts {
     Unknown,
 }
 
-/// When a queue drops a message that it has confirmed, with no dead-letter route to keep it.
-pub(crate) struct Drops {
-    pub(crate) past_length: Option<u64>,
-    pub(crate) past_size: bool,
-    pub(crate) after_a_time: bool,
-}
-
 impl Doctor {
-    /// `None` if it drops nothing, as far as can be seen.
-    pub(crate) async fn what_drops_from(
-        &self,
-        broker: &Broker,
-        queue: &str,
-    ) -> Result<Option<Drops>> {
+    pub(crate) async fn what_drops_from(&self, broker: &Broker, queue: &str) -> Result<Drops> {
         let facts = gather::queue(self, broker, queue)
             .await?
             .filter(|it| !it.route.may_keep_messages() && !it.is_stream());
-        Ok(facts.map(|queue| {
-            let [length, size] =
-                LENGTH_LIMITS.map(|key| queue.number(key).filter(|_| !queue.refuses_when_full()));
-            Drops {
-                past_length: length.map(i64::unsigned_abs),
-                past_size: size.is_some(),
-                after_a_time: queue.number(MESSAGE_TTL).is_some(),
-            }
-        }))
+        let Some(queue) = facts else { return Ok(Drops::default()) };
+        let [length, size] =
+            LENGTH_LIMITS.map(|key| queue.number(key).filter(|_| !queue.refuses_when_full()));
+        Ok(Drops {
+            past_length: length.map(i64::unsigned_abs),
+            past_size: size.is_some(),
+            after_a_time: queue.number(MESSAGE_TTL).is_some(),
+        })
     }
 
     /// Where the dead letters of `queue` go, besides the queues that were `read`.

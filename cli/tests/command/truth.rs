@@ -282,17 +282,24 @@ async fn a_replay_needs_no_permission_on_its_queue_where_asking_takes_one() {
 async fn a_replay_that_its_queue_would_drop_is_refused(world: &World) {
     world.make_queue("q", json!({"x-max-length": 3})).await;
     world.make_queue("q.dlq", json!({})).await;
-    kill(world, 0..10, "no").await;
+    let failed_on = [("tower-rabbitmq-failed-on", "q")];
+    world.send((0..10).map(|_| with_headers("q.dlq", "", &failed_on))).await;
     for args in [
         "replay q".to_owned(),
         "replay q --dry-run".to_owned(),
         managed(world, "replay q --limit 4"),
+        "replay --dead-letter-queue q.dlq".to_owned(),
+        managed(world, "replay --dead-letter-queue q.dlq"),
     ] {
         expect(world, &args, 5, &["room for 3"]).await;
     }
+    let refusal = replay::Failures::of(world.observer().await, "q").replay().await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::NoRoom);
     expect(world, "replay q --limit 2", 0, &["replayed 2 of 10"]).await;
     world.set_policy("brief", "^q$", json!({"message-ttl": 600_000})).await;
-    expect(world, &managed(world, "replay q --limit 1"), 5, &["no consumer"]).await;
+    for args in ["replay q --limit 1", "replay --dead-letter-queue q.dlq --limit 1"] {
+        expect(world, &managed(world, args), 5, &["no consumer"]).await;
+    }
     assert_eq!((world.depth("q").await, world.depth("q.dlq").await), (2, 8));
 }
 
