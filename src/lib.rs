@@ -62,7 +62,6 @@ mod broker;
 mod consumer;
 #[cfg(feature = "settings")]
 mod duration;
-mod hand_over;
 mod health;
 mod link;
 mod outbound;

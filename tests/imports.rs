@@ -22,7 +22,7 @@ const ROWS: &[&[&str]] = &[
     &["transport"],
     &["topology", "telemetry", "credentials"],
     &["wire"],
-    &["backoff", "duration", "secret", "watched", "hand_over"],
+    &["backoff", "duration", "secret", "watched"],
 ];
 
 fn row_of(module: &str) -> Option<usize> {

@@ -1,5 +1,6 @@
 //! Feeds the frame reader anything. It must not panic, must read the same however the bytes are
-//! split, and must give only messages that can be published again.
+//! split, and must give only messages that can be published again. Headers that are not yet decoded must
+//! answer as they do afterwards.
 //!
 //! The reader is private to the library, so its files are compiled in here.
 
@@ -21,7 +22,7 @@ mod wire {
 
 use bytes::{BufMut, BytesMut};
 use libfuzzer_sys::fuzz_target;
-use tower_rabbitmq_layers::format::limits::properties_size;
+use tower_rabbitmq_layers::{Headers, format::limits::properties_size};
 
 use self::{
     protocol::{BASIC_DELIVER, CONTENT_HEADER, FRAME_END, METHOD, MethodId},
@@ -39,13 +40,26 @@ fuzz_target!(|data: &[u8]| {
     };
 
     let whole = read_in_parts(&wire, usize::MAX);
-    assert_eq!(read_in_parts(&wire, usize::from(*read_size) + 1), whole);
-    for incoming in whole.0 {
+    for incoming in &whole.0 {
         if let Incoming::Message(_, message) = incoming {
+            check_undecoded(&message.content.properties.headers);
             properties_size(&republishable(&message.content.properties)).unwrap();
         }
     }
+    // A comparison decodes them, so it comes last.
+    assert_eq!(read_in_parts(&wire, usize::from(*read_size) + 1), whole);
 });
+
+fn check_undecoded(headers: &Headers) {
+    let mut decoded = headers.clone();
+    // A change decodes this clone alone.
+    decoded.retain(|_, _| true);
+    for name in decoded.keys().chain(["", "a"]) {
+        assert_eq!(headers.contains_key(name), decoded.contains_key(name));
+        assert_eq!(headers.text(name), decoded.text(name));
+        assert_eq!(headers.integer(name), decoded.integer(name));
+    }
+}
 
 fn read_in_parts(wire: &[u8], read_size: usize) -> (Vec<Incoming>, Option<Unreadable>) {
     let mut reader = Reader::new();

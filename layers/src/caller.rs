@@ -59,7 +59,7 @@ impl Caller {
         let Some(address) = address_of(request)? else { return Ok(None) };
         // Not the envelope's: a layer may have adopted one that the caller does not go by.
         let properties = request.properties();
-        let header = properties.headers.get(names::CORRELATION).and_then(HeaderValue::as_str);
+        let header = properties.headers.text(names::CORRELATION);
         let property = properties.correlation_id.as_deref();
         let correlation = [header, property].into_iter().flatten().find(|id| !id.is_empty());
         let correlation = correlation.unwrap_or_else(|| request.envelope().id());

@@ -18,7 +18,7 @@ use std::{
 use tower::Service;
 
 use crate::{
-    HeaderValue, Message,
+    Message,
     accessors::{layer_and_accessors, opaque_debug},
     catch_panic,
     format::{epoch_millis, names},
@@ -167,8 +167,7 @@ fn time_of(timestamp: u64) -> Option<SystemTime> {
 /// The header is finer than a timestamp in seconds, and a broker may stamp each copy anew. So only
 /// a time that is a whole second earlier improves on it.
 fn has_better_record(message: &Message, sent: SystemTime) -> bool {
-    let recorded =
-        message.properties().headers.get(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+    let recorded = message.properties().headers.integer(names::FIRST_SEEN);
     recorded.is_some_and(|millis| millis > 0 && millis - epoch_millis(sent) < 1000)
 }
 

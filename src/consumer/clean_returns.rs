@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tower_rabbitmq_layers::{
-    HeaderValue, Message, Properties, PublishError,
+    Message, Properties, PublishError,
     driver::{Driver, Stage, reached},
     format::{PERSISTENT, names},
 };
@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// What a note knows a message by. The copy that replaces one near its delivery limit carries a higher count,
 /// so what was noted of the one does not hold for the other.
 pub(super) fn key_of(message: &Message) -> u64 {
-    let earlier = message.properties().headers.get(names::RETURNS).and_then(HeaderValue::as_i64);
+    let earlier = message.properties().headers.integer(names::RETURNS);
     Driver::likeness(message).wrapping_add_signed(earlier.unwrap_or(0))
 }
 

@@ -30,7 +30,6 @@ use super::{
 use crate::{
     backoff::Backoff,
     broker::registry::Activity,
-    hand_over,
     transport::LastAcks,
     wire::{Error, ErrorKind, Obstacle, Report, Reports, Result, said::Said},
 };
@@ -67,7 +66,7 @@ pub(super) async fn run(
     zero_failure_counters(&context);
     let _hold = context.source().shutdown().hold();
     let engine = Engine::new(context, subscriber);
-    let result = hand_over::together(pin!(engine.serve_and_drain(prepared, stack))).await;
+    let result = engine.serve_and_drain(prepared, stack).await;
     membership.end(result.clone());
     result
 }
@@ -221,7 +220,6 @@ impl Engine {
         else {
             return Poll::Pending;
         };
-        let mut started = 0;
         loop {
             if let Some(why) = context.member.driver.refusal() {
                 let queue = context.source().queue();
@@ -245,20 +243,12 @@ impl Engine {
                 let was_subscribed = session.has_subscribed();
                 return Poll::Ready(Ok(Ended { cause, was_subscribed, was_planned }));
             }
-            let running_before = handlers.running();
-            let admitted = admission.poll(intake, session, handlers, cx)?;
-            started += handlers.running() - running_before;
-            if admitted == Admitted::Nothing {
-                if started > 1 {
-                    // tokio runs a woken task next, which would send an ack after each handler. A
-                    // task that wakes itself goes behind them all, and quick ones share an ack.
-                    cx.waker().wake_by_ref();
-                }
+            if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
                 // A drain learns from the answer to its cancel that the queue has taken its acks. A paused
                 // consumer has cancelled already, so it paces its acks as a drain would afterwards.
-                if !context.source().is_paused()
-                    || (session.unflushed() > 0 && paused_acks.poll_is_over(session, cx))
-                {
+                if !context.source().is_paused() {
+                    session.flush_when_due(cx);
+                } else if session.unflushed() > 0 && paused_acks.poll_is_over(session, cx) {
                     session.flush();
                 }
                 handlers.show_orphans(session.waiting() > 0);

@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
+#[cfg(feature = "simulation")]
 use futures_util::FutureExt;
 use tokio::{
-    sync::mpsc,
+    task::JoinSet,
     time::{Instant, sleep},
 };
-use tokio_util::sync::CancellationToken;
 use tower_rabbitmq_layers::{Message, Outcome, Stack, driver::Driver};
 use tracing::{Instrument, Span};
 
@@ -23,7 +23,7 @@ use super::{
     orphans::{Likeness, Orphans},
     state::intake::Ticket,
 };
-use crate::{hand_over, telemetry::record_foreign_envelope};
+use crate::telemetry::record_foreign_envelope;
 
 pub(super) struct Finished {
     pub(super) ticket: Ticket,
@@ -31,53 +31,23 @@ pub(super) struct Finished {
     pub(super) took: Duration,
 }
 
-/// Tells of a task's end when it is dropped, so also if the task dies.
-struct TaskEnd {
-    finish: mpsc::UnboundedSender<Option<Finished>>,
-    finished: Option<Finished>,
-}
-
-impl TaskEnd {
-    fn finish(mut self, finished: Finished) {
-        self.finished = Some(finished);
-    }
-}
-
-impl Drop for TaskEnd {
-    fn drop(&mut self) {
-        let _ = self.finish.send(self.finished.take());
-    }
-}
-
-/// Dropping it aborts them. It is no `JoinSet`, since `hand_over` spawns each task, perhaps later.
+/// Dropping it aborts them.
 pub(super) struct Handlers {
     context: Arc<Context>,
-    running: usize,
+    tasks: JoinSet<Finished>,
     orphans: Orphans,
-    finish: mpsc::UnboundedSender<Option<Finished>>,
-    finished: mpsc::UnboundedReceiver<Option<Finished>>,
     /// Those that have ended while there was no session to conclude them.
     unconcluded: VecDeque<Option<Finished>>,
-    abort: CancellationToken,
 }
 
 impl Handlers {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        let (finish, finished) = mpsc::unbounded_channel();
-        let abort = CancellationToken::new();
-        Self {
-            orphans: Orphans::new(context.clone()),
-            context,
-            running: 0,
-            finish,
-            finished,
-            unconcluded: VecDeque::new(),
-            abort,
-        }
+        let orphans = Orphans::new(context.clone());
+        Self { context, tasks: JoinSet::new(), orphans, unconcluded: VecDeque::new() }
     }
 
     pub(super) fn running(&self) -> usize {
-        self.running
+        self.tasks.len() + self.unconcluded.len()
     }
 
     /// How many of those that run have lost their channel.
@@ -112,28 +82,21 @@ impl Handlers {
         self.context.metrics.started(message);
         record_foreign_envelope(&span, message);
 
-        let end = TaskEnd { finish: self.finish.clone(), finished: None };
-        let (abort, message) = (self.abort.clone(), message.clone());
-        let longest_wait = self.context.options.longest_wait;
+        let (message, longest_wait) = (message.clone(), self.context.options.longest_wait);
         // The stack's future is dropped in this task, which frees its permit before any backoff or forward.
         let task = async move {
             let outcome = tokio::select! {
                 biased;
-                () = abort.cancelled() => return,
                 outcome = outcome => outcome,
                 () = orphan_deadline(&message, arrived, longest_wait) => Outcome::requeue(),
             };
-            end.finish(Finished { ticket, outcome, took: Driver::last_run_took(&message, start) });
+            Finished { ticket, outcome, took: Driver::last_run_took(&message, start) }
         };
-        hand_over::spawn(task.instrument(span).boxed(), start);
-        self.running += 1;
+        self.tasks.spawn(task.instrument(span));
     }
 
     pub(super) fn poll_finished(&mut self, cx: &mut task::Context<'_>) -> Option<Finished> {
-        while self.running > 0
-            && let Some(finished) = self.unconcluded.pop_front().or_else(|| self.next_end(cx))
-        {
-            self.running -= 1;
+        while let Some(finished) = self.unconcluded.pop_front().or_else(|| self.next_end(cx)) {
             self.context.metrics.in_flight.decrement(1);
             // A task dies when its runtime shuts down. Its delivery goes back with the channel.
             if finished.is_some() {
@@ -144,7 +107,8 @@ impl Handlers {
     }
 
     fn next_end(&mut self, cx: &mut task::Context<'_>) -> Option<Option<Finished>> {
-        let Poll::Ready(Some(finished)) = self.finished.poll_recv(cx) else { return None };
+        let Poll::Ready(Some(joined)) = self.tasks.poll_join_next(cx) else { return None };
+        let finished = joined.ok();
         finished.iter().for_each(|it| self.orphans.end(it.ticket));
         Some(finished)
     }
@@ -165,16 +129,15 @@ impl Handlers {
     pub(super) async fn all_finished(&mut self) {
         poll_fn(|cx| {
             while self.poll_finished(cx).is_some() {}
-            if self.running == 0 { Poll::Ready(()) } else { Poll::Pending }
+            if self.running() == 0 { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
     }
 
-    /// Aborts the handlers without waiting for them, since one may be blocking its thread. No more can
-    /// run after this.
+    /// Aborts the handlers without waiting for them, since one may be blocking its thread.
     pub(super) fn abandon(&mut self) -> usize {
-        self.abort.cancel();
-        let abandoned = std::mem::take(&mut self.running);
+        let abandoned = self.running();
+        (self.tasks, self.unconcluded) = Default::default();
         self.context.metrics.in_flight.decrement(abandoned as f64);
         abandoned
     }

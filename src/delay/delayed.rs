@@ -38,7 +38,7 @@ impl Delayed {
 
         let headers = &properties.headers;
         let name = "text of up to 255 bytes";
-        let tries = headers.get(delay::TRIES).and_then(HeaderValue::as_i64);
+        let tries = headers.integer(delay::TRIES);
         Ok(Self {
             due: required(headers, delay::DUE, "milliseconds since 1970", as_time)?,
             exchange: required(headers, delay::EXCHANGE, name, as_name)?,

@@ -44,7 +44,7 @@ impl<'a> Account<'a> {
 /// Whether our record is of an earlier failure. Another library's replay counts itself, and leaves our
 /// headers on the message.
 pub(super) fn is_outdated(headers: &Headers) -> bool {
-    let count = |name| headers.get(name).and_then(HeaderValue::as_i64);
+    let count = |name| headers.integer(name);
     count(names::FAILED_AFTER)
         .is_some_and(|replays| replays < count(names::REPLAY_COUNT).unwrap_or(0))
 }

@@ -5,7 +5,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq_layers::{
-    HeaderValue, Headers, Message, Properties,
+    Headers, Message, Properties,
     format::{
         NO_REASON,
         limits::{check_name, properties_size},
@@ -88,7 +88,7 @@ impl Failure {
     /// Its times may be in seconds, milliseconds, microseconds or nanoseconds. One that is before
     /// September 2001, or over five minutes ahead, is passed over.
     pub fn age(&self) -> Option<Duration> {
-        let header = self.headers().get(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+        let header = self.headers().integer(names::FIRST_SEEN);
         let first_seen = header.and_then(|time| time_since(time.try_into().ok()?));
         let stamped = self.message.properties().timestamp.and_then(time_since);
         let published = match self.message.envelope().origin() {

@@ -53,7 +53,7 @@ impl Inbox {
     ) -> Result<(), DroppedReply> {
         // AceMQ echoes the header and others the property. Either may fill the other with its own id.
         let properties = reply.properties();
-        let header = properties.headers.get(names::CORRELATION).and_then(HeaderValue::as_str);
+        let header = properties.headers.text(names::CORRELATION);
         let ids = [header, properties.correlation_id.as_deref()];
         if ids == [None, None] {
             return Err(DroppedReply::Uncorrelated);

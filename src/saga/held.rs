@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tower_rabbitmq_layers::{
-    HeaderValue, Message, Outgoing,
+    Message, Outgoing,
     driver::as_arrived,
     format::{epoch_millis, names, now, partition},
 };
@@ -13,7 +13,7 @@ use crate::{topology::Partitions, wire::republishable};
 /// When it is given up on. A message may be held many times, and the first sets that. Any publisher can
 /// set the header, so it is believed only up to `hold_for`.
 pub(super) fn deadline(message: &Message, hold_for: Duration) -> SystemTime {
-    let millis = message.properties().headers.get(names::HELD_UNTIL).and_then(HeaderValue::as_i64);
+    let millis = message.properties().headers.integer(names::HELD_UNTIL);
     let earlier =
         millis.and_then(|it| UNIX_EPOCH.checked_add(Duration::from_millis(it.try_into().ok()?)));
     let latest = now() + hold_for;
@@ -42,9 +42,7 @@ pub(super) fn back_to_the_source(mut outgoing: Outgoing, cause: &Message) -> Out
     let (name, queue) = (cause.source().scope(), cause.source().queue());
     if Partitions::may_include(name, queue) {
         outgoing.set_address(name, name);
-        if let Some(hash) =
-            cause.properties().headers.get(partition::KEY_HASH).and_then(HeaderValue::as_i64)
-        {
+        if let Some(hash) = cause.properties().headers.integer(partition::KEY_HASH) {
             partition::mark_with_hash(&mut outgoing.properties_mut().headers, hash);
         }
     }

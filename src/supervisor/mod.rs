@@ -17,7 +17,6 @@ use self::{members::Members, relay::beside_a_relay};
 use crate::{
     broker::Broker,
     consumer::{Consumer, stream::Reader},
-    hand_over,
     wire::{Error, ErrorKind, Report, Result},
 };
 
@@ -185,7 +184,7 @@ impl Supervisor {
             while is_open || !running.is_empty() {
                 tokio::select! {
                     biased;
-                    Some(()) = hand_over::together(running.next()) => {}
+                    Some(()) = running.next() => {}
                     joiner = joining.recv(), if is_open => match joiner {
                         Some(member) => running.push(member),
                         None => is_open = false,

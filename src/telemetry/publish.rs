@@ -4,7 +4,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower_rabbitmq_layers::{
-    HeaderValue, PublishError, PublishErrorKind,
+    PublishError, PublishErrorKind,
     format::{ByRoute, names, trace},
 };
 use tracing::{Span, field::Empty};
@@ -41,7 +41,7 @@ impl PublishMetrics {
     /// Opens the publish span, and puts its context into the message.
     pub(crate) fn start(&self, content: &mut Content) -> PublishRecord {
         let Content { exchange, routing_key, properties, .. } = content;
-        let text = |name| properties.headers.get(name).and_then(HeaderValue::as_str);
+        let text = |name| properties.headers.text(name);
         let is_reply = exchange.is_empty() && properties.headers.contains_key(names::IS_REPLY);
         let key_label = if is_reply { ANY_REPLY_QUEUE } else { &**routing_key };
         let destination = if exchange.is_empty() { key_label } else { &**exchange };

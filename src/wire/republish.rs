@@ -41,7 +41,7 @@ pub(crate) fn republishable(original: &Properties) -> Properties {
 /// Removes what we recorded of a message on another queue than `queue`. Another library's step carries all
 /// headers on, and they would then pass for this delivery's route and waits.
 pub(crate) fn forget_foreign_record(headers: &mut Headers, queue: &str) {
-    let text = |name| headers.get(name).and_then(HeaderValue::as_str);
+    let text = |name| headers.text(name);
     // A dead letter is meant to be read elsewhere, and so is what the broker has dead-lettered.
     let replayed_to = || text(names::FAILED_ON).filter(|_| text(names::ERROR).is_none());
     let Some(written_on) = text(names::WRITTEN_ON).or_else(replayed_to) else { return };

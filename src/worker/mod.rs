@@ -7,8 +7,8 @@ use std::{any::Any, fmt, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::{Layer, ServiceBuilder};
 use tower_rabbitmq_layers::{
-    BoxError, DeadLetterLayer, DrainGuardLayer, HeaderValue, Message, OrderByKeyLayer, ParkLayer,
-    RetryPolicy, RetryRungLayer, Router, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
+    BoxError, DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
+    RetryRungLayer, Router, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
     format::partition::KEY_HASH, from_fn, reply::ReplyLayer,
 };
 
@@ -321,7 +321,7 @@ impl Supervisor {
 
 /// Messages that have no key may depend on one another, so they all count as having the same.
 fn published_key(message: &Message) -> String {
-    let hash = message.properties().headers.get(KEY_HASH).and_then(HeaderValue::as_i64);
+    let hash = message.properties().headers.integer(KEY_HASH);
     hash.map(|hash| hash.to_string()).unwrap_or_default()
 }
 

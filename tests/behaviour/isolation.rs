@@ -23,6 +23,7 @@ on_rabbitmq!(@only_rabbitmq
     a_connection_with_one_channel_takes_turns,
     consumers_never_take_the_last_channel,
     a_logins_limit_on_channels_is_learnt,
+    acks_that_gather_go_out_while_a_handler_blocks_the_only_worker,
 );
 
 /// RabbitMQ's default in a long run.
@@ -228,4 +229,31 @@ async fn a_logins_limit_on_channels_is_learnt(world: &World) {
     let lost = next_event(&mut events, |event| matches!(event, Event::Disconnected { .. })).await;
     assert!(format!("{lost:?}").contains("number of channels"), "{lost:?}");
     assert_eq!(publisher.send_all(messages()).await.iter().flatten().count(), 200);
+}
+
+async fn acks_that_gather_go_out_while_a_handler_blocks_the_only_worker(world: &World) {
+    world.with_queue(&once()).await;
+    world.send_numbers("q", 40).await;
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Arc::new(parking_lot::Mutex::new(released));
+    let blocks_at_the_eighth = handler(move |Json(number): Json<u32>| async move {
+        if number == 7 {
+            let _ = released.lock().recv();
+        }
+    });
+    let (url, shutdown) = (world.url.clone(), Shutdown::new());
+    let stop = shutdown.clone();
+    let process = tokio::task::spawn_blocking(move || {
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        runtime.worker_threads(1).enable_all().build().unwrap().block_on(async {
+            let broker = Broker::connect(&url, &stop).await?;
+            let stack = tower::limit::ConcurrencyLimit::new(blocks_at_the_eighth, 1);
+            Consumer::new(&broker, "q").prefetch(20).run(stack).await
+        })
+    });
+
+    world.wait_for_depth("q", 40 - 20 - 7).await;
+    drop(release);
+    shutdown.trigger();
+    process.await.unwrap().unwrap();
 }

@@ -1,16 +1,43 @@
-use std::{borrow::Cow, collections::BTreeMap, fmt, mem, ops::Index};
+use std::{
+    borrow::Cow,
+    collections::BTreeMap,
+    fmt, mem,
+    ops::Index,
+    sync::{Arc, OnceLock},
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{HeaderValue, names::intern};
+use super::{HeaderValue, names::intern, table::PlainTable};
 
 /// Room for an envelope, and for what a dead letter adds to it.
 const USUAL_LENGTH: usize = 12;
 
 /// An AMQP field table: a message's headers, or a queue's arguments.
-// A list, sorted by name, with each name once. For a dozen entries that is faster than any map.
-#[derive(Clone, Default, PartialEq)]
-pub struct Headers(Vec<(Cow<'static, str>, HeaderValue)>);
+#[derive(Clone)]
+pub struct Headers(Form);
+
+/// Sorted by name, with each name once. For a dozen entries that is faster than any map.
+type Entries = Vec<(Cow<'static, str>, HeaderValue)>;
+
+#[derive(Clone)]
+enum Form {
+    Decoded(Entries),
+    /// As it arrived, until it is changed.
+    Undecoded(Arc<(PlainTable, OnceLock<Entries>)>),
+}
+
+impl Default for Headers {
+    fn default() -> Self {
+        Self(Form::Decoded(Vec::new()))
+    }
+}
+
+impl PartialEq for Headers {
+    fn eq(&self, other: &Self) -> bool {
+        self.entries() == other.entries()
+    }
+}
 
 impl Headers {
     /// An empty table.
@@ -18,19 +45,34 @@ impl Headers {
         Self::default()
     }
 
+    pub(super) fn undecoded(table: PlainTable) -> Self {
+        Self(Form::Undecoded(Arc::new((table, OnceLock::new()))))
+    }
+
     /// The value under `name`.
     pub fn get(&self, name: &str) -> Option<&HeaderValue> {
-        self.position(name).map(|index| &self.0[index].1)
+        self.position(name).map(|index| &self.entries()[index].1)
+    }
+
+    /// The value under `name`, [as text](HeaderValue::as_str).
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.as_bytes().map_or_else(|| self.get(name)?.as_str(), |table| table.text(name))
+    }
+
+    /// The value under `name`, [as an integer](HeaderValue::as_i64).
+    pub fn integer(&self, name: &str) -> Option<i64> {
+        self.as_bytes()
+            .map_or_else(|| self.get(name)?.as_i64(), |table| table.value(name)?.as_i64())
     }
 
     /// The value under `name`, to change.
     pub fn get_mut(&mut self, name: &str) -> Option<&mut HeaderValue> {
-        self.position(name).map(|index| &mut self.0[index].1)
+        self.position(name).map(|index| &mut self.entries_mut()[index].1)
     }
 
     /// Whether there is a value under `name`.
     pub fn contains_key(&self, name: &str) -> bool {
-        self.position(name).is_some()
+        self.as_bytes().map_or_else(|| self.position(name).is_some(), |table| table.has(name))
     }
 
     /// Sets `name`, and returns the value that it had.
@@ -40,10 +82,11 @@ impl Headers {
         value: impl Into<HeaderValue>,
     ) -> Option<HeaderValue> {
         let name = name.as_ref();
-        match self.search(name) {
-            Ok(index) => Some(mem::replace(&mut self.0[index].1, value.into())),
+        let entries = self.entries_mut();
+        match search(entries, name) {
+            Ok(index) => Some(mem::replace(&mut entries[index].1, value.into())),
             Err(index) => {
-                self.0.insert(index, (intern(name), value.into()));
+                entries.insert(index, (intern(name), value.into()));
                 None
             }
         }
@@ -51,22 +94,22 @@ impl Headers {
 
     /// Removes `name`, and returns the value that it had.
     pub fn remove(&mut self, name: &str) -> Option<HeaderValue> {
-        self.position(name).map(|index| self.0.remove(index).1)
+        self.position(name).map(|index| self.entries_mut().remove(index).1)
     }
 
     /// Keeps the entries for which `keep` is true.
     pub fn retain(&mut self, mut keep: impl FnMut(&str, &HeaderValue) -> bool) {
-        self.0.retain(|(name, value)| keep(name, value));
+        self.entries_mut().retain(|(name, value)| keep(name, value));
     }
 
     /// The entries, sorted by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &HeaderValue)> {
-        self.0.iter().map(|(name, value)| (&**name, value))
+        self.entries().iter().map(|(name, value)| (&**name, value))
     }
 
     /// The entries, sorted by name, with values to change.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&str, &mut HeaderValue)> {
-        self.0.iter_mut().map(|(name, value)| (&**name, value))
+        self.entries_mut().iter_mut().map(|(name, value)| (&**name, value))
     }
 
     /// The names, sorted.
@@ -81,53 +124,83 @@ impl Headers {
 
     /// Removes every entry.
     pub fn clear(&mut self) {
-        self.0.clear();
+        *self = Self::new();
     }
 
     /// How many entries there are.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.entries().len()
     }
 
     /// Whether there are no entries.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries().is_empty()
+    }
+
+    /// `None` once it has been decoded.
+    pub(super) fn as_bytes(&self) -> Option<&PlainTable> {
+        let Form::Undecoded(shared) = &self.0 else { return None };
+        shared.1.get().is_none().then_some(&shared.0)
+    }
+
+    fn entries(&self) -> &Entries {
+        match &self.0 {
+            Form::Decoded(entries) => entries,
+            Form::Undecoded(shared) => {
+                shared.1.get_or_init(|| extended(Vec::new(), shared.0.entries()))
+            }
+        }
+    }
+
+    fn entries_mut(&mut self) -> &mut Entries {
+        if let Form::Undecoded(shared) = &self.0 {
+            self.0 = Form::Decoded(extended(Vec::new(), shared.0.entries()));
+        }
+        match &mut self.0 {
+            Form::Decoded(entries) => entries,
+            Form::Undecoded(_) => unreachable!("it has just been decoded"),
+        }
     }
 
     fn position(&self, name: &str) -> Option<usize> {
+        if self.as_bytes().is_some_and(|table| !table.has(name)) {
+            return None;
+        }
         if self.len() > 2 * USUAL_LENGTH {
-            return self.search(name).ok();
+            return search(self.entries(), name).ok();
         }
         // Most names differ in length, which a test for equality sees without reading them.
         self.keys().position(|other| other == name)
     }
+}
 
-    fn search(&self, name: &str) -> Result<usize, usize> {
-        self.0.binary_search_by(|(other, _)| (**other).cmp(name))
+fn search(entries: &Entries, name: &str) -> Result<usize, usize> {
+    entries.binary_search_by(|(other, _)| (**other).cmp(name))
+}
+
+fn extended(
+    mut entries: Entries,
+    more: impl IntoIterator<Item = (impl AsRef<str>, impl Into<HeaderValue>)>,
+) -> Entries {
+    for (name, value) in more {
+        if entries.is_empty() {
+            entries.reserve(USUAL_LENGTH);
+        }
+        entries.push((intern(name.as_ref()), value.into()));
     }
+    // Sorted once, since inserting each would take quadratic time on a publisher's huge table.
+    if !entries.is_sorted_by(|(one, _), (next, _)| one < next) {
+        // Of the entries with one name, the last must come first, where `dedup_by` keeps it.
+        entries.reverse();
+        entries.sort_by(|(one, _), (other, _)| one.cmp(other));
+        entries.dedup_by(|(one, _), (other, _)| one == other);
+    }
+    entries
 }
 
 impl<K: AsRef<str>, V: Into<HeaderValue>> Extend<(K, V)> for Headers {
-    fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, entries: I) {
-        let mut added = Vec::new();
-        for (name, value) in entries {
-            if added.is_empty() {
-                added.reserve(USUAL_LENGTH);
-            }
-            added.push((intern(name.as_ref()), value.into()));
-        }
-        if self.is_empty() {
-            self.0 = added;
-        } else {
-            self.0.append(&mut added);
-        }
-        // Sorted once, since inserting each would take quadratic time on a publisher's huge table.
-        if !self.keys().is_sorted_by(|one, next| one < next) {
-            // Of the entries with one name, the last must come first, where `dedup_by` keeps it.
-            self.0.reverse();
-            self.0.sort_by(|(one, _), (other, _)| one.cmp(other));
-            self.0.dedup_by(|(one, _), (other, _)| one == other);
-        }
+    fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, more: I) {
+        self.0 = Form::Decoded(extended(mem::take(self.entries_mut()), more));
     }
 }
 
@@ -186,8 +259,12 @@ impl IntoIterator for Headers {
     type Item = (String, HeaderValue);
     type IntoIter = Box<dyn Iterator<Item = Self::Item> + Send + Sync>;
 
-    fn into_iter(self) -> Self::IntoIter {
-        Box::new(self.0.into_iter().map(|(name, value)| (name.into_owned(), value)))
+    fn into_iter(mut self) -> Self::IntoIter {
+        Box::new(
+            mem::take(self.entries_mut())
+                .into_iter()
+                .map(|(name, value)| (name.into_owned(), value)),
+        )
     }
 }
 

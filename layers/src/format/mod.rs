@@ -7,6 +7,7 @@ pub mod frames;
 pub mod limits;
 pub mod names;
 pub mod partition;
+pub mod table;
 pub mod trace;
 
 mod clock;

@@ -73,7 +73,8 @@ impl Envelope {
 
     /// When the message was first published, or first asked if it does not say.
     pub fn first_seen(&self) -> SystemTime {
-        let millis = self.value(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+        let header = || self.properties().headers.integer(names::FIRST_SEEN);
+        let millis = self.adopted(names::FIRST_SEEN).map_or_else(header, HeaderValue::as_i64);
         millis
             .filter(|&millis| millis > 0)
             .and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis.unsigned_abs())))
@@ -102,13 +103,13 @@ impl Envelope {
 
     /// The exchange that the message was first published to, also after a retry.
     pub fn exchange(&self) -> &str {
-        let first = self.header(names::FIRST_EXCHANGE).and_then(HeaderValue::as_str);
+        let first = self.properties().headers.text(names::FIRST_EXCHANGE);
         first.unwrap_or(&self.delivery.exchange)
     }
 
     /// The routing key that the message was first published with, also after a retry.
     pub fn routing_key(&self) -> &str {
-        let first = self.header(names::FIRST_ROUTING_KEY).and_then(HeaderValue::as_str);
+        let first = self.properties().headers.text(names::FIRST_ROUTING_KEY);
         first.unwrap_or(&self.delivery.routing_key)
     }
 
@@ -120,19 +121,19 @@ impl Envelope {
         self.properties().headers.get(name)
     }
 
-    /// The header, or what was adopted in its place. A layer that has changed the header overrules that.
-    fn value(&self, name: &str) -> Option<&HeaderValue> {
-        let header = self.header(name);
-        let adopted = self.delivery.adopted.get().and_then(|adopted| adopted.get(name));
-        adopted.filter(|_| header == self.delivery.properties.headers.get(name)).or(header)
+    /// What was adopted in a header's place, unless a layer has changed the header.
+    fn adopted(&self, name: &str) -> Option<&HeaderValue> {
+        let adopted = self.delivery.adopted.get()?.get(name);
+        adopted.filter(|_| self.header(name) == self.delivery.properties.headers.get(name))
     }
 
     fn text(&self, name: &str) -> Option<&str> {
-        self.value(name)?.as_str().filter(|text| !text.is_empty())
+        let header = || self.properties().headers.text(name);
+        self.adopted(name).map_or_else(header, HeaderValue::as_str).filter(|text| !text.is_empty())
     }
 
     pub(super) fn count(&self, name: &str, least: u32) -> u32 {
-        let count = self.header(name).and_then(HeaderValue::as_i64).unwrap_or(0);
+        let count = self.properties().headers.integer(name).unwrap_or(0);
         u32::try_from(count.max(least.into())).unwrap_or(u32::MAX)
     }
 }

@@ -185,7 +185,7 @@ impl Message {
     }
 
     fn sent_id(&self) -> Option<&str> {
-        let header = self.properties().headers.get(names::ID).and_then(|id| id.as_str());
+        let header = self.properties().headers.text(names::ID);
         header.or(self.properties().message_id.as_deref())
     }
 

@@ -317,8 +317,7 @@ impl Outgoing {
         // A raw message has no envelope to fill in.
         let Some(default_id) = self.default_id.take() else { return self };
         let headers = &self.properties.headers;
-        let has_default_id =
-            headers.get(names::ID).and_then(HeaderValue::as_str) == Some(&default_id.to_string());
+        let has_default_id = headers.text(names::ID) == Some(&default_id.to_string());
         let chosen_correlation = headers
             .get(names::CORRELATION)
             .filter(|&correlation| Some(correlation) != headers.get(names::ID))
@@ -337,7 +336,7 @@ impl Outgoing {
         }
         let hash =
             hash_of(fingerprint, &[place, &self.exchange, &self.routing_key].map(str::as_bytes));
-        let causation = self.properties.headers.get(names::CAUSATION).and_then(HeaderValue::as_str);
+        let causation = self.properties.headers.text(names::CAUSATION);
         let id = derived_id(hash, causation.unwrap_or_default());
         self.id(id)
     }
@@ -358,7 +357,7 @@ impl Outgoing {
     }
 
     fn unless_empty(self, name: &str) -> Self {
-        let is_empty = self.properties.headers.get(name).and_then(HeaderValue::as_str) == Some("");
+        let is_empty = self.properties.headers.text(name) == Some("");
         if is_empty { self.invalid(format_args!("{name} is empty")) } else { self }
     }
 

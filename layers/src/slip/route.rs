@@ -4,7 +4,7 @@ use uuid::Uuid;
 
 use super::{Pipeline, hop::Hop};
 use crate::{
-    HeaderValue, Headers, Message,
+    Headers, Message,
     format::{limits::check_name, names},
 };
 
@@ -39,9 +39,9 @@ impl PipelineSlip {
         steps.iter().try_for_each(|step| check_name(step))?;
 
         let headers = &message.properties().headers;
-        let position = headers.get(names::ROUTE_POSITION).and_then(HeaderValue::as_i64);
+        let position = headers.integer(names::ROUTE_POSITION);
         let position = position.and_then(|it| usize::try_from(it).ok()).unwrap_or(0);
-        let run_id = match headers.get(names::ROUTE_ID).and_then(HeaderValue::as_str) {
+        let run_id = match headers.text(names::ROUTE_ID) {
             None | Some("") => derived_run_id(message).to_string(),
             Some(run_id) => run_id.to_owned(),
         };

@@ -121,7 +121,7 @@ fn time_left(properties: &Properties) -> Option<Duration> {
     let millis: i64 = properties.expiration.as_ref()?.parse().ok().filter(|&millis| millis > 0)?;
     // Where the two differ, the header is that of an earlier hop of its run.
     let is_its_own = |made: &i64| properties.timestamp == Some(made.unsigned_abs() / 1000);
-    let made = properties.headers.get(names::FIRST_SEEN).and_then(HeaderValue::as_i64);
+    let made = properties.headers.integer(names::FIRST_SEEN);
     let age = made.filter(is_its_own).map(|made| epoch_millis(now()).saturating_sub(made));
     // The broker found it alive, so any other age only shows that the publisher's clock is wrong.
     let age = age.filter(|age| (0..millis).contains(age)).unwrap_or(0);
@@ -130,8 +130,7 @@ fn time_left(properties: &Properties) -> Option<Duration> {
 
 /// The returns of the copies that this one has replaced.
 fn earlier_returns(headers: &Headers, queue: &str) -> u32 {
-    let is_of_this_queue =
-        headers.get(names::RETURNED_TO).and_then(HeaderValue::as_str) == Some(queue);
+    let is_of_this_queue = headers.text(names::RETURNED_TO) == Some(queue);
     if is_of_this_queue { as_count(headers.get(names::RETURNS)) } else { 0 }
 }
 
@@ -144,7 +143,7 @@ fn as_count(header: Option<&HeaderValue>) -> u32 {
 fn was_moved_back(headers: &Headers, queue: &str) -> bool {
     if !headers.contains_key(names::ERROR) {
         return last_death(headers).is_some_and(|death| {
-            let text = |name| death.get(name).and_then(HeaderValue::as_str);
+            let text = |name| death.text(name);
             (text("queue"), text("reason")) == (Some(queue), Some("rejected"))
         });
     }

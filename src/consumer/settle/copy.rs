@@ -1,7 +1,7 @@
 //! The properties of a forwarded copy: the delivery's own, made safe to publish again.
 
 use tower_rabbitmq_layers::{
-    Destination, HeaderValue, Headers, Message, Outcome, Properties,
+    Destination, Headers, Message, Outcome, Properties,
     driver::{Purpose, Republish},
     format::{
         epoch_millis,
@@ -96,11 +96,11 @@ fn shortened(reason: &str, room: usize) -> String {
 fn pin_envelope(copy: &mut Properties, message: &Message) {
     let envelope = message.envelope();
     for (name, text) in [(names::ID, envelope.id()), (names::TYPE, envelope.message_type())] {
-        if copy.headers.get(name).and_then(HeaderValue::as_str) != Some(text) {
+        if copy.headers.text(name) != Some(text) {
             copy.headers.insert(name, text);
         }
     }
-    let correlation = copy.headers.get(names::CORRELATION).and_then(HeaderValue::as_str);
+    let correlation = copy.headers.text(names::CORRELATION);
     if correlation.filter(|id| !id.is_empty()).unwrap_or(envelope.id()) != envelope.correlation_id()
     {
         copy.headers.insert(names::CORRELATION, envelope.correlation_id());

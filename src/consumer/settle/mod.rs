@@ -9,7 +9,7 @@ mod rungs;
 mod send;
 
 use std::{
-    pin::pin,
+    pin::{Pin, pin},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -118,7 +118,8 @@ pub(super) struct Standing {
     pub(super) keeps_order: bool,
 }
 
-/// The settling of one delivery, where that takes time.
+/// The settling of one delivery, where that takes time. Its rare steps are boxed, since every forward would
+/// otherwise allocate and move their room.
 pub(super) struct Forward {
     context: Arc<Context>,
     message: Message,
@@ -157,7 +158,7 @@ impl Forward {
         }
         // Its work before the ack may hold a claim, which the copy is about to need.
         drop(plan);
-        match self.hand_back_by_copy(fresh_copy()).await {
+        match Box::pin(self.hand_back_by_copy(fresh_copy())).await {
             Ok(ending) => Forwarded::Ended(ending),
             Err(_) => {
                 let requeue = Plan::of(Outcome::requeue(), &self.message);
@@ -210,7 +211,7 @@ impl Forward {
             forget_destination(plan, &self.message);
         }
         if is_on_a_stream(&self.context, &self.message) {
-            on_stream::keep_out_of_the_stream(&self.context, &self.message, plan).await?;
+            Box::pin(on_stream::keep_out_of_the_stream(&self.context, &self.message, plan)).await?;
         }
         if *plan.then() == Then::HandBack {
             pause(&self.message, plan.wait(), Stage::Draining).await?;
@@ -251,7 +252,7 @@ impl Forward {
 
     async fn publish_all(&mut self, plan: &Plan) -> Result<(), Halt> {
         for outgoing in plan.publishes() {
-            self.publish(outgoing, plan.outcome().verdict()).await?;
+            Box::pin(self.publish(outgoing, plan.outcome().verdict())).await?;
         }
         Ok(())
     }
@@ -262,7 +263,7 @@ impl Forward {
         let (publisher, destination) = (self.context.broker.publisher(), destination_of(outgoing));
         loop {
             let deadline = self.context.broker.outbound().deadline();
-            let sending = send_once(outgoing, reply::send(&publisher, outgoing.clone()));
+            let sending = pin!(send_once(outgoing, reply::send(&publisher, outgoing.clone())));
             let note =
                 |context: &_, message: &_, cause| note_failed_publish(context, message, &cause);
             let Err(cause) = self.await_confirm_past(deadline, sending, &destination, note).await?
@@ -275,11 +276,11 @@ impl Forward {
             match remedy::for_publish(outgoing, cause.kind(), verdict, tried_for, stuck) {
                 PublishRemedy::HoldAside => {
                     self.note_held(&destination, &cause.into(), Duration::MAX);
-                    self.hold_on(backoff.next()).await?;
+                    Box::pin(self.hold_on(backoff.next())).await?;
                 }
                 PublishRemedy::Hold => {
                     self.note_held(&destination, &cause.into(), Duration::ZERO);
-                    self.hold_on(backoff.next()).await?;
+                    Box::pin(self.hold_on(backoff.next())).await?;
                 }
                 PublishRemedy::DeadLetter => {
                     self.hold.succeeded();
@@ -342,7 +343,7 @@ impl Forward {
                 }
                 CopyRemedy::Hold => {
                     self.note_held(&destination, &error, Duration::ZERO);
-                    self.hold_on(backoff.next()).await?;
+                    Box::pin(self.hold_on(backoff.next())).await?;
                 }
                 CopyRemedy::DeadLetter => {
                     return Err(Halt::Replan(Box::new(Plan::of(
@@ -365,13 +366,14 @@ impl Forward {
             note_unsent(context, message, plan, copy, &SendError::Publish(cause));
         };
         let (destination, deadline) = (&copy.destination, context.broker.outbound().deadline());
-        let sending = send::send_first(&context, &message, plan, copy);
+        let sending = pin!(send::send_first(&context, &message, plan, copy));
         match self.await_confirm_past(deadline, sending, destination, note).await? {
             Err(miss) if miss.is_of_something_missing() => {
                 // On a slow link, this first answer may have taken long.
                 self.note_held(destination, &miss, Duration::ZERO);
-                let sending = Box::pin(send::mend_and_send(&context, &message, plan, copy, miss));
-                self.await_confirm_past(deadline, sending, destination, note).await
+                let mut sending =
+                    Box::pin(send::mend_and_send(&context, &message, plan, copy, miss));
+                self.await_confirm_past(deadline, sending.as_mut(), destination, note).await
             }
             sent => Ok(sent),
         }
@@ -382,11 +384,10 @@ impl Forward {
     async fn await_confirm_past<T>(
         &mut self,
         deadline: Instant,
-        sending: impl Future<Output = T>,
+        mut sending: Pin<&mut impl Future<Output = T>>,
         destination: &Destination,
         note_overdue: impl Fn(&Context, &Message, PublishError),
     ) -> Result<T, Halt> {
-        let mut sending = pin!(sending);
         let patience = self.context.broker.outbound().confirm_timeout();
         if let Ok(answer) = timeout_at(deadline, &mut sending).await {
             return Ok(answer);

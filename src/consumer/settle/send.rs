@@ -92,7 +92,7 @@ pub(super) async fn send(
 ) -> Result<(), SendError> {
     match send_first(context, message, plan, republish).await {
         Err(miss) if miss.is_of_something_missing() => {
-            mend_and_send(context, message, plan, republish, miss).await
+            Box::pin(mend_and_send(context, message, plan, republish, miss)).await
         }
         sent => sent,
     }
@@ -143,13 +143,13 @@ pub(super) async fn mend_and_send(
     send_to(context, address, message, plan, republish).await
 }
 
-/// It is boxed, like the other rare steps, so that the future of every forward need not be as large.
-async fn in_time<T>(
+/// It is no `async fn`, whose future would keep room for `asking` beside the box.
+fn in_time<T>(
     context: &Context,
     asking: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    let answer = Box::pin(timeout_at(context.broker.outbound().deadline(), asking)).await;
-    answer.unwrap_or_else(|_| Err(Error::connection("the broker did not answer")))
+) -> impl Future<Output = Result<T, Error>> {
+    let answer = Box::pin(timeout_at(context.broker.outbound().deadline(), asking));
+    async { answer.await.unwrap_or_else(|_| Err(Error::connection("the broker did not answer"))) }
 }
 
 async fn send_to(

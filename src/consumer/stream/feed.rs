@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 use tower_rabbitmq_layers::{
-    HeaderValue, Message,
+    Message,
     format::{names, now},
 };
 use uuid::Uuid;
@@ -246,7 +246,7 @@ impl Feed {
         let RawDelivery { mut content, defect, .. } = delivery;
         let properties = &mut content.properties;
         forget_foreign_record(&mut properties.headers, context.source().queue());
-        let header = properties.headers.get(names::ID).and_then(HeaderValue::as_str);
+        let header = properties.headers.text(names::ID);
         if header.into_iter().chain(properties.message_id.as_deref()).all(str::is_empty) {
             properties.message_id = Some(id_at(context.source().queue(), after));
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use tower_rabbitmq_layers::{
-    Destination, HeaderValue, Message, Outcome, PublishErrorKind, Verdict, format::names,
+    Destination, Message, Outcome, PublishErrorKind, Verdict, format::names,
 };
 
 use crate::{
@@ -238,8 +238,7 @@ impl Delivery {
 
     /// Its returns, with those of the copies that it has replaced.
     pub(crate) fn count(&self) -> u32 {
-        let earlier =
-            self.message.properties().headers.get(names::RETURNS).and_then(HeaderValue::as_i64);
+        let earlier = self.message.properties().headers.integer(names::RETURNS);
         self.returns + earlier.and_then(|count| u32::try_from(count).ok()).unwrap_or(0)
     }
 

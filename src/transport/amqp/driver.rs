@@ -22,7 +22,6 @@ use super::{
     socket::Io,
 };
 use crate::{
-    hand_over,
     transport::Status,
     watched::Watched,
     wire::{BrokerVersion, Error, Result},
@@ -43,7 +42,7 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct SharedMultiplexer {
     multiplexer: Mutex<Multiplexer>,
-    changed: Arc<Notify>,
+    changed: Notify,
     pub(super) status: Watched<Status>,
 }
 
@@ -59,7 +58,7 @@ impl SharedMultiplexer {
 
     pub(super) fn update<T>(&self, update: impl FnOnce(&mut Multiplexer) -> T) -> T {
         let result = self.inspect(update);
-        hand_over::notify(&self.changed);
+        self.changed.notify_one();
         result
     }
 

@@ -1,28 +1,18 @@
 //! Reads a message's properties off the wire. It never fails: a part that cannot be read, or could
 //! not be sent again, is named in `defect` and kept as bytes in a header.
 
-use std::iter;
-
-use bytes::{Buf, Bytes, TryGetError};
+use bytes::{Buf, Bytes};
 use tower_rabbitmq_layers::{
-    HeaderValue, Headers, Properties,
-    format::{limits::DEEPEST_NESTING, names},
+    Headers, Properties,
+    format::{
+        names,
+        table::{self, Flaw, NOT_TEXT, long, short, text},
+    },
 };
 
 pub(super) struct Decoded {
     pub(super) properties: Properties,
     pub(super) defect: Option<String>,
-}
-
-struct Flaw(&'static str);
-
-const NOT_TEXT: Flaw = Flaw("not UTF-8, or holds a NUL");
-const TRUNCATED: Flaw = Flaw("cut short");
-
-impl From<TryGetError> for Flaw {
-    fn from(_: TryGetError) -> Self {
-        TRUNCATED
-    }
 }
 
 struct PropertyReader<'a> {
@@ -80,18 +70,9 @@ impl<'a> PropertyReader<'a> {
     }
 
     fn headers(&mut self) -> Option<Headers> {
-        let mut unread = Vec::new();
-        let mut last_flaw = None;
-        let readable = entries(self.next(long)?, self.whole, 0).filter_map(|(raw, entry)| {
-            let set_aside = |flaw| {
-                unread.extend_from_slice(raw);
-                last_flaw = Some(flaw);
-            };
-            entry.map_err(set_aside).ok()
-        });
-        let headers = readable.collect();
-        if let Some(flaw) = last_flaw {
-            self.keep("headers", unread.into(), &flaw);
+        let (headers, unread) = table::read(&self.whole.slice_ref(self.next(long)?));
+        if let Some((entries, flaw)) = unread {
+            self.keep("headers", entries, &flaw);
         }
         Some(headers)
     }
@@ -104,80 +85,5 @@ impl<'a> PropertyReader<'a> {
 
 /// Those entries that can be read, of the table that `input` starts with.
 pub(super) fn readable_entries(input: &[u8]) -> Headers {
-    let whole = Bytes::copy_from_slice(input);
-    let table = long(&mut &whole[..]).unwrap_or_default();
-    entries(table, &whole, 0).filter_map(|(_, entry)| entry.ok()).collect()
-}
-
-type Entry<'a> = Result<(&'a str, HeaderValue), Flaw>;
-
-/// The entries of a table that lies within `whole`, each with its bytes. It goes on after a flawed one.
-fn entries<'a>(
-    mut input: &'a [u8],
-    whole: &Bytes,
-    depth: usize,
-) -> impl Iterator<Item = (&'a [u8], Entry<'a>)> {
-    iter::from_fn(move || {
-        let start = Some(input).filter(|it| !it.is_empty())?;
-        let name = short(&mut input).and_then(text);
-        let value = value(&mut input, whole, depth);
-        Some((&start[..start.len() - input.len()], name.and_then(|name| Ok((name, value?)))))
-    })
-}
-
-fn value(input: &mut &[u8], whole: &Bytes, depth: usize) -> Result<HeaderValue, Flaw> {
-    Ok(match input.try_get_u8()? {
-        b'V' => HeaderValue::Void,
-        b't' => HeaderValue::Bool(input.try_get_u8()? != 0),
-        b'b' => HeaderValue::I8(input.try_get_i8()?),
-        b'B' => HeaderValue::U8(input.try_get_u8()?),
-        b's' | b'U' => HeaderValue::I16(input.try_get_i16()?),
-        b'u' => HeaderValue::U16(input.try_get_u16()?),
-        b'I' => HeaderValue::I32(input.try_get_i32()?),
-        b'i' => HeaderValue::U32(input.try_get_u32()?),
-        b'l' | b'L' => HeaderValue::I64(input.try_get_i64()?),
-        b'f' => HeaderValue::F32(
-            Some(input.try_get_f32()?).filter(|it| it.is_finite()).ok_or(Flaw("not a number"))?,
-        ),
-        b'd' => HeaderValue::F64(
-            Some(input.try_get_f64()?).filter(|it| it.is_finite()).ok_or(Flaw("not a number"))?,
-        ),
-        b'D' => HeaderValue::Decimal { scale: input.try_get_u8()?, value: input.try_get_u32()? },
-        b'T' => HeaderValue::Timestamp(input.try_get_u64()?),
-        b'S' => HeaderValue::String(whole.slice_ref(long(input)?)),
-        b'x' => HeaderValue::Bytes(whole.slice_ref(long(input)?)),
-        b'A' => {
-            let mut items = nested(input, depth)?;
-            let next = || (!items.is_empty()).then(|| value(&mut items, whole, depth + 1));
-            HeaderValue::Array(iter::from_fn(next).collect::<Result<_, _>>()?)
-        }
-        b'F' => {
-            let entries = entries(nested(input, depth)?, whole, depth + 1);
-            HeaderValue::Table(entries.map(|(_, entry)| entry).collect::<Result<_, _>>()?)
-        }
-        _ => {
-            // Its length is unknown, so nothing after it can be trusted.
-            *input = &[];
-            return Err(Flaw("of an unknown type"));
-        }
-    })
-}
-
-fn nested<'a>(input: &mut &'a [u8], depth: usize) -> Result<&'a [u8], Flaw> {
-    let items = long(input)?;
-    if depth < DEEPEST_NESTING { Ok(items) } else { Err(Flaw("nested too deep")) }
-}
-
-fn short<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
-    let length = input.try_get_u8()?;
-    input.split_off(..length.into()).ok_or(TRUNCATED)
-}
-
-fn long<'a>(input: &mut &'a [u8]) -> Result<&'a [u8], Flaw> {
-    let length = input.try_get_u32()?;
-    input.split_off(..length as usize).ok_or(TRUNCATED)
-}
-
-fn text(raw: &[u8]) -> Result<&str, Flaw> {
-    std::str::from_utf8(raw).ok().filter(|_| !raw.contains(&0)).ok_or(NOT_TEXT)
+    table::read(&Bytes::copy_from_slice(long(&mut { input }).unwrap_or_default())).0
 }
