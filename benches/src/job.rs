@@ -1,6 +1,6 @@
 //! One measured run. Each is a process of its own, so that its CPU and memory are its alone.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +8,14 @@ pub const QUEUE: &str = "bench";
 pub const DEAD_LETTERS: &str = "bench.dlq";
 /// How many publishes wait for their confirms at once.
 pub const OUTSTANDING: usize = 1000;
+pub const DEFAULT_CONCURRENCY: u16 = 8;
+pub const HANDLERS_WAIT: Duration = Duration::from_millis(5);
+pub const WAITING_AT_ONCE: u16 = 256;
+
+/// What a `Worker` asks for, and so what the peers do.
+pub const fn prefetch_for(concurrency: u16) -> u16 {
+    8 * concurrency
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -24,6 +32,8 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Work {
     Consume,
+    /// The usual real load: many handlers at once, each of which waits for something else.
+    ConsumeAndWait,
     ConsumeInOrder {
         keys: usize,
     },
@@ -42,7 +52,14 @@ pub enum Work {
 
 impl Work {
     pub fn needs_a_full_queue(self) -> bool {
-        matches!(self, Self::Consume | Self::ConsumeInOrder { .. } | Self::DeadLetter | Self::Drain)
+        matches!(
+            self,
+            Self::Consume
+                | Self::ConsumeAndWait
+                | Self::ConsumeInOrder { .. }
+                | Self::DeadLetter
+                | Self::Drain
+        )
     }
 }
 

@@ -63,7 +63,9 @@ async fn fresh_queues(job: Job) -> Result<String, BoxError> {
     }
     let source =
         if job.broker == Against::Classic { Queue::classic(QUEUE) } else { Queue::quorum(QUEUE) };
-    broker.declare(Topology::new().queue(source).queue(Queue::classic(DEAD_LETTERS))).await?;
+    broker
+        .declare(Topology::new().queue(source.as_written()).queue(Queue::classic(DEAD_LETTERS)))
+        .await?;
     if job.work.needs_a_full_queue() {
         let order = |id| Outgoing::to_queue(QUEUE, Json(Order::new(id, job.body_size)));
         let results = broker.publisher().send_all((0..job.messages).map(order)).await;

@@ -1,7 +1,7 @@
 //! What is run, and the targets.
 
 use crate::{
-    job::{Against, Client, Job, Work},
+    job::{Against, Client, DEFAULT_CONCURRENCY, Job, WAITING_AT_ONCE, Work, prefetch_for},
     meter::Figures,
     verdict::Bound,
 };
@@ -59,7 +59,7 @@ const SMALL: Job = Job {
     broker: Against::StandIn,
     body_size: 256,
     messages: 100_000,
-    prefetch: 100,
+    prefetch: prefetch_for(DEFAULT_CONCURRENCY),
     consumers: 1,
 };
 const LARGE: Job = Job { body_size: 65_536, messages: 10_000, ..SMALL };
@@ -92,6 +92,17 @@ pub fn rows() -> Vec<Row> {
     };
     let on_both =
         |work| vec![on_rabbitmq(Against::Quorum, work), on_rabbitmq(Against::Classic, work)];
+    let waiting = Job {
+        work: ConsumeAndWait,
+        prefetch: prefetch_for(WAITING_AT_ONCE),
+        messages: 30_000,
+        ..SMALL
+    };
+    let waiting = || {
+        [Against::StandIn, Against::Quorum]
+            .map(|broker| against_the_best_peer(Job { broker, ..waiting }))
+            .into()
+    };
     let far = [Consume, Publish, DeadLetter].map(|work| on_rabbitmq(Against::FarQuorum, work));
     // The rate and the count are set once the full load is known.
     let latency = Latency { per_second: 0 };
@@ -100,7 +111,12 @@ pub fn rows() -> Vec<Row> {
     let more_messages = || growth(Job { messages: 1_000_000, ..SMALL }, SMALL);
     // Only the keys of prefetched messages cost anything.
     let keys = |keys| Job { work: ConsumeInOrder { keys }, prefetch: 1000, ..SMALL };
-    let consumers = |consumers| Job { consumers, messages: 300_000, ..SMALL };
+    let consumers = |consumers: u16| Job {
+        consumers: consumers.into(),
+        prefetch: 1000 / consumers,
+        messages: 300_000,
+        ..SMALL
+    };
     let delays = |pending| Job {
         work: Delay { pending },
         broker: Against::Classic,
@@ -108,20 +124,30 @@ pub fn rows() -> Vec<Row> {
         ..SMALL
     };
     vec![
-        stand_in("Stand-in: consume and ack", 1.0 / 3.0, SMALL, Consume),
+        stand_in("Stand-in: consume and ack", 0.6, SMALL, Consume),
         stand_in("Stand-in: publish", 0.5, SMALL, Publish),
         stand_in("Stand-in: dead-letter", 0.5, SMALL, DeadLetter),
         stand_in(
             "Stand-in: request and reply",
-            0.5,
+            0.75,
             Job { messages: 50_000, ..SMALL },
             RequestReply,
         ),
         stand_in("Stand-in, 64 KB: consume and ack", 1.0, LARGE, Consume),
         stand_in("Stand-in, 64 KB: publish", 1.0, LARGE, Publish),
         row("RabbitMQ: consume (quorum; classic)", Rate, AtLeast(0.97), on_both(Consume)),
+        row("RabbitMQ: consume, CPU", Cpu, AtMost(1.1), on_both(Consume)),
         row("RabbitMQ: publish (quorum; classic)", Rate, AtLeast(0.97), on_both(Publish)),
+        row("RabbitMQ: publish, CPU", Cpu, AtMost(1.1), on_both(Publish)),
         row("RabbitMQ: dead-letter (quorum; classic)", Rate, AtLeast(0.97), on_both(DeadLetter)),
+        row("RabbitMQ: dead-letter, CPU", Cpu, AtMost(1.1), on_both(DeadLetter)),
+        row(
+            "A handler that waits 5 ms, 256 at once (stand-in; quorum)",
+            Rate,
+            AtLeast(0.97),
+            waiting(),
+        ),
+        row("A handler that waits 5 ms, CPU", Cpu, AtMost(1.1), waiting()),
         row("RabbitMQ, 1 ms away (consume; publish; dead-letter)", Rate, AtLeast(0.97), far.into()),
         row("RabbitMQ: median latency (quorum; classic)", Median, AtMost(1.1), on_both(latency)),
         row(

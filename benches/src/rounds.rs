@@ -6,7 +6,8 @@ use crate::verdict::{Bound, Estimate};
 
 pub const HEADING: &str = "| Work | Ours | Against | Ratio | Target | |\n|---|---|---|---|---|---|";
 
-/// The fewest that give an interval are six, and nine let one at each end be left out.
+/// The fewest that give an interval are six, and nine let one at each end be left out. The variable `ROUNDS`
+/// asks for more, which narrows it.
 const ROUNDS: usize = 9;
 
 /// `round` gives our figure, and the one that it is compared with.
@@ -23,7 +24,7 @@ pub async fn row(
     // The first also makes what the others find there, such as queues.
     eprintln!("{name}: warmed up with {:.2?}", round().await?);
     let mut figures = Vec::new();
-    for _ in 0..ROUNDS {
+    for _ in 0..std::env::var("ROUNDS").map_or(Ok(ROUNDS), |it| it.parse())? {
         figures.push(round().await?);
     }
     let estimate = |of: fn(&(f64, f64)) -> f64| {

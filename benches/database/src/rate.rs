@@ -1,6 +1,6 @@
 //! Thousands of messages a second, with no broker on either side.
 
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
 use sqlx::PgPool;
 use tokio::task::JoinSet;
@@ -84,8 +84,13 @@ pub async fn the_least_by_hand() -> Result<f64, BoxError> {
     .await
 }
 
+/// The envelope that we store, so that the rows are as large.
 fn properties() -> String {
-    format!(r#"{{"message_id":"{}"}}"#, Uuid::new_v4())
+    let (id, now) = (Uuid::new_v4(), UNIX_EPOCH.elapsed().unwrap_or_default());
+    let (seconds, millis) = (now.as_secs(), now.as_millis());
+    format!(
+        r#"{{"content_type":"application/octet-stream","delivery_mode":2,"correlation_id":"{id}","message_id":"{id}","timestamp":{seconds},"type":"events","headers":{{"x-acemq-attempt":{{"i32":1}},"x-acemq-correlation":{{"string":"{id}"}},"x-acemq-first-seen":{{"i64":{millis}}},"x-acemq-id":{{"string":"{id}"}},"x-acemq-type":{{"string":"events"}},"x-acemq-version":{{"i32":1}}}}}}"#
+    )
 }
 
 async fn by_hand<F>(one: fn(PgPool, String) -> F) -> Result<f64, BoxError>

@@ -1,5 +1,5 @@
 //! The jobs as a careful user writes them on a bare client: the same decoding, envelope and confirms
-//! as ours, no task for a message, and one ack for all that has finished.
+//! as ours, no task for a message unless its handler waits, and one ack for all that has finished.
 
 use std::{collections::HashMap, pin::pin, sync::Mutex};
 
@@ -9,7 +9,10 @@ use tower_rabbitmq::BoxError;
 use uuid::Uuid;
 
 use crate::{
-    job::{DEAD_LETTERS, Job, OUTSTANDING, Order, QUEUE, Work, now_micros},
+    job::{
+        DEAD_LETTERS, HANDLERS_WAIT, Job, OUTSTANDING, Order, QUEUE, WAITING_AT_ONCE, Work,
+        now_micros,
+    },
     meter::Meter,
 };
 
@@ -76,7 +79,7 @@ impl Envelope<'_> {
     }
 }
 
-pub async fn run<C: BareClient>(meter: &Meter, url: &str) -> Result<(), BoxError> {
+pub async fn run<C: BareClient>(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
     let job = meter.job;
     let publishing = &C::connect(url).await?;
     publishing.select_confirms().await?;
@@ -96,6 +99,20 @@ pub async fn run<C: BareClient>(meter: &Meter, url: &str) -> Result<(), BoxError
                 Ok(delivery.tag)
             };
             serve_side_by_side::<C>(job, url, forward).await
+        }
+        Work::ConsumeAndWait => {
+            let consuming = C::connect(url).await?;
+            let spawn = |Delivery { tag, body, .. }| {
+                let handling = tokio::spawn(async move {
+                    let order = serde_json::from_slice(&body)?;
+                    tokio::time::sleep(HANDLERS_WAIT).await;
+                    meter.handle(order);
+                    Ok(tag)
+                });
+                async { handling.await? }
+            };
+            let deliveries = consuming.consume(QUEUE, job.prefetch).await?;
+            ack_all(&consuming, deliveries.map(spawn).buffered(WAITING_AT_ONCE.into()), job).await
         }
         Work::RequestReply => {
             tokio::try_join!(respond(job, url, publishing), request(meter, url, publishing))?;

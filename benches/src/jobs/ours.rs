@@ -3,14 +3,10 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::{Layer, ServiceBuilder};
-use tower_rabbitmq::{
-    delay::Relay,
-    reply::{ReplyLayer, Requester},
-    *,
-};
+use tower_rabbitmq::{delay::Relay, reply::Requester, *};
 
 use crate::{
-    job::{Job, OUTSTANDING, Order, QUEUE, Work},
+    job::{HANDLERS_WAIT, Job, OUTSTANDING, Order, QUEUE, WAITING_AT_ONCE, Work},
     meter::{Figures, Meter, report},
 };
 
@@ -25,8 +21,19 @@ pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
     let concurrency = job.prefetch.into();
     let place_order = handler(move |Json(order)| async move { meter.handle(order) });
     match job.work {
-        Work::Consume | Work::Latency { .. } => {
+        // A queue has one worker in a process.
+        Work::Consume if job.consumers > 1 => {
             consume(&broker, job, stack(concurrency, place_order)).await
+        }
+        Work::Consume | Work::Latency { .. } => {
+            work(&broker, Worker::new(QUEUE, place_order)).await
+        }
+        Work::ConsumeAndWait => {
+            let wait = handler(move |Json(order)| async move {
+                tokio::time::sleep(HANDLERS_WAIT).await;
+                meter.handle(order);
+            });
+            work(&broker, Worker::new(QUEUE, wait).concurrency(WAITING_AT_ONCE.into())).await
         }
         Work::ConsumeInOrder { keys } => {
             let order = OrderByKeyLayer::new(move |message| {
@@ -39,13 +46,13 @@ pub async fn run(meter: &'static Meter, url: &str) -> Result<(), BoxError> {
                 meter.handle(order);
                 Outcome::reject("no stock")
             });
-            consume(&broker, job, stack(concurrency, reject)).await
+            work(&broker, Worker::new(QUEUE, reject)).await
         }
         Work::Publish => publish(&broker, meter).await,
         Work::RequestReply => {
             let echo = handler(|order: Json<Order>| async move { order });
-            let responder = ReplyLayer::new().layer(stack(concurrency, echo));
-            tokio::try_join!(consume(&broker, job, responder), request(&broker, meter))?;
+            let responder = work(&broker, Worker::new(QUEUE, echo).replies());
+            tokio::try_join!(responder, request(&broker, meter))?;
             Ok(())
         }
         Work::Delay { pending } => {
@@ -76,7 +83,12 @@ fn record_metrics() -> Result<(), BoxError> {
     Ok(())
 }
 
-/// The README's stack.
+async fn work(broker: &Broker, worker: Worker<impl Stack + Clone>) -> Result<(), BoxError> {
+    worker.run(broker).await?;
+    Ok(())
+}
+
+/// The layers of a `Worker`.
 fn stack(concurrency: usize, inner: impl Stack + Clone) -> impl Stack + Clone {
     ServiceBuilder::new()
         .layer(DeadLetterLayer::new())
