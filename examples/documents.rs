@@ -40,8 +40,6 @@ fn book() -> String {
 async fn main() -> Result<(), BoxError> {
     let url = env::args().nth(1).unwrap_or_else(|| "memory://".to_owned());
     let broker = Broker::connect(&url, &Shutdown::on_signal()?).await?;
-    let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
-    broker.declare(Topology::new().replicated_work_queue(QUEUE, &policy)).await?;
 
     // A real service shares a volume with its publishers, or uses a `BucketStore`.
     let folder = tempfile::tempdir()?;
@@ -54,18 +52,15 @@ async fn main() -> Result<(), BoxError> {
 
     let (results, mut next_result) = mpsc::unbounded_channel();
     let parked = results.clone();
-    let stack = ServiceBuilder::new()
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new().inspect(move |message, outcome| {
-            let _ =
-                parked.send(format!("{} is parked: {}", message.envelope().id(), outcome.reason()));
-        }))
-        .layer(RetryRungLayer::new(policy))
-        .layer(bodies.clone())
-        .concurrency_limit(2) // also bounds how many decoded bodies are in memory
-        .timeout(Duration::from_secs(60))
-        .service(handler(count_words).with_state(results));
-    let consumer = tokio::spawn(Consumer::new(&broker, QUEUE).run(stack));
+    let tell = ParkLayer::new().inspect(move |message, outcome| {
+        let _ = parked.send(format!("{} is parked: {}", message.envelope().id(), outcome.reason()));
+    });
+    let worker = Worker::new(QUEUE, handler(count_words).with_state(results))
+        .bodies(bodies.clone())
+        .park(tell)
+        .concurrency(2); // This also bounds how many decoded bodies are in memory.
+    let working = tokio::spawn(worker.run(&broker));
+    broker.subscribed().await?;
 
     let publisher = ServiceBuilder::new().layer(bodies).service(broker.publisher());
     for (name, text) in [("note.txt", "back at noon".to_owned()), ("book.txt", book())] {
@@ -80,8 +75,8 @@ async fn main() -> Result<(), BoxError> {
             () = broker.shutdown().draining() => break,
         }
     }
-    broker.close().await?;
-    consumer.await??;
+    broker.shutdown().trigger();
+    working.await??;
 
     // Here nothing needs a stored body any more. A service chooses an age that outlasts its dead letters.
     let swept = store.sweep(Duration::ZERO).await?;

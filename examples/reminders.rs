@@ -31,6 +31,6 @@ async fn main() -> Result<(), BoxError> {
     }
 
     // It also runs the relay that moves delayed messages on.
-    Supervisor::new(&broker).consumer(Consumer::new(&broker, QUEUE), handler(remind)).run().await?;
+    Worker::new(QUEUE, handler(remind)).run(&broker).await?;
     Ok(())
 }

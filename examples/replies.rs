@@ -9,12 +9,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tower::ServiceBuilder;
-use tower_rabbitmq::{
-    BoxError, Json,
-    prelude::*,
-    reply::{ReplyLayer, Requester},
-};
+use tower_rabbitmq::{BoxError, Json, prelude::*, reply::Requester};
 
 const QUEUE: &str = "example.quotes";
 
@@ -40,6 +35,7 @@ async fn quote(envelope: Envelope, Json(order): Json<Order>) -> Result<Json<Quot
 }
 
 async fn ask_around(broker: Broker) -> Result<(), BoxError> {
+    broker.subscribed().await?;
     let requester = Requester::start(&broker).await?.timeout(Duration::from_secs(20));
     let questions = [
         ("an answer", QUEUE, "tea"),
@@ -65,19 +61,15 @@ async fn main() -> Result<(), BoxError> {
 
     // A caller is waiting, so the retries are few and quick.
     let policy = RetryPolicy::fixed(3, Duration::from_millis(100));
-    broker.declare(Topology::new().replicated_work_queue(QUEUE, &policy)).await?;
-    let stack = ServiceBuilder::new()
-        .layer(ReplyLayer::new())
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new())
-        .layer(RetryRungLayer::new(policy))
-        .concurrency_limit(16)
-        .timeout(Duration::from_secs(5))
-        .service(handler(quote));
+    let worker =
+        Worker::new(QUEUE, handler(quote)).replies().retry(policy).timeout(Duration::from_secs(5));
 
-    let mut supervisor = Supervisor::new(&broker).consumer(Consumer::new(&broker, QUEUE), stack);
+    let mut supervisor = Supervisor::new(&broker).worker(worker);
     if std::env::args().nth(2).as_deref() == Some("serve") {
-        println!("serving {QUEUE}");
+        let broker = broker.clone();
+        supervisor = supervisor.task("announcement", async move {
+            broker.subscribed().await.map(|()| println!("serving {QUEUE}"))
+        });
     } else {
         supervisor = supervisor.task("caller", ask_around(broker.clone()));
     }

@@ -1,4 +1,4 @@
-//! An HTTP API that publishes, two consumers, probes and Prometheus, stopped by one signal.
+//! An HTTP API that publishes, two workers, probes and Prometheus, stopped by one signal.
 //!
 //! ```text
 //! ACEMQ_URL=memory:// cargo run --example service -- 127.0.0.1:8080
@@ -13,8 +13,7 @@ use std::time::Duration;
 
 use axum::{http::StatusCode, routing::post};
 use serde::{Deserialize, Serialize};
-use tower::ServiceBuilder;
-use tower_rabbitmq::{BoxError, Json, PublishError, Settings, State, prelude::*};
+use tower_rabbitmq::{BoxError, Json, Settings, prelude::*};
 
 #[derive(Serialize, Deserialize)]
 struct Order {
@@ -29,22 +28,6 @@ async fn main() -> Result<(), BoxError> {
     let shutdown = settings.shutdown().lead_time(Duration::from_secs(1)).on_signal()?;
     let broker = settings.broker().name("shop").connect(&shutdown).await?;
 
-    let policy = RetryPolicy::exponential(6, Duration::from_secs(10));
-    broker
-        .declare(
-            Topology::new()
-                .replicated_work_queue("orders", &policy)
-                .replicated_work_queue("invoices", &policy),
-        )
-        .await?;
-    let layers = ServiceBuilder::new()
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new())
-        .layer(RetryRungLayer::new(policy))
-        .concurrency_limit(16)
-        .timeout(Duration::from_secs(10))
-        .layer(DrainGuardLayer::new());
-
     let api = axum::Router::new()
         .route("/orders", post(accept_order))
         .with_state(broker.publisher())
@@ -56,11 +39,8 @@ async fn main() -> Result<(), BoxError> {
     println!("listening on {}", listener.local_addr()?);
 
     let report = Supervisor::new(&broker)
-        .consumer(
-            Consumer::new(&broker, "orders"),
-            layers.service(handler(place_order).with_state(broker.publisher())),
-        )
-        .consumer(Consumer::new(&broker, "invoices"), layers.service(handler(send_invoice)))
+        .worker(Worker::new("orders", handler(place_order)))
+        .worker(Worker::new("invoices", handler(send_invoice)))
         .task("http", axum::serve(listener, api).with_graceful_shutdown(shutdown.draining()))
         .run()
         .await?;
@@ -79,11 +59,8 @@ async fn accept_order(
     }
 }
 
-async fn place_order(
-    State(publisher): State<Publisher>,
-    Json(order): Json<Order>,
-) -> Result<(), PublishError> {
-    publisher.send(Outgoing::to_queue("invoices", Json(order))).await
+async fn place_order(Json(order): Json<Order>) -> Outcome {
+    Outcome::ack().and_publish(Outgoing::to_queue("invoices", Json(order)))
 }
 
 async fn send_invoice(Json(order): Json<Order>) {

@@ -1,4 +1,4 @@
-//! Handles that steer a running service. The [guide](crate::guide::control) shows them in use.
+//! Handles that steer a running service. The [reference](crate::reference::control) shows them in use.
 
 pub use crate::{
     consumer::{ConsumerHandle, ConsumerState, Status},

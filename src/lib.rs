@@ -3,7 +3,8 @@
 //! A [`Consumer`] feeds each delivery, as a [`Message`], to a tower service, and carries out the
 //! [`Outcome`]. [`handler`](handler()) makes the service of an async function, and layers such as
 //! [`RetryRungLayer`] wrap it. A [`Worker`] declares a queue and stacks the usual layers for you. A
-//! [`Broker`] keeps the connections up, and one [`Shutdown`] drains it all. The [`guide`] is the manual.
+//! [`Broker`] keeps the connections up, and one [`Shutdown`] drains it all. The [`guide`] goes task by task,
+//! and the [`reference`](mod@reference) has the rest.
 //!
 //! ```no_run
 //! use tower_rabbitmq::{BoxError, Json, prelude::*};
@@ -44,7 +45,6 @@ pub mod asyncapi;
 pub mod control;
 pub mod credentials;
 pub mod delay;
-pub mod guide;
 #[cfg(feature = "inspect")]
 pub mod inspect;
 pub mod memory;
@@ -64,6 +64,7 @@ mod consumer;
 mod duration;
 mod health;
 mod link;
+mod manual;
 mod outbound;
 mod publisher;
 mod secret;
@@ -111,6 +112,7 @@ pub use self::{
     consumer::Consumer,
     health::{Health, HealthReport, HealthStatus},
     link::{Blocked, Event, Events},
+    manual::{guide, reference},
     publisher::Publisher,
     supervisor::Supervisor,
     topology::{Exchange, Queue, QueueStatus, Topology},

@@ -1,4 +1,4 @@
-//! Reads a RabbitMQ stream with the stacks that consume queues. The [guide](crate::guide::streams)
+//! Reads a RabbitMQ stream with the stacks that consume queues. The [reference](crate::reference::streams)
 //! says what is promised.
 //!
 //! ```

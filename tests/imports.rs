@@ -9,7 +9,7 @@ use std::{
 /// A module may name itself and those in later rows.
 const ROWS: &[&[&str]] = &[
     &["inspect", "simulation"],
-    &["settings", "prelude", "control", "memory", "stream", "guide"],
+    &["settings", "prelude", "control", "memory", "stream", "manual"],
     &["saga", "asyncapi"],
     &["worker"],
     &["supervisor", "health", "replay", "reply"],

@@ -1,7 +1,8 @@
 //! Effects that happen exactly once, on PostgreSQL 13 or later.
 //!
 //! A message has one [`Transaction`]. Its id, the handler's writes, what it records in the [`outbox`] and what
-//! it [schedules](schedule) are all committed together, or none is. The [guide] shows it at work.
+//! it [schedules](schedule) are all committed together, or none is. The [guide](tower_rabbitmq::guide::database)
+//! shows it at work.
 //!
 //! ```
 //! use tower_rabbitmq::{BoxError, Json, Report, prelude::*};
@@ -23,8 +24,15 @@
 pub mod outbox;
 pub mod schedule;
 
-#[doc = include_str!("../guide.md")]
-pub mod guide {}
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../docs/guide/database.md")]
+    mod database {}
+    #[doc = include_str!("../../docs/guide/saga.md")]
+    mod saga {}
+    #[doc = include_str!("../../docs/database.md")]
+    mod reference {}
+}
 
 mod checkpoints;
 mod inbox;

@@ -32,7 +32,7 @@ const CLOCK: &str = "
 const SET_CLOCK: &str = "
     SELECT set_config('simulated.lead', ($1 / 1000.0 - extract(epoch FROM pg_catalog.now())) || ' seconds', false)";
 
-/// The database of one run of a [`Simulation`]. Clones share it. The [guide](crate::guide) has an example.
+/// The database of one run of a [`Simulation`]. Clones share it. The [reference](tower_rabbitmq::reference::database#testing-it-under-faults) has an example.
 #[derive(Clone)]
 pub struct TestDatabase {
     scratch: Arc<Scratch>,

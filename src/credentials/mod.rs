@@ -1,7 +1,7 @@
 //! Passwords and tokens that change while the process runs.
 //!
 //! Give [`BrokerBuilder::credentials`](crate::BrokerBuilder::credentials) an async function that
-//! returns [`Credentials`]. The [guide](crate::guide::credentials) says when it is called, and what
+//! returns [`Credentials`]. The [reference](crate::reference::credentials) says when it is called, and what
 //! happens if it fails.
 
 pub(crate) mod provider;

@@ -1,4 +1,4 @@
-//! Messages that are delivered later, with no plugin. The [guide](crate::guide::delays) has the limits.
+//! Messages that are delivered later, with no plugin. The [reference](crate::reference::delays) has the limits.
 //!
 //! [`Outgoing::delay`](crate::Outgoing::delay) and [`deliver_at`](crate::Outgoing::deliver_at) send a
 //! message to the [delay queues](crate::Topology::delay_queues). A [`Relay`] moves it from one of them

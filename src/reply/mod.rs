@@ -1,5 +1,5 @@
 //! Request and reply. A [`Requester`] asks, and a stack with a [`ReplyLayer`] answers.
-//! The [guide](crate::guide::replies) has the details.
+//! The [reference](crate::reference::replies) has the details.
 //!
 //! ```
 //! use tower_rabbitmq::{BoxError, Json, prelude::*, reply::{ReplyLayer, Requester}};

@@ -1,4 +1,4 @@
-//! Work that takes many messages, and whose state outlives any process. The [guide](crate::guide::sagas)
+//! Work that takes many messages, and whose state outlives any process. The [guide](crate::guide::saga)
 //! builds one.
 
 pub mod store;

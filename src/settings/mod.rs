@@ -48,7 +48,7 @@ const OVERRULES: [(&str, &[&str]); 4] = [
 ];
 
 /// AceMQ's settings, from `ACEMQ_` variables or through serde, where the same names are in lower
-/// case and `__` is nesting. The [guide](crate::guide::settings) lists them.
+/// case and `__` is nesting. The [reference](crate::reference::settings) lists them.
 ///
 /// ```
 /// # use tower_rabbitmq::Settings;

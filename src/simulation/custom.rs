@@ -3,7 +3,7 @@
 //! A [`Scenario`] plays a script in a [`World`]: it starts and ends [processes](Process), and
 //! inflicts any of the [memory broker](crate::MemoryBroker)'s faults. A [`Search`] audits each
 //! [`Run`], and shrinks the first that fails. A stack that makes [`Promises`] is held to all of the
-//! [guarantees](crate::guide::guarantees). This crate's own simulation is written in this way.
+//! [guarantees](crate::reference::guarantees). This crate's own simulation is written in this way.
 //!
 //! ```
 //! use std::time::Duration;

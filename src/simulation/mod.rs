@@ -23,7 +23,7 @@
 //!     .run();
 //! ```
 //!
-//! The [guide](crate::guide::simulation) says what is audited.
+//! The [reference](crate::reference::simulation) says what is audited.
 //!
 //! # What it cannot see
 //!

@@ -1,4 +1,4 @@
-//! Exchanges, queues and bindings. The [guide](crate::guide::topology) shows how to use those of others.
+//! Exchanges, queues and bindings. The [reference](crate::reference::topology) shows how to use those of others.
 
 pub(crate) mod delay_queues;
 pub(crate) mod order_aids;

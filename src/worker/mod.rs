@@ -47,7 +47,7 @@ const FIRST_WAIT_IN_ORDER: Duration = Duration::from_secs(1);
 /// }
 /// ```
 ///
-/// The [guide](crate::guide::workers) lists its defaults.
+/// The [reference](crate::reference::workers) lists its defaults.
 #[must_use = "a worker does nothing until it is run"]
 pub struct Worker<S> {
     service: S,
@@ -175,7 +175,7 @@ impl<S: Stack + Clone> Worker<S> {
     /// Keeps the messages of each key in order, and shares the keys among the replicas. The queue becomes
     /// `count` [partitions](crate::Topology::partitioned_queue), from 1 to 96, behind an exchange that has
     /// its name. Publishers send to that exchange, and give the key with
-    /// [`ordered_by`](crate::Outgoing::ordered_by). The [guide](crate::guide::order) has an example.
+    /// [`ordered_by`](crate::Outgoing::ordered_by). The [reference](crate::reference::order) has an example.
     pub fn partitions(mut self, count: usize) -> Self {
         self.setup.partitions = Some(count);
         self

@@ -7,7 +7,7 @@ use std::{
 
 fn pages() -> Vec<PathBuf> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let files = [root.to_owned(), root.join("docs")].map(|folder| fs::read_dir(folder).unwrap());
+    let files = ["", "docs", "docs/guide"].map(|folder| fs::read_dir(root.join(folder)).unwrap());
     let paths = files.into_iter().flatten().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.extension().is_some_and(|it| it == "md")).collect()
 }

@@ -63,7 +63,7 @@ async fn the_service_handles_every_request_that_it_accepted(world: &World) {
     let launch =
         || Process::spawn(example("service").env("ACEMQ_URL", &world.url).arg("127.0.0.1:0"));
     let mut service = launch();
-    let base = service.wait_for(1, "listening on ").await.replace("listening on ", "http://");
+    let base = address_when_ready(&service).await;
     let get = async |path| http().get(format!("{base}/{path}")).send().await.unwrap();
 
     // Each client posts until the server is gone.

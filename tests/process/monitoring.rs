@@ -26,7 +26,7 @@ const OF_OTHER_PARTS: &[&str] = &[
 async fn scrape() -> String {
     let mut service =
         Process::spawn(example("service").env("ACEMQ_URL", "memory://").arg("127.0.0.1:0"));
-    let base = service.wait_for(1, "listening on ").await.replace("listening on ", "http://");
+    let base = crate::support::process::address_when_ready(&service).await;
     http().post(format!("{base}/orders")).json(&json!({"id": 1})).send().await.unwrap();
     service.wait_for(1, "invoiced").await;
     let page = http().get(format!("{base}/metrics")).send().await.unwrap().text().await.unwrap();

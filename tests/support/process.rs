@@ -151,3 +151,11 @@ impl Process {
 pub fn http() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
 }
+
+/// The address of an example that serves HTTP, once a load balancer would send it requests.
+pub async fn address_when_ready(service: &Process) -> String {
+    let base = service.wait_for(1, "listening on ").await.replace("listening on ", "http://");
+    let status = async || http().get(format!("{base}/readyz")).send().await.unwrap().status();
+    super::eventually("it is ready", async || status().await == 200).await;
+    base
+}

@@ -59,7 +59,7 @@ static BY_NAME: Mutex<BTreeMap<String, Weak<MemoryBrokerInner>>> = Mutex::new(BT
 /// # Ok(()) }
 /// ```
 ///
-/// The [guide](crate::guide::testing) lists what it has of RabbitMQ, and the faults that it can stage.
+/// The [reference](crate::reference::testing) lists what it has of RabbitMQ, and the faults that it can stage.
 #[derive(Clone)]
 pub struct MemoryBroker(Arc<MemoryBrokerInner>);
 
