@@ -15,6 +15,9 @@ use axum::{http::StatusCode, routing::post};
 use serde::{Deserialize, Serialize};
 use tower_rabbitmq::{BoxError, Json, Settings, prelude::*};
 
+/// It fits within the drain, so a deploy never cuts a handler off.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(Serialize, Deserialize)]
 struct Order {
     id: u64,
@@ -39,8 +42,8 @@ async fn main() -> Result<(), BoxError> {
     println!("listening on {}", listener.local_addr()?);
 
     let report = Supervisor::new(&broker)
-        .worker(Worker::new("orders", handler(place_order)))
-        .worker(Worker::new("invoices", handler(send_invoice)))
+        .worker(Worker::new("orders", handler(place_order)).timeout(TIMEOUT))
+        .worker(Worker::new("invoices", handler(send_invoice)).timeout(TIMEOUT))
         .task("http", axum::serve(listener, api).with_graceful_shutdown(shutdown.draining()))
         .run()
         .await?;

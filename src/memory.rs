@@ -2,7 +2,7 @@
 //! that it keeps for tests that ask how a message got where it is.
 //!
 //! [`MemoryBroker::start_recording`](crate::MemoryBroker::start_recording) turns the record on. The
-//! [guide](crate::guide::testing) has an example.
+//! [reference](crate::reference::testing) has an example.
 
 pub use crate::transport::memory::{
     Access, Overflow, Version,

@@ -65,7 +65,11 @@ impl Session {
                 let failures = self.select(&selection).await?.assume_queue(true);
                 let failures = failures.limit(selection.limit.unwrap_or(10));
                 let result = failures.for_each(|failure| print_failure(failure, json)).await;
-                Ok(conclude(self.review(&selection, result).await?))
+                let progress = self.review(&selection, result).await?;
+                if progress.matched == 0 && progress.seen > 0 {
+                    (self.note)(&format!("none of {} failed messages matches", progress.seen));
+                }
+                Ok(conclude(progress))
             }
             Command::Replay { mut selection, rate, dry_run } => {
                 let failures = self.prepare_a_replay(&mut selection).await?;

@@ -246,9 +246,9 @@ impl Engine {
             if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
                 // A drain learns from the answer to its cancel that the queue has taken its acks. A paused
                 // consumer has cancelled already, so it paces its acks as a drain would afterwards.
-                if !context.source().is_paused() {
-                    session.flush_when_due(cx);
-                } else if session.unflushed() > 0 && paused_acks.poll_is_over(session, cx) {
+                if !context.source().is_paused()
+                    || (session.unflushed() > 0 && paused_acks.poll_is_over(session, cx))
+                {
                     session.flush();
                 }
                 handlers.show_orphans(session.waiting() > 0);

@@ -419,16 +419,6 @@ impl Session {
         self.deliveries.0.flush(|frame| self.subscription.settle(frame));
     }
 
-    /// Each frame costs both ends a wake-up, and a quorum queue a write to its log. So while deliveries wait in
-    /// line, and the handlers thus lack no work, acks gather for a moment, up to half the window.
-    pub(super) fn flush_when_due(&mut self, cx: &mut task::Context<'_>) {
-        let (unflushed, prefetch) = (self.unflushed(), self.context.source().prefetch());
-        let can_wait = self.waiting() > 0 && unflushed < usize::from(prefetch / 2);
-        if unflushed > 0 && (!can_wait || self.subscription.poll_settle_due(cx).is_ready()) {
-            self.flush();
-        }
-    }
-
     /// As [`flush`](Self::flush), for when a close may soon follow.
     pub(super) fn flush_together(&mut self) {
         let mut frames = Vec::new();

@@ -54,11 +54,6 @@ pub(super) trait Subscription: Send {
 
     fn settle(&mut self, frame: SettleFrame);
 
-    /// Ready once the last frame is so old that the next is worth sending alone.
-    fn poll_settle_due(&mut self, _: &mut task::Context<'_>) -> Poll<()> {
-        Poll::Ready(())
-    }
-
     /// For frames that a close may soon follow.
     fn settle_together(&mut self, frames: &[SettleFrame]) {
         frames.iter().for_each(|&frame| self.settle(frame));

@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::BoxError;
 use super::Failures;
 use crate::{
     link::inspect::{Inspected, inspect},
-    topology::{DEAD_LETTER_EXCHANGE, LENGTH_LIMITS, MESSAGE_TTL, Queue},
+    topology::{DEAD_LETTER_EXCHANGE, LENGTH_LIMITS, MESSAGE_TTL, OVERFLOW, Queue},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -48,7 +48,7 @@ impl Rooms {
             return Ok(());
         }
         let why =
-            format!("has room for {at_first}, and then drops its oldest; pass a --limit that fits");
+            format!("has room for {at_first}, and then drops its oldest; give a limit that fits");
         Err(no_room(queue, &why))
     }
 
@@ -69,7 +69,7 @@ impl Failures {
         if drops.past_size && self.limit == u64::MAX {
             return Err(no_room(
                 queue,
-                "drops its oldest past a size in bytes; pass a --limit that fits",
+                "drops its oldest past a size in bytes; give a limit that fits",
             ));
         }
         let status = self.visible_status(queue).await?.flatten();
@@ -97,8 +97,10 @@ impl Failures {
         }
         match inspect(&*connection, &Queue::quorum(queue)).await {
             Ok(Inspected::Known(queue)) if !queue.has(DEAD_LETTER_EXCHANGE) => {
-                let [length, size] =
-                    LENGTH_LIMITS.map(|it| queue.number(it).filter(|_| queue.drops_when_full()));
+                // A quorum queue does not have that overflow, and drops its oldest instead.
+                let drops = queue.drops_when_full()
+                    || (queue.is_quorum() && queue.text(OVERFLOW) == Some("reject-publish-dlx"));
+                let [length, size] = LENGTH_LIMITS.map(|it| queue.number(it).filter(|_| drops));
                 Ok(Drops {
                     past_length: length.map(i64::unsigned_abs),
                     past_size: size.is_some(),

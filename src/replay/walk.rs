@@ -60,6 +60,8 @@ struct Walk<'a, 'b> {
     /// By name, whether its consumers have made it an [inlet](crate::topology::rung) that we may use.
     inlets: BTreeMap<String, bool>,
     rooms: Rooms,
+    /// Why it takes no more, once a message has not fitted.
+    no_room: Option<Error>,
 }
 
 impl Failures {
@@ -86,10 +88,12 @@ impl Failures {
             streams: BTreeMap::new(),
             inlets: BTreeMap::new(),
             rooms: Rooms::default(),
+            no_room: None,
         };
-        // Where the one destination is known, a replay that may not fit is not begun.
+        // Where it is known how many go where, a replay that does not fit is not begun.
         if let Some(source) = self.places.source().filter(|_| self.places.partitions.is_none())
             && walk.action.needs_a_destination()
+            && self.filter.passes_all()
             && total > 0
         {
             walk.rooms.require(self, source, total.min(self.limit)).await?;
@@ -100,7 +104,12 @@ impl Failures {
             walk.absent += walked.and(returned)?;
             walk.progress.held = walk.absent;
         }
-        Ok(walk.progress)
+        let done = walk.progress.matched;
+        match walk.no_room {
+            Some(refusal) if done > 0 => Err(refusal.context(format_args!("stopped after {done}"))),
+            Some(refusal) => Err(refusal),
+            None => Ok(walk.progress),
+        }
     }
 
     async fn prepare_scans(&self) -> Result<Vec<Scan>> {
@@ -130,14 +139,18 @@ impl Failures {
 }
 
 impl Walk<'_, '_> {
+    fn wanted(&self) -> u64 {
+        if self.no_room.is_some() { 0 } else { self.failures.limit - self.progress.matched }
+    }
+
     async fn through(&mut self, scan: &mut Scan) -> Result<()> {
         let failures = self.failures;
         let mut pace =
             failures.rate.filter(|_| matches!(self.action, Action::Replay)).map(Pace::new);
         // Once some have gone to the back, the rest must follow, or the order would change.
         let mut has_moved_any = false;
-        while (self.progress.matched < failures.limit || has_moved_any) && scan.remaining() > 0 {
-            let wanted = failures.limit - self.progress.matched;
+        while (self.wanted() > 0 || has_moved_any) && scan.remaining() > 0 {
+            let wanted = self.wanted();
             let at_most =
                 if failures.filter.passes_all() && wanted > 0 { wanted } else { u64::MAX };
             let window = scan.next_window(at_most).await?;
@@ -162,13 +175,16 @@ impl Walk<'_, '_> {
         pace: &mut Option<Pace>,
     ) -> Result<()> {
         scan.check_alone()?;
-        let wanted = self.failures.limit - self.progress.matched;
+        let wanted = self.wanted();
         let mut chosen = Vec::new();
         for seen in window {
             if (chosen.len() as u64) < wanted && self.takes(&seen.failure, scan.queue()).await? {
                 if self.action.needs_a_destination() {
                     let to = self.failures.places.way_back(&seen.failure);
-                    self.rooms.take_one(self.failures, &to).await?;
+                    if let Err(refusal) = self.rooms.take_one(self.failures, &to).await {
+                        self.no_room = Some(refusal);
+                        break;
+                    }
                 }
                 chosen.push(seen);
             }

@@ -16,7 +16,7 @@ pub(crate) const MESSAGE_TTL: &str = "x-message-ttl";
 pub(crate) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
 pub(crate) const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
 const DEAD_LETTER_STRATEGY: &str = "x-dead-letter-strategy";
-const OVERFLOW: &str = "x-overflow";
+pub(crate) const OVERFLOW: &str = "x-overflow";
 pub(crate) const LENGTH_LIMITS: [&str; 2] = ["x-max-length", "x-max-length-bytes"];
 
 /// A queue to declare. It is durable. If it has a length limit and no `x-overflow`, it refuses what

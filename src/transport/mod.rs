@@ -164,11 +164,6 @@ pub(crate) trait Channel: Send {
         Duration::ZERO
     }
 
-    /// Ready once the last frame is so old that the next is worth sending alone.
-    fn poll_settle_due(&mut self, _: &mut Context<'_>) -> Poll<()> {
-        Poll::Ready(())
-    }
-
     /// Ready once every frame has been written, or never will be.
     fn poll_flushed(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 

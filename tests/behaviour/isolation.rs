@@ -23,7 +23,7 @@ on_rabbitmq!(@only_rabbitmq
     a_connection_with_one_channel_takes_turns,
     consumers_never_take_the_last_channel,
     a_logins_limit_on_channels_is_learnt,
-    acks_that_gather_go_out_while_a_handler_blocks_the_only_worker,
+    acks_go_out_while_a_handler_blocks_the_only_worker,
 );
 
 /// RabbitMQ's default in a long run.
@@ -231,7 +231,7 @@ async fn a_logins_limit_on_channels_is_learnt(world: &World) {
     assert_eq!(publisher.send_all(messages()).await.iter().flatten().count(), 200);
 }
 
-async fn acks_that_gather_go_out_while_a_handler_blocks_the_only_worker(world: &World) {
+async fn acks_go_out_while_a_handler_blocks_the_only_worker(world: &World) {
     world.with_queue(&once()).await;
     world.send_numbers("q", 40).await;
     let (release, released) = std::sync::mpsc::channel::<()>();

@@ -13,6 +13,7 @@ on_rabbitmq!(
     an_operator_policy_with_a_key_for_another_type_is_seen,
     a_healthy_stream_passes,
     a_replay_that_its_queue_would_drop_is_refused,
+    a_replay_of_unknown_size_stops_when_its_queue_is_full,
     messages_of_high_priority_are_each_seen_once,
     two_readers_that_move_messages_never_report_a_wrong_whole,
     ctrl_c_ends_a_command_whose_output_nobody_reads,
@@ -288,8 +289,6 @@ async fn a_replay_that_its_queue_would_drop_is_refused(world: &World) {
         "replay q".to_owned(),
         "replay q --dry-run".to_owned(),
         managed(world, "replay q --limit 4"),
-        "replay --dead-letter-queue q.dlq".to_owned(),
-        managed(world, "replay --dead-letter-queue q.dlq"),
     ] {
         expect(world, &args, 5, &["room for 3"]).await;
     }
@@ -301,6 +300,24 @@ async fn a_replay_that_its_queue_would_drop_is_refused(world: &World) {
         expect(world, &managed(world, args), 5, &["no consumer"]).await;
     }
     assert_eq!((world.depth("q").await, world.depth("q.dlq").await), (2, 8));
+}
+
+async fn a_replay_of_unknown_size_stops_when_its_queue_is_full(world: &World) {
+    let quorum =
+        json!({"x-queue-type": "quorum", "x-max-length": 3, "x-overflow": "reject-publish-dlx"});
+    world.make_queue("q", quorum).await;
+    world.make_queue("q.dlq", json!({})).await;
+    let failed = |id: String| {
+        with_headers("q.dlq", &id, &[("tower-rabbitmq-failed-on", "q"), ("x-acemq-id", &id)])
+    };
+    world.send((0..10).map(|id| failed(id.to_string()))).await;
+
+    expect(world, "peek q --id 10", 4, &["none of 10 failed messages matches"]).await;
+    expect(world, "replay q --id 9", 0, &["replayed 1 of 10"]).await;
+    expect(world, "replay --dead-letter-queue q.dlq", 5, &["stopped after 2", "room for 2"]).await;
+    expect(world, &managed(world, "replay --dead-letter-queue q.dlq"), 5, &["room for 0"]).await;
+    assert_eq!(take_bodies(world, "q").await, ["9", "0", "1"]);
+    assert_eq!(world.depth("q.dlq").await, 7);
 }
 
 async fn messages_of_high_priority_are_each_seen_once(world: &World) {

@@ -186,10 +186,6 @@ impl Subscription for QueueSubscription {
         self.channel.settle(frame);
     }
 
-    fn poll_settle_due(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
-        self.channel.poll_settle_due(cx)
-    }
-
     fn settle_together(&mut self, frames: &[SettleFrame]) {
         self.channel.settle_together(frames);
     }

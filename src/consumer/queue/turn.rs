@@ -59,12 +59,11 @@ impl Company {
             *self = Self::Checked;
             match count {
                 Err(cause) => return Poll::Ready(Event::Lost(cause)),
-                Ok(0 | 1) => {}
+                Ok(0 | 1) if !was_last_look => {}
+                // What the other held has gone back, and may belong before what this one holds.
+                Ok(0 | 1) => return Poll::Ready(start_over()),
                 // It can still stand by. Where there is a single active consumer, all the others do this.
-                Ok(_) if !has_received => {
-                    let why = "it keeps order, and another consumer subscribed at the same moment";
-                    return Poll::Ready(Event::Lost(Error::connection(why)));
-                }
+                Ok(_) if !has_received => return Poll::Ready(start_over()),
                 Ok(_) if !was_last_look => *self = Self::look(context.clone(), true),
                 Ok(_) => {
                     let why = "its `OrderByKeyLayer` is inside a box, or it may not declare a lock";
@@ -167,9 +166,13 @@ pub(super) async fn stand_by(context: &Context) -> Result<()> {
     }
 }
 
+fn start_over() -> Event {
+    Event::Lost(Error::connection("starting over, since it keeps order and had company"))
+}
+
 fn not_alone(why: &str) -> Error {
     Error::invalid(format_args!(
-        "it keeps order, the queue has another consumer, and it cannot stand by, because {why}; use a queue that has a single active consumer, and a login that can see this by the configure permission"
+        "it keeps order, the queue has another consumer, and it cannot stand by, because {why}; use a queue that has a single active consumer, and let the layer stand outside any box or grant the configure permission"
     ))
 }
 

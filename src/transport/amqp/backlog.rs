@@ -48,10 +48,6 @@ impl Backlog {
         self.last_ack_past_the_limit = None;
     }
 
-    pub(super) fn last_sent(&self) -> Option<Instant> {
-        self.sent.front().copied()
-    }
-
     pub(super) fn gathering_time(&self, now: Instant) -> Duration {
         let slow = self.time_at(PROMPT, now).map(|_| SLOW_GATHERING);
         self.time_at(NEARLY_FULL, now).or(slow).unwrap_or_default()

@@ -3,7 +3,6 @@
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::{Duration, Instant},
@@ -13,7 +12,6 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, oneshot},
-    time::{Sleep, sleep},
 };
 
 use super::{
@@ -29,8 +27,6 @@ use crate::{
 
 /// More than a batch could span without overflowing the [`Backlog`].
 const SUBSCRIPTIONS_KEPT: usize = 64;
-/// The longest that an ack waits for others.
-const BETWEEN_SETTLES: Duration = Duration::from_millis(2);
 
 pub(super) struct AmqpChannel {
     key: ConsumerKey,
@@ -43,8 +39,6 @@ pub(super) struct AmqpChannel {
     /// That of the last frame, until it is known to be written.
     unwritten: Option<Batch>,
     backlog: Backlog,
-    /// It runs on the socket's thread, since a handler may block those that keep the application's time.
-    settle_due: Option<Pin<Box<Sleep>>>,
     last_tag: u64,
     /// The last tag before each of the latest subscriptions, newest first.
     subscribed_after: VecDeque<u64>,
@@ -67,7 +61,6 @@ impl AmqpChannel {
             is_subscribed: false,
             unwritten: None,
             backlog: Backlog::default(),
-            settle_due: None,
             last_tag: 0,
             subscribed_after: VecDeque::new(),
             runtime,
@@ -135,22 +128,6 @@ impl Channel for AmqpChannel {
         self.backlog.note_command(frame.acknowledgement, Instant::now());
     }
 
-    fn poll_settle_due(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        loop {
-            // One that was set for earlier frames is left to run out, since setting it wakes its thread.
-            if let Some(timer) = &mut self.settle_due {
-                ready!(timer.poll_unpin(cx));
-                self.settle_due = None;
-            }
-            let since = self.backlog.last_sent().map(|at| at.elapsed());
-            let Some(left) = since.and_then(|since| BETWEEN_SETTLES.checked_sub(since)) else {
-                return Poll::Ready(());
-            };
-            let _on_the_sockets_thread = self.runtime.enter();
-            self.settle_due = Some(Box::pin(sleep(left)));
-        }
-    }
-
     fn settle_together(&mut self, frames: &[SettleFrame]) {
         let commands: Vec<_> = frames.chunk_by(|one, next| self.would_merge(one, next)).collect();
         if commands.len() == frames.len() {
@@ -181,7 +158,7 @@ impl Channel for AmqpChannel {
             poll_fn(|cx| self.poll_flushed(cx)).await;
             let linger = self.backlog.linger(Instant::now());
             if self.is_open() && !linger.is_zero() {
-                sleep(linger).await;
+                tokio::time::sleep(linger).await;
             }
             let (sender, closed) = oneshot::channel();
             self.shared.update(|multiplexer| multiplexer.close_consumer(self.key, Some(sender)));
