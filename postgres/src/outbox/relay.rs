@@ -129,12 +129,14 @@ impl Relay {
         // Other relays must know of this virtual host before it takes a row.
         let mut outage = Outage::new("register", &self.broker);
         while outage.unless(self.register()).await?.is_none() {}
+        // One that starts only to send the last rows would cut these off in their first transactions.
+        let stays = !self.shutdown.is_draining();
         tokio::select! {
             biased;
             ended = Sender::new(&self.pool, &self.broker).run(self.interval, &self.shutdown) => ended,
-            Err(error) = self.keep_time() => Err(error),
-            Err(error) = self.measure() => Err(error),
-            never = self.prune() => match never {},
+            Err(error) = self.keep_time(), if stays => Err(error),
+            Err(error) = self.measure(), if stays => Err(error),
+            never = self.prune(), if stays => match never {},
         }
     }
 
