@@ -87,7 +87,8 @@ impl Http {
     ) -> Result<Option<T>> {
         let answer = timeout(TIMEOUT, self.fetch(path)).await;
         let why = match answer.unwrap_or_else(|_| Err(format!("no answer within {TIMEOUT:?}").into())) {
-            Ok((StatusCode::OK, body)) => match serde_json::from_slice(&body) {
+            // RabbitMQ 4.1 names a quorum queue's type twice, which a `Value` takes and a struct does not.
+            Ok((StatusCode::OK, body)) => match serde_json::from_slice(&body).and_then(serde_json::from_value) {
                 Ok(found) => return Ok(Some(found)),
                 Err(_) => "the answer is not that of RabbitMQ's management API".to_owned(),
             },
