@@ -115,9 +115,9 @@ async fn the_counters_of_failures_are_there_before_the_first() {
     for series in [
         r#"messages_dead_lettered_total{queue="orders",outcome="parked"}"#,
         r#"messages_set_aside_failed{queue="orders",target="orders.dlq"}"#,
-        r#"messages_set_aside_failed{queue="orders",target="orders.retry.40s"}"#,
+        r#"messages_set_aside_failed{queue="orders",target="orders.retry.80s"}"#,
         r#"messages_set_aside_failed{queue="orders",target="other"}"#,
-        r#"retry_rung_missing{queue="orders",rung="orders.retry.40s"}"#,
+        r#"retry_rung_missing{queue="orders",rung="orders.retry.80s"}"#,
         r#"messages_stranded_total{queue="orders"}"#,
         r#"publish_total{exchange="",routing_key="orders",outcome="failed"}"#,
         r#"connection_lost_total{role="consuming"}"#,

@@ -14,7 +14,7 @@ fn a_check_that_counts_on_every_message_keeps_them_all() {
     assert_says(&failure, "3 messages, 1 replica and 1 fault");
 }
 
-/// The first test in `docs/testing.md`, whose page shows this timeline.
+/// The second test in `docs/guide/testing.md`, whose page shows this timeline.
 #[test]
 fn the_manual_shows_what_a_failure_prints() {
     async fn pay(State(bank): State<Remote<Vec<u32>>>, Json(order): Json<u32>) {
@@ -22,7 +22,7 @@ fn the_manual_shows_what_a_failure_prints() {
     }
     let simulation = Simulation::new(Topology::new().queue("orders"), Vec::new)
         .messages(|| (1..=3).map(|order| Outgoing::to_queue("orders", Json(order))))
-        .process(|broker, bank| Consumer::new(&broker, "orders").run(handler(pay).with_state(bank)))
+        .process(|broker, bank| Worker::new("orders", handler(pay).with_state(bank)).run(&broker))
         .check(|charges, queues| {
             assert!(charges.len() == queues.sent().len(), "charged {charges:?}")
         });
@@ -31,7 +31,7 @@ fn the_manual_shows_what_a_failure_prints() {
 
     // The times, and which order is left, change with any await that the consumer gains.
     let words = |text: &str| text.replace(|it: char| it.is_ascii_digit() || it == ' ', "");
-    let page = words(include_str!("../../docs/testing.md"));
+    let page = words(include_str!("../../docs/guide/testing.md"));
     assert!(page.contains(&words(&failure.timeline().to_string())), "{failure}");
 }
 
