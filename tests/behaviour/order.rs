@@ -151,6 +151,18 @@ async fn a_single_active_consumer_that_is_unready_keeps_what_it_holds(world: &Wo
     second.stop().await;
 }
 
+async fn hand_over_to_the_standby(world: &World, leaving: Running, calls: &mut Calls) {
+    assert_eq!(world.status("q").await.unwrap().consumers, 1);
+
+    world.send_numbers("q", 150).await;
+    ack_all(calls, 0..20).await;
+    let running = calls.next().await;
+    leaving.broker.shutdown().trigger();
+    running.ack();
+    leaving.stop().await;
+    ack_all(calls, 21..150).await;
+}
+
 async fn a_second_replica_stands_by_on_a_queue_that_would_share(world: &World) {
     let (old, (service, mut calls)) = (world.with_queue(&once()).await, scripted());
     let new = world.connect(Shutdown::new()).await;
@@ -159,15 +171,7 @@ async fn a_second_replica_stands_by_on_a_queue_that_would_share(world: &World) {
     let arriving = consume(&new, in_order(once(), service));
     new.subscribed().await.unwrap();
     assert!(Health::new(&new).is_ready().await);
-    assert_eq!(world.status("q").await.unwrap().consumers, 1);
-
-    world.send_numbers("q", 150).await;
-    ack_all(&mut calls, 0..20).await;
-    let running = calls.next().await;
-    old.shutdown().trigger();
-    running.ack();
-    leaving.stop().await;
-    ack_all(&mut calls, 21..150).await;
+    hand_over_to_the_standby(world, leaving, &mut calls).await;
     arriving.stop().await;
 }
 
@@ -198,15 +202,7 @@ async fn a_replica_that_cannot_see_its_queue_stands_by(world: &World) {
     old.subscribed().await.unwrap();
     let (new, arriving) = start_blind(world, &service).await;
     new.subscribed().await.unwrap();
-    assert_eq!(world.status("q").await.unwrap().consumers, 1);
-
-    world.send_numbers("q", 150).await;
-    ack_all(&mut calls, 0..20).await;
-    let running = calls.next().await;
-    old.shutdown().trigger();
-    running.ack();
-    leaving.stop().await;
-    ack_all(&mut calls, 21..150).await;
+    hand_over_to_the_standby(world, leaving, &mut calls).await;
     arriving.stop().await;
 }
 
