@@ -10,7 +10,6 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tower::ServiceBuilder;
 use tower_rabbitmq::{
     BoxError, Envelope, Json, MemoryBroker,
     prelude::*,
@@ -54,14 +53,15 @@ async fn ship(envelope: Envelope, Json(reserved): Json<Reserved>) {
     println!("shipped {} from shelf {shelf} as {}", order.id, envelope.id());
 }
 
-fn step<S: Stack>(pipeline: &Pipeline, policy: &RetryPolicy, work: S) -> impl Stack + use<S> {
-    ServiceBuilder::new()
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new())
-        .layer(RetryRungLayer::new(policy.clone()))
-        .concurrency_limit(8)
+fn step<S: Stack + Clone>(
+    pipeline: &Pipeline,
+    name: &str,
+    policy: &RetryPolicy,
+    work: S,
+) -> Worker<impl Stack + Clone + use<S>> {
+    Worker::new(pipeline.queue(name), work)
         .layer(SlipLayer::for_pipeline(pipeline))
-        .service(work)
+        .retry(policy.clone())
 }
 
 #[tokio::main]
@@ -76,11 +76,10 @@ async fn main() -> Result<(), BoxError> {
     let policy = RetryPolicy::exponential(4, Duration::from_millis(100));
     broker.declare(Topology::new().replicated_pipeline(&fulfil, &policy)).await?;
 
-    let consumer = |step| Consumer::new(&broker, fulfil.queue(step));
     let supervisor = Supervisor::new(&broker)
-        .consumer(consumer("reserve"), step(&fulfil, &policy, handler(reserve)))
-        .consumer(consumer("charge"), step(&fulfil, &policy, handler(charge)))
-        .consumer(consumer("ship"), step(&fulfil, &policy, handler(ship)));
+        .worker(step(&fulfil, "reserve", &policy, handler(reserve)))
+        .worker(step(&fulfil, "charge", &policy, handler(charge)))
+        .worker(step(&fulfil, "ship", &policy, handler(ship)));
 
     if url.is_none() {
         for (id, cents) in [(9, 500), (10, 1200), (11, 0)] {

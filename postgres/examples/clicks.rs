@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use sqlx::PgPool;
-use tower::ServiceBuilder;
 use tower_rabbitmq::{BoxError, Json, Settings, State, prelude::*};
 
 #[derive(Deserialize)]
@@ -19,16 +18,19 @@ struct Click {
 }
 
 /// A row that the database refuses fails the statement; the batch then narrows down to that row.
-async fn insert(State(pool): State<PgPool>, clicks: Vec<Json<Click>>) -> Result<(), sqlx::Error> {
+async fn insert(State(pool): State<PgPool>, clicks: Vec<Json<Click>>) -> Result<(), BoxError> {
     let (pages, visitors): (Vec<_>, Vec<_>) =
         clicks.into_iter().map(|Json(click)| (click.page, click.visitor)).unzip();
     let insert = sqlx::query("INSERT INTO clicks SELECT * FROM unnest($1::text[], $2::bigint[])");
-    insert.bind(pages).bind(visitors).execute(&pool).await.map(drop)
+    match insert.bind(pages).bind(visitors).execute(&pool).await {
+        Ok(_) => Ok(()),
+        Err(error) if is_bad_row(&error) => Err(fatal(error).into()),
+        Err(error) => Err(error.into()),
+    }
 }
 
-fn is_bad_row(outcome: &Outcome) -> bool {
-    let code =
-        outcome.find_error::<sqlx::Error>().and_then(|error| error.as_database_error()?.code());
+fn is_bad_row(error: &sqlx::Error) -> bool {
+    let code = error.as_database_error().and_then(|error| error.code());
     // The classes "data exception" and "integrity constraint violation".
     code.is_some_and(|code| code.starts_with("22") || code.starts_with("23"))
 }
@@ -50,21 +52,13 @@ async fn main() -> Result<(), BoxError> {
     .await?;
 
     let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
-    let policy = RetryPolicy::exponential(6, Duration::from_secs(5));
-    broker.declare(Topology::new().replicated_work_queue("clicks", &policy)).await?;
-
     let inserts = batch_with_state(pool, insert)
         .max_size(250)
         .max_wait(Duration::from_millis(200))
         .outage_if(database_is_away);
-    let stack = ServiceBuilder::new()
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new())
-        .layer(RetryRungLayer::new(policy).fatal_if(is_bad_row))
+    let worker = Worker::new("clicks", inserts)
         .layer(CircuitBreakerLayer::new(database_is_away))
-        .service(inserts);
-
-    let consumer = Consumer::new(&broker, "clicks").prefetch(1000);
-    println!("{}", Supervisor::new(&broker).consumer(consumer, stack).run().await?);
+        .concurrency(500); // It counts messages, so two full batches can run at once.
+    println!("{}", worker.run(&broker).await?);
     Ok(())
 }
