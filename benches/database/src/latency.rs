@@ -4,12 +4,15 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use sqlx::PgPool;
 use tokio::time::sleep;
-use tower::{Layer, ServiceExt};
+use tower::Layer;
 use tower_rabbitmq::{BoxError, prelude::*};
 use tower_rabbitmq_postgres::{PgStore, Transaction, outbox};
 use uuid::Uuid;
 
-use crate::{unpublished, with_a_database};
+use crate::{
+    delivery::{deliver, driver},
+    unpublished, with_a_database,
+};
 
 const ROWS: usize = 51;
 /// It is no divisor of the relay's interval, so the rows fall on all parts of that.
@@ -39,7 +42,7 @@ async fn commit_a_row(recorder: Recorder, pool: &PgPool, store: &PgStore) -> Res
             let work =
                 async |it: Transaction| outbox::record(&mut *it.connection().await?, event()).await;
             let stack = DedupLayer::new(store.clone()).layer(handler(work));
-            let _acked = stack.oneshot(Message::builder().id(Uuid::new_v4()).build()).await?;
+            deliver(driver(), stack, Message::builder().id(Uuid::new_v4())).await?;
         }
         Recorder::Application => {
             let mut transaction = pool.begin().await?;

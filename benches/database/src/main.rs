@@ -1,5 +1,6 @@
 //! What the inbox and the outbox cost. `docs/performance.md` has the method.
 
+mod delivery;
 mod growth;
 mod latency;
 mod rate;

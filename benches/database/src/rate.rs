@@ -4,12 +4,15 @@ use std::time::{Instant, UNIX_EPOCH};
 
 use sqlx::PgPool;
 use tokio::task::JoinSet;
-use tower::{Layer, ServiceExt};
+use tower::Layer;
 use tower_rabbitmq::{BoxError, DedupLayer, Message, Outgoing, handler};
 use tower_rabbitmq_postgres::{PgStore, Transaction, outbox};
 use uuid::Uuid;
 
-use crate::with_a_database;
+use crate::{
+    delivery::{deliver, driver},
+    with_a_database,
+};
 
 const AT_ONCE: usize = 8;
 const EACH: usize = 750;
@@ -47,10 +50,8 @@ pub async fn ours() -> Result<f64, BoxError> {
     });
     with_a_database(async |pool| {
         let stack = DedupLayer::new(PgStore::new(pool.clone())).layer(work);
-        let one = move |id| {
-            let handling = stack.clone().oneshot(Message::builder().id(id).build());
-            async { handling.await.map(drop) }
-        };
+        let driver = driver();
+        let one = move |id| deliver(driver.clone(), stack.clone(), Message::builder().id(id));
         measure(pool, one).await
     })
     .await

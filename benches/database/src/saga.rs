@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 use tokio::task::JoinSet;
-use tower::ServiceExt;
 use tower_rabbitmq::{
     BoxError,
     prelude::*,
@@ -15,7 +14,10 @@ use tower_rabbitmq::{
 use tower_rabbitmq_postgres::PgSagas;
 use uuid::Uuid;
 
-use crate::with_a_database;
+use crate::{
+    delivery::{deliver, driver},
+    with_a_database,
+};
 
 const AT_ONCE: usize = 8;
 const STEPS_OF_EACH: usize = 300;
@@ -86,13 +88,13 @@ pub async fn ours(open_sagas: i32) -> Result<f64, BoxError> {
             .on(|it: &Add| it.0.clone(), handler(add))
             .on_timer("idle", handler(add))
             .stack_without_relay();
+        let driver = driver();
         let step = move |key| {
             let message = Message::builder()
                 .id(Uuid::new_v4())
                 .message_type(Add::TYPE)
                 .body(format!("{key:?}"));
-            let handling = stack.clone().oneshot(message.build());
-            async { handling.await.map(drop) }
+            deliver(driver.clone(), stack.clone(), message)
         };
         measure(pool, open_sagas, step).await
     })
