@@ -1,4 +1,4 @@
-//! A consumer for each tenant, with HTTP routes that add, pause, resize and remove them.
+//! A worker for each tenant, with HTTP routes that add, pause, resize and remove them.
 //!
 //! ```text
 //! ACEMQ_URL=memory:// cargo run --example tenants -- 127.0.0.1:8080
@@ -22,7 +22,6 @@ use axum::{
     http::StatusCode,
     routing::{get, post, put},
 };
-use tower::ServiceBuilder;
 use tower_rabbitmq::{
     BoxError, Error, ErrorKind, Settings, SharedLimitLayer,
     control::{ConsumerHandle, Status, SupervisorHandle},
@@ -33,8 +32,7 @@ use tower_rabbitmq::{
 struct Tenants {
     broker: Broker,
     supervisor: SupervisorHandle,
-    policy: RetryPolicy,
-    /// All tenants share it, and each one's prefetch is the most of it that this one can have.
+    /// All tenants share it, and each worker's own concurrency is the most of it that this one can have.
     limit: SharedLimitLayer,
 }
 
@@ -51,7 +49,6 @@ async fn main() -> Result<(), BoxError> {
     let tenants = Tenants {
         broker: broker.clone(),
         supervisor: supervisor.handle(),
-        policy: RetryPolicy::exponential(6, Duration::from_secs(10)),
         limit: SharedLimitLayer::new(32),
     };
     let api = axum::Router::new()
@@ -79,23 +76,11 @@ async fn do_job(message: Message, tower_rabbitmq::Json(job): tower_rabbitmq::Jso
 }
 
 async fn add(State(tenants): State<Tenants>, Path(name): Path<String>) -> Answer<Json<Status>> {
-    let Tenants { broker, supervisor, policy, limit } = tenants;
-    let queue = queue_of(&name)?;
-    broker
-        .declare(Topology::new().replicated_work_queue(&queue, &policy))
-        .await
-        .map_err(refusal)?;
-
-    let stack = ServiceBuilder::new()
-        .layer(DeadLetterLayer::new())
-        .layer(ParkLayer::new())
-        .layer(RetryRungLayer::new(policy))
-        .layer(limit)
-        .layer(DrainGuardLayer::new())
-        .service(handler(do_job));
-    // One tenant's failure shows in health, and does not stop the others.
-    let consumer = Consumer::new(&broker, queue).prefetch(10).shutdown_on_failure(false);
-    let consumer = supervisor.add(consumer, stack).await.map_err(refusal)?;
+    let worker = Worker::new(queue_of(&name)?, handler(do_job))
+        .layer(tenants.limit)
+        // One tenant's failure shows in health, and does not stop the others.
+        .consumer(|it| it.shutdown_on_failure(false));
+    let consumer = tenants.supervisor.add_worker(worker).await.map_err(refusal)?;
     Ok(Json(consumer.status()))
 }
 

@@ -98,7 +98,8 @@ impl<S: Stack> Drain<S> {
 
         context.metrics.drained(start.elapsed(), stranded);
         let (queue, finished) = (context.control.queue.clone(), in_time && stranded == 0);
-        tracing::info!(queue, finished, requeued, stranded, in_doubt, "drained");
+        let partition = context.options.partition.as_deref();
+        tracing::info!(queue, partition, finished, requeued, stranded, in_doubt, "drained");
         QueueReport { queue, finished, requeued, stranded, in_doubt }
     }
 

@@ -32,10 +32,7 @@ mod subscription;
 mod timer;
 mod trial;
 
-use std::{
-    any::{type_name, type_name_of_val},
-    sync::Arc,
-};
+use std::{any::type_name, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tower_rabbitmq_layers::{Stack, keyed::OrderByKey};
@@ -106,6 +103,12 @@ impl Consumer {
         }
     }
 
+    /// Another subscription of the same group.
+    fn sibling(&self, options: Options) -> Self {
+        let member = Self::in_group(&self.broker, self.membership.control.clone(), options);
+        if member.options.joins_late { member.joining_late() } else { member }
+    }
+
     /// A handle that pauses, resizes, stops and observes it.
     pub fn handle(&self) -> ConsumerHandle {
         ConsumerHandle(self.membership.control.clone())
@@ -131,7 +134,7 @@ impl Consumer {
     /// If the queue is missing or the [check](Self::check) fails at the start, the broker refuses for
     /// good, the stack's `poll_ready` fails, or the drain is cut short. The error has the [report](crate::Error::report).
     pub async fn run(mut self, stack: impl Stack) -> Result<Report> {
-        self.options.may_keep_order = names_the_order_layer(type_name_of_val(&stack));
+        self.options.may_keep_order = may_keep_order(&stack);
         engine::run(self, Ok(()), stack).await
     }
 
@@ -164,11 +167,7 @@ impl Consumer {
         self.options.subscriptions = subscriptions.max(1);
         // That is the whole group's, so one member does it.
         let options = Options { stop_when_idle: None, ..self.options.clone() };
-        let another = |_| {
-            let member =
-                Self::in_group(&self.broker, self.membership.control.clone(), options.clone());
-            if options.joins_late { member.joining_late() } else { member }
-        };
+        let another = |_| self.sibling(options.clone());
         let others: Vec<_> = (1..subscriptions).map(another).collect();
         let mut members: FuturesUnordered<_> =
             others.into_iter().chain([self]).map(|it| it.run(stack.clone())).collect();
@@ -184,8 +183,11 @@ impl Consumer {
 
 /// Only a stack's readiness tells for sure whether it keeps order. But asking for that can take a permit of
 /// a shared limit, which only a call gives back. So the type's name decides which stacks are asked early.
-fn names_the_order_layer(stack: &str) -> bool {
-    type_name::<OrderByKey<(), ()>>()
-        .split_once('<')
-        .is_some_and(|(layer, _)| stack.contains(layer))
+fn may_keep_order<S>(_: &S) -> bool {
+    is_built_from::<S, OrderByKey<(), ()>>()
+}
+
+/// Whether the generic type of `Part` is among those that `S` is made of. A boxed stack hides its parts.
+pub(crate) fn is_built_from<S, Part>() -> bool {
+    type_name::<Part>().split_once('<').is_some_and(|(part, _)| type_name::<S>().contains(part))
 }

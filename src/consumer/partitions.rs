@@ -39,8 +39,7 @@ impl Consumer {
             options.terms.arguments.insert(CONSUMER_PRIORITY, priority);
             // That is the whole group's, so one member does it.
             options.stop_when_idle.take_if(|_| place > 0);
-            let member = Self::in_group(&self.broker, self.membership.control.clone(), options);
-            members.push(member.run_after(async { Ok(()) }, stack.clone()));
+            members.push(self.sibling(options).run_after(async { Ok(()) }, stack.clone()));
         }
         // It has stood for them all in readiness and in its handle, until now.
         drop(self);

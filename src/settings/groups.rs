@@ -12,7 +12,7 @@ use crate::secret::Secret;
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ConsumerGroup {
     pub(super) prefetch: Option<NonZeroU16>,
-    pub(super) concurrency: NonZeroU16,
+    pub(super) concurrency: Option<NonZeroU16>,
     pub(super) declare: bool,
     pub(super) auto_start: bool,
     pub(super) shutdown_timeout: Seconds,
@@ -23,7 +23,7 @@ impl Default for ConsumerGroup {
     fn default() -> Self {
         Self {
             prefetch: None,
-            concurrency: NonZeroU16::MIN,
+            concurrency: None,
             declare: true,
             auto_start: true,
             shutdown_timeout: Seconds::new(20),
@@ -54,12 +54,19 @@ enum RetryKind {
 }
 
 impl RetryGroup {
-    pub(super) fn policy(&self) -> RetryPolicy {
+    fn is_described(&self) -> bool {
         let waits =
             [self.initial_delay, self.max_delay, self.give_up_after, self.wait_in_broker_from];
-        let is_described =
-            self.kind.is_some() || self.max_attempts.is_some() || waits.iter().any(Option::is_some);
-        let is_enabled = self.enabled.unwrap_or(is_described);
+        self.kind.is_some() || self.max_attempts.is_some() || waits.iter().any(Option::is_some)
+    }
+
+    /// Whether it asks for no retries, or for retries of its own kind.
+    pub(super) fn overrules_a_workers_policy(&self) -> bool {
+        self.enabled == Some(false) || self.is_described()
+    }
+
+    pub(super) fn policy(&self) -> RetryPolicy {
+        let is_enabled = self.enabled.unwrap_or(self.is_described());
         let or = |value: Option<Seconds>, default| value.unwrap_or(Seconds::new(default)).0;
         let attempts = if is_enabled { self.max_attempts.map_or(3, NonZeroU32::get) } else { 1 };
         let delay = or(self.initial_delay, 1);

@@ -7,7 +7,9 @@ mod variables;
 use std::num::{NonZeroU16, NonZeroUsize};
 
 use serde::{Deserialize, Deserializer};
-use tower_rabbitmq_layers::{RetryPolicy, Shutdown, ShutdownBuilder};
+use tower_rabbitmq_layers::{
+    RetryPolicy, Shutdown, ShutdownBuilder, Stack, drain_guard::DrainGuard,
+};
 
 use self::{
     groups::{ConsumerGroup, Format, HealthGroup, TlsGroup},
@@ -20,8 +22,9 @@ use crate::{
     consumer::Consumer,
     health::Health,
     secret::Secret,
-    topology::Topology,
+    topology::{Queue, Topology},
     wire::Result,
+    worker::Worker,
 };
 
 /// The command reads it too.
@@ -216,11 +219,31 @@ impl Settings {
         broker
     }
 
+    /// A [worker](Worker::new) with those of the `CONSUMER__` settings that are set: the concurrency, the
+    /// prefetch, the retries and whether it declares. For the others it keeps its own defaults.
+    pub fn worker<S: Stack + Clone>(
+        &self,
+        queue: impl Into<Queue>,
+        service: S,
+    ) -> Worker<DrainGuard<S>> {
+        let (group, settings) = (&self.fields.consumer, self.clone());
+        let mut worker = Worker::new(queue, service).consumer(move |it| settings.applied_to(it));
+        if let Some(concurrency) = group.concurrency {
+            worker = worker.concurrency(concurrency.get().into());
+        }
+        if group.retry.overrules_a_workers_policy() {
+            worker = worker.retry(self.retry_policy());
+        }
+        worker
+    }
+
     /// A consumer of `queue` with the prefetch, declaring and rungs of these settings.
     pub fn consumer(&self, broker: &Broker, queue: impl Into<String>) -> Consumer {
-        let consumer = Consumer::new(broker, queue)
-            .declare(self.fields.consumer.declare)
-            .rungs(&self.retry_policy());
+        self.applied_to(Consumer::new(broker, queue).rungs(&self.retry_policy()))
+    }
+
+    fn applied_to(&self, consumer: Consumer) -> Consumer {
+        let consumer = consumer.declare(self.fields.consumer.declare);
         match self.fields.consumer.prefetch.or(self.fields.prefetch) {
             Some(prefetch) => consumer.prefetch(prefetch.get()),
             None => consumer,
@@ -240,7 +263,7 @@ impl Settings {
 
     /// `CONSUMER__CONCURRENCY`, for the stack's `concurrency_limit`.
     pub fn concurrency(&self) -> usize {
-        self.fields.consumer.concurrency.get().into()
+        self.fields.consumer.concurrency.map_or(1, NonZeroU16::get).into()
     }
 
     /// `CONSUMER__AUTO_START`, for an application that can run without its consumers.

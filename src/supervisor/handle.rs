@@ -3,7 +3,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tower_rabbitmq_layers::Stack;
 
-use super::{Member, members::Members};
+use super::{Member, Task, members::Members, task::supervised};
 use crate::{
     broker::Broker,
     consumer::{Consumer, ConsumerHandle},
@@ -15,9 +15,9 @@ use crate::{
 ///
 /// ```
 /// # use tower_rabbitmq::{control::SupervisorHandle, *};
-/// # async fn move_in(broker: Broker, supervisor: SupervisorHandle, stack: impl Stack) -> Result<(), Error> {
-/// let consumer = Consumer::new(&broker, "orders.acme").shutdown_on_failure(false);
-/// supervisor.add(consumer, stack).await?;
+/// # async fn move_in(supervisor: SupervisorHandle, service: impl Stack + Clone) -> Result<(), Error> {
+/// let worker = Worker::new("orders.acme", service).consumer(|it| it.shutdown_on_failure(false));
+/// supervisor.add_worker(worker).await?;
 ///
 /// println!("{}", supervisor.remove("orders.acme").await?);
 /// # Ok(()) }
@@ -41,7 +41,7 @@ impl SupervisorHandle {
     /// [`ErrorKind::Conflict`] if a consumer of that queue is running or draining here, and [`ErrorKind::Shutdown`]
     /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing.
     pub async fn add(&self, consumer: Consumer, stack: impl Stack) -> Result<ConsumerHandle> {
-        self.start(consumer.handle(), consumer.joining_late().run(stack)).await
+        self.start(consumer.handle(), consumer.joining_late().run(stack), Vec::new()).await
     }
 
     /// As [`add`](Self::add), for a [group](crate::Supervisor::group) of subscriptions. It resolves when
@@ -55,15 +55,27 @@ impl SupervisorHandle {
         subscriptions: usize,
         stack: impl Stack + Clone,
     ) -> Result<ConsumerHandle> {
-        self.start(consumer.handle(), consumer.joining_late().run_group(subscriptions, stack)).await
+        let handle = consumer.handle();
+        self.start(handle, consumer.joining_late().run_group(subscriptions, stack), Vec::new())
+            .await
     }
 
-    async fn start(
+    pub(crate) fn broker(&self) -> &Broker {
+        &self.broker
+    }
+
+    pub(crate) async fn start(
         &self,
         handle: ConsumerHandle,
         running: impl Future<Output = Result<Report>> + Send + 'static,
+        tasks: Vec<(String, Task)>,
     ) -> Result<ConsumerHandle> {
         self.enrol(&handle, running)?;
+        let shutdown = self.broker.shutdown();
+        for (name, task) in tasks {
+            let _ =
+                self.join.send(self.members.enrol_task(supervised(name, task, shutdown, shutdown)));
+        }
         let Err(cause) = handle.started().await else { return Ok(handle) };
         self.members.take(|other| other.is(&handle));
         self.broker.registry().forget_failures(handle.queue());
@@ -97,8 +109,8 @@ impl SupervisorHandle {
     ///
     /// Nothing is deleted. But the broker forgets that it declared the queue, its side queues and any
     /// exchange that was declared with these alone, so that a reconnect does not make them again.
-    /// It does so even if there is no consumer, as after an `add` that failed. Declare the queue again
-    /// before you add another, which follows what was declared.
+    /// It does so even if there is no consumer, as after an `add` that failed. A worker that is added
+    /// later declares them again.
     ///
     /// # Errors
     /// [`ErrorKind::NotFound`] if there is no consumer of `queue`. Otherwise as [`Consumer::run`]; the

@@ -45,8 +45,17 @@ impl Members {
         running.map(keep_result).boxed()
     }
 
-    pub(super) fn task_ended(&self, result: Result<()>) {
-        self.state.lock().ended.push((None, result.map(|()| Report::default())));
+    /// One that ends well leaves nothing, since workers may come and go with their tasks for ever.
+    pub(super) fn enrol_task(
+        self: &Arc<Self>,
+        running: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Member {
+        let members = self.clone();
+        Box::pin(async move {
+            if let Err(failure) = running.await {
+                members.state.lock().ended.push((None, Err(failure)));
+            }
+        })
     }
 
     pub(super) fn consumers(&self) -> Vec<ConsumerHandle> {

@@ -1,23 +1,21 @@
 mod handle;
 mod members;
 mod relay;
+mod task;
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
-use tower_rabbitmq_layers::{
-    BoxError, Shutdown, Stack,
-    driver::{Stage, reached},
-};
+use tower_rabbitmq_layers::{BoxError, Shutdown, Stack};
 
 pub use self::handle::SupervisorHandle;
-use self::{members::Members, relay::beside_a_relay};
+pub(crate) use self::task::Task;
+use self::{members::Members, relay::beside_a_relay, task::supervised};
 use crate::{
     broker::Broker,
-    consumer::{Consumer, stream::Reader},
-    wire::{Error, ErrorKind, Report, Result},
+    consumer::{Consumer, ConsumerHandle, stream::Reader},
+    wire::{Report, Result},
 };
 
 /// It leaves its result with the [`Members`].
@@ -86,17 +84,16 @@ impl Supervisor {
 
     /// Adds a consumer and its stack.
     pub fn consumer(self, consumer: Consumer, stack: impl Stack) -> Self {
-        self.consumer_by(consumer, |consumer| consumer.run(stack))
+        self.enrol(consumer.handle(), self.in_stage(consumer).run(stack));
+        self
     }
 
-    /// Adds a consumer that `run` starts in its own way.
-    pub(crate) fn consumer_by<F>(self, consumer: Consumer, run: impl FnOnce(Consumer) -> F) -> Self
-    where
-        F: Future<Output = Result<Report>> + Send + 'static,
-    {
-        let handle = consumer.handle();
-        self.running.push(self.members.enrol(handle, run(self.in_stage(consumer))));
-        self
+    pub(crate) fn enrol(
+        &self,
+        handle: ConsumerHandle,
+        running: impl Future<Output = Result<Report>> + Send + 'static,
+    ) {
+        self.running.push(self.members.enrol(handle, running));
     }
 
     /// False if another worker has this queue.
@@ -116,7 +113,8 @@ impl Supervisor {
         subscriptions: usize,
         stack: impl Stack + Clone,
     ) -> Self {
-        self.consumer_by(consumer, |consumer| consumer.run_group(subscriptions, stack))
+        self.enrol(consumer.handle(), self.in_stage(consumer).run_group(subscriptions, stack));
+        self
     }
 
     /// Adds the reader of a stream and its stack.
@@ -124,7 +122,7 @@ impl Supervisor {
         self.consumer(reader.into_consumer(), stack)
     }
 
-    fn in_stage(&self, consumer: Consumer) -> Consumer {
+    pub(crate) fn in_stage(&self, consumer: Consumer) -> Consumer {
         match &self.stage {
             Some(stage) => consumer.stop_with(stage),
             None => consumer,
@@ -138,32 +136,10 @@ impl Supervisor {
         T: IntoFuture<Output = Result<(), E>, IntoFuture: Send + 'static>,
         E: Into<BoxError>,
     {
-        let name = name.into();
-        let shutdown = self.broker.shutdown().clone();
-        let stage = self.stage.clone().unwrap_or_else(|| shutdown.clone());
+        let shutdown = self.broker.shutdown();
+        let stage = self.stage.as_ref().unwrap_or(shutdown);
         let task = task.into_future().map(|result| result.map_err(Into::into)).boxed();
-        let supervised = async move {
-            let _hold = stage.hold();
-            let error: BoxError = tokio::select! {
-                biased;
-                ended = AbortOnDropHandle::new(tokio::spawn(task)) => match ended {
-                    Ok(Ok(())) => return Ok(()),
-                    Ok(Err(error)) => error,
-                    Err(panic) => panic.into(),
-                },
-                () = reached(&stage, Stage::GraceOver) => {
-                    return Err(Error::new(ErrorKind::DrainCutShort, format_args!("the task {name:?} outlasted the bound")));
-                }
-            };
-            shutdown.trigger();
-            Err(Error::of_the_application(
-                ErrorKind::Service,
-                format_args!("the task {name:?} failed"),
-                error,
-            ))
-        };
-        let members = self.members.clone();
-        self.running.push(supervised.map(move |result| members.task_ended(result)).boxed());
+        self.running.push(self.members.enrol_task(supervised(name.into(), task, stage, shutdown)));
         self
     }
 

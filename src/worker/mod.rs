@@ -1,36 +1,26 @@
 //! A queue, its topology and the usual stack, in one expression.
 
+mod assembly;
 mod topology;
 
 use std::{any::Any, fmt, time::Duration};
 
-use futures_util::{FutureExt, future::BoxFuture};
-use tower::{Layer, ServiceBuilder};
+use futures_util::FutureExt;
+use tower::Layer;
 use tower_rabbitmq_layers::{
-    BoxError, DeadLetterLayer, DrainGuardLayer, Message, OrderByKeyLayer, ParkLayer, RetryPolicy,
-    RetryRungLayer, Router, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
-    format::partition::KEY_HASH, from_fn, reply::ReplyLayer,
+    BoxError, DeadLetterLayer, DrainGuardLayer, EnvelopeLayer, Message, OrderByKeyLayer, ParkLayer,
+    RetryPolicy, Router, Shutdown, Stack, body::BodyLayer, drain_guard::DrainGuard,
+    reply::ReplyLayer,
 };
 
 use self::topology::OwnTopology;
 use crate::{
     broker::Broker,
-    consumer::{Consumer, try_suspects_in_turn},
-    supervisor::Supervisor,
-    topology::{Partitions, Queue},
-    wire::{Error, Report, Result},
+    consumer::{Consumer, ConsumerHandle},
+    supervisor::{Supervisor, SupervisorHandle, Task},
+    topology::Queue,
+    wire::{Report, Result},
 };
-
-/// It leaves room in a connection pool of ten, which is sqlx's default.
-const DEFAULT_CONCURRENCY: u16 = 8;
-/// Enough that a quick handler never waits for the broker, and few enough to share a backlog.
-const PREFETCH_FOR_EACH_HANDLER: u16 = 8;
-/// Shared out among the partitions. One replica may have them all, and what it holds must run within the
-/// consumer timeout.
-const PREFETCH_OF_ALL_PARTITIONS: u16 = 16;
-const ATTEMPTS: u32 = 5;
-const FIRST_WAIT: Duration = Duration::from_secs(5);
-const FIRST_WAIT_IN_ORDER: Duration = Duration::from_secs(1);
 
 /// Runs a handler on a queue: it declares the queue and its side queues, and stacks the usual layers
 /// in their order.
@@ -59,8 +49,9 @@ struct Setup {
     /// The message types that its service is known to take.
     types: Vec<String>,
     policy: Option<RetryPolicy>,
-    concurrency: u16,
+    concurrency: Option<u16>,
     timeout: Option<Duration>,
+    envelope: Option<EnvelopeLayer>,
     dead_letter: DeadLetterLayer,
     park: ParkLayer,
     replies: Option<ReplyLayer>,
@@ -71,8 +62,7 @@ struct Setup {
     tasks: Vec<(String, MakeTask)>,
 }
 
-type MakeTask =
-    Box<dyn FnOnce(Broker, Shutdown) -> BoxFuture<'static, Result<(), BoxError>> + Send>;
+type MakeTask = Box<dyn FnOnce(Broker, Shutdown) -> Task + Send>;
 
 impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// A worker that gives the messages of `queue` to `service`, which is usually a
@@ -87,8 +77,9 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
             topology: OwnTopology::of(queue.into()),
             types: router.into_iter().flat_map(Router::types).map(str::to_owned).collect(),
             policy: None,
-            concurrency: DEFAULT_CONCURRENCY,
+            concurrency: None,
             timeout: None,
+            envelope: None,
             dead_letter: DeadLetterLayer::new(),
             park: ParkLayer::new(),
             replies: None,
@@ -117,10 +108,12 @@ impl<S: Stack + Clone> Worker<S> {
         self
     }
 
-    /// How many messages run at once, which also limits the size of a [batch](crate::batch()). The
-    /// default is 8, and the least 1. The prefetch is eight times as many, or 16 times for all partitions together.
+    /// How many messages run at once. The default is 8, and the least 1. The prefetch is eight times as many, or
+    /// 16 times for all partitions together.
+    ///
+    /// For a [batch](crate::batch()) it counts messages too. There it is also the prefetch, and the default is 400.
     pub fn concurrency(mut self, most: usize) -> Self {
-        self.setup.concurrency = u16::try_from(most.max(1)).unwrap_or(u16::MAX);
+        self.setup.concurrency = Some(u16::try_from(most.max(1)).unwrap_or(u16::MAX));
         self
     }
 
@@ -138,6 +131,12 @@ impl<S: Stack + Clone> Worker<S> {
         L: Layer<S, Service: Stack + Clone>,
     {
         Worker { service: layer.layer(self.service), setup: self.setup }
+    }
+
+    /// Reads the id and the type from where [another producer](crate::reference::other_producers) keeps them.
+    pub fn envelope(mut self, layer: EnvelopeLayer) -> Self {
+        self.setup.envelope = Some(layer);
+        self
     }
 
     /// Uses this layer for dead letters, say one that redacts their reasons.
@@ -175,7 +174,7 @@ impl<S: Stack + Clone> Worker<S> {
     /// Keeps the messages of each key in order, and shares the keys among the replicas. The queue becomes
     /// `count` [partitions](crate::Topology::partitioned_queue), from 1 to 96, behind an exchange that has
     /// its name. Publishers send to that exchange, and give the key with
-    /// [`ordered_by`](crate::Outgoing::ordered_by). The [reference](crate::reference::order) has an example.
+    /// [`ordered_by`](crate::Outgoing::ordered_by). The [guide](crate::guide::publishing) has an example.
     pub fn partitions(mut self, count: usize) -> Self {
         self.setup.partitions = Some(count);
         self
@@ -242,96 +241,24 @@ impl Supervisor {
     /// Adds a worker. A declaration that fails counts as a failure of its consumer, and so does a
     /// second worker for one queue.
     pub fn worker(mut self, worker: Worker<impl Stack + Clone>) -> Self {
-        let Worker { service, setup } = worker;
-        let Setup { topology, concurrency, .. } = setup;
-        let broker = self.broker().clone();
-        let partitions = setup.partitions.map(|count| match setup.order {
-            None => Partitions::new(topology.name(), count),
-            Some(_) => Err(Error::invalid(
-                "in partitions, the key is the one that the publisher gives to `ordered_by`; leave out `order_by`",
-            )),
-        });
-        let (order, prefetch) = match setup.partitions {
-            Some(count) => {
-                let of_all = concurrency.saturating_mul(PREFETCH_OF_ALL_PARTITIONS);
-                let of_each = of_all.div_ceil(u16::try_from(count.max(1)).unwrap_or(u16::MAX));
-                (Some(OrderByKeyLayer::new(published_key)), of_each.max(2))
-            }
-            None => (setup.order, concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER)),
-        };
-        let is_ordered = order.is_some();
-        let policy = setup.policy.unwrap_or_else(|| default_policy(is_ordered));
-        // An ordered message waits in place, and never on a rung.
-        let policy = if is_ordered { policy.rung_threshold(Duration::ZERO) } else { policy };
-
-        let consumer = Consumer::new(&broker, topology.name()).prefetch(prefetch).rungs(&policy);
-        let consumer = if is_ordered { consumer.only_alone() } else { consumer };
-        let consumer =
-            setup.settings.into_iter().fold(consumer, |consumer, change| change(consumer));
-        // In place, all the attempts are made on one delivery, and share its consumer timeout.
-        let longest_run = consumer.longest_run() / if is_ordered { ATTEMPTS } else { 1 };
-
-        let stack = ServiceBuilder::new()
-            .option_layer(setup.replies)
-            .option_layer(order)
-            .layer(setup.dead_letter)
-            .layer(setup.park)
-            .layer(RetryRungLayer::new(policy.clone()))
-            .option_layer(setup.partitions.map(|_| from_fn(try_suspects_in_turn)))
-            .option_layer(setup.bodies)
-            .concurrency_limit(concurrency.into())
-            .timeout(setup.timeout.unwrap_or(longest_run))
-            .map_response(Into::into)
-            .service(service);
-
-        for (name, make) in setup.tasks {
-            let (handle, stop) = (consumer.handle(), Shutdown::new());
-            let mut task = make(broker.clone(), stop.clone());
-            self = self.task(name, async move {
-                tokio::select! {
-                    biased;
-                    result = &mut task => return result,
-                    _reported = handle.stopped() => stop.trigger(),
-                }
-                task.await
-            });
-        }
-
-        let partitions = match self.claim_for_a_worker(topology.name()) {
-            true => partitions.transpose(),
-            false => Err(Error::invalid(
-                "two workers would each get some of the other's messages; give them a queue each, or use a `Router`",
-            )),
-        };
-        let (may_declare, to_run) = (consumer.declares(), partitions.clone().ok().flatten());
-        let preparing = async move {
-            match may_declare {
-                true => topology.declare(&broker, &policy, partitions?).await,
-                false => topology.check(&broker, partitions?).await,
-            }
-        };
-        match to_run {
-            Some(partitions) => {
-                self.consumer_by(consumer, |it| it.run_partitions(preparing, partitions, stack))
-            }
-            None => self.consumer_by(consumer, |it| it.run_after(preparing, stack)),
-        }
+        let is_alone = self.claim_for_a_worker(worker.setup.topology.name());
+        let assembly = worker.assemble(self.broker(), is_alone, |consumer| self.in_stage(consumer));
+        let this =
+            assembly.tasks.into_iter().fold(self, |this, (name, task)| this.task(name, task));
+        this.enrol(assembly.handle, assembly.running);
+        this
     }
 }
 
-/// Messages that have no key may depend on one another, so they all count as having the same.
-fn published_key(message: &Message) -> String {
-    let hash = message.properties().headers.integer(KEY_HASH);
-    hash.map(|hash| hash.to_string()).unwrap_or_default()
-}
-
-fn default_policy(is_ordered: bool) -> RetryPolicy {
-    if is_ordered {
-        // Later messages of the key wait behind it, so the waits are short.
-        return RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT_IN_ORDER);
+impl SupervisorHandle {
+    /// As [`add`](Self::add), for a worker, which declares its queue first.
+    ///
+    /// # Errors
+    /// As [`add`](Self::add), and if the broker refuses a declaration.
+    pub async fn add_worker(&self, worker: Worker<impl Stack + Clone>) -> Result<ConsumerHandle> {
+        let assembly = worker.assemble(self.broker(), true, Consumer::joining_late);
+        self.start(assembly.handle, assembly.running, assembly.tasks).await
     }
-    // Every wait is on a rung, since one in the process would take a slot from healthy messages.
-    RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT)
 }
 
 impl<S> fmt::Debug for Worker<S> {

@@ -1,5 +1,7 @@
 //! A worker is its queue, its topology and the usual stack.
 
+use std::future::ready;
+
 use tokio::{task::JoinHandle, time::Instant};
 use tower::util::MapRequestLayer;
 use tower_rabbitmq::{
@@ -21,6 +23,10 @@ on_both!(
     an_empty_key_makes_a_fanout_exchange,
     it_declares_nothing_if_its_consumer_may_not,
     replies_bodies_order_and_a_layer_work_together,
+    its_batches_fill_with_no_concurrency_set,
+    it_orders_and_routes_by_the_envelope_that_it_reads,
+    it_joins_a_running_supervisor_with_its_queue_and_its_task,
+    one_that_cannot_join_stops_nothing_else,
 );
 
 async fn launch(
@@ -223,4 +229,106 @@ async fn in_order_a_hanging_handler_is_dead_lettered_before_the_consumer_timeout
     let _running = launch(&world, worker).await;
     world.send_numbers("q", 1).await;
     world.wait_for_depth_within(secs(20 * 60), "q.dlq", 1).await;
+}
+
+async fn its_batches_fill_with_no_concurrency_set(world: &World) {
+    let (sizes, mut seen) = tokio::sync::mpsc::unbounded_channel();
+    let note_size = batch(move |all: Vec<Message>| ready(sizes.send(all.len()).unwrap()));
+    let running = launch(world, Worker::new("q", note_size.max_wait(secs(600)))).await;
+    world.send_numbers("q", 200).await;
+    assert_eq!([seen.recv().await, seen.recv().await], [Some(100); 2]);
+    stop(running).await;
+}
+
+async fn it_orders_and_routes_by_the_envelope_that_it_reads(world: &World) {
+    let (service, mut calls) = scripted();
+    let worker = Worker::new("q", Router::new().by_type("charge", service))
+        .order_by(|message| message.envelope().id().to_owned())
+        .envelope(EnvelopeLayer::new().id_header("account").type_header("task"));
+    let running = launch(world, worker).await;
+    let task = |(account, body)| {
+        Outgoing::to_queue("q", body).header("account", account).header("task", "charge")
+    };
+    world.send([("a", "a1"), ("a", "a2"), ("b", "b1")].map(task)).await;
+    let mut bodies =
+        Vec::from_iter(calls.take(2).await.into_iter().map(|it| text(&it.ack()).to_owned()));
+    bodies.sort();
+    assert_eq!(bodies, ["a1", "b1"]);
+    assert_eq!(text(&calls.next().await.ack()), "a2");
+    stop(running).await;
+}
+
+async fn it_joins_a_running_supervisor_with_its_queue_and_its_task(world: &World) {
+    let broker = world.connect(Shutdown::new()).await;
+    let supervisor = Supervisor::new(&broker);
+    let (tenants, task) = (supervisor.handle(), tokio::spawn(supervisor.run()));
+    let (service, mut calls) = scripted();
+    let parted = || Worker::new("parted", service.clone()).partitions(2);
+    let whole = || Worker::new("whole", service.clone());
+    for _ in 0..2 {
+        for (queue, worker) in [("whole", whole()), ("parted", parted())] {
+            let (ended, end) = tokio::sync::oneshot::channel();
+            let worker = worker.bind("shop", queue).task("helper", async |_, stop: Shutdown| {
+                stop.draining().await;
+                ended.send(()).map_err(|()| "nobody waits")
+            });
+            tenants.add_worker(worker).await.unwrap();
+            let second = tenants.add_worker(Worker::new(queue, service.clone())).await;
+            assert_eq!(second.unwrap_err().kind(), ErrorKind::Conflict);
+
+            world.send([Outgoing::to_exchange("shop", queue, queue).ordered_by(7)]).await;
+            assert_eq!(text(&calls.next().await.ack()), queue);
+            assert!(tenants.remove(queue).await.unwrap().finished());
+            end.await.unwrap();
+        }
+    }
+    stop((broker, task)).await;
+}
+
+async fn one_that_cannot_join_stops_nothing_else(world: &World) {
+    world.with_foreign(Queue::quorum("q")).await;
+    let broker = world.connect(Shutdown::new()).await;
+    let supervisor = Supervisor::new(&broker);
+    let (tenants, task) = (supervisor.handle(), tokio::spawn(supervisor.run()));
+    let worker = |queue| Worker::new(queue, handler(|| async {}));
+    for unfit in [worker(Queue::classic("q")), worker("q".into()).partitions(2)] {
+        assert_eq!(tenants.add_worker(unfit).await.unwrap_err().kind(), ErrorKind::Conflict);
+    }
+    tenants.add_worker(worker("q".into())).await.unwrap();
+    assert!(Health::new(&broker).is_ready().await);
+    stop((broker, task)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_takes_the_settings_that_are_set_and_keeps_its_other_defaults() {
+    for (variable, value, at_once, prefetch, attempts) in [
+        ("AUTO_START", "true", 8, 64, 5),
+        ("CONCURRENCY", "3", 3, 24, 5),
+        ("PREFETCH", "10", 8, 10, 5),
+        ("RETRY__ENABLED", "true", 8, 64, 5),
+        ("RETRY__ENABLED", "false", 8, 64, 1),
+        ("RETRY__MAX_ATTEMPTS", "2", 8, 64, 2),
+    ] {
+        let settings =
+            Settings::from_vars([(format!("ACEMQ_CONSUMER__{variable}"), value)]).unwrap();
+        let world = World::memory();
+        let slow = handler(async |message: Message| {
+            tokio::time::sleep(secs(1)).await;
+            if text(&message) == "0" { Outcome::retry("no") } else { Outcome::ack() }
+        });
+        let _running = launch(&world, settings.worker("q", slow)).await;
+        world.send_numbers("q", 100).await;
+        tokio::time::sleep(ms(1500)).await;
+        let memory = world.memory.as_ref().unwrap();
+        assert_eq!(memory.unacked("q"), prefetch, "{variable}");
+        let done = 100 - prefetch - memory.messages("q").len();
+        assert!((at_once - 1..=at_once).contains(&done), "{variable}: {done}");
+        memory.settled().await;
+        assert_eq!(world.take_one("q.dlq").await.envelope().attempt(), attempts, "{variable}");
+    }
+
+    let settings = Settings::from_vars([("ACEMQ_CONSUMER__DECLARE", "false")]).unwrap();
+    let broker = World::memory().connect(Shutdown::new()).await;
+    let refusal = settings.worker("q", handler(|| async {})).run(&broker).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::NotFound);
 }

@@ -43,8 +43,8 @@ use crate::{
 /// let service = batch(insert).max_size(500).max_wait(Duration::from_millis(200));
 /// ```
 ///
-/// Batches fill from the prefetch window, so put no concurrency limit outside it, and make the
-/// prefetch a multiple of the size: that many batches run at once.
+/// Batches fill from the prefetch, so as many run at once as fit into that. In a `Worker` it is the
+/// concurrency, 400 by default. A stack of your own needs no concurrency limit, which would cap the size.
 pub fn batch<F, Fut, T>(function: F) -> Batch<F, T, ()>
 where
     F: Fn(Vec<T>) -> Fut + Send + Sync + 'static,
@@ -197,7 +197,7 @@ where
         if prefetch < wanted && !std::mem::replace(&mut self.filling.lock().has_warned, true) {
             tracing::warn!(
                 queue = message.source().queue(),
-                "a prefetch of {prefetch} can never fill a batch of {wanted}; raise it, or a stream reader's window"
+                "a prefetch of {prefetch} can never fill a batch of {wanted}; raise it, a worker's concurrency or a stream reader's window"
             );
         }
         wanted.min(prefetch)

@@ -24,17 +24,14 @@ fn needs_celery(message: &Message) -> bool {
     is_set("eta") || is_set("expires") || task.is_ok_and(|(.., next)| next.values().any(has_tasks))
 }
 
-pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
+pub(crate) fn worker(queue: &str) -> Worker<impl Stack + Clone + use<>> {
     let park = handler(|| async { Outcome::park("it has a schedule or a workflow") });
-    tower::ServiceBuilder::new()
-        .layer(
-            EnvelopeLayer::new()
-                .id_header("id")
-                .type_header("task")
-                .correlation_id_header("root_id"),
-        )
-        .layer(RetryRungLayer::new(policy))
-        .layer(CompressionLayer::gzip()) // It reads what Celery compresses.
+    let tasks = Router::new().by_fn(needs_celery, park).by_type("billing.charge", handler(charge));
+    let envelope =
+        EnvelopeLayer::new().id_header("id").type_header("task").correlation_id_header("root_id");
+    // This is how Celery declares the queue, so either side may start first.
+    Worker::new(Queue::classic(queue).as_written(), tasks)
+        .envelope(envelope)
         .layer(DedupLayer::new(MemoryStore::new()))
-        .service(Router::new().by_fn(needs_celery, park).by_type("billing.charge", handler(charge)))
+        .layer(CompressionLayer::gzip()) // It reads what Celery compresses.
 }

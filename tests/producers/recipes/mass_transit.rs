@@ -31,7 +31,7 @@ async fn charge(Json(Body { message: charge }): Json<Body<Charge>>) -> Outcome {
     Outcome::ack().and_publish(receipt)
 }
 
-pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
+pub(crate) fn worker(queue: &str) -> Worker<impl Stack + Clone + use<>> {
     let envelope = EnvelopeLayer::new()
         .id_from(|message| head(message)?.message_id)
         .type_from(|message| head(message)?.message_type.into_iter().next())
@@ -40,9 +40,9 @@ pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
             let sent: jiff::Timestamp = head(message)?.sent_time?.parse().ok()?;
             std::time::UNIX_EPOCH.checked_add(sent.as_duration().try_into().ok()?)
         });
-    tower::ServiceBuilder::new()
-        .layer(envelope)
-        .layer(RetryRungLayer::new(policy))
+    let router = Router::new().by_type("urn:message:Billing.Contracts:Charge", handler(charge));
+    Worker::new(queue, router)
+        .bind("Billing.Contracts:Charge", "")
+        .envelope(envelope)
         .layer(DedupLayer::new(MemoryStore::new()))
-        .service(Router::new().by_type("urn:message:Billing.Contracts:Charge", handler(charge)))
 }

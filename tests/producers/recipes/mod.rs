@@ -13,7 +13,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tower::ServiceExt;
+use tower::util::MapResponseLayer;
 use tower_rabbitmq::{replay::Failures, *};
 
 use crate::support::*;
@@ -46,16 +46,18 @@ fn policy() -> RetryPolicy {
 async fn fail_then_replay(
     world: &World,
     queue: &str,
-    stack: impl Stack,
+    worker: Worker<impl Stack + Clone>,
     send_again: impl AsyncFn(),
 ) -> Message {
     let broker = world.connect(Shutdown::new()).await;
     let runs = Arc::new(AtomicU32::new(0));
-    let fails_three_times = stack.map_response(move |outcome| match runs.fetch_add(1, SeqCst) {
-        ..3 => Outcome::retry("the ledger is away"),
-        _ => outcome.into(),
-    });
-    let consumer = start(&broker, Consumer::new(&broker, queue), fails_three_times);
+    let fails_three_times =
+        MapResponseLayer::new(move |outcome: Outcome| match runs.fetch_add(1, SeqCst) {
+            ..3 => Outcome::retry("the ledger is away"),
+            _ => outcome,
+        });
+    let worker = worker.layer(MapResponseLayer::new(Into::into)).layer(fails_three_times);
+    let running = tokio::spawn(worker.retry(policy()).run(&broker));
 
     let dead_letters = format!("{queue}.dlq");
     let dead = world.take_one(&dead_letters).await;
@@ -70,7 +72,8 @@ async fn fail_then_replay(
     eventually("the replay is acked", async || acked() == 1.0).await;
     send_again().await;
     eventually("the duplicate is acked", async || acked() == 2.0).await;
-    consumer.stop().await;
+    broker.shutdown().trigger();
+    running.await.unwrap().unwrap();
 
     let receipt = world.take_one("receipts").await;
     assert_eq!(text(&receipt), "[7,250]");
@@ -93,7 +96,7 @@ async fn celery_task(world: &World) {
     // Celery declares the queue.
     send().await;
 
-    let dead = fail_then_replay(world, &queue, celery::stack(policy()), send).await;
+    let dead = fail_then_replay(world, &queue, celery::worker(&queue), send).await;
     assert_eq!(dead.envelope().message_type(), "billing.charge");
 }
 
@@ -102,20 +105,24 @@ async fn celery_compresses_and_chains_a_single_task(world: &World) {
     for options in [json!({"compression": "gzip"}), json!({"chain": []})] {
         send_task(world, "q", options).await;
     }
-    Consumer::new(&broker, "q").stop_when_empty().run(celery::stack(policy())).await.unwrap();
+    celery::worker("q").consumer(Consumer::stop_when_empty).run(&broker).await.unwrap();
     assert_eq!(world.depth("receipts").await, 2);
 }
 
 async fn celery_schedules_and_workflows_are_parked(world: &World) {
+    // The worker declares the queue.
+    let broker = world.connect(Shutdown::new()).await;
+    let running = tokio::spawn(celery::worker("q").run(&broker));
+    broker.subscribed().await.unwrap();
     let next = json!([{"task": "billing.thank", "args": [], "kwargs": {}, "options": {}}]);
     for options in [json!({"countdown": 600}), json!({"expires": 600}), json!({"chain": next})] {
         send_task(world, "q", options).await;
     }
-    let consumer = consume(&world.connect(Shutdown::new()).await, celery::stack(policy()));
     for parked in world.take("q.parked", 3).await {
         assert!(parked.envelope().error().unwrap().ends_with("a schedule or a workflow"));
     }
-    consumer.stop().await;
+    broker.shutdown().trigger();
+    running.await.unwrap().unwrap();
 }
 
 /// What a `RabbitTemplate` sends with a Jackson converter that creates message ids.
@@ -134,7 +141,7 @@ async fn spring_amqp(world: &World) {
     let send = async || world.send([message.clone()]).await;
     send().await;
 
-    let dead = fail_then_replay(world, &queue, spring::stack(policy()), send).await;
+    let dead = fail_then_replay(world, &queue, spring::worker(&queue), send).await;
     assert_eq!(dead.envelope().message_type(), "com.example.billing.Charge");
 }
 
@@ -168,7 +175,7 @@ async fn mass_transit_envelope(world: &World) {
     let send = async || world.send([message.clone()]).await;
     send().await;
 
-    let dead = fail_then_replay(world, &queue, mass_transit::stack(policy()), send).await;
+    let dead = fail_then_replay(world, &queue, mass_transit::worker(&queue), send).await;
     assert_eq!(dead.envelope().message_type(), "urn:message:Billing.Contracts:Charge");
     assert_eq!(dead.envelope().first_seen(), UNIX_EPOCH + ms(1_700_000_000_123));
 }

@@ -13,10 +13,8 @@ async fn charge(Json(charge): Json<Charge>) -> Outcome {
     Outcome::ack().and_publish(receipt)
 }
 
-pub(crate) fn stack(policy: RetryPolicy) -> impl Stack {
-    tower::ServiceBuilder::new()
-        .layer(EnvelopeLayer::new().type_header("__TypeId__"))
-        .layer(RetryRungLayer::new(policy))
+pub(crate) fn worker(queue: &str) -> Worker<impl Stack + Clone + use<>> {
+    Worker::new(queue, Router::new().by_type("com.example.billing.Charge", handler(charge)))
+        .envelope(EnvelopeLayer::new().type_header("__TypeId__"))
         .layer(DedupLayer::new(MemoryStore::new()))
-        .service(Router::new().by_type("com.example.billing.Charge", handler(charge)))
 }
