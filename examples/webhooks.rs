@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use reqwest::{Client, StatusCode, Url, header::RETRY_AFTER};
 use serde::Deserialize;
+use tower::ServiceBuilder;
 use tower_rabbitmq::{
     BoxError, ConcurrencyLimitByKeyLayer, FromMessage, Json, RateLimitByKeyLayer, Settings, State,
     prelude::*,
@@ -63,15 +64,25 @@ async fn main() -> Result<(), BoxError> {
     let client = Client::builder().proxy(reqwest::Proxy::all(gateway)?).build()?;
 
     let broker = Settings::from_env()?.broker().connect(&Shutdown::on_signal()?).await?;
+    let policy = RetryPolicy::exponential(8, Duration::from_secs(30));
+    broker.declare(Topology::new().replicated_work_queue("webhooks", &policy)).await?;
 
-    // A later layer stands outside an earlier one.
-    let worker = Worker::new("webhooks", handler(deliver).with_state(client))
-        .layer(RateLimitByKeyLayer::new(20, Duration::from_secs(1), host))
-        .layer(ConcurrencyLimitByKeyLayer::new(2, host))
+    let stack = ServiceBuilder::new()
+        .layer(DeadLetterLayer::new())
+        .layer(ParkLayer::new())
+        .layer(RetryRungLayer::new(policy))
         .layer(CircuitBreakerLayer::new(gateway_is_down).open_for(Duration::from_secs(2)))
-        .retry(RetryPolicy::exponential(8, Duration::from_secs(30)))
-        .concurrency(20)
-        .timeout(Duration::from_secs(10));
-    println!("{}", worker.run(&broker).await?);
+        .layer(ConcurrencyLimitByKeyLayer::new(2, host))
+        .layer(RateLimitByKeyLayer::new(20, Duration::from_secs(1), host))
+        .timeout(Duration::from_secs(10))
+        .service(handler(deliver).with_state(client));
+
+    println!(
+        "{}",
+        Supervisor::new(&broker)
+            .consumer(Consumer::new(&broker, "webhooks").prefetch(20), stack)
+            .run()
+            .await?
+    );
     Ok(())
 }

@@ -98,7 +98,11 @@ impl Context {
     /// Returns the activity before.
     pub(super) fn set_activity(&self, activity: Activity) -> Option<Activity> {
         if matches!(activity, Activity::Subscribed) {
-            self.control.group.update(|group| group.has_started = true);
+            let queues = self.options.partitions.as_ref().map_or(1, Partitions::count);
+            self.control.group.update(|group| {
+                group.subscribed.insert(self.source().queue().to_owned());
+                group.has_started = group.subscribed.len() == queues;
+            });
         }
         self.member.registration.set(activity)
     }

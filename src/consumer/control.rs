@@ -1,8 +1,11 @@
 //! What a consumer's handles share with the subscriptions of its group.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use parking_lot::Mutex;
@@ -52,7 +55,9 @@ pub(super) struct Group {
     pub(super) is_exclusive: bool,
     pub(super) is_paused: bool,
     pub(super) is_stopping: bool,
-    /// Whether a member has ever subscribed, or has come up paused.
+    /// The queues to which a member has ever subscribed, or on which it has come up paused.
+    pub(super) subscribed: BTreeSet<String>,
+    /// Whether those are all of its queues.
     pub(super) has_started: bool,
     /// The members that run.
     pub(super) members: Vec<Arc<Member>>,
@@ -114,7 +119,7 @@ impl Counts {
 
 /// A consumer's place in its group, from when it is made until it has ended or is dropped.
 #[derive(Debug)]
-pub(super) struct Membership {
+pub(crate) struct Membership {
     pub(super) control: Arc<Control>,
     member: Option<Arc<Member>>,
 }
@@ -133,7 +138,7 @@ impl Membership {
         });
     }
 
-    pub(super) fn end(self, result: Result<Report>) {
+    pub(crate) fn end(self, result: Result<Report>) {
         self.control.group.update(|group| group.reports.add(result));
     }
 }

@@ -193,11 +193,8 @@ pub(super) fn state_of(group: &Group) -> ConsumerState {
     match group.result() {
         Some(Ok(_)) => ConsumerState::Stopped,
         Some(Err(_)) => ConsumerState::Failed,
-        None => group
-            .members
-            .iter()
-            .map(of_member)
-            .max_by_key(|&state| state as u8)
-            .unwrap_or(ConsumerState::Starting),
+        None => group.members.iter().map(of_member).max_by_key(|&state| state as u8).unwrap_or(
+            if group.has_started { ConsumerState::Draining } else { ConsumerState::Starting },
+        ),
     }
 }

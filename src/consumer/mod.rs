@@ -34,8 +34,8 @@ mod trial;
 
 use std::{any::type_name, sync::Arc};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
-use tower_rabbitmq_layers::{Stack, keyed::OrderByKey};
+use futures_util::stream::FuturesUnordered;
+use tower_rabbitmq_layers::{Shutdown, Stack, keyed::OrderByKey};
 
 pub use self::handle::{ConsumerHandle, ConsumerState, Status};
 pub(crate) use self::trial::try_suspects_in_turn;
@@ -109,6 +109,16 @@ impl Consumer {
         if member.options.joins_late { member.joining_late() } else { member }
     }
 
+    /// One more place in its group, which does not end before that is given up.
+    pub(crate) fn membership(&self) -> Membership {
+        Membership::of(self.membership.control.clone())
+    }
+
+    /// The token that it stops with.
+    pub(crate) fn stage(&self) -> &Shutdown {
+        self.options.shutdown.as_ref().unwrap_or(self.broker.shutdown())
+    }
+
     /// A handle that pauses, resizes, stops and observes it.
     pub fn handle(&self) -> ConsumerHandle {
         ConsumerHandle(self.membership.control.clone())
@@ -148,12 +158,13 @@ impl Consumer {
         engine::run(self, prepared, stack).await
     }
 
-    /// The drain cuts it short, and that is no failure.
+    /// A drain or a stop cuts it short, and that is no failure.
     async fn prepare(&self, preparation: impl Future<Output = Result<()>>) -> Result<()> {
-        let shutdown = self.options.shutdown.as_ref().unwrap_or(self.broker.shutdown());
+        let group = &self.membership.control.group;
         tokio::select! {
             biased;
-            () = shutdown.draining() => Ok(()),
+            () = self.stage().draining() => Ok(()),
+            () = group.wait_for(|group| group.is_stopping.then_some(())) => Ok(()),
             prepared = preparation => prepared,
         }
     }
@@ -169,15 +180,8 @@ impl Consumer {
         let options = Options { stop_when_idle: None, ..self.options.clone() };
         let another = |_| self.sibling(options.clone());
         let others: Vec<_> = (1..subscriptions).map(another).collect();
-        let mut members: FuturesUnordered<_> =
-            others.into_iter().chain([self]).map(|it| it.run(stack.clone())).collect();
-        async move {
-            let mut reports = Reports::default();
-            while let Some(result) = members.next().await {
-                reports.add(result);
-            }
-            reports.into_result()
-        }
+        let members = others.into_iter().chain([self]).map(|it| it.run(stack.clone()));
+        Reports::of_all(FuturesUnordered::from_iter(members))
     }
 }
 

@@ -255,6 +255,14 @@ impl Consumer {
         self.options.longest_wait
     }
 
+    pub(crate) fn drains_others(&self) -> bool {
+        self.options.drains_others
+    }
+
+    pub(crate) fn joins_late(&self) -> bool {
+        self.options.joins_late
+    }
+
     pub(crate) fn joining_late(mut self) -> Self {
         self.options.joins_late = true;
         self.registration.update(|entry| entry.is_awaited = false);

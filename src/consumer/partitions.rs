@@ -33,7 +33,7 @@ impl Consumer {
         self.options.subscriptions = queues.len();
         self.options.partitions = Some(partitions);
 
-        let mut members = FuturesUnordered::new();
+        let members = FuturesUnordered::new();
         for (place, (queue, priority)) in queues.iter().zip(priorities(queues.len())).enumerate() {
             let mut options = Options { partition: Some(queue.clone()), ..self.options.clone() };
             options.terms.arguments.insert(CONSUMER_PRIORITY, priority);
@@ -42,13 +42,16 @@ impl Consumer {
             members.push(self.sibling(options).run_after(async { Ok(()) }, stack.clone()));
         }
         // It has stood for them all in readiness and in its handle, until now.
+        let group = self.handle();
         drop(self);
 
-        let mut reports = Reports::default();
-        while let Some(result) = members.next().await {
-            reports.add(result);
-        }
-        reports.into_result()
+        // Without one of them, the worker would seem to run while some keys never did.
+        let stop_all = |result: &Result<_>| {
+            if result.is_err() {
+                group.begin_to_stop();
+            }
+        };
+        Reports::of_all(members.inspect(stop_all)).await
     }
 }
 

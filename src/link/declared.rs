@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use tower_rabbitmq_layers::format::topic_matches;
 
 use crate::{
-    topology::{Declaration, Queue, Removal, SideNames, SideQueues, Topology},
+    topology::{Declaration, Partitions, Queue, Removal, SideNames, SideQueues, Topology},
     wire::Result,
 };
 
@@ -59,19 +59,25 @@ impl Declared {
         }
     }
 
-    /// Forgets `source`, its side queues and their bindings, and any exchange that was declared with
+    /// Forgets `source` or its partitions, its side queues and their bindings, and any exchange that was declared with
     /// nothing but these.
     pub(crate) fn forget_with_side_queues(&self, source: &str) {
+        let has_partitions = self.queue(&Partitions::queue_at(source, 0)).is_some();
         self.0.lock().retain(|steps| {
             // Side queues with names of their own may be shared, and another call then keeps them.
+            let is_the_source = |name: &str| {
+                name == source || (has_partitions && Partitions::may_include(source, name))
+            };
             let side = queues(steps.iter())
-                .find(|queue| queue.name == source)
+                .find(|queue| is_the_source(&queue.name))
                 .map_or_else(|| SideQueues::of(source), SideQueues::of_declared);
+            let includes = |name: &str| is_the_source(name) || side.includes(name);
             let is_its_own = |step: &mut Declaration| match step {
-                Declaration::Queue(queue) => side.includes(&queue.name),
-                Declaration::Binding(binding) => {
-                    !binding.is_to_exchange && side.includes(&binding.destination)
+                Declaration::Queue(queue) => includes(&queue.name),
+                Declaration::Binding(it) if it.is_to_exchange => {
+                    has_partitions && it.destination == source
                 }
+                Declaration::Binding(it) => includes(&it.destination),
                 Declaration::Exchange(_) => false,
             };
             let has_shrunk = steps.extract_if(.., is_its_own).count() > 0;

@@ -1,12 +1,15 @@
 //! The groups of settings, with AceMQ's names and defaults.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    time::Duration,
+};
 
 use serde::Deserialize;
 use tower_rabbitmq_layers::RetryPolicy;
 
 use super::values::{Seconds, http_status, word};
-use crate::secret::Secret;
+use crate::{secret::Secret, worker::Waits};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -54,31 +57,39 @@ enum RetryKind {
 }
 
 impl RetryGroup {
-    fn is_described(&self) -> bool {
+    /// `waits`, with each part that is set in its place.
+    pub(super) fn policy_over(&self, waits: Waits) -> RetryPolicy {
+        let or = |value: Option<Seconds>, default| value.map_or(default, |it| it.0);
+        let attempts = match self.enabled {
+            Some(false) => 1,
+            _ => self.max_attempts.map_or(waits.attempts, NonZeroU32::get),
+        };
+        let first = or(self.initial_delay, waits.first);
+        let policy = match self.kind.unwrap_or_default() {
+            RetryKind::Exponential => Waits { attempts, first, ..waits }.policy(),
+            RetryKind::Fixed => RetryPolicy::fixed(attempts, first),
+        };
+        self.max_delay
+            .into_iter()
+            .fold(policy, |policy, Seconds(cap)| policy.max_delay(cap))
+            .max_age(or(self.give_up_after, Duration::ZERO))
+            .rung_threshold(or(self.wait_in_broker_from, waits.on_rungs_from))
+    }
+
+    /// With AceMQ's defaults.
+    pub(super) fn policy(&self) -> RetryPolicy {
         let waits =
             [self.initial_delay, self.max_delay, self.give_up_after, self.wait_in_broker_from];
-        self.kind.is_some() || self.max_attempts.is_some() || waits.iter().any(Option::is_some)
-    }
-
-    /// Whether it asks for no retries, or for retries of its own kind.
-    pub(super) fn overrules_a_workers_policy(&self) -> bool {
-        self.enabled == Some(false) || self.is_described()
-    }
-
-    pub(super) fn policy(&self) -> RetryPolicy {
-        let is_enabled = self.enabled.unwrap_or(self.is_described());
-        let or = |value: Option<Seconds>, default| value.unwrap_or(Seconds::new(default)).0;
-        let attempts = if is_enabled { self.max_attempts.map_or(3, NonZeroU32::get) } else { 1 };
-        let delay = or(self.initial_delay, 1);
-        let policy = match self.kind.unwrap_or_default() {
-            RetryKind::Exponential => {
-                RetryPolicy::exponential(attempts, delay).max_delay(or(self.max_delay, 60))
-            }
-            RetryKind::Fixed => {
-                RetryPolicy::fixed(attempts, delay).max_delay(or(self.max_delay, 0))
-            }
-        };
-        policy.max_age(or(self.give_up_after, 0)).rung_threshold(or(self.wait_in_broker_from, 30))
+        let is_described =
+            self.kind.is_some() || self.max_attempts.is_some() || waits.iter().any(Option::is_some);
+        let is_enabled = self.enabled.unwrap_or(is_described);
+        let seconds = Duration::from_secs;
+        let attempts = if is_enabled { 3 } else { 1 };
+        let waits =
+            Waits { attempts, first: seconds(1), multiplier: 2, on_rungs_from: seconds(30) };
+        let is_exponential = matches!(self.kind.unwrap_or_default(), RetryKind::Exponential);
+        let max_delay = self.max_delay.or(is_exponential.then(|| Seconds::new(60)));
+        Self { max_delay, ..self.clone() }.policy_over(waits)
     }
 }
 

@@ -220,21 +220,21 @@ impl Settings {
     }
 
     /// A [worker](Worker::new) with those of the `CONSUMER__` settings that are set: the concurrency, the
-    /// prefetch, the retries and whether it declares. For the others it keeps its own defaults.
+    /// prefetch, the retries and whether it declares. For the others it keeps its own defaults. What you
+    /// then set on it wins over both.
     pub fn worker<S: Stack + Clone>(
         &self,
         queue: impl Into<Queue>,
         service: S,
     ) -> Worker<DrainGuard<S>> {
-        let (group, settings) = (&self.fields.consumer, self.clone());
-        let mut worker = Worker::new(queue, service).consumer(move |it| settings.applied_to(it));
-        if let Some(concurrency) = group.concurrency {
-            worker = worker.concurrency(concurrency.get().into());
+        let (settings, retry) = (self.clone(), self.fields.consumer.retry.clone());
+        let worker = Worker::new(queue, service)
+            .consumer(move |consumer| settings.applied_to(consumer))
+            .retry_by(move |waits| retry.policy_over(waits));
+        match self.fields.consumer.concurrency {
+            Some(concurrency) => worker.concurrency(concurrency.get().into()),
+            None => worker,
         }
-        if group.retry.overrules_a_workers_policy() {
-            worker = worker.retry(self.retry_policy());
-        }
-        worker
     }
 
     /// A consumer of `queue` with the prefetch, declaring and rungs of these settings.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tower_rabbitmq_layers::Stack;
 
-use super::{Member, Task, members::Members, task::supervised};
+use super::{Member, members::Members};
 use crate::{
     broker::Broker,
     consumer::{Consumer, ConsumerHandle},
@@ -41,7 +41,7 @@ impl SupervisorHandle {
     /// [`ErrorKind::Conflict`] if a consumer of that queue is running or draining here, and [`ErrorKind::Shutdown`]
     /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing.
     pub async fn add(&self, consumer: Consumer, stack: impl Stack) -> Result<ConsumerHandle> {
-        self.start(consumer.handle(), consumer.joining_late().run(stack), Vec::new()).await
+        self.start(consumer.handle(), consumer.joining_late().run(stack)).await
     }
 
     /// As [`add`](Self::add), for a [group](crate::Supervisor::group) of subscriptions. It resolves when
@@ -55,9 +55,7 @@ impl SupervisorHandle {
         subscriptions: usize,
         stack: impl Stack + Clone,
     ) -> Result<ConsumerHandle> {
-        let handle = consumer.handle();
-        self.start(handle, consumer.joining_late().run_group(subscriptions, stack), Vec::new())
-            .await
+        self.start(consumer.handle(), consumer.joining_late().run_group(subscriptions, stack)).await
     }
 
     pub(crate) fn broker(&self) -> &Broker {
@@ -68,14 +66,8 @@ impl SupervisorHandle {
         &self,
         handle: ConsumerHandle,
         running: impl Future<Output = Result<Report>> + Send + 'static,
-        tasks: Vec<(String, Task)>,
     ) -> Result<ConsumerHandle> {
         self.enrol(&handle, running)?;
-        let shutdown = self.broker.shutdown();
-        for (name, task) in tasks {
-            let _ =
-                self.join.send(self.members.enrol_task(supervised(name, task, shutdown, shutdown)));
-        }
         let Err(cause) = handle.started().await else { return Ok(handle) };
         self.members.take(|other| other.is(&handle));
         self.broker.registry().forget_failures(handle.queue());
@@ -107,7 +99,7 @@ impl SupervisorHandle {
     /// [Stops](ConsumerHandle::stop) the consumers of `queue`, and gives their report, which the
     /// supervisor's own then leaves out. Once the future has been polled, dropping it changes nothing.
     ///
-    /// Nothing is deleted. But the broker forgets that it declared the queue, its side queues and any
+    /// Nothing is deleted. But the broker forgets that it declared the queue or its partitions, its side queues and any
     /// exchange that was declared with these alone, so that a reconnect does not make them again.
     /// It does so even if there is no consumer, as after an `add` that failed. A worker that is added
     /// later declares them again.
@@ -117,11 +109,11 @@ impl SupervisorHandle {
     /// consumer is removed in that case too.
     pub async fn remove(&self, queue: &str) -> Result<Report> {
         let handles = self.members.take(|handle| handle.queue() == queue);
+        handles.iter().for_each(ConsumerHandle::begin_to_stop);
         self.broker.declared().forget_with_side_queues(queue);
         if handles.is_empty() {
             return Err(Error::new(ErrorKind::NotFound, format_args!("{queue:?} has no consumer")));
         }
-        handles.iter().for_each(ConsumerHandle::begin_to_stop);
         self.broker.registry().forget_failures(queue);
 
         let mut reports = Reports::default();

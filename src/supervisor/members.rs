@@ -45,7 +45,6 @@ impl Members {
         running.map(keep_result).boxed()
     }
 
-    /// One that ends well leaves nothing, since workers may come and go with their tasks for ever.
     pub(super) fn enrol_task(
         self: &Arc<Self>,
         running: impl Future<Output = Result<()>> + Send + 'static,

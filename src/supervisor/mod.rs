@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 use tower_rabbitmq_layers::{BoxError, Shutdown, Stack};
 
 pub use self::handle::SupervisorHandle;
-pub(crate) use self::task::Task;
-use self::{members::Members, relay::beside_a_relay, task::supervised};
+pub(crate) use self::task::{Task, supervised};
+use self::{members::Members, relay::beside_a_relay};
 use crate::{
     broker::Broker,
     consumer::{Consumer, ConsumerHandle, stream::Reader},

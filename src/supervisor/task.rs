@@ -1,4 +1,4 @@
-//! A task of the application's, which ends with its stage and fails the whole process.
+//! A task of the application's, which has until its stage's bound to end.
 
 use futures_util::future::BoxFuture;
 use tokio_util::task::AbortOnDropHandle;
@@ -12,7 +12,7 @@ use crate::wire::{Error, ErrorKind, Result};
 pub(crate) type Task = BoxFuture<'static, Result<(), BoxError>>;
 
 /// The task holds `stage` open, and its failure triggers `shutdown`.
-pub(super) fn supervised(
+pub(crate) fn supervised(
     name: String,
     task: Task,
     stage: &Shutdown,

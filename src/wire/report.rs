@@ -1,4 +1,6 @@
-use std::fmt;
+use std::{fmt, pin::pin};
+
+use futures_util::{Stream, StreamExt};
 
 use super::{Error, ErrorKind};
 
@@ -85,6 +87,17 @@ pub(crate) struct Reports {
 }
 
 impl Reports {
+    pub(crate) async fn of_all(
+        results: impl Stream<Item = Result<Report, Error>>,
+    ) -> Result<Report, Error> {
+        let mut reports = Self::default();
+        let mut results = pin!(results);
+        while let Some(result) = results.next().await {
+            reports.add(result);
+        }
+        reports.into_result()
+    }
+
     pub(crate) fn add(&mut self, result: Result<Report, Error>) {
         let report = result.unwrap_or_else(|error| {
             let report = error.report().cloned().unwrap_or_default();

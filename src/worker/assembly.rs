@@ -5,15 +5,14 @@ use std::time::Duration;
 use futures_util::{FutureExt, future::BoxFuture};
 use tower::ServiceBuilder;
 use tower_rabbitmq_layers::{
-    Message, OrderByKeyLayer, RetryPolicy, RetryRungLayer, Shutdown, Stack, batch::Batch,
-    format::partition::KEY_HASH, from_fn,
+    Message, OrderByKeyLayer, RetryRungLayer, Stack, batch::Batch, format::partition::KEY_HASH,
+    from_fn,
 };
 
-use super::{MakeTask, Setup, Worker};
+use super::{Setup, Waits, Worker, tasks::Tasks};
 use crate::{
     broker::Broker,
     consumer::{Consumer, ConsumerHandle, is_built_from, try_suspects_in_turn},
-    supervisor::Task,
     topology::Partitions,
     wire::{Error, Report, Result},
 };
@@ -27,15 +26,11 @@ const PREFETCH_FOR_EACH_HANDLER: u16 = 8;
 /// Shared out among the partitions. One replica may have them all, and what it holds must run within the
 /// consumer timeout.
 const PREFETCH_OF_ALL_PARTITIONS: u16 = 16;
-const ATTEMPTS: u32 = 5;
-const FIRST_WAIT: Duration = Duration::from_secs(5);
-const FIRST_WAIT_IN_ORDER: Duration = Duration::from_secs(1);
 
 pub(super) struct Assembly {
     pub(super) handle: ConsumerHandle,
-    /// It declares, and then consumes.
+    /// It declares, and then consumes beside its tasks.
     pub(super) running: BoxFuture<'static, Result<Report>>,
-    pub(super) tasks: Vec<(String, Task)>,
 }
 
 impl<S: Stack + Clone> Worker<S> {
@@ -52,7 +47,8 @@ impl<S: Stack + Clone> Worker<S> {
         let topology = setup.topology;
         let order = setup.partitions.map(|_| OrderByKeyLayer::new(published_key)).or(setup.order);
         let is_ordered = order.is_some();
-        let policy = setup.policy.unwrap_or_else(|| default_policy(is_ordered));
+        let waits = if is_ordered { Waits::IN_ORDER } else { Waits::ON_RUNGS };
+        let policy = (setup.policy)(waits);
         // An ordered message waits in place, and never on a rung.
         let policy = if is_ordered { policy.rung_threshold(Duration::ZERO) } else { policy };
 
@@ -61,7 +57,7 @@ impl<S: Stack + Clone> Worker<S> {
         let consumer =
             place(setup.settings.into_iter().fold(consumer, |consumer, change| change(consumer)));
         // In place, all the attempts are made on one delivery, and share its consumer timeout.
-        let longest_run = consumer.longest_run() / if is_ordered { ATTEMPTS } else { 1 };
+        let longest_run = consumer.longest_run() / if is_ordered { waits.attempts } else { 1 };
 
         let stack = ServiceBuilder::new()
             .option_layer(setup.envelope)
@@ -77,10 +73,7 @@ impl<S: Stack + Clone> Worker<S> {
             .map_response(Into::into)
             .service(service);
 
-        let handle = consumer.handle();
-        let outliving = |(name, make)| (name, until_stopped(handle.clone(), broker, make));
-        let tasks = setup.tasks.into_iter().map(outliving).collect();
-
+        let (handle, tasks) = (consumer.handle(), Tasks::of(&consumer, broker, setup.tasks));
         let (may_declare, to_run) = (consumer.declares(), partitions.clone().ok().flatten());
         let broker = broker.clone();
         let preparing = async move {
@@ -89,27 +82,31 @@ impl<S: Stack + Clone> Worker<S> {
                 false => topology.check(&broker, partitions?).await,
             }
         };
-        let running = match to_run {
+        let consuming = match to_run {
             Some(partitions) => consumer.run_partitions(preparing, partitions, stack).boxed(),
             None => consumer.run_after(preparing, stack).boxed(),
         };
-        Assembly { handle, running, tasks }
+        Assembly { handle, running: tasks.run_beside(consuming).boxed() }
     }
 }
 
 impl Setup {
     /// The concurrency, and the prefetch of each subscription.
     fn limits(&self, is_a_batch: bool) -> (u16, u16) {
-        // A batch sees only the prefetch. Under a lower limit it would wait in vain for more messages.
-        let (default, factor) = match (is_a_batch, self.partitions) {
-            (true, _) => (DEFAULT_FOR_BATCHES, 1),
-            (false, Some(_)) => (DEFAULT_CONCURRENCY, PREFETCH_OF_ALL_PARTITIONS),
-            (false, None) => (DEFAULT_CONCURRENCY, PREFETCH_FOR_EACH_HANDLER),
+        // A batch sees only the prefetch, and under a lower limit would wait in vain for more messages. In
+        // order it may get one at a time, and a large prefetch would then outlast the consumer timeout.
+        if is_a_batch && self.order.is_none() && self.partitions.is_none() {
+            return (u16::MAX, self.concurrency.unwrap_or(DEFAULT_FOR_BATCHES));
+        }
+        let concurrency = self.concurrency.unwrap_or(DEFAULT_CONCURRENCY);
+        let prefetch = match self.partitions {
+            Some(count) => {
+                let of_all = concurrency.saturating_mul(PREFETCH_OF_ALL_PARTITIONS);
+                of_all.div_ceil(u16::try_from(count.max(1)).unwrap_or(u16::MAX)).max(2)
+            }
+            None => concurrency.saturating_mul(PREFETCH_FOR_EACH_HANDLER),
         };
-        let concurrency = self.concurrency.unwrap_or(default);
-        let of_all = concurrency.saturating_mul(factor);
-        let share = |count: usize| of_all.div_ceil(count.max(1).try_into().unwrap_or(u16::MAX));
-        (concurrency, self.partitions.map_or(of_all, |count| share(count).max(2)))
+        (concurrency, prefetch)
     }
 
     fn checked_partitions(&self, is_alone: bool) -> Result<Option<Partitions>> {
@@ -127,30 +124,8 @@ impl Setup {
     }
 }
 
-fn until_stopped(consumer: ConsumerHandle, broker: &Broker, make: MakeTask) -> Task {
-    let stop = Shutdown::new();
-    let mut task = make(broker.clone(), stop.clone());
-    Box::pin(async move {
-        tokio::select! {
-            biased;
-            result = &mut task => return result,
-            _reported = consumer.stopped() => stop.trigger(),
-        }
-        task.await
-    })
-}
-
 /// Messages that have no key may depend on one another, so they all count as having the same.
 fn published_key(message: &Message) -> String {
     let hash = message.properties().headers.integer(KEY_HASH);
     hash.map(|hash| hash.to_string()).unwrap_or_default()
-}
-
-fn default_policy(is_ordered: bool) -> RetryPolicy {
-    if is_ordered {
-        // Later messages of the key wait behind it, so the waits are short.
-        return RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT_IN_ORDER);
-    }
-    // Every wait is on a rung, since one in the process would take a slot from healthy messages.
-    RetryPolicy::exponential(ATTEMPTS, FIRST_WAIT).multiplier(4.0).rung_threshold(FIRST_WAIT)
 }

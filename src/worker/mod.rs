@@ -1,7 +1,9 @@
 //! A queue, its topology and the usual stack, in one expression.
 
 mod assembly;
+mod tasks;
 mod topology;
+mod waits;
 
 use std::{any::Any, fmt, time::Duration};
 
@@ -13,11 +15,12 @@ use tower_rabbitmq_layers::{
     reply::ReplyLayer,
 };
 
-use self::topology::OwnTopology;
+pub(crate) use self::waits::Waits;
+use self::{tasks::MakeTask, topology::OwnTopology};
 use crate::{
     broker::Broker,
     consumer::{Consumer, ConsumerHandle},
-    supervisor::{Supervisor, SupervisorHandle, Task},
+    supervisor::{Supervisor, SupervisorHandle},
     topology::Queue,
     wire::{Report, Result},
 };
@@ -48,7 +51,8 @@ struct Setup {
     topology: OwnTopology,
     /// The message types that its service is known to take.
     types: Vec<String>,
-    policy: Option<RetryPolicy>,
+    /// Given the default, which depends on whether it keeps order.
+    policy: Box<dyn FnOnce(Waits) -> RetryPolicy + Send>,
     concurrency: Option<u16>,
     timeout: Option<Duration>,
     envelope: Option<EnvelopeLayer>,
@@ -62,8 +66,6 @@ struct Setup {
     tasks: Vec<(String, MakeTask)>,
 }
 
-type MakeTask = Box<dyn FnOnce(Broker, Shutdown) -> Task + Send>;
-
 impl<S: Stack + Clone> Worker<DrainGuard<S>> {
     /// A worker that gives the messages of `queue` to `service`, which is usually a
     /// [`handler`](crate::handler()) or a [`Router`](crate::Router).
@@ -76,7 +78,7 @@ impl<S: Stack + Clone> Worker<DrainGuard<S>> {
         let setup = Setup {
             topology: OwnTopology::of(queue.into()),
             types: router.into_iter().flat_map(Router::types).map(str::to_owned).collect(),
-            policy: None,
+            policy: Box::new(Waits::policy),
             concurrency: None,
             timeout: None,
             envelope: None,
@@ -103,15 +105,23 @@ impl<S: Stack + Clone> Worker<S> {
 
     /// How a failed message is retried. By default it has five attempts, and waits on the broker for 5,
     /// 20, 80 and 320 s between them. One that [keeps order](Self::order_by) waits in place, from 1 to 8 s.
-    pub fn retry(mut self, policy: RetryPolicy) -> Self {
-        self.setup.policy = Some(policy);
+    pub fn retry(self, policy: RetryPolicy) -> Self {
+        self.retry_by(|_| policy)
+    }
+
+    pub(crate) fn retry_by(
+        mut self,
+        make: impl FnOnce(Waits) -> RetryPolicy + Send + 'static,
+    ) -> Self {
+        self.setup.policy = Box::new(make);
         self
     }
 
     /// How many messages run at once. The default is 8, and the least 1. The prefetch is eight times as many, or
     /// 16 times for all partitions together.
     ///
-    /// For a [batch](crate::batch()) it counts messages too. There it is also the prefetch, and the default is 400.
+    /// For a [batch](crate::batch()) it counts messages too. Unless they keep order, it is then the prefetch itself,
+    /// and the default is 400.
     pub fn concurrency(mut self, most: usize) -> Self {
         self.setup.concurrency = Some(u16::try_from(most.max(1)).unwrap_or(u16::MAX));
         self
@@ -134,6 +144,7 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// Reads the id and the type from where [another producer](crate::reference::other_producers) keeps them.
+    /// The layer sees a body as it arrived, before [`bodies`](Self::bodies) has decoded it.
     pub fn envelope(mut self, layer: EnvelopeLayer) -> Self {
         self.setup.envelope = Some(layer);
         self
@@ -188,7 +199,8 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// Runs a [task](Supervisor::task) for as long as the worker. It is given the broker, and a token that
-    /// is triggered once the worker has drained, so that it can serve the last handlers too.
+    /// is triggered once the worker has drained, so that it can serve the last handlers too. Its failure
+    /// is the worker's.
     pub fn task<T, E>(
         mut self,
         name: impl Into<String>,
@@ -243,10 +255,8 @@ impl Supervisor {
     pub fn worker(mut self, worker: Worker<impl Stack + Clone>) -> Self {
         let is_alone = self.claim_for_a_worker(worker.setup.topology.name());
         let assembly = worker.assemble(self.broker(), is_alone, |consumer| self.in_stage(consumer));
-        let this =
-            assembly.tasks.into_iter().fold(self, |this, (name, task)| this.task(name, task));
-        this.enrol(assembly.handle, assembly.running);
-        this
+        self.enrol(assembly.handle, assembly.running);
+        self
     }
 }
 
@@ -257,7 +267,7 @@ impl SupervisorHandle {
     /// As [`add`](Self::add), and if the broker refuses a declaration.
     pub async fn add_worker(&self, worker: Worker<impl Stack + Clone>) -> Result<ConsumerHandle> {
         let assembly = worker.assemble(self.broker(), true, Consumer::joining_late);
-        self.start(assembly.handle, assembly.running, assembly.tasks).await
+        self.start(assembly.handle, assembly.running).await
     }
 }
 

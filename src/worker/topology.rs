@@ -45,12 +45,11 @@ impl OwnTopology {
             None => self.declare_queue(broker, policy).await?,
         }
         for (exchange, key) in &self.bindings {
-            declare_exchange(broker, exchange, key).await?;
             let binding = match partitions {
                 Some(_) => Binding::exchange(self.name(), exchange),
                 None => Binding::queue(self.name(), exchange),
             };
-            broker.declare(Topology::new().binding(binding.key(key))).await?;
+            bind(broker, binding.key(key), exchange, key).await?;
         }
         Ok(())
     }
@@ -121,16 +120,18 @@ impl OwnTopology {
     }
 }
 
-async fn declare_exchange(broker: &Broker, exchange: &str, key: &str) -> Result<()> {
+/// The exchange is declared in the same call, so that the broker forgets it with the binding.
+async fn bind(broker: &Broker, binding: Binding, exchange: &str, key: &str) -> Result<()> {
     let wanted =
         if key.is_empty() { Exchange::fanout(exchange) } else { Exchange::topic(exchange) };
     let is_pattern = key.split('.').any(|word| ["*", "#"].contains(&word));
-    match broker.declare(Topology::new().exchange(wanted)).await {
+    let bound = Topology::new().binding(binding);
+    match broker.declare(bound.clone().exchange(wanted)).await {
         Err(refusal) if is_pattern && found_type(&refusal).as_deref() == Some("direct") => {
             let why = format_args!("a direct exchange would match {key:?} letter by letter");
             Err(refusal.context(why))
         }
-        Err(refusal) if is_anothers(&refusal) => Ok(()),
+        Err(refusal) if is_anothers(&refusal) => broker.declare(bound).await,
         declared => declared,
     }
 }

@@ -6,6 +6,7 @@ use tokio::{task::JoinHandle, time::Instant};
 use tower::util::MapRequestLayer;
 use tower_rabbitmq::{
     body::{BodyLayer, ClaimCheckLayer, FileStore},
+    control::SupervisorHandle,
     memory::Access,
     reply::Requester,
     *,
@@ -27,6 +28,7 @@ on_both!(
     it_orders_and_routes_by_the_envelope_that_it_reads,
     it_joins_a_running_supervisor_with_its_queue_and_its_task,
     one_that_cannot_join_stops_nothing_else,
+    it_does_not_join_without_one_of_its_partitions,
 );
 
 async fn launch(
@@ -233,7 +235,7 @@ async fn in_order_a_hanging_handler_is_dead_lettered_before_the_consumer_timeout
 
 async fn its_batches_fill_with_no_concurrency_set(world: &World) {
     let (sizes, mut seen) = tokio::sync::mpsc::unbounded_channel();
-    let note_size = batch(move |all: Vec<Message>| ready(sizes.send(all.len()).unwrap()));
+    let note_size = batch(move |all: Vec<Message>| ready(sizes.send(all.len())));
     let running = launch(world, Worker::new("q", note_size.max_wait(secs(600)))).await;
     world.send_numbers("q", 200).await;
     assert_eq!([seen.recv().await, seen.recv().await], [Some(100); 2]);
@@ -258,20 +260,31 @@ async fn it_orders_and_routes_by_the_envelope_that_it_reads(world: &World) {
     stop(running).await;
 }
 
-async fn it_joins_a_running_supervisor_with_its_queue_and_its_task(world: &World) {
+async fn supervising(
+    world: &World,
+) -> (SupervisorHandle, (Broker, JoinHandle<Result<Report, Error>>)) {
     let broker = world.connect(Shutdown::new()).await;
     let supervisor = Supervisor::new(&broker);
-    let (tenants, task) = (supervisor.handle(), tokio::spawn(supervisor.run()));
+    (supervisor.handle(), (broker, tokio::spawn(supervisor.run())))
+}
+
+async fn it_joins_a_running_supervisor_with_its_queue_and_its_task(world: &World) {
+    let (tenants, running) = supervising(world).await;
     let (service, mut calls) = scripted();
     let parted = || Worker::new("parted", service.clone()).partitions(2);
     let whole = || Worker::new("whole", service.clone());
     for _ in 0..2 {
         for (queue, worker) in [("whole", whole()), ("parted", parted())] {
-            let (ended, end) = tokio::sync::oneshot::channel();
-            let worker = worker.bind("shop", queue).task("helper", async |_, stop: Shutdown| {
-                stop.draining().await;
-                ended.send(()).map_err(|()| "nobody waits")
-            });
+            let (ended, mut end) = tokio::sync::oneshot::channel();
+            let worker = worker.bind("shop", queue).task(
+                "helper",
+                async |broker: Broker, stop: Shutdown| {
+                    stop.draining().await;
+                    ended
+                        .send(broker.queue_status("whole").await.is_ok())
+                        .map_err(|_| "nobody waits")
+                },
+            );
             tenants.add_worker(worker).await.unwrap();
             let second = tenants.add_worker(Worker::new(queue, service.clone())).await;
             assert_eq!(second.unwrap_err().kind(), ErrorKind::Conflict);
@@ -279,35 +292,95 @@ async fn it_joins_a_running_supervisor_with_its_queue_and_its_task(world: &World
             world.send([Outgoing::to_exchange("shop", queue, queue).ordered_by(7)]).await;
             assert_eq!(text(&calls.next().await.ack()), queue);
             assert!(tenants.remove(queue).await.unwrap().finished());
-            end.await.unwrap();
+            assert_eq!(end.try_recv(), Ok(true));
         }
     }
-    stop((broker, task)).await;
+
+    let queues = ["whole", "parted.partition-0", "parted.partition-1", "parted.dlq"];
+    running.0.declare(Topology::new().queue("stays")).await.unwrap();
+    for queue in queues.into_iter().chain(["stays"]) {
+        world.delete_queue(queue).await;
+    }
+    world.delete_exchange("shop").await;
+    let mut events = running.0.events();
+    world.cut_connections().await;
+    for _ in 0..2 {
+        next_event(&mut events, |it| matches!(it, Event::Reconnected { .. })).await;
+    }
+    assert!(world.status("stays").await.is_some());
+    for queue in queues {
+        assert!(world.status(queue).await.is_none(), "{queue}");
+    }
+    running.0.verify(Topology::new().exchange(Exchange::topic("shop"))).await.unwrap_err();
+    stop(running).await;
 }
 
 async fn one_that_cannot_join_stops_nothing_else(world: &World) {
     world.with_foreign(Queue::quorum("q")).await;
-    let broker = world.connect(Shutdown::new()).await;
-    let supervisor = Supervisor::new(&broker);
-    let (tenants, task) = (supervisor.handle(), tokio::spawn(supervisor.run()));
+    let (tenants, running) = supervising(world).await;
     let worker = |queue| Worker::new(queue, handler(|| async {}));
     for unfit in [worker(Queue::classic("q")), worker("q".into()).partitions(2)] {
+        let unfit = unfit.task("helper", async |_, _| Err("no database"));
         assert_eq!(tenants.add_worker(unfit).await.unwrap_err().kind(), ErrorKind::Conflict);
     }
     tenants.add_worker(worker("q".into())).await.unwrap();
-    assert!(Health::new(&broker).is_ready().await);
-    stop((broker, task)).await;
+    assert!(Health::new(&running.0).is_ready().await);
+    stop(running).await;
+}
+
+async fn it_does_not_join_without_one_of_its_partitions(world: &World) {
+    world.with(Topology::new().partitioned_queue("q", 4)).await;
+    let (tenants, running) = supervising(world).await;
+    let parted =
+        Worker::new("q", handler(|| async {})).partitions(4).consumer(|it| it.declare(false));
+    world.delete_queue("q.partition-1").await;
+    let refusal = tenants.add_worker(parted).await.unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::NotFound, "{refusal}");
+    world.resting_depth("q.partition-0").await;
+    stop(running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_failure_of_its_task_is_its_own() {
+    let world = World::memory();
+    let (tenants, running) = supervising(&world).await;
+    let worker =
+        || Worker::new("q", handler(|| async {})).consumer(|it| it.shutdown_on_failure(false));
+
+    let failing = tenants.add_worker(worker().task("helper", async |_, _| Err("no database")));
+    let failure = failing.await.unwrap().stopped().await.unwrap_err();
+    assert_eq!(failure.kind(), ErrorKind::Service);
+
+    let deaf = worker().task("helper", |_, _| std::future::pending::<Result<(), BoxError>>());
+    tenants.add_worker(deaf).await.unwrap();
+    assert_eq!(tenants.remove("q").await.unwrap_err().kind(), ErrorKind::DrainCutShort);
+    assert!(!running.0.shutdown().is_triggered());
+    stop(running).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_that_is_still_declaring_can_be_removed() {
+    let world = World::memory();
+    let (tenants, running) = supervising(&world).await;
+    world.memory.as_ref().unwrap().stall_metadata(true);
+    let adding = tenants.add_worker(Worker::new("q", handler(|| async {})));
+    tokio::time::timeout(secs(1), adding).await.unwrap_err();
+    tokio::time::timeout(secs(1), tenants.remove("q")).await.unwrap().unwrap();
+    stop(running).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn it_takes_the_settings_that_are_set_and_keeps_its_other_defaults() {
-    for (variable, value, at_once, prefetch, attempts) in [
-        ("AUTO_START", "true", 8, 64, 5),
-        ("CONCURRENCY", "3", 3, 24, 5),
-        ("PREFETCH", "10", 8, 10, 5),
-        ("RETRY__ENABLED", "true", 8, 64, 5),
-        ("RETRY__ENABLED", "false", 8, 64, 1),
-        ("RETRY__MAX_ATTEMPTS", "2", 8, 64, 2),
+    for (variable, value, at_once, prefetch, waits) in [
+        ("AUTO_START", "true", 8, 64, &[5, 20, 80, 320][..]),
+        ("CONCURRENCY", "3", 3, 24, &[5, 20, 80, 320]),
+        ("PREFETCH", "10", 8, 10, &[5, 20, 80, 320]),
+        ("RETRY__ENABLED", "true", 8, 64, &[5, 20, 80, 320]),
+        ("RETRY__ENABLED", "false", 8, 64, &[]),
+        ("RETRY__MAX_ATTEMPTS", "6", 8, 64, &[5, 20, 80, 320, 320]),
+        ("RETRY__INITIAL_DELAY", "10", 8, 64, &[10, 40, 160, 640]),
+        ("RETRY__MAX_DELAY", "30", 8, 64, &[5, 20, 30, 30]),
+        ("RETRY__KIND", "fixed", 8, 64, &[5, 5, 5, 5]),
     ] {
         let settings =
             Settings::from_vars([(format!("ACEMQ_CONSUMER__{variable}"), value)]).unwrap();
@@ -324,7 +397,10 @@ async fn it_takes_the_settings_that_are_set_and_keeps_its_other_defaults() {
         let done = 100 - prefetch - memory.messages("q").len();
         assert!((at_once - 1..=at_once).contains(&done), "{variable}: {done}");
         memory.settled().await;
-        assert_eq!(world.take_one("q.dlq").await.envelope().attempt(), attempts, "{variable}");
+        assert_eq!(world.take_one("q.dlq").await.envelope().attempt() as usize, waits.len() + 1);
+        for wait in waits {
+            assert!(memory.queues().contains(&format!("q.retry.{wait}s")), "{variable}: {wait}");
+        }
     }
 
     let settings = Settings::from_vars([("ACEMQ_CONSUMER__DECLARE", "false")]).unwrap();
