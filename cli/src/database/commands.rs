@@ -138,16 +138,22 @@ impl Command {
 
 async fn list_outbox(database: &mut Database, limit: u32, json: bool) -> Result<Exit> {
     let stuck = database.stuck_rows(limit).await?;
-    print_excerpt(&stuck, json, ["ID", "AGE", "ATTEMPTS", "ROUTE", "WHY"], |row| {
-        let age = age(Some(Duration::from_secs(row.age_seconds)));
-        [
-            row.id.to_string(),
-            age,
-            row.attempts.to_string(),
-            route(&row.exchange, &row.routing_key),
-            row.why(),
-        ]
-    })
+    print_excerpt(
+        &stuck,
+        "row that has failed or is over a minute old",
+        json,
+        ["ID", "AGE", "ATTEMPTS", "ROUTE", "WHY"],
+        |row| {
+            let age = age(Some(Duration::from_secs(row.age_seconds)));
+            [
+                row.id.to_string(),
+                age,
+                row.attempts.to_string(),
+                route(&row.exchange, &row.routing_key),
+                row.why(),
+            ]
+        },
+    )
 }
 
 async fn list_schedules(
@@ -157,19 +163,21 @@ async fn list_schedules(
     json: bool,
 ) -> Result<Exit> {
     let schedules = database.schedules(part, limit).await?;
-    print_excerpt(&schedules, json, ["KEY", "DUE", "", "MESSAGE"], |it| {
+    print_excerpt(&schedules, "such schedule", json, ["KEY", "DUE", "", "MESSAGE"], |it| {
         [it.key.clone(), time(it.due), due(it.due_in_seconds), it.what()]
     })
 }
 
 fn print_excerpt<T: serde::Serialize, const N: usize>(
     Excerpt { rows, total }: &Excerpt<T>,
+    what: &str,
     json: bool,
     head: [&str; N],
     cells: impl Fn(&T) -> [String; N],
 ) -> Result<Exit> {
     match json {
         true => print_json(&json!(rows))?,
+        false if rows.is_empty() => note(&format!("there is no {what}")),
         false => print_table(head, rows.iter().map(cells))?,
     }
     if *total > rows.len() as i64 {
