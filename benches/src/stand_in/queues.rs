@@ -85,12 +85,27 @@ impl Queues {
     }
 
     pub fn next(&mut self, queue: &[u8]) -> Option<&Content> {
-        if self.orders_left > 0 {
+        if self.orders_left > 0 && queue == QUEUE.as_bytes() {
             self.orders_left -= 1;
             self.next.set_order_number(self.orders_left);
         } else {
             self.next = self.routed.get_mut(queue)?.pop_front()?;
         }
         Some(&self.next)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::rows;
+
+    /// An ordered consumer also subscribes to a queue that is its lock.
+    #[test]
+    fn only_the_benchmarks_queue_has_orders() {
+        let mut queues = Queues::new(rows()[0].comparisons[0].ours);
+        queues.subscribe(b"bench.turn");
+        assert!(queues.next(b"bench.turn").is_none());
+        assert!(queues.next(QUEUE.as_bytes()).is_some());
     }
 }
