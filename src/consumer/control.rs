@@ -13,9 +13,12 @@ use tower_rabbitmq_layers::driver::Driver;
 
 use super::{facts::QueueFacts, orphans::GroupOrphans, state::holdings::CancelCost};
 use crate::{
-    broker::{registry::Registration, stuck::StuckForwards},
+    broker::{
+        registry::{Activity, Registration},
+        stuck::StuckForwards,
+    },
     watched::Watched,
-    wire::{Report, Reports, Result},
+    wire::{Error, Report, Reports, Result},
 };
 
 #[derive(Debug)]
@@ -55,6 +58,8 @@ pub(super) struct Group {
     pub(super) is_exclusive: bool,
     pub(super) is_paused: bool,
     pub(super) is_stopping: bool,
+    /// Why it is stopping, if that is no wish of the application's.
+    pub(super) failure: Option<Error>,
     /// The queues to which a member has ever subscribed, or on which it has come up paused.
     pub(super) subscribed: BTreeSet<String>,
     /// Whether those are all of its queues.
@@ -69,7 +74,10 @@ pub(super) struct Group {
 impl Group {
     /// Tells every member the wishes, and wakes it.
     pub(super) fn apply(&self) {
-        for Member { driver, .. } in self.members.iter().map(Arc::as_ref) {
+        for Member { driver, registration, .. } in self.members.iter().map(Arc::as_ref) {
+            if let Some(failure) = &self.failure {
+                registration.set(Activity::Failed(failure.clone()));
+            }
             driver.set_prefetch(self.prefetch);
             driver.set_paused(self.is_paused);
             if self.is_stopping {

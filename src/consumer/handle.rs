@@ -116,7 +116,7 @@ impl ConsumerHandle {
 
     /// Drains this consumer alone, within its [bound](crate::Consumer::drain_bound), and then gives
     /// what [`stopped`](Self::stopped) does. Once the future has been polled, dropping it does not
-    /// end the drain. A handler must not await this for its own consumer, which would wait for it.
+    /// end the drain. A handler or a worker's task that awaits this for its own consumer waits for itself, until the bound.
     ///
     /// # Errors
     /// As [`Consumer::run`](crate::Consumer::run).
@@ -151,6 +151,24 @@ impl ConsumerHandle {
 
     pub(crate) fn begin_to_stop(&self) {
         self.wish(|group| group.is_stopping = true);
+    }
+
+    /// Stops it for a failure that is not its own, which health then shows as if it were.
+    pub(crate) fn fail(&self, failure: &Error) {
+        self.wish(|group| {
+            if !std::mem::replace(&mut group.is_stopping, true) {
+                group.failure = Some(failure.clone());
+            }
+        });
+    }
+
+    /// Resolves at its first subscription, while other partitions may still lack theirs.
+    pub(crate) async fn may_have_messages(&self) {
+        self.0.group.wait_for(|group| (!group.subscribed.is_empty()).then_some(())).await;
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.0.group.read(|group| group.has_started)
     }
 
     /// Resolves once it has subscribed, or has ended without ever doing so.

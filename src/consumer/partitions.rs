@@ -46,12 +46,7 @@ impl Consumer {
         drop(self);
 
         // Without one of them, the worker would seem to run while some keys never did.
-        let stop_all = |result: &Result<_>| {
-            if result.is_err() {
-                group.begin_to_stop();
-            }
-        };
-        Reports::of_all(members.inspect(stop_all)).await
+        Reports::of_all(members.inspect(|_| group.begin_to_stop())).await
     }
 }
 

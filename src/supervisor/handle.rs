@@ -1,6 +1,6 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tower_rabbitmq_layers::Stack;
 
 use super::{Member, members::Members};
@@ -9,6 +9,11 @@ use crate::{
     consumer::{Consumer, ConsumerHandle},
     wire::{Error, ErrorKind, Report, Reports, Result},
 };
+
+/// A supervisor that was spawned just before the call may not have been polled yet.
+const RUNS_WITHIN: Duration = Duration::from_secs(10);
+const NOT_RUNNING: &str =
+    "the supervisor is not running; before its `run`, add with `Supervisor::worker` or `consumer`";
 
 /// Adds consumers to a [`Supervisor`](crate::Supervisor) while it runs, and removes them. It knows
 /// them by their queues. Clones share it.
@@ -39,7 +44,8 @@ impl SupervisorHandle {
     ///
     /// # Errors
     /// [`ErrorKind::Conflict`] if a consumer of that queue is running or draining here, and [`ErrorKind::Shutdown`]
-    /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing.
+    /// if the shutdown has begun. Otherwise why it could not start, as when the queue is missing, or the supervisor
+    /// has not begun to run within 10 s.
     pub async fn add(&self, consumer: Consumer, stack: impl Stack) -> Result<ConsumerHandle> {
         self.start(consumer.handle(), consumer.joining_late().run(stack)).await
     }
@@ -68,7 +74,15 @@ impl SupervisorHandle {
         running: impl Future<Output = Result<Report>> + Send + 'static,
     ) -> Result<ConsumerHandle> {
         self.enrol(&handle, running)?;
-        let Err(cause) = handle.started().await else { return Ok(handle) };
+        let started = tokio::select! {
+            biased;
+            started = handle.started() => started,
+            Err(_) = timeout(RUNS_WITHIN, self.members.are_supervised.cancelled()) => {
+                handle.begin_to_stop();
+                Err(Error::invalid(NOT_RUNNING))
+            }
+        };
+        let Err(cause) = started else { return Ok(handle) };
         self.members.take(|other| other.is(&handle));
         self.broker.registry().forget_failures(handle.queue());
         Err(cause)

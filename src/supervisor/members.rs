@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::Member;
 use crate::{
@@ -16,6 +17,8 @@ pub(super) struct Members {
     state: Mutex<Roster>,
     /// Held from the look for a queue's consumer until the new one is enrolled.
     pub(super) adding: Mutex<()>,
+    /// Cancelled when the supervisor begins to run, before which nothing polls them.
+    pub(super) are_supervised: CancellationToken,
 }
 
 #[derive(Debug, Default)]

@@ -136,10 +136,11 @@ impl Supervisor {
         T: IntoFuture<Output = Result<(), E>, IntoFuture: Send + 'static>,
         E: Into<BoxError>,
     {
-        let shutdown = self.broker.shutdown();
-        let stage = self.stage.as_ref().unwrap_or(shutdown);
+        let shutdown = self.broker.shutdown().clone();
+        let stage = self.stage.clone().unwrap_or_else(|| shutdown.clone());
         let task = task.into_future().map(|result| result.map_err(Into::into)).boxed();
-        self.running.push(self.members.enrol_task(supervised(name.into(), task, stage, shutdown)));
+        let running = supervised(name.into(), task, stage, move |_| shutdown.trigger());
+        self.running.push(self.members.enrol_task(running));
         self
     }
 
@@ -155,6 +156,7 @@ impl Supervisor {
     pub async fn run(self) -> Result<Report> {
         let Self { broker, mut running, members, mut joining, join, .. } = self;
         drop(join);
+        members.are_supervised.cancel();
         let mut is_open = true;
         let supervising = async {
             while is_open || !running.is_empty() {

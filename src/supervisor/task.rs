@@ -11,32 +11,28 @@ use crate::wire::{Error, ErrorKind, Result};
 
 pub(crate) type Task = BoxFuture<'static, Result<(), BoxError>>;
 
-/// The task holds `stage` open, and its failure triggers `shutdown`.
-pub(crate) fn supervised(
+/// The task holds `stage` open. Its failure is logged, and given to `on_failure` before it lets go.
+pub(crate) async fn supervised(
     name: String,
     task: Task,
-    stage: &Shutdown,
-    shutdown: &Shutdown,
-) -> impl Future<Output = Result<()>> + use<> {
-    let (stage, shutdown) = (stage.clone(), shutdown.clone());
-    async move {
-        let _hold = stage.hold();
-        let error: BoxError = tokio::select! {
-            biased;
-            ended = AbortOnDropHandle::new(tokio::spawn(task)) => match ended {
-                Ok(Ok(())) => return Ok(()),
-                Ok(Err(error)) => error,
-                Err(panic) => panic.into(),
-            },
-            () = reached(&stage, Stage::GraceOver) => {
-                return Err(Error::new(ErrorKind::DrainCutShort, format_args!("the task {name:?} outlasted the bound")));
-            }
-        };
-        shutdown.trigger();
-        Err(Error::of_the_application(
-            ErrorKind::Service,
-            format_args!("the task {name:?} failed"),
-            error,
-        ))
-    }
+    stage: Shutdown,
+    on_failure: impl FnOnce(&Error),
+) -> Result<()> {
+    let _hold = stage.hold();
+    let error: BoxError = tokio::select! {
+        biased;
+        ended = AbortOnDropHandle::new(tokio::spawn(task)) => match ended {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) => error,
+            Err(panic) => panic.into(),
+        },
+        () = reached(&stage, Stage::GraceOver) => {
+            return Err(Error::new(ErrorKind::DrainCutShort, format_args!("the task {name:?} outlasted the bound")));
+        }
+    };
+    let what = format!("the task {name:?} failed");
+    let failure = Error::of_the_application(ErrorKind::Service, what, error);
+    tracing::error!(%failure, "a task failed");
+    on_failure(&failure);
+    Err(failure)
 }

@@ -96,7 +96,8 @@ impl Setup {
         // A batch sees only the prefetch, and under a lower limit would wait in vain for more messages. In
         // order it may get one at a time, and a large prefetch would then outlast the consumer timeout.
         if is_a_batch && self.order.is_none() && self.partitions.is_none() {
-            return (u16::MAX, self.concurrency.unwrap_or(DEFAULT_FOR_BATCHES));
+            let or = |default| self.concurrency.unwrap_or(default);
+            return (or(u16::MAX), or(DEFAULT_FOR_BATCHES));
         }
         let concurrency = self.concurrency.unwrap_or(DEFAULT_CONCURRENCY);
         let prefetch = match self.partitions {

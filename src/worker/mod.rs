@@ -199,8 +199,8 @@ impl<S: Stack + Clone> Worker<S> {
     }
 
     /// Runs a [task](Supervisor::task) for as long as the worker. It is given the broker, and a token that
-    /// is triggered once the worker has drained, so that it can serve the last handlers too. Its failure
-    /// is the worker's.
+    /// is triggered once the worker has drained, so that it can serve the last handlers too. It then has one
+    /// more bound, unless the shutdown's passes first. The worker ends only with its tasks, and fails if one does.
     pub fn task<T, E>(
         mut self,
         name: impl Into<String>,

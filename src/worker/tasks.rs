@@ -8,7 +8,7 @@ use crate::{
     broker::Broker,
     consumer::Consumer,
     supervisor::{Task, supervised},
-    wire::{Report, Reports, Result},
+    wire::{Error, Report, Reports, Result},
 };
 
 /// Its token is triggered once the consumer has ended.
@@ -24,24 +24,31 @@ pub(super) struct Tasks {
 impl Tasks {
     pub(super) fn of(consumer: &Consumer, broker: &Broker, all: Vec<(String, MakeTask)>) -> Self {
         let (stop, own_stage) = (Shutdown::new(), consumer.stage().child());
-        let on_failure = if consumer.drains_others() { broker.shutdown() } else { &own_stage };
         let part = |(name, make): (String, MakeTask)| {
-            let task = make(broker.clone(), stop.clone());
-            let running = supervised(name, task, &own_stage, on_failure);
             let (membership, handle) = (consumer.membership(), consumer.handle());
-            let (joins_late, stopped) = (consumer.joins_late(), stop.draining());
+            let (joins_late, drains_others) = (consumer.joins_late(), consumer.drains_others());
+            let (worker, shutdown) = (handle.clone(), broker.shutdown().clone());
+            let on_failure = move |failure: &Error| {
+                // A worker that cannot join stops nothing else.
+                if drains_others && (!joins_late || worker.has_started()) {
+                    shutdown.trigger();
+                }
+                worker.fail(failure);
+            };
+            let task = make(broker.clone(), stop.clone());
+            let (running, stopped) =
+                (supervised(name, task, own_stage.clone(), on_failure), stop.draining());
             async move {
-                // A worker that cannot join must stop nothing else, as a task's failure might.
                 if joins_late {
                     tokio::select! {
                         biased;
-                        _ = handle.started() => {}
+                        () = handle.may_have_messages() => {}
                         () = stopped => return Ok(Report::default()),
                     }
                 }
                 let result = running.await.map(|()| Report::default());
                 membership.end(result.clone());
-                result.inspect_err(|_| handle.begin_to_stop())
+                result
             }
             .boxed()
         };

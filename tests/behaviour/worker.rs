@@ -350,6 +350,8 @@ async fn the_failure_of_its_task_is_its_own() {
     let failing = tenants.add_worker(worker().task("helper", async |_, _| Err("no database")));
     let failure = failing.await.unwrap().stopped().await.unwrap_err();
     assert_eq!(failure.kind(), ErrorKind::Service);
+    let health = Health::new(&running.0).report().await;
+    assert!(health.detail().contains(r#"the task "helper" failed"#), "{health:?}");
 
     let deaf = worker().task("helper", |_, _| std::future::pending::<Result<(), BoxError>>());
     tenants.add_worker(deaf).await.unwrap();
@@ -407,4 +409,38 @@ async fn it_takes_the_settings_that_are_set_and_keeps_its_other_defaults() {
     let broker = World::memory().connect(Shutdown::new()).await;
     let refusal = settings.worker("q", handler(|| async {})).run(&broker).await.unwrap_err();
     assert_eq!(refusal.kind(), ErrorKind::NotFound);
+}
+
+#[tokio::test(start_paused = true)]
+async fn adding_one_before_the_supervisor_runs_is_refused() {
+    let world = World::memory();
+    let supervisor = Supervisor::new(&world.connect(Shutdown::new()).await);
+    let refusal = supervisor.handle().add_worker(Worker::new("q", handler(|| async {}))).await;
+    assert!(refusal.unwrap_err().to_string().contains("`Supervisor::worker`"));
+    supervisor.run().await.unwrap();
+    assert!(world.status("q").await.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_one_partition_ends_them_all() {
+    let world = World::memory();
+    let stops = handler(async |own: Shutdown| own.trigger());
+    let (_broker, task) = launch(&world, Worker::new("q", stops).partitions(3)).await;
+    world.send([Outgoing::to_exchange("q", "", "stop").ordered_by(7)]).await;
+    assert!(tokio::time::timeout(secs(10), task).await.unwrap().unwrap().unwrap().finished());
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_tasks_run_as_soon_as_one_partition_does() {
+    let world = World::memory();
+    world.with(Topology::new().partitioned_queue("q", 3)).await;
+    world.memory.as_ref().unwrap().set_node_down("q.partition-1", true);
+    let (tenants, running) = supervising(&world).await;
+    let (began, beginning) = tokio::sync::oneshot::channel();
+    let worker = Worker::new("q", handler(|| async {}))
+        .partitions(3)
+        .task("helper", async |_, _| began.send(()).map_err(|()| "nobody waits"));
+    tokio::time::timeout(secs(60), tenants.add_worker(worker)).await.unwrap_err();
+    assert_eq!({ beginning }.try_recv(), Ok(()));
+    stop(running).await;
 }
