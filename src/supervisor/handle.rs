@@ -116,7 +116,7 @@ impl SupervisorHandle {
     /// Nothing is deleted. But the broker forgets that it declared the queue or its partitions, its side queues and any
     /// exchange that was declared with these alone, so that a reconnect does not make them again.
     /// It does so even if there is no consumer, as after an `add` that failed. A worker that is added
-    /// later declares them again.
+    /// later declares them again. Before you add a consumer, which follows what was declared, do so yourself.
     ///
     /// # Errors
     /// [`ErrorKind::NotFound`] if there is no consumer of `queue`. Otherwise as [`Consumer::run`]; the
