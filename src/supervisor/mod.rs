@@ -151,7 +151,7 @@ impl Supervisor {
     /// [relay](crate::delay::Relay), one runs meanwhile.
     ///
     /// # Errors
-    /// The first failure, or a drain cut short. The error has the [report](Error::report) of all queues,
+    /// The first failure, or a drain cut short. The error has the [report](crate::Error::report) of all queues,
     /// but for those that were [removed](SupervisorHandle::remove).
     pub async fn run(self) -> Result<Report> {
         let Self { broker, mut running, members, mut joining, join, .. } = self;
