@@ -47,7 +47,7 @@ impl Context {
         let control = membership.control.clone();
         let queue = &options.partition.clone().unwrap_or_else(|| control.queue.clone());
         let prefetch = control.group.read(|group| group.prefetch);
-        let shutdown = options.shutdown.as_ref().unwrap_or(broker.shutdown());
+        let shutdown = options.stage(&broker);
         let driver =
             Driver::new(queue, prefetch, options.subscriptions, shutdown, options.drain_bound);
         driver.set_max_message_size(broker.outbound().max_message_size);

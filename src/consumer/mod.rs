@@ -114,9 +114,8 @@ impl Consumer {
         Membership::of(self.membership.control.clone())
     }
 
-    /// The token that it stops with.
     pub(crate) fn stage(&self) -> &Shutdown {
-        self.options.shutdown.as_ref().unwrap_or(self.broker.shutdown())
+        self.options.stage(&self.broker)
     }
 
     /// A handle that pauses, resizes, stops and observes it.

@@ -82,6 +82,11 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The token that the consumer stops with.
+    pub(super) fn stage<'a>(&'a self, broker: &'a Broker) -> &'a Shutdown {
+        self.shutdown.as_ref().unwrap_or(broker.shutdown())
+    }
+
     pub(super) fn side_queues(&self, broker: &Broker, queue: &str) -> SideQueues {
         let side = broker.declared().side_queues(queue, self.side_names.as_ref());
         SideQueues { rejects: self.reject_failures, ..side }

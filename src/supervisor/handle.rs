@@ -1,5 +1,6 @@
 use std::{sync::Arc, time::Duration};
 
+use futures_util::stream::FuturesOrdered;
 use tokio::{sync::mpsc, time::timeout};
 use tower_rabbitmq_layers::Stack;
 
@@ -130,11 +131,8 @@ impl SupervisorHandle {
         }
         self.broker.registry().forget_failures(queue);
 
-        let mut reports = Reports::default();
-        for handle in handles {
-            reports.add(handle.stopped().await);
-        }
-        reports.into_result()
+        Reports::of_all(FuturesOrdered::from_iter(handles.iter().map(ConsumerHandle::stopped)))
+            .await
     }
 
     /// The consumer of `queue`, or the first if there are several.

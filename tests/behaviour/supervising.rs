@@ -61,7 +61,7 @@ async fn the_removal_of_a_consumer_that_failed_leaves_the_next_one_in_health() {
     degraded_with(&Health::new(&broker), &[r#""next": paused"#]).await;
 }
 
-fn supervise(
+pub(crate) fn supervise(
     broker: &Broker,
 ) -> (SupervisorHandle, tokio::task::JoinHandle<Result<Report, Error>>) {
     let supervisor = Supervisor::new(broker);

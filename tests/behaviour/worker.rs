@@ -12,7 +12,7 @@ use tower_rabbitmq::{
     *,
 };
 
-use crate::support::*;
+use crate::{supervising::supervise, support::*};
 
 on_both!(
     it_declares_binds_retries_and_sets_aside,
@@ -264,8 +264,8 @@ async fn supervising(
     world: &World,
 ) -> (SupervisorHandle, (Broker, JoinHandle<Result<Report, Error>>)) {
     let broker = world.connect(Shutdown::new()).await;
-    let supervisor = Supervisor::new(&broker);
-    (supervisor.handle(), (broker, tokio::spawn(supervisor.run())))
+    let (handle, task) = supervise(&broker);
+    (handle, (broker, task))
 }
 
 async fn it_joins_a_running_supervisor_with_its_queue_and_its_task(world: &World) {
