@@ -60,7 +60,6 @@ impl<S: Stack> Drain<S> {
         let context = self.context.clone();
         // This consumer's own bound, if it has one, starts to count here.
         context.source().shutdown().trigger();
-        let handed_back_before = self.session.as_ref().map_or(0, Session::handed_back);
 
         // 1. Take no more.
         if let Some(session) = &mut self.session {
@@ -85,8 +84,8 @@ impl<S: Stack> Drain<S> {
         let mut requeued = 0;
         let mut in_doubt = self.may_repeat;
         if let Some(session) = self.session {
-            requeued = session.handed_back() - handed_back_before;
-            requeued += session.unsettled().saturating_sub(stranded);
+            requeued =
+                session.handed_back_in_the_drain() + session.unsettled().saturating_sub(stranded);
             in_doubt |= session.close().await == LastAcks::InDoubt;
         } else if let Some(closing) = closing {
             tokio::select! {

@@ -244,6 +244,11 @@ impl Engine {
                 return Poll::Ready(Ok(Ended { cause, was_subscribed, was_planned }));
             }
             if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
+                // The shutdown may have begun during this poll. What went back before the drain's cancel
+                // would come straight here again.
+                if context.source().shutdown().is_draining() {
+                    return Poll::Pending;
+                }
                 // A drain learns from the answer to its cancel that the queue has taken its acks. A paused
                 // consumer has cancelled already, so it paces its acks as a drain would afterwards.
                 if !context.source().is_paused()

@@ -72,7 +72,7 @@ pub(super) struct Session {
     loss: Option<Error>,
     /// Why the consumer must.
     failure: Option<Error>,
-    handed_back: usize,
+    handed_back_in_the_drain: usize,
     /// Open tags of a consumer that keeps order, which go back together when the channel closes.
     kept_for_close: usize,
 }
@@ -100,7 +100,7 @@ impl Session {
             has_subscribed: false,
             loss: None,
             failure: None,
-            handed_back: 0,
+            handed_back_in_the_drain: 0,
             kept_for_close: 0,
         }
     }
@@ -399,7 +399,8 @@ impl Session {
             self.last_return_settled = Some(Instant::now());
         }
         self.context.metrics.settled(ending.disposition, held.took, &held.span);
-        self.handed_back += usize::from(ending.settlement == Settlement::HandedBack);
+        self.handed_back_in_the_drain +=
+            usize::from(is_draining && ending.settlement == Settlement::HandedBack);
 
         if ending.acknowledgement == Acknowledgement::Requeue && goes_back_in_order {
             // Alone it would come back behind its successors, so they all go back with it.
@@ -451,8 +452,8 @@ impl Session {
         Tally { waiting: self.waiting(), settling: self.forwarding(), unsettled: self.unsettled() }
     }
 
-    pub(super) fn handed_back(&self) -> usize {
-        self.handed_back
+    pub(super) fn handed_back_in_the_drain(&self) -> usize {
+        self.handed_back_in_the_drain
     }
 
     pub(super) fn gathering_time(&self) -> Duration {

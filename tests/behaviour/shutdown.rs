@@ -10,6 +10,7 @@ on_both!(
     what_never_started_goes_back_at_the_same_attempt,
     a_short_backoff_is_handed_back_at_once,
     a_short_backoff_can_be_waited_out,
+    what_goes_back_in_the_instant_of_the_trigger_is_reported,
     a_long_wait_is_on_a_rung_and_holds_nothing,
     ten_stuck_consumers_take_one_bound,
     one_consumer_can_have_a_shorter_bound,
@@ -194,6 +195,30 @@ async fn one_consumer_can_have_a_shorter_bound(world: &World) {
     let _stuck = calls.next().await;
     assert_eq!(consumer.end().await.unwrap_err().report().unwrap().stranded(), 1);
     assert!(!broker.shutdown().is_cancelled());
+}
+
+async fn what_goes_back_in_the_instant_of_the_trigger_is_reported(world: &World) {
+    let policy = RetryPolicy::fixed(2, secs(25));
+    let (broker, (service, mut calls)) = (world.with_queue(&policy).await, scripted());
+    // The consumer itself calls this layer, so it is in the middle of its work at the trigger.
+    let shutdown = broker.shutdown().clone();
+    let stops = ServiceBuilder::new().map_request(move |message: Message| {
+        if text(&message) == "stop" {
+            shutdown.trigger();
+        }
+        message
+    });
+    let consumer = Consumer::new(&broker, "q");
+    let handle = consumer.handle();
+    let consumer = start(&broker, consumer, stops.service(full_stack(policy, 2, service)));
+    world.send_numbers("q", 1).await;
+    calls.next().await.fail("later");
+    eventually("the first waits", async || handle.status().settling == 1).await;
+
+    world.send([Outgoing::to_queue("q", "stop")]).await;
+    broker.shutdown().draining().await;
+    assert_eq!(consumer.stop().await.requeued(), 2);
+    assert_eq!(world.resting_depth("q").await, 2);
 }
 
 async fn a_reject_within_the_grace_is_filed_and_a_plain_error_is_not(world: &World) {
