@@ -9,7 +9,7 @@ use tower_rabbitmq_layers::BoxError;
 use super::Failures;
 use crate::{
     link::inspect::{Inspected, inspect},
-    topology::{DEAD_LETTER_EXCHANGE, LENGTH_LIMITS, MESSAGE_TTL, OVERFLOW, Queue},
+    topology::{DEAD_LETTER_EXCHANGE, LENGTH_LIMITS, MESSAGE_TTL, Queue},
     wire::{Error, ErrorKind, Result},
 };
 
@@ -97,10 +97,8 @@ impl Failures {
         }
         match inspect(&*connection, &Queue::quorum(queue)).await {
             Ok(Inspected::Known(queue)) if !queue.has(DEAD_LETTER_EXCHANGE) => {
-                // A quorum queue does not have that overflow, and drops its oldest instead.
-                let drops = queue.drops_when_full()
-                    || (queue.is_quorum() && queue.text(OVERFLOW) == Some("reject-publish-dlx"));
-                let [length, size] = LENGTH_LIMITS.map(|it| queue.number(it).filter(|_| drops));
+                let [length, size] =
+                    LENGTH_LIMITS.map(|it| queue.number(it).filter(|_| queue.drops_when_full()));
                 Ok(Drops {
                     past_length: length.map(i64::unsigned_abs),
                     past_size: size.is_some(),

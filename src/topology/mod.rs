@@ -29,7 +29,7 @@ pub(crate) use self::{
     partitions::Partitions,
     queue::{
         DEAD_LETTER_EXCHANGE, DEAD_LETTER_KEY, DELIVERY_LIMIT, EXPIRES, LENGTH_LIMITS, MESSAGE_TTL,
-        OVERFLOW, QUEUE_TYPE, Role,
+        QUEUE_TYPE, Role,
     },
     removal::Removal,
     side_queues::{RETRY_EXCHANGE, SideQueues},

@@ -159,7 +159,7 @@ impl Queue {
 
     /// A full queue drops its oldest message unless it is told otherwise, and confirms the new one.
     pub(crate) fn refusing_when_full(self) -> Self {
-        if self.drops_when_full() && self.role != Role::AsWritten && !self.has(OVERFLOW) {
+        if self.drops_when_full() && self.role != Role::AsWritten && !self.has_an_overflow() {
             self.argument(OVERFLOW, "reject-publish")
         } else {
             self
@@ -180,13 +180,19 @@ impl Queue {
     pub(crate) fn drops_when_full(&self) -> bool {
         !self.is_stream()
             && LENGTH_LIMITS.iter().any(|limit| self.has(limit))
-            && self.text(OVERFLOW).is_none_or(|overflow| overflow == "drop-head")
+            && (!self.has_an_overflow() || self.text(OVERFLOW) == Some("drop-head"))
+    }
+
+    /// A quorum queue accepts `reject-publish-dlx`, and then acts as if it had no overflow.
+    pub(crate) fn has_an_overflow(&self) -> bool {
+        self.has(OVERFLOW)
+            && !(self.is_quorum() && self.text(OVERFLOW) == Some("reject-publish-dlx"))
     }
 
     /// Has it keep each dead letter until the next queue has confirmed that. Only a quorum queue that
     /// refuses when full can, and what the application has chosen stays.
     pub(crate) fn dead_lettering_at_least_once(self) -> Self {
-        let may_refuse = self.text(OVERFLOW).is_none_or(|overflow| overflow == "reject-publish");
+        let may_refuse = !self.has_an_overflow() || self.text(OVERFLOW) == Some("reject-publish");
         let is_open = self.role != Role::AsWritten && !self.has(DEAD_LETTER_STRATEGY);
         if self.is_quorum() && self.has(DEAD_LETTER_EXCHANGE) && may_refuse && is_open {
             self.argument(DEAD_LETTER_STRATEGY, "at-least-once")

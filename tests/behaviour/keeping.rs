@@ -26,6 +26,7 @@ on_both!(
     a_stream_is_refused_unless_an_offset_is_named,
     what_fails_on_a_temporary_queue_is_kept_for_all_replicas,
     a_full_queue_refuses_unless_an_overflow_is_named,
+    an_overflow_that_a_quorum_queue_lacks_still_refuses,
     a_dead_letter_that_is_counted_by_a_copy_keeps_its_reason,
 );
 
@@ -254,6 +255,36 @@ async fn a_full_queue_refuses_unless_an_overflow_is_named(world: &World) {
         assert!((5..=6).contains(&kept), "{queue} has {kept}");
         assert_eq!(confirmed, if queue == "latest" { 20 } else { kept }, "{queue}");
     }
+}
+
+/// RabbitMQ accepts this one for a quorum queue, and then drops the oldest message.
+async fn an_overflow_that_a_quorum_queue_lacks_still_refuses(world: &World) {
+    let full = |name: String| {
+        Queue::quorum(name).argument("x-max-length", 5).argument("x-overflow", "reject-publish-dlx")
+    };
+    let ways: [fn(Queue) -> Topology; 4] = [
+        |queue| Topology::new().queue(queue),
+        |queue| Topology::new().queue(queue.argument("x-message-ttl", 600_000)),
+        |queue| Topology::new().work_queue(queue, &once()),
+        |queue| Topology::new().replicated_work_queue(queue, &once()),
+    ];
+    let confirmed_by = async |broker: Broker, queue: &str| {
+        let mut confirmed = 0;
+        for _ in 0..20 {
+            let sent = broker.publisher().send(Outgoing::to_queue(queue, "1")).await;
+            confirmed += usize::from(sent.is_ok());
+        }
+        confirmed
+    };
+    for (number, declare) in ways.into_iter().enumerate() {
+        let queue = format!("new{number}");
+        let confirmed = confirmed_by(world.with(declare(full(queue.clone()))).await, &queue).await;
+        assert_eq!(confirmed, world.depth(&queue).await, "{queue}");
+    }
+
+    world.with_foreign(full("old".to_owned())).await;
+    let broker = world.with(Topology::new().queue(full("old".to_owned()))).await;
+    assert_eq!((confirmed_by(broker, "old").await, world.depth("old").await), (20, 5));
 }
 
 async fn a_dead_letter_that_is_counted_by_a_copy_keeps_its_reason(world: &World) {

@@ -193,7 +193,7 @@ impl MemoryQueue {
     pub(super) fn rejects_when_full(&self) -> bool {
         match self.length_policy {
             Some((_, overflow)) => overflow == Overflow::RejectPublish,
-            None => self.text("x-overflow").is_some_and(|it| it.starts_with("reject-publish")),
+            None => self.declared.has_an_overflow() && self.text("x-overflow") != Some("drop-head"),
         }
     }
 
