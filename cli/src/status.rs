@@ -37,9 +37,22 @@ impl Session {
         let known = failures.status(&self.site.settings.retry_policy()).await?;
         let mut rows: Vec<_> =
             known.into_iter().map(|(name, status)| Row::of(name, status)).collect();
+        let configured = rows.len();
+        let probe = Probe::new(&self.broker)?;
+        let side = Layout::new(probe.version(), queue, names, false)?;
         let has_management = self.site.management.is_some();
         if has_management {
-            self.complete(queue, names, &mut rows).await?;
+            self.complete(&probe, &side, &mut rows).await?;
+        } else {
+            for (rung, status) in self.doctor()?.workers_rungs(&self.broker, &side).await? {
+                if rows.iter().all(|row| row.queue != rung.name) {
+                    rows.push(Row::of(rung.name, Some(status)));
+                }
+            }
+        }
+        if rows[configured..].iter().any(|row| side.is_rung(&row.queue)) {
+            // The workers have a policy of their own, so the rungs of the settings are not missed.
+            rows.retain(|row| row.exists || !side.is_rung(&row.queue));
         }
         rows.sort_by_key(|row| row.queue != queue);
         let own = rows.first().filter(|row| row.queue == queue);
@@ -54,17 +67,12 @@ impl Session {
     }
 
     /// Adds what AMQP cannot show: the messages that consumers hold, and the queues that no setting names.
-    async fn complete(&self, queue: &str, names: SideNames, rows: &mut Vec<Row>) -> Result<()> {
-        let probe = Probe::new(&self.broker)?;
-        let side = Layout::new(probe.version(), queue, names, false)?;
+    async fn complete(&self, probe: &Probe, side: &Layout, rows: &mut Vec<Row>) -> Result<()> {
+        let queue = side.source();
         let own = [queue.to_owned(), side.dead_letter(), side.parked()];
         let starts = [&own[..], &[side.rung_prefix(), DELAYS.to_owned()]].concat();
         let listed = self.doctor()?.counted(&self.broker, &starts).await?;
         let is_a_delay = |it: &QueueFacts| it.name.starts_with(DELAYS);
-        if listed.iter().any(|it| side.is_rung(&it.name)) {
-            // The workers have a policy of their own, so the rungs of the settings are not missed.
-            rows.retain(|row| row.exists || !side.is_rung(&row.queue));
-        }
         for it in listed
             .iter()
             .filter(|it| own.contains(&it.name) || side.is_rung(&it.name) || is_a_delay(it))

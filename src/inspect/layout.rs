@@ -5,6 +5,7 @@ use tower_rabbitmq_layers::{Destination, Headers, RetryPolicy};
 use crate::{
     broker::check_queue_name,
     link::queues::as_sent_to,
+    settings::Settings,
     topology::{
         self, Queue, SideNames, SideQueues,
         rung::{inlet_of, other_name, under_other_name},
@@ -128,6 +129,22 @@ impl Layout {
             [self.side.declare_set_aside(), self.side.declare_return_binding(), rungs].concat();
         steps.iter().try_for_each(topology::Declaration::check)?;
         Ok(self.as_sent(steps))
+    }
+
+    /// The rungs that a [worker](Settings::worker) with these settings would make, each followed by its twin.
+    pub fn rungs_of_a_worker(&self, settings: &Settings) -> Vec<QueueShape> {
+        // A worker with too many rungs does not start, and so has made none.
+        let waits = self.side.rungs_of(&settings.workers_retry_policy()).unwrap_or_default();
+        let rungs = waits.into_iter().map(|wait| self.side.safe_rung(wait));
+        rungs
+            .flat_map(|rung| {
+                [
+                    as_sent_to(self.version, &rung),
+                    as_sent_to(self.version, &under_other_name(&rung)),
+                ]
+            })
+            .map(QueueShape::of)
+            .collect()
     }
 
     /// The dead-letter and parked queues with their bindings, even if failures are rejected.

@@ -237,6 +237,12 @@ impl Settings {
         }
     }
 
+    /// That of a [worker](Self::worker) that keeps no order.
+    #[cfg(feature = "inspect")]
+    pub(crate) fn workers_retry_policy(&self) -> RetryPolicy {
+        self.fields.consumer.retry.policy_over(crate::worker::Waits::ON_RUNGS)
+    }
+
     /// A consumer of `queue` with the prefetch, declaring and rungs of these settings.
     pub fn consumer(&self, broker: &Broker, queue: impl Into<String>) -> Consumer {
         self.applied_to(Consumer::new(broker, queue).rungs(&self.retry_policy()))

@@ -14,7 +14,7 @@ pub(crate) struct Waits {
 
 impl Waits {
     /// A wait in the process would take a slot from healthy messages.
-    pub(super) const ON_RUNGS: Self = Self {
+    pub(crate) const ON_RUNGS: Self = Self {
         attempts: 5,
         first: Duration::from_secs(5),
         multiplier: 4,

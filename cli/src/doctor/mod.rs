@@ -13,8 +13,8 @@ mod remedy;
 mod whereabouts;
 
 use tower_rabbitmq::{
-    Broker, Settings,
-    inspect::{BrokerVersion, Layout, Login, Probe},
+    Broker, ErrorKind, QueueStatus, Settings,
+    inspect::{BrokerVersion, Layout, Login, Probe, QueueShape},
     replay::{Failures, Looks},
     topology::SideNames,
 };
@@ -125,6 +125,28 @@ impl Doctor {
     ) -> Result<Vec<QueueFacts>> {
         let Some(management) = &self.management else { return Ok(Vec::new()) };
         management.counted(Probe::new(broker)?.version(), parts).await
+    }
+
+    /// Those rungs of a `Worker` that exist. AMQP cannot list queues, so it asks for each by name.
+    pub(crate) async fn workers_rungs(
+        &self,
+        broker: &Broker,
+        side: &Layout,
+    ) -> Result<Vec<(QueueShape, QueueStatus)>> {
+        let probe = Probe::new(broker)?;
+        let mut found = Vec::new();
+        for rung in side.rungs_of_a_worker(&self.settings) {
+            if !probe.can_ask_of(&rung.name) {
+                continue;
+            }
+            match broker.queue_status(&rung.name).await {
+                Ok(status) => found.extend(status.map(|status| (rung, status))),
+                Err(it)
+                    if matches!(it.kind(), ErrorKind::AccessRefused | ErrorKind::InvalidInput) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(found)
     }
 
     /// What [`families`](Self::families) has found of this queue.

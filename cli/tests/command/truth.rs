@@ -21,6 +21,7 @@ on_rabbitmq!(
     parked_messages_are_replayed_only_when_asked_for,
     a_body_is_searched_decompressed_and_the_unreadable_are_counted,
     status_has_the_rungs_the_delays_and_what_consumers_hold,
+    a_workers_rungs_are_found_by_amqp_alone,
     a_delayed_retry_policy_is_named,
     a_workers_dead_letters_are_read_by_amqp_alone_under_any_policy,
     messages_that_are_moved_to_the_back_keep_their_order_reasons_and_ids,
@@ -167,6 +168,48 @@ async fn status_has_the_rungs_the_delays_and_what_consumers_hold(world: &World) 
     broker.shutdown().trigger();
     held.into_iter().for_each(|call| drop(call.ack()));
     consumer.stop().await;
+}
+
+async fn a_workers_rungs_are_found_by_amqp_alone(world: &World) {
+    let slower = [
+        ("ACEMQ_CONSUMER__RETRY__INITIAL_DELAY", "20"),
+        ("ACEMQ_CONSUMER__RETRY__MAX_ATTEMPTS", "3"),
+    ];
+    // An unsafe rung that someone else has made, beside which the worker makes a twin.
+    let arguments = json!({"x-message-ttl": 20_000, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "q"});
+    world.make_queue("q.retry.20s", arguments).await;
+    let (broker, idle) = (world.connect(Shutdown::new()).await, handler(async || {}));
+    let workers = Supervisor::new(&broker)
+        .worker(Worker::new("q", idle.clone()))
+        .worker(Settings::from_vars(slower).unwrap().worker("slow", idle));
+    let workers = tokio::spawn(workers.run());
+    broker.subscribed().await.unwrap();
+    broker.shutdown().trigger();
+    workers.await.unwrap().unwrap();
+    world.send_numbers("q.retry.320s", 3).await;
+
+    let rungs_of = async |queue: &str, vars: &[(&str, &str)]| -> Value {
+        let mut status = world.command(&["status", queue, "--json"]);
+        let output = status.envs(vars.iter().copied()).output().await.unwrap();
+        let rows: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+        rows[3..].iter().map(|it| json!([it["queue"], it["messages"]])).collect()
+    };
+    let usual = json!([
+        ["q.retry.5s", 0],
+        ["q.retry.20s", 0],
+        ["q.retry.20s.safe", 0],
+        ["q.retry.80s", 0],
+        ["q.retry.320s", 3]
+    ]);
+    assert_eq!(rungs_of("q", &[]).await, usual);
+    assert_eq!(
+        rungs_of("slow", &slower).await,
+        json!([["slow.retry.20s", 0], ["slow.retry.80s", 0]])
+    );
+
+    world.delete_queue("q.retry.20s.safe").await;
+    let found = world.diagnose_by_amqp("q").await.summary();
+    assert!(found.contains(&"loss rung-at-most-once q.retry.20s".to_owned()), "{found:?}");
 }
 
 /// These keys are RabbitMQ 4.3's, and an older one refuses them. So this adds them to its answers.

@@ -2,10 +2,10 @@
 
 use tower_rabbitmq::{
     Broker, ErrorKind, Headers,
-    inspect::{Declaration, Layout, Probe, QueueShape, Sight},
+    inspect::{Probe, QueueShape, Sight},
 };
 
-use super::{Found, queues_of};
+use super::Found;
 use crate::{
     doctor::facts::{DeadLetterRouting, Kind, QueueFacts, as_json},
     failed::Result,
@@ -14,14 +14,13 @@ use crate::{
 const NEEDS_MANAGEMENT: [&str; 3] = [
     "policies, which can add a limit, or mend a finding; they take --management",
     "bindings, such as the one that brings retries back; they take --management",
-    "rungs other than those of the ACEMQ_CONSUMER__RETRY__ settings; they take --management",
+    "rungs other than those of a default worker and of the ACEMQ_CONSUMER__RETRY__ settings; they take --management",
 ];
 
 pub(super) async fn queues(
     probe: &Probe,
     source: &str,
-    side: Option<&Layout>,
-    expected: &[Declaration],
+    side_queues: Vec<QueueShape>,
 ) -> Result<Found> {
     let not_checked = NEEDS_MANAGEMENT.map(str::to_owned).into();
     let mut found = Found { not_checked, ..Found::default() };
@@ -31,14 +30,11 @@ pub(super) async fn queues(
         auto_delete: false,
         arguments: Headers::default(),
     };
-    let rungs =
-        queues_of(expected).filter(|queue| side.is_some_and(|side| side.is_rung(&queue.name)));
-    let twins: Vec<_> = rungs
-        .map(|rung| QueueShape { name: Layout::twin_of(&rung.name), ..rung.clone() })
-        .collect();
-    let guesses: Vec<_> = [&source].into_iter().chain(queues_of(expected)).chain(&twins).collect();
-    for guess in guesses {
+    for guess in [source].iter().chain(&side_queues) {
         let name = guess.name.clone();
+        if !found.lacks(&name) {
+            continue;
+        }
         match probe.queue(guess).await? {
             Sight::Missing => {}
             Sight::Known(queue) => found.queues.push(describe(queue)),

@@ -64,7 +64,15 @@ pub(super) async fn facts(
                 "before RabbitMQ 4.0, examining a queue whose name is not in Latin-1 takes --management",
             ));
         }
-        None => amqp::queues(probe, source, Some(&side), &expected(doctor, &side, depth)?).await?,
+        None => {
+            let expected = expected(doctor, &side, depth)?;
+            let rungs = queues_of(&expected).filter(|queue| side.is_rung(&queue.name));
+            let twins =
+                rungs.map(|rung| QueueShape { name: Layout::twin_of(&rung.name), ..rung.clone() });
+            let of_a_worker = doctor.workers_rungs(broker, &side).await?.into_iter().map(|it| it.0);
+            let guesses = queues_of(&expected).cloned().chain(twins).chain(of_a_worker);
+            amqp::queues(probe, source, guesses.collect()).await?
+        }
     };
     if found.lacks(source) {
         return Err(Failed(Exit::NoSuchQueue, format!("there is no queue {source:?}")));
@@ -126,7 +134,7 @@ pub(super) async fn queue(
     let mut queues = match &doctor.management {
         Some(management) => management.queues_named(probe.version(), &[name.to_owned()]).await?,
         None if !probe.can_ask_of(name) => Vec::new(),
-        None => amqp::queues(probe, name, None, &[]).await?.queues,
+        None => amqp::queues(probe, name, Vec::new()).await?.queues,
     };
     let Some(queue) = queues.pop() else { return Ok(None) };
     Ok(Some(QueueFacts { route: dead_letter_route(doctor, broker, &queue).await?, ..queue }))
