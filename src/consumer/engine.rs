@@ -235,7 +235,9 @@ impl Engine {
             if let Some(failure) = session.take_failure() {
                 return Poll::Ready(Err(failure));
             }
-            let was_planned = session.has_retired(handlers.running());
+            // The shutdown may begin during this poll, and the session is then the drain's to end.
+            let is_draining = || context.source().shutdown().is_draining();
+            let was_planned = session.has_retired(handlers.running()) && !is_draining();
             if was_planned {
                 session.end(Error::connection("the connection is being replaced, for a new login"));
             }
@@ -244,9 +246,8 @@ impl Engine {
                 return Poll::Ready(Ok(Ended { cause, was_subscribed, was_planned }));
             }
             if admission.poll(intake, session, handlers, cx)? == Admitted::Nothing {
-                // The shutdown may have begun during this poll. What went back before the drain's cancel
-                // would come straight here again.
-                if context.source().shutdown().is_draining() {
+                // What went back before the drain's cancel would come straight here again.
+                if is_draining() {
                     return Poll::Pending;
                 }
                 // A drain learns from the answer to its cancel that the queue has taken its acks. A paused

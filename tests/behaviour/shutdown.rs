@@ -332,3 +332,19 @@ async fn dropping_run_aborts_handlers_and_returns_their_messages(world: &World) 
     running[2].aborted().await;
     world.wait_for_depth("q", 3).await;
 }
+
+#[test]
+fn the_drain_has_begun_for_each_of_two_callers_that_trigger_at_once() {
+    let tokens: Vec<_> = (0..2000).map(|_| Shutdown::new()).collect();
+    let trigger_all = || {
+        let has_not_begun = |token: &&Shutdown| {
+            token.trigger();
+            !token.is_draining()
+        };
+        tokens.iter().filter(has_not_begun).count()
+    };
+    std::thread::scope(|threads| {
+        let callers = [threads.spawn(trigger_all), threads.spawn(trigger_all)];
+        assert_eq!(callers.map(|caller| caller.join().unwrap()), [0, 0]);
+    });
+}

@@ -61,7 +61,6 @@ impl ShutdownBuilder {
     fn with_clock(self, clock: Option<Handle>) -> Shutdown {
         Shutdown(Arc::new(ShutdownInner {
             stages: Default::default(),
-            has_timetable: Default::default(),
             bound: self.bound,
             lead_time: self.lead_time,
             family: Family::default(),

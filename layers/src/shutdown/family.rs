@@ -2,7 +2,7 @@
 
 use std::{
     iter,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -109,7 +109,6 @@ impl Shutdown {
     fn follower(&self, bound: Option<Duration>) -> ShutdownInner {
         ShutdownInner {
             stages: self.0.stages.each_ref().map(CancellationToken::child_token),
-            has_timetable: AtomicBool::new(false),
             bound: bound.or(self.0.bound),
             lead_time: Duration::ZERO,
             family: Family { parent: Some(self.clone()), ..Family::default() },

@@ -7,10 +7,7 @@ mod signal;
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -60,13 +57,12 @@ pub struct Shutdown(Arc<ShutdownInner>);
 
 struct ShutdownInner {
     stages: [CancellationToken; 6],
-    has_timetable: AtomicBool,
     bound: Option<Duration>,
     lead_time: Duration,
     family: Family,
     clock: Option<Handle>,
     /// Whatever waits on a stage keeps the token alive, so this may end with it.
-    timetable: OnceLock<AbortOnDropHandle<()>>,
+    timetable: OnceLock<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Shutdown {
@@ -90,9 +86,11 @@ impl Shutdown {
 
     /// Begins the shutdown and fixes its deadline. Later calls do nothing.
     pub fn trigger(&self) {
-        if self.0.has_timetable.swap(true, Ordering::Relaxed) {
-            return;
-        }
+        // A second caller waits for the first, so each finds the shutdown begun when this returns.
+        self.0.timetable.get_or_init(|| self.follow(Instant::now(), self.timetable()));
+    }
+
+    fn timetable(&self) -> Vec<(Stage, Duration)> {
         let lead_time = self.0.lead_time.min(self.0.bound.unwrap_or(Duration::MAX));
         let mut timetable = vec![(Stage::Triggered, Duration::ZERO), (Stage::Draining, lead_time)];
         if let Some(bound) = self.0.bound {
@@ -102,10 +100,14 @@ impl Shutdown {
             timetable
                 .push((Stage::Closed, bound.saturating_add(GRACE + LAST_FORWARDS + CHANNEL_CLOSE)));
         }
-        self.follow(Instant::now(), timetable);
+        timetable
     }
 
-    fn follow(&self, start: Instant, timetable: Vec<(Stage, Duration)>) {
+    fn follow(
+        &self,
+        start: Instant,
+        timetable: Vec<(Stage, Duration)>,
+    ) -> Option<AbortOnDropHandle<()>> {
         let mut timed = Vec::new();
         for (stage, after) in timetable {
             if after.is_zero() {
@@ -116,7 +118,8 @@ impl Shutdown {
         }
         let Some(clock) = self.clock() else {
             // With nothing to keep time, ending at once is safe and hanging is not.
-            return timed.iter().for_each(|(_, stage)| stage.cancel());
+            timed.iter().for_each(|(_, stage)| stage.cancel());
+            return None;
         };
         let timetable = clock.spawn(async move {
             for (at, stage) in timed {
@@ -124,7 +127,7 @@ impl Shutdown {
                 stage.cancel();
             }
         });
-        let _ = self.0.timetable.set(AbortOnDropHandle::new(timetable));
+        Some(AbortOnDropHandle::new(timetable))
     }
 
     fn clock(&self) -> Option<Handle> {
