@@ -21,7 +21,14 @@ pub(super) async fn declare_queue(connection: &dyn Connection, wanted: &Queue) -
     }
     // A queue may exist without what we add, so nothing is added where a refusal would end the connection.
     if !connection.can_refuse(&wanted.name) {
-        return declare_or_accept(connection, &wanted.without_additions()).await.map(drop);
+        let plain = wanted.without_additions();
+        if plain.drops_when_full() && !wanted.drops_when_full() {
+            return Err(Error::invalid(
+                "it would drop its oldest message when it is full, and before RabbitMQ 4.0 nothing is added for a name \
+                 that is not in Latin-1; give a new queue the `x-overflow` `reject-publish`, and declare one that exists `as_written`",
+            ));
+        }
+        return declare_or_accept(connection, &plain).await.map(drop);
     }
     if wanted.added_route.is_empty() {
         return declare_or_accept(connection, wanted).await.map(drop);

@@ -90,7 +90,9 @@ impl Topology {
         }
         let side = SideQueues { replicated: true, ..SideQueues::of_declared(&queue) };
         let queue = queue
-            .unless_it_exists(|it| side.wire(it).dead_lettering_at_least_once())
+            .unless_it_exists(|it| {
+                side.wire(it).dead_lettering_at_least_once().refusing_when_full()
+            })
             .unless_it_exists(Queue::outlasting_deploys);
         self.with([Declaration::Queue(Queue {
             added_route: side.declare_dead_letter_queue(),

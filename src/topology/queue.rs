@@ -16,11 +16,11 @@ pub(crate) const MESSAGE_TTL: &str = "x-message-ttl";
 pub(crate) const DEAD_LETTER_EXCHANGE: &str = "x-dead-letter-exchange";
 pub(crate) const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
 const DEAD_LETTER_STRATEGY: &str = "x-dead-letter-strategy";
-pub(crate) const OVERFLOW: &str = "x-overflow";
+const OVERFLOW: &str = "x-overflow";
 pub(crate) const LENGTH_LIMITS: [&str; 2] = ["x-max-length", "x-max-length-bytes"];
 
-/// A queue to declare. It is durable. If it has a length limit and no `x-overflow`, it refuses what
-/// would take it past that limit.
+/// A queue to declare. It is durable. If it has a length limit and no `x-overflow` that its type supports,
+/// it refuses what would take it past that limit.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Queue {
@@ -157,9 +157,11 @@ impl Queue {
         Self { arguments, other_arguments: Vec::new(), added_route: Vec::new(), ..self.clone() }
     }
 
-    /// A full queue drops its oldest message unless it is told otherwise, and confirms the new one.
+    /// A full queue drops its oldest message unless it is told otherwise, and confirms the new one. And
+    /// RabbitMQ ignores the strategy `at-least-once` of a queue that would, even if it has no limit.
     pub(crate) fn refusing_when_full(self) -> Self {
-        if self.drops_when_full() && self.role != Role::AsWritten && !self.has_an_overflow() {
+        let needs_to = self.drops_when_full() || self.asks_for_at_least_once();
+        if needs_to && self.role != Role::AsWritten && !self.has_an_overflow() {
             self.argument(OVERFLOW, "reject-publish")
         } else {
             self
@@ -203,9 +205,11 @@ impl Queue {
     }
 
     pub(crate) fn dead_letters_at_least_once(&self) -> bool {
-        self.is_quorum()
-            && self.text(DEAD_LETTER_STRATEGY) == Some("at-least-once")
-            && self.text(OVERFLOW) == Some("reject-publish")
+        self.asks_for_at_least_once() && self.text(OVERFLOW) == Some("reject-publish")
+    }
+
+    fn asks_for_at_least_once(&self) -> bool {
+        self.is_quorum() && self.text(DEAD_LETTER_STRATEGY) == Some("at-least-once")
     }
 
     /// Whether it would drop a message at its delivery limit, and is ours to mend. One that the

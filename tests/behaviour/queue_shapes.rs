@@ -23,6 +23,8 @@ mod real {
         what_the_first_release_made_under_a_quorum_default_keeps_working,
         a_classic_queue_is_read_with_the_read_permission_alone,
         names_beyond_latin_1_are_read_and_a_clash_is_an_error,
+        a_name_beyond_latin_1_never_makes_a_queue_drop_its_oldest,
+        a_dead_letter_strategy_gets_the_overflow_that_it_needs,
     );
 }
 
@@ -222,6 +224,41 @@ async fn names_beyond_latin_1_are_read_and_a_clash_is_an_error(world: &World) {
     assert_eq!(Failures::of(&broker, "заказы").for_each(|_| Ok(())).await.unwrap().matched, 1);
     let clash = broker.declare(Topology::new().queue(Queue::classic("заказы"))).await;
     assert_eq!(clash.unwrap_err().kind(), ErrorKind::Conflict);
+}
+
+async fn a_name_beyond_latin_1_never_makes_a_queue_drop_its_oldest(world: &World) {
+    let broker = world.connect(Shutdown::new()).await;
+    let mut queue = Queue::classic("заказы").argument("x-max-length", 5);
+    if world.is_before_4().await {
+        let refusal = broker.declare(Topology::new().queue(queue.clone())).await.unwrap_err();
+        assert!(refusal.to_string().contains("`reject-publish`"), "{refusal}");
+        queue = queue.argument("x-overflow", "reject-publish");
+    }
+    broker.declare(Topology::new().queue(queue)).await.unwrap();
+    assert_eq!(world.describe_queue("заказы").await["arguments"]["x-overflow"], "reject-publish");
+}
+
+/// Without that overflow, RabbitMQ ignores `at-least-once`.
+async fn a_dead_letter_strategy_gets_the_overflow_that_it_needs(world: &World) {
+    let with = |strategy, name| Queue::quorum(name).argument("x-dead-letter-strategy", strategy);
+    let safe = |name| with("at-least-once", name);
+    let topology = Topology::new()
+        .queue(safe("plain"))
+        .queue(safe("own-exchange").argument("x-dead-letter-exchange", "amq.fanout"))
+        .work_queue(safe("shared"), &once())
+        .replicated_work_queue(safe("replicated"), &once())
+        .queue(with("at-most-once", "limited").argument("x-max-length", 5))
+        .queue(safe("old"));
+    world.with_foreign(safe("old")).await;
+    world.with(topology).await;
+    for queue in ["plain", "own-exchange", "shared", "replicated", "limited", "old"] {
+        let expected = if queue == "old" { json!(null) } else { json!("reject-publish") };
+        assert_eq!(
+            world.describe_queue(queue).await["arguments"]["x-overflow"],
+            expected,
+            "{queue}"
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
