@@ -37,7 +37,6 @@ impl Session {
         let known = failures.status(&self.site.settings.retry_policy()).await?;
         let mut rows: Vec<_> =
             known.into_iter().map(|(name, status)| Row::of(name, status)).collect();
-        let configured = rows.len();
         let probe = Probe::new(&self.broker)?;
         let side = Layout::new(probe.version(), queue, names, false)?;
         let has_management = self.site.management.is_some();
@@ -50,8 +49,8 @@ impl Session {
                 }
             }
         }
-        if rows[configured..].iter().any(|row| side.is_rung(&row.queue)) {
-            // The workers have a policy of their own, so the rungs of the settings are not missed.
+        if rows.iter().any(|row| row.exists && side.is_rung(&row.queue)) {
+            // The workers have made the rungs that they need, so the others of the settings are not missed.
             rows.retain(|row| row.exists || !side.is_rung(&row.queue));
         }
         rows.sort_by_key(|row| row.queue != queue);

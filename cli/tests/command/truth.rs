@@ -207,6 +207,15 @@ async fn a_workers_rungs_are_found_by_amqp_alone(world: &World) {
         json!([["slow.retry.20s", 0], ["slow.retry.80s", 0]])
     );
 
+    // With these, a stack of one's own would also have a rung of 40 s.
+    let capped = [
+        slower[0],
+        ("ACEMQ_CONSUMER__RETRY__MAX_ATTEMPTS", "4"),
+        ("ACEMQ_CONSUMER__RETRY__MAX_DELAY", "80"),
+        ("ACEMQ_CONSUMER__RETRY__WAIT_IN_BROKER_FROM", "20"),
+    ];
+    assert_eq!(rungs_of("slow", &capped).await, rungs_of("slow", &slower).await);
+
     world.delete_queue("q.retry.20s.safe").await;
     let found = world.diagnose_by_amqp("q").await.summary();
     assert!(found.contains(&"loss rung-at-most-once q.retry.20s".to_owned()), "{found:?}");

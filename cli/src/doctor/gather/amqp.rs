@@ -14,7 +14,7 @@ use crate::{
 const NEEDS_MANAGEMENT: [&str; 3] = [
     "policies, which can add a limit, or mend a finding; they take --management",
     "bindings, such as the one that brings retries back; they take --management",
-    "rungs other than those of a default worker and of the ACEMQ_CONSUMER__RETRY__ settings; they take --management",
+    "rungs that this login may not see, or that neither a default worker nor the ACEMQ_CONSUMER__RETRY__ settings have; they take --management",
 ];
 
 pub(super) async fn queues(
