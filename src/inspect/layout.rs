@@ -135,16 +135,12 @@ impl Layout {
     pub fn rungs_of_a_worker(&self, settings: &Settings) -> Vec<QueueShape> {
         // A worker with too many rungs does not start, and so has made none.
         let waits = self.side.rungs_of(&settings.workers_retry_policy()).unwrap_or_default();
-        let rungs = waits.into_iter().map(|wait| self.side.safe_rung(wait));
-        rungs
-            .flat_map(|rung| {
-                [
-                    as_sent_to(self.version, &rung),
-                    as_sent_to(self.version, &under_other_name(&rung)),
-                ]
-            })
-            .map(QueueShape::of)
-            .collect()
+        let with_its_twin = |wait| {
+            let rung = QueueShape::of(as_sent_to(self.version, &self.side.safe_rung(wait)));
+            let twin = self.twin(&rung.name, wait);
+            [rung, twin]
+        };
+        waits.into_iter().flat_map(with_its_twin).collect()
     }
 
     /// The dead-letter and parked queues with their bindings, even if failures are rejected.
